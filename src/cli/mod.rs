@@ -1,0 +1,101 @@
+//! The command line: one file to a subcommand.
+
+mod serve;
+mod signals;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use pleat_strategies::Strategy;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::BoxMakeWriter;
+
+use crate::compaction::Strategies;
+
+/// The `pleat` command, to which a program can add strategies before it runs.
+#[derive(Default)]
+pub struct Program {
+    strategies: Strategies,
+}
+
+/// Keeps an AI agent's history inside the model's window, and shows what each round-trip cost.
+#[derive(Parser)]
+#[command(name = "pleat", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy
+    Serve(serve::Arguments),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Program {
+    /// Makes `strategy` available under `name`, in `--strategy` and in the header `x-pleat-strategy`.
+    #[must_use]
+    pub fn with_strategy(mut self, name: &str, strategy: impl Strategy + 'static) -> Self {
+        self.strategies.add(name, Arc::new(strategy));
+        self
+    }
+
+    /// Runs what the process's arguments ask for.
+    pub fn run(self) -> ExitCode {
+        let matches = Cli::command().get_matches();
+        let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let own = matches.subcommand().map_or(&matches, |(_, own)| own);
+        self.dispatch(cli.command, own).unwrap_or_else(|error| {
+            // `pleat report | head` is no fault.
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+            {
+                return ExitCode::SUCCESS;
+            }
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        })
+    }
+
+    fn dispatch(self, command: Command, matches: &ArgMatches) -> anyhow::Result<ExitCode> {
+        match command {
+            Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "pleat", &mut script);
+                print(&String::from_utf8_lossy(&script))
+            }
+        }?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Unlike `print!`, this does not panic on a closed pipe.
+fn print(text: &str) -> anyhow::Result<()> {
+    Ok(std::io::Write::write_all(&mut std::io::stdout().lock(), text.as_bytes())?)
+}
+
+/// Logs to `file`, or else to standard error. `PLEAT_LOG` sets the level, for pleat's own lines only: libraries log
+/// headers and bodies.
+fn start_logging(usual_level: &str, file: Option<std::fs::File>) {
+    let level =
+        std::env::var("PLEAT_LOG").ok().filter(|level| level.parse::<tracing::level_filters::LevelFilter>().is_ok());
+    let filter = EnvFilter::new(format!("pleat_proxy={}", level.as_deref().unwrap_or(usual_level)));
+    let has_colours = file.is_none() && std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let writer = file.map_or(BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let format = tracing_subscriber::fmt().with_target(false).with_ansi(has_colours).log_internal_errors(false);
+    let _ = format.with_env_filter(filter).with_writer(writer).try_init();
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // Dropping the tasks records the summaries that are still being written.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+    outcome
+}

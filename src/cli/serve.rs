@@ -1,0 +1,67 @@
+//! `pleat serve`
+
+use std::fmt::Write;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use clap::{ArgMatches, Args, FromArgMatches};
+
+use super::signals::Stops;
+use crate::compaction::Strategies;
+use crate::config::{Config, File, Flags, Places};
+use crate::proxy::{self, Proxy};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    pub places: Places,
+}
+
+impl Arguments {
+    /// The config file, with the flags and variables laid over it.
+    pub fn file(&self, matches: &ArgMatches, trusts_cwd: bool) -> anyhow::Result<File> {
+        let mut file = File::find(self.places.config.as_deref(), trusts_cwd)?;
+        file.flags.update_from_arg_matches(matches)?;
+        Ok(file)
+    }
+}
+
+pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
+    super::start_logging("info", None);
+    let file = arguments.file(matches, true)?;
+    let proxy = Arc::new(Proxy::new(Config::resolve(arguments.places, file)?, strategies)?);
+    super::block_on(async {
+        let stops = Stops::listen()?;
+        let listener = proxy::bind(proxy.config.listen)?;
+        proxy.open_store().await?;
+        let _ = super::print(&greeting(&proxy.config, listener.local_addr()?));
+        let stop = async {
+            stops.next().await;
+            tracing::info!("stopping once the replies in flight have ended; a second signal stops at once");
+        };
+        proxy::serve(proxy.clone(), listener, stop, stops.next()).await;
+        Ok(())
+    })
+}
+
+/// The URL at which this machine reaches a listener.
+pub fn origin(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}
+
+fn greeting(config: &Config, address: SocketAddr) -> String {
+    let origin = origin(address);
+    let mut text = format!("pleat is listening on {origin}, where it also shows its pages.\n");
+    for upstream in &config.upstreams {
+        let is_default = config.default_upstream.as_ref().is_some_and(|default| Arc::ptr_eq(default, upstream));
+        let base = if is_default { origin.clone() } else { format!("{origin}/{}", upstream.name) };
+        let _ = writeln!(text, "To send a harness through it to {}:", upstream.address);
+        let _ = writeln!(text, "  export OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}");
+    }
+    text
+}

@@ -1,0 +1,169 @@
+//! A plan that is in force for a history, in the form in which it is stored.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pleat_strategies::{Plan, Summary, Tokens};
+use serde::{Deserialize, Serialize};
+
+use super::view::{Digest, View, link};
+use crate::runtime::{DAY, Millis};
+use crate::store::{Store, StoredCut};
+
+const FORMAT: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Cut {
+    format: u32,
+    pub conversation: String,
+    /// The key of the whole request that made it.
+    origin: Digest,
+    pub generation: i64,
+    /// How many items it depends on, and their key.
+    pub covers: usize,
+    prefix: Digest,
+    /// The window or budget that it was made for, if one was known.
+    ceiling: Option<Tokens>,
+    pub plan: Plan,
+    /// The items whose reasoning is left out, for good.
+    pub unreasoned: Vec<Range<usize>>,
+    /// The summary in the plan, for the next one to build on.
+    pub summary: Option<Summary>,
+    /// The covered items as last rendered, and the spelling that they were rendered from.
+    #[serde(skip)]
+    pub(super) rendered: Mutex<Option<(Digest, Bytes)>>,
+    #[serde(skip)]
+    saved_at: AtomicI64,
+}
+
+/// What a new cut consists of.
+#[derive(Clone, Default)]
+pub(super) struct Content {
+    pub plan: Plan,
+    pub unreasoned: Vec<Range<usize>>,
+    pub summary: Option<Summary>,
+}
+
+/// Where a cut belongs.
+pub(super) struct Place<'a> {
+    pub view: &'a View,
+    pub scope: Digest,
+    pub conversation: &'a str,
+    pub ceiling: Option<Tokens>,
+    pub previous: Option<&'a Cut>,
+}
+
+pub(super) fn hex(key: Digest) -> String {
+    format!("{key:032x}")
+}
+
+impl Cut {
+    pub(super) fn new(content: Content, place: &Place<'_>) -> Self {
+        let Content { plan, unreasoned, summary } = content;
+        // A cut that covered less than the one before it would lose to it on the next request.
+        let ends = unreasoned.iter().map(|items| items.end).chain(place.previous.map(|cut| cut.covers));
+        let covers = ends.chain(summary.as_ref().map(|it| it.covers)).fold(plan.covers(), usize::max);
+        let key = |items| place.scope ^ place.view.chain(items).unwrap_or_default();
+        Self {
+            format: FORMAT,
+            conversation: place.conversation.to_owned(),
+            origin: key(place.view.items().len()),
+            generation: place.previous.map_or(1, |cut| cut.generation + 1),
+            covers,
+            prefix: key(covers),
+            ceiling: place.ceiling,
+            plan,
+            unreasoned,
+            summary,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn parse(body: &str) -> Option<Self> {
+        let cut: Self = serde_json::from_str(body).ok().filter(|cut: &Self| cut.format == FORMAT)?;
+        // It is in the store, but its use has yet to be noted there.
+        cut.saved_at.store(1, Relaxed);
+        Some(cut)
+    }
+
+    pub(super) fn id(&self) -> Digest {
+        link(self.origin, self.generation as Digest)
+    }
+
+    pub(super) fn content(&self) -> Content {
+        Content { plan: self.plan.clone(), unreasoned: self.unreasoned.clone(), summary: self.summary.clone() }
+    }
+
+    /// Whether it matches this history, and was not made for a smaller window than today's.
+    pub(super) fn applies(&self, view: &View, scope: Digest, ceiling: Option<Tokens>) -> bool {
+        let is_retired = self.ceiling.zip(ceiling).is_some_and(|(then, now)| then < now);
+        !is_retired && view.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
+    }
+
+    /// Stores the cut, and returns the one that is to be sent: another, if a replica was first with the same request.
+    /// If the store fails, the cut holds in memory and [`Cut::keep_alive`] stores it later.
+    pub(super) fn publish(mut self, store: &Store, place: &Place<'_>, now: Millis) -> Self {
+        const MOST_RETIRED: usize = 16;
+        for _ in 0..MOST_RETIRED {
+            match self.save(store, now).as_deref().map(Self::parse) {
+                None => break,
+                Some(Some(first))
+                    if first.plan == self.plan
+                        && first.unreasoned == self.unreasoned
+                        && first.ceiling == self.ceiling =>
+                {
+                    break;
+                }
+                Some(Some(first)) if first.applies(place.view, place.scope, place.ceiling) => return first,
+                Some(_) => self.generation += 1,
+            }
+        }
+        self
+    }
+
+    /// Cuts expire when they go unused.
+    pub(super) fn keep_alive(&self, store: &Store, now: Millis) {
+        if now - self.saved_at.load(Relaxed) > DAY {
+            self.save(store, now);
+        }
+    }
+
+    fn save(&self, store: &Store, now: Millis) -> Option<String> {
+        let stored = StoredCut {
+            origin: hex(self.origin),
+            generation: self.generation,
+            prefix: hex(self.prefix),
+            ceiling: self.ceiling.map_or(i64::MAX, |tokens| tokens as i64),
+            body: serde_json::to_string(self).ok()?,
+        };
+        store.save_cut(stored, now).ok().inspect(|_| self.saved_at.store(now, Relaxed))
+    }
+
+    /// Roughly its size in memory, once it has been rendered.
+    pub(super) fn weight(&self) -> u32 {
+        let pieces =
+            self.plan.gaps.iter().map(|gap| gap.note.len()).chain(self.plan.edits.iter().map(|edit| edit.text.len()));
+        let rendered = self.rendered.lock().as_ref().map_or(0, |(_, bytes)| bytes.len());
+        let summary = self.summary.as_ref().map_or(0, |summary| 2 * summary.text.len());
+        u32::try_from(500 + 80 * pieces.sum::<usize>() + rendered + summary).unwrap_or(u32::MAX)
+    }
+}
+
+impl Content {
+    /// Leaves out all reasoning that the history has from `first` on. Returns whether that is a change.
+    pub fn void_reasoning(&mut self, view: &View, first: usize) -> bool {
+        let is_sent = |&index: &usize| {
+            view.items()[index].known.message.has_reasoning()
+                && !self.unreasoned.iter().any(|items| items.contains(&index))
+        };
+        let Some(last) = (first..view.items().len()).rfind(is_sent) else { return false };
+        let end = self.unreasoned.iter().map(|items| items.end).fold(last + 1, usize::max);
+        let start =
+            self.unreasoned.iter().filter(|items| items.end >= first).map(|items| items.start).fold(first, usize::min);
+        self.unreasoned.retain(|items| items.end < first);
+        self.unreasoned.push(start..end);
+        true
+    }
+}

@@ -1,0 +1,127 @@
+//! `exec:COMMAND`: a strategy in any language. It reads a conversation as JSON and prints a plan; see
+//! `docs/writing-a-strategy.md`.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use pleat_strategies::{Budget, Conversation, Failure, Item, Plan, Strategy, protected_items, steps};
+use serde::{Deserialize, Serialize};
+
+const PROTOCOL: u32 = 1;
+const LARGEST_PLAN: u64 = 64 << 20;
+
+pub(super) struct Exec {
+    program: String,
+    arguments: Vec<String>,
+    timeout: Duration,
+}
+
+#[derive(Serialize)]
+struct Question<'a> {
+    version: u32,
+    budget: Budget,
+    items: Vec<AskedItem<'a>>,
+    steps: Vec<pleat_strategies::StepBounds>,
+}
+
+#[derive(Serialize)]
+struct AskedItem<'a> {
+    #[serde(flatten)]
+    item: &'a Item,
+    tokens: u64,
+    protected: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Answer {
+    version: u32,
+    #[serde(default)]
+    gaps: Vec<pleat_strategies::Gap>,
+    #[serde(default)]
+    edits: Vec<pleat_strategies::Edit>,
+}
+
+impl Exec {
+    /// The command is split as a shell would split it, but no shell runs it.
+    pub fn new(command: &str, timeout: Duration) -> Result<Self, String> {
+        let words = shlex::split(command).ok_or("the command has an open quote")?;
+        let (program, arguments) = words.split_first().ok_or("write a command after exec:")?;
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        let is_on_path = std::env::split_paths(&folders).any(|folder| folder.join(program).is_file());
+        if cfg!(unix) && !is_on_path && !Path::new(program).is_file() {
+            return Err(format!("there is no program {program}, here or on the PATH"));
+        }
+        Ok(Self { program: program.clone(), arguments: arguments.to_vec(), timeout })
+    }
+
+    fn run(&self, question: Vec<u8>) -> Result<Vec<u8>, Failure> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let mut child = Running(command.spawn().map_err(|error| format!("cannot start {}: {error}", self.program))?);
+        let (mut input, output) = child.0.stdin.take().zip(child.0.stdout.take()).ok_or("it has no pipes")?;
+        let (deadline, (done, answer)) = (Instant::now() + self.timeout, mpsc::channel());
+        // Either pipe can block for as long as the command likes.
+        std::thread::Builder::new().spawn(move || input.write_all(&question))?;
+        std::thread::Builder::new().spawn(move || {
+            let mut printed = Vec::new();
+            done.send(output.take(LARGEST_PLAN).read_to_end(&mut printed).map(|_| printed))
+        })?;
+        let late = || format!("it gave no plan within {:?}; see --strategy-timeout", self.timeout);
+        let printed = answer.recv_timeout(self.timeout).map_err(|_| late())??;
+        while Instant::now() < deadline {
+            match child.0.try_wait()? {
+                Some(status) if status.success() => return Ok(printed),
+                Some(status) => return Err(format!("it ended with {status}").into()),
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        Err(late().into())
+    }
+}
+
+impl Strategy for Exec {
+    fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure> {
+        let items = conversation.items.iter().zip(protected_items(conversation, budget));
+        let items = items.map(|(item, protected)| AskedItem { item, tokens: item.tokens(), protected }).collect();
+        let question = Question { version: PROTOCOL, budget, items, steps: steps(conversation, budget) };
+        let printed = crate::files::decode(self.run(serde_json::to_vec(&question)?)?)?;
+        let answer: Answer = serde_json::from_str(&printed).map_err(|error| {
+            // The parser's own message can quote what was printed, which may be prompt text.
+            let (line, column) = (error.line(), error.column());
+            format!(r#"it must print {{"version": 1, "gaps": [...], "edits": [...]}}, but does not at line {line}, column {column}"#)
+        })?;
+        if answer.version != PROTOCOL {
+            return Err(
+                format!("its plan has version {}, but this pleat reads version {PROTOCOL}", answer.version).into()
+            );
+        }
+        let mut plan = Plan::default();
+        (plan.gaps, plan.edits) = (answer.gaps, answer.edits);
+        plan.gaps.sort_by_key(|gap| gap.from);
+        plan.edits.sort_by_key(pleat_strategies::Edit::at);
+        Ok(plan)
+    }
+}
+
+/// Ends the command, and all that it started, if it is still running.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            #[cfg(unix)]
+            let _ = rustix::process::kill_process_group(
+                rustix::process::Pid::from_child(&self.0),
+                rustix::process::Signal::KILL,
+            );
+            let _ = self.0.kill();
+            let _ = self.0.wait();
+        }
+    }
+}

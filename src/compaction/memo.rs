@@ -1,0 +1,273 @@
+//! Recognises the bytes that a request shares with earlier ones, so that only what is new is parsed.
+//!
+//! A request that grew from a remembered one is matched by one comparison. Failing that, each item is looked up by its
+//! hash, which still saves decoding and counting it. Neither can change a result.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use pleat_strategies::Role;
+
+use super::view::{self, Digest, Entry, Known, LITTLE_WORK, View, digest, link};
+use crate::dialect::json::{Cursor, Json, Span, SyntaxError, count_values};
+use crate::dialect::{Api, Message, Options};
+use crate::runtime::blocking_if;
+use crate::tokens::{Counter, Sections};
+
+/// Past these a request is forwarded unread, since tiny values take far more memory decoded than on the wire.
+const MOST_ITEMS: usize = 200_000;
+const MOST_VALUES: usize = 2_000_000;
+/// Cache marks move within the last few items.
+const UNSETTLED_ITEMS: usize = 3;
+const SAMPLE_BYTES: usize = 256;
+
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Unreadable {
+    #[error("{0}")]
+    NotJson(#[from] SyntaxError),
+    #[error("expected a field `{0}` with a list of objects")]
+    NoHistory(&'static str),
+    #[error("it has more than {MOST_ITEMS} items or {MOST_VALUES} JSON values")]
+    TooComplex,
+}
+
+pub struct Memo {
+    requests: Cache<u64, Arc<View>>,
+    items: Cache<(Digest, u64, Api), Arc<Known>>,
+    hasher: RandomState,
+}
+
+/// A request whose top level has been read: enough to tell its model, which decides how it is counted.
+pub struct Scan {
+    pub api: Api,
+    body: Bytes,
+    pub options: Options,
+    fields: Vec<(Span, Span)>,
+    history: History,
+}
+
+#[derive(Default)]
+struct History {
+    start: usize,
+    /// The remembered request, its key, and how many of its entries this one starts with.
+    earlier: Option<(Arc<View>, u64, usize)>,
+    /// The items after those.
+    new: Vec<Span>,
+    /// A key for each checkpoint, with its offset.
+    keys: Vec<(usize, u64)>,
+}
+
+impl Memo {
+    pub fn new(bytes: u64) -> Self {
+        let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
+        // A request keeps its items alive, which take about as much again as its body.
+        let of_request =
+            move |_: &u64, view: &Arc<View>| weight(view.body.len() * 5 / 2 + view.entries.len() * 600 + 1500);
+        let of_item = move |_: &(Digest, u64, Api), known: &Arc<Known>| weight(known.bytes * 3 / 2 + 900);
+        Self {
+            requests: Cache::builder()
+                .max_capacity(bytes / 4 * 3)
+                .weigher(of_request)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            items: Cache::builder()
+                .max_capacity(bytes / 4)
+                .weigher(of_item)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub fn scan(&self, api: Api, body: Bytes) -> Result<Scan, Unreadable> {
+        let history_field = api.dialect().history_field();
+        if body.len() > 2 * MOST_VALUES && crate::runtime::blocking(|| count_values(&body)) > MOST_VALUES {
+            return Err(Unreadable::TooComplex);
+        }
+        let mut cursor = Cursor::new(&body, if body.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 });
+        let (mut fields, mut history) = (Vec::new(), None);
+        cursor.expect(b'{', "a JSON object")?;
+        let mut more = cursor.peek() != Some(b'}');
+        while more {
+            let key = cursor.key()?;
+            let (first, start) = (cursor.peek(), cursor.position);
+            if key.text() == history_field && first == Some(b'[') {
+                history = Some(self.scan_history(api, &body, &mut cursor)?);
+            } else if let value = cursor.value()?
+                && key.text() == history_field
+            {
+                // Responses takes a bare string for a history of one user message.
+                let is_prompt = value.is_string() && api == Api::Responses;
+                history = is_prompt.then(|| History { start, new: vec![value.span()], ..History::default() });
+            }
+            fields.push((key.span(), start..cursor.position));
+            more = cursor.eat(b',');
+        }
+        cursor.expect(b'}', "a comma or a closing brace")?;
+        if cursor.peek().is_some() {
+            return Err(cursor.error("the end of the request").into());
+        }
+        let options = api.dialect().read_options(&view::object(&body, &fields));
+        let history = history.or_else(|| options.server_holds_history.then(History::default));
+        Ok(Scan { api, options, fields, history: history.ok_or(Unreadable::NoHistory(history_field))?, body })
+    }
+
+    fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<History, Unreadable> {
+        let start = cursor.position;
+        let keys = self.keys(api, &body[start..]);
+        let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?, *key)));
+        let earlier = earlier.map(|(view, key)| (shared_entries(&view, &body[start..]), view, key));
+        let resume =
+            earlier.as_ref().and_then(|(shared, view, _)| Some(view.entries.get(shared.checked_sub(1)?)?.span.end));
+        cursor.position = start + resume.unwrap_or(1);
+        let shared = earlier.as_ref().map_or(0, |(shared, ..)| *shared);
+
+        let new = blocking_if(body.len() - cursor.position > 8 * LITTLE_WORK, || {
+            let (mut new, mut is_open): (Vec<Span>, _) = (Vec::new(), false);
+            let mut more = if resume.is_some() { cursor.eat(b',') } else { cursor.peek() != Some(b']') };
+            while more {
+                let element = cursor.value()?;
+                match new.last_mut() {
+                    _ if !element.is_object() => return Err(Unreadable::NoHistory(api.dialect().history_field())),
+                    Some(item) if is_open => item.end = element.span().end,
+                    _ => new.push(element.span()),
+                }
+                if shared + new.len() > MOST_ITEMS {
+                    return Err(Unreadable::TooComplex);
+                }
+                (is_open, more) = (api.dialect().joins_next(element), cursor.eat(b','));
+            }
+            cursor.expect(b']', "a comma or a closing bracket")?;
+            Ok(new)
+        })?;
+        Ok(History { start, earlier: earlier.map(|(shared, view, key)| (view, key, shared)), new, keys })
+    }
+
+    /// Keys that sample the history at checkpoints ever further apart. A request is remembered under the last one
+    /// that it passes, so a longer one finds it within a few tries from its own last.
+    fn keys(&self, api: Api, history: &[u8]) -> Vec<(usize, u64)> {
+        let offsets = std::iter::successors(Some(SAMPLE_BYTES), |offset| Some(offset + (offset / 8).max(SAMPLE_BYTES)));
+        let mut key = api as u64;
+        let sample = |offset: usize| {
+            key = self.hasher.hash_one((key, history.get(offset - SAMPLE_BYTES..offset)?));
+            Some((offset, key))
+        };
+        offsets.map_while(sample).collect()
+    }
+
+    pub fn view(&self, scan: Scan, counter: &Counter) -> Arc<View> {
+        let Scan { api, body, options, fields, history } = scan;
+        let dialect = api.dialect();
+        let (mut entries, mut inherited, mut unread) = (Vec::new(), (0, Sections::default()), Vec::new());
+        if let Some((earlier, _, shared)) = &history.earlier {
+            if earlier.counter.id() == counter.id() {
+                entries.reserve_exact(shared + history.new.len());
+                entries.extend_from_slice(&earlier.entries[..*shared]);
+                inherited = earlier.sum_of_first(*shared).unwrap_or(inherited);
+            } else {
+                let spans = earlier.entries[..*shared].iter().map(|entry| &entry.span);
+                unread.extend(spans.map(|span| history.start + span.start..history.start + span.end));
+            }
+        }
+        unread.extend(history.new);
+
+        let mut repeated = entries.len();
+        blocking_if(unread.iter().map(Span::len).sum::<usize>() > 4 * LITTLE_WORK, || {
+            for span in unread {
+                let (known, is_new) = self.known(api, "", &body[span.clone()], counter, |item| dialect.read_item(item));
+                repeated += usize::from(!is_new && repeated == entries.len());
+                entries.push(Entry::after(entries.last(), span.start - history.start..span.end - history.start, known));
+            }
+        });
+        let (request, mut preamble_is_repeated) = (view::object(&body, &fields), true);
+        let present = dialect.preamble_fields().iter().filter(|name| request.get(name).is_present());
+        let preamble = present.map(|name| {
+            let (known, is_new) =
+                self.known(api, name, request.get(name).bytes, counter, |it| dialect.read_preamble(name, it));
+            preamble_is_repeated &= !is_new;
+            known
+        });
+        let preamble = preamble.collect();
+
+        let settled = entries.len().saturating_sub(UNSETTLED_ITEMS);
+        let settled_bytes = entries.get(settled).map_or(0, |entry| entry.span.start);
+        let view = Arc::new(View {
+            api,
+            options,
+            counter: counter.clone(),
+            preamble,
+            lead: entries.iter().take_while(|entry| entry.chain == 0).count(),
+            entries,
+            repeated,
+            preamble_is_repeated,
+            fields,
+            history_start: history.start,
+            inherited,
+            history_sections: OnceLock::new(),
+            overhead: OnceLock::new(),
+            body,
+        });
+        if let Some(&(_, key)) = history.keys.iter().rfind(|(offset, _)| *offset <= settled_bytes) {
+            let is_outgrown = |(old, old_key, shared): &(Arc<View>, u64, usize)| {
+                *old_key != key && shared + UNSETTLED_ITEMS >= old.entries.len()
+            };
+            history.earlier.filter(is_outgrown).inspect(|(_, old_key, _)| self.requests.invalidate(old_key));
+            self.requests.insert(key, view.clone());
+        }
+        view
+    }
+
+    /// Also tells whether it had to be decoded.
+    fn known(
+        &self,
+        api: Api,
+        field: &str,
+        bytes: &[u8],
+        counter: &Counter,
+        read: impl FnOnce(Json<'_>) -> Message,
+    ) -> (Arc<Known>, bool) {
+        let spelling = digest(blake3::hash(bytes)) ^ field.len() as Digest;
+        let key = (spelling, counter.id(), api);
+        if let Some(known) = self.items.get(&key) {
+            return (known, false);
+        }
+        let message = blocking_if(bytes.len() > 4 * LITTLE_WORK, || read(Json::new(bytes)));
+        let (meaning, counted) = (digest(message.meaning()), OnceLock::new());
+        let known = Arc::new(Known { message, meaning, spelling, bytes: bytes.len(), counted });
+        self.items.insert(key, known.clone());
+        (known, true)
+    }
+}
+
+impl Entry {
+    fn after(previous: Option<&Self>, span: Span, known: Arc<Known>) -> Self {
+        let (chain, spelling, load) = previous.map(|it| (it.chain, it.spelling, it.load)).unwrap_or_default();
+        let is_lead = chain == 0 && known.message.role == Role::System;
+        let chain = if is_lead { 0 } else { link(chain, known.meaning) };
+        Self { span, chain, spelling: link(spelling, known.spelling), load: load.with(&known.message), known }
+    }
+}
+
+impl View {
+    fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {
+        let mut sum = *self.history_sections.get()?;
+        self.entries[entries..].iter().for_each(|entry| sum -= entry.known.counted(&self.counter).sections);
+        Some((entries, sum))
+    }
+}
+
+/// How many of an earlier request's entries `history` starts with, byte for byte.
+fn shared_entries(earlier: &View, history: &[u8]) -> usize {
+    const BLOCK: usize = 2048;
+    let theirs = &earlier.body[earlier.history_start..];
+    let whole = theirs.chunks(BLOCK).zip(history.chunks(BLOCK)).take_while(|(a, b)| a == b).map(|(a, _)| a.len()).sum();
+    let rest = theirs[whole..].iter().zip(&history[whole..]).take_while(|(a, b)| a == b).count();
+    let shared = earlier.entries.partition_point(|entry| entry.span.end <= whole + rest);
+    // Reasoning at the very end may now have the item that it belongs to.
+    let dangles = earlier.entries.last().is_some_and(|last| last.known.message.blocks.is_empty());
+    shared.min(earlier.entries.len() - usize::from(dangles))
+}

@@ -1,0 +1,215 @@
+//! A request seen as items, each a span of the original bytes.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use pleat_strategies::{AttachmentLoad, Conversation, Tokens};
+
+use crate::dialect::json::{Field, Json, Object, Span};
+use crate::dialect::{Api, Message, Options};
+use crate::runtime::blocking_if;
+use crate::tokens::{Counted, Counter, Section, Sections};
+
+/// More new bytes than this are read and counted off the I/O threads.
+pub(super) const LITTLE_WORK: usize = 48 * 1024;
+/// No provider charges more for one image or one message's framing.
+const DEAREST_ATTACHMENT: Tokens = 50_000;
+const DEAREST_FRAMING: Tokens = 64;
+
+/// The first half of a blake3 hash.
+pub type Digest = u128;
+
+pub fn digest(hash: blake3::Hash) -> Digest {
+    hash.as_bytes().iter().take(16).fold(0, |digest, &byte| digest << 8 | Digest::from(byte))
+}
+
+pub(super) fn link(chain: Digest, next: Digest) -> Digest {
+    digest(blake3::hash([chain.to_be_bytes(), next.to_be_bytes()].as_flattened()))
+}
+
+/// An item or preamble field that has been decoded. It is shared by all requests that spell it the same way.
+pub struct Known {
+    pub message: Message,
+    pub(super) meaning: Digest,
+    pub(super) spelling: Digest,
+    pub(super) bytes: usize,
+    pub(super) counted: OnceLock<Counted>,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    /// Counted from the start of the history, which stays the same when fields before it change.
+    pub(super) span: Span,
+    pub known: Arc<Known>,
+    /// The hash of what the conversation means up to here. The leading system messages are not in it.
+    pub chain: Digest,
+    /// The hash of how the history is spelled up to here.
+    pub(super) spelling: Digest,
+    pub(super) load: Load,
+}
+
+/// What has added up, to an entry and with it.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub attachments: AttachmentLoad,
+    pub marks: usize,
+    pub cache_lifetime_secs: Option<u64>,
+}
+
+pub struct View {
+    pub api: Api,
+    pub body: Bytes,
+    pub options: Options,
+    pub counter: Counter,
+    pub preamble: Vec<Arc<Known>>,
+    pub entries: Vec<Entry>,
+    /// How many entries at the start are the system prompt.
+    pub lead: usize,
+    /// How many entries at the start an earlier request had, and whether it had all of the preamble.
+    pub(super) repeated: usize,
+    pub(super) preamble_is_repeated: bool,
+    /// The name and the value of each top-level field.
+    pub(super) fields: Vec<(Span, Span)>,
+    pub(super) history_start: usize,
+    /// The sum over this many entries at the start, taken over from an earlier request.
+    pub(super) inherited: (usize, Sections),
+    pub(super) history_sections: OnceLock<Sections>,
+    pub(super) overhead: OnceLock<Sections>,
+}
+
+impl Known {
+    pub fn counted(&self, counter: &Counter) -> &Counted {
+        self.counted.get_or_init(|| counter.count(&self.message))
+    }
+
+    fn tokens_at_most(&self) -> Tokens {
+        let by_size = || self.bytes as Tokens + DEAREST_FRAMING + DEAREST_ATTACHMENT * self.message.attachments().count;
+        self.counted.get().map_or_else(by_size, |counted| counted.sections.total())
+    }
+}
+
+impl Load {
+    pub(super) fn with(self, message: &Message) -> Self {
+        Self {
+            attachments: self.attachments + message.attachments(),
+            marks: self.marks + message.marks.len(),
+            cache_lifetime_secs: self.cache_lifetime_secs.max(message.cache_lifetime_secs()),
+        }
+    }
+}
+
+pub(super) fn object<'a>(body: &'a [u8], fields: &[(Span, Span)]) -> Object<'a> {
+    let field = |(key, value): &(Span, Span)| {
+        let key = Json::at(body, key.clone());
+        Field { name: key.text(), key, value: Json::at(body, value.clone()) }
+    };
+    Object { fields: fields.iter().map(field).collect() }
+}
+
+impl View {
+    pub fn object(&self) -> Object<'_> {
+        object(&self.body, &self.fields)
+    }
+
+    /// The history after the system prompt. Plans count items from here.
+    pub fn items(&self) -> &[Entry] {
+        &self.entries[self.lead..]
+    }
+
+    /// The hash of the first `items` items; `None` if there are fewer.
+    pub fn chain(&self, items: usize) -> Option<Digest> {
+        Some(self.items().get(items.checked_sub(1)?)?.chain)
+    }
+
+    pub fn span(&self, entry: &Entry) -> Span {
+        self.history_start + entry.span.start..self.history_start + entry.span.end
+    }
+
+    /// Everything in the order of the prompt.
+    pub fn all(&self) -> impl Iterator<Item = &Known> {
+        self.preamble.iter().chain(self.entries.iter().map(|entry| &entry.known)).map(Arc::as_ref)
+    }
+
+    /// The system prompt and the tools.
+    pub fn fixed(&self) -> impl Iterator<Item = &Known> {
+        self.all().take(self.preamble.len() + self.lead)
+    }
+
+    /// The hash of the tools, or of the system prompt.
+    pub fn fixed_digest(&self, of_tools: bool) -> u64 {
+        let chosen = self.fixed().filter(|known| known.message.tools.is_empty() != of_tools);
+        chosen.fold(0, |chain, known| link(chain, known.meaning)) as u64
+    }
+
+    pub fn load(&self) -> Load {
+        let history = self.entries.last().map(|entry| entry.load).unwrap_or_default();
+        self.preamble.iter().fold(history, |load, known| load.with(&known.message))
+    }
+
+    /// Counts what has not been counted yet.
+    pub fn sections(&self) -> Sections {
+        let slow = |bytes: usize| bytes > LITTLE_WORK || (bytes > 0 && !self.counter.is_quick());
+        let uncounted =
+            || self.uninherited().filter(|known| known.counted.get().is_none()).map(|known| known.bytes).sum();
+        blocking_if(self.history_sections.get().is_none() && slow(uncounted()), || {
+            let mut sections = *self.history_sections.get_or_init(|| {
+                let mut sum = self.inherited.1;
+                self.entries[self.inherited.0..]
+                    .iter()
+                    .for_each(|entry| sum += entry.known.counted(&self.counter).sections);
+                sum
+            });
+            self.preamble.iter().for_each(|known| sections += known.counted(&self.counter).sections);
+            sections += self.overhead();
+            if let Some(newest) = self.items().last() {
+                sections.set_newest_apart(&newest.known.counted(&self.counter).sections);
+            }
+            sections
+        })
+    }
+
+    pub fn tokens(&self) -> Tokens {
+        self.sections().total()
+    }
+
+    /// An upper bound on [`View::tokens`] that takes no counting, as a token has at least a byte.
+    pub(super) fn tokens_at_most(&self) -> Tokens {
+        let unknown: Tokens = self.uninherited().map(Known::tokens_at_most).sum();
+        let overhead = if self.options.format.is_some() { self.body.len() as Tokens } else { self.overhead().total() };
+        self.inherited.1.total() + unknown + overhead
+    }
+
+    fn fixed_is_counted(&self) -> bool {
+        self.fixed().all(|known| known.counted.get().is_some())
+    }
+
+    /// The tokens that no cut can touch.
+    pub fn fixed_tokens(&self) -> Tokens {
+        let fixed = || self.fixed().map(|known| known.counted(&self.counter).sections.total()).sum::<Tokens>();
+        self.overhead().total() + blocking_if(!self.fixed_is_counted(), fixed)
+    }
+
+    /// Each tool that the request starts with, and its tokens.
+    pub fn tools(&self) -> Vec<(Arc<str>, Tokens)> {
+        self.fixed().flat_map(|known| known.counted(&self.counter).tools.iter().cloned()).collect()
+    }
+
+    pub fn conversation(&self) -> Conversation<'_> {
+        Conversation::new(self.items().iter().map(|entry| &entry.known.counted(&self.counter).item))
+    }
+
+    pub fn overhead_of_tools(&self) -> Tokens {
+        self.overhead()[Section::Tools]
+    }
+
+    fn overhead(&self) -> Sections {
+        *self.overhead.get_or_init(|| {
+            let has = |what: fn(&Message) -> bool| self.fixed().any(|known| what(&known.message));
+            self.counter.overhead(&self.options, has(|it| !it.tools.is_empty()), has(|it| !it.blocks.is_empty()))
+        })
+    }
+
+    fn uninherited(&self) -> impl Iterator<Item = &Known> {
+        self.preamble.iter().chain(self.entries[self.inherited.0..].iter().map(|entry| &entry.known)).map(Arc::as_ref)
+    }
+}

@@ -1,0 +1,207 @@
+//! Reads `pleat.toml`. Its plain keys go through the parser of the flags, so both take and refuse the same values.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail};
+use clap::{Args, FromArgMatches};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use toml::{Table, Value};
+
+use super::flags::{self, Flags, Places};
+
+const FILE_NAME: &str = "pleat.toml";
+const TABLES: [&str; 4] = ["upstreams", "models", "clients", "strategies"];
+
+#[derive(Default)]
+pub struct File {
+    pub places: Places,
+    pub flags: Flags,
+    pub upstreams: BTreeMap<String, UpstreamEntry>,
+    pub models: BTreeMap<String, ModelEntry>,
+    pub clients: BTreeMap<String, ClientEntry>,
+    pub strategies: BTreeMap<String, StrategyEntry>,
+    /// Relative paths in the file start here.
+    pub folder: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UpstreamEntry {
+    pub url: String,
+    pub key_env: Option<String>,
+    pub key_file: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelEntry {
+    #[serde(default, deserialize_with = "tokens")]
+    pub window: Option<u64>,
+    #[serde(default, deserialize_with = "tokens")]
+    pub max_output: Option<u64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub input: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub output: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub cache_read: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub cache_write: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub cache_write_long: Option<f64>,
+    pub tokenizer: Option<String>,
+    pub chat_template: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientEntry {
+    pub key: Option<String>,
+    pub key_env: Option<String>,
+    pub key_file: Option<PathBuf>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub daily_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub monthly_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub session_usd: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StrategyEntry {
+    pub strategy: String,
+}
+
+impl File {
+    /// `trusts_cwd` is false where the working folder is somebody else's project, whose file could redirect the
+    /// user's key or name a command to run.
+    pub fn find(named: Option<&Path>, trusts_cwd: bool) -> anyhow::Result<Self> {
+        let here = Some(PathBuf::from(FILE_NAME)).filter(|_| trusts_cwd);
+        let usual = super::project_folders().map(|folders| folders.config_dir().join(FILE_NAME));
+        let path = named.map(Path::to_owned).or_else(|| here.into_iter().chain(usual).find(|path| path.exists()));
+        let Some(path) = path else { return Ok(Self::default()) };
+        let text = crate::files::read_text(&path)?;
+        Self::parse(&text, path.parent().unwrap_or(Path::new(""))).with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let table: Table = text.parse().map_err(|error: toml::de::Error| {
+            // The parser's own message quotes the line, which can hold a key.
+            let line =
+                error.span().map_or(1, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count() + 1);
+            anyhow!("line {line} is not valid TOML: {}", error.message())
+        })?;
+        let mut table = with_plain_keys(table)?;
+        let mut file = Self {
+            upstreams: entries(&mut table, "upstreams", Some("url"))?,
+            models: entries(&mut table, "models", None)?,
+            clients: entries(&mut table, "clients", None)?,
+            strategies: entries(&mut table, "strategies", Some("strategy"))?,
+            folder: folder.to_owned(),
+            ..Self::default()
+        };
+        for (key, value) in table {
+            file.set(&key, &value)?;
+        }
+        for path in [&mut file.places.data_dir, &mut file.flags.record].into_iter().flatten() {
+            *path = resolve(folder, path);
+        }
+        Ok(file)
+    }
+
+    fn set(&mut self, key: &str, value: &Value) -> anyhow::Result<()> {
+        let parser = Flags::augment_args(Places::augment_args(clap::Command::new("pleat").no_binary_name(true)));
+        let parser = parser.mut_args(|flag| flag.env(None));
+        let keys: Vec<&str> =
+            parser.get_arguments().map(|flag| flag.get_id().as_str()).filter(|&id| id != "config").collect();
+        if !keys.contains(&key) {
+            bail!("there is no setting `{key}`; use one of {}, or a table of {}", keys.join(", "), TABLES.join(", "));
+        }
+        let text = scalar(value).ok_or_else(|| anyhow!("`{key}` takes one value, not a list or a table"))?;
+        let matches =
+            parser.try_get_matches_from([format!("--{}={text}", key.replace('_', "-"))]).map_err(|error| {
+                let choices =
+                    error.get(clap::error::ContextKind::ValidValue).map(|choices| format!("use one of {choices}"));
+                let fix = choices.or_else(|| std::error::Error::source(&error).map(ToString::to_string));
+                anyhow!(
+                    "invalid value '{text}' for `{key}`: {}",
+                    fix.unwrap_or_else(|| "it may not be empty".to_owned())
+                )
+            })?;
+        self.places.update_from_arg_matches(&matches)?;
+        Ok(self.flags.update_from_arg_matches(&matches)?)
+    }
+}
+
+pub fn resolve(folder: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    }
+}
+
+/// Takes `Data-Dir` for `data_dir`.
+fn with_plain_keys(table: Table) -> anyhow::Result<Table> {
+    let mut plain = Table::new();
+    for (key, value) in table {
+        let key = key.trim().to_ascii_lowercase().replace('-', "_");
+        anyhow::ensure!(plain.insert(key.clone(), value).is_none(), "`{key}` is set twice; remove one");
+    }
+    Ok(plain)
+}
+
+/// The entries of a table of tables. A bare string stands for an entry with only the `main` field.
+fn entries<T: DeserializeOwned>(
+    file: &mut Table,
+    table: &str,
+    main: Option<&str>,
+) -> anyhow::Result<BTreeMap<String, T>> {
+    let entries = match file.remove(table) {
+        Some(Value::Table(entries)) => entries,
+        Some(_) => bail!("`{table}` must be a table, written [{table}.NAME]"),
+        None => Table::new(),
+    };
+    let entry = |(name, value): (String, Value)| {
+        let fields = match (value, main) {
+            (Value::Table(fields), _) => with_plain_keys(fields)?,
+            (text @ Value::String(_), Some(main)) => Table::from_iter([(main.to_owned(), text)]),
+            _ => bail!("`{name}` in [{table}] must be a table, written [{table}.\"{name}\"]"),
+        };
+        if let Some((rest, _)) = fields.iter().find(|(_, value)| value.is_table()) {
+            bail!("a name with a dot needs quotes: write [{table}.\"{name}.{rest}\"]");
+        }
+        let entry = fields
+            .try_into()
+            .map_err(|error| anyhow!("[{table}.{name}]: {}", error.to_string().trim().replace('\n', " ")))?;
+        Ok((name, entry))
+    };
+    entries.into_iter().map(entry).collect()
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Array(_) | Value::Table(_) => None,
+        other => Some(other.to_string()),
+    }
+}
+
+fn parsed<'de, D: serde::Deserializer<'de>, T>(
+    input: D,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, D::Error> {
+    let text = scalar(&Value::deserialize(input)?).unwrap_or_default();
+    parse(&text).map(Some).map_err(|fix| serde::de::Error::custom(format!("invalid value '{text}': {fix},")))
+}
+
+fn tokens<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, flags::tokens)
+}
+
+fn dollars<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    parsed(input, flags::dollars)
+}

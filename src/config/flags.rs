@@ -1,0 +1,188 @@
+//! Every setting, defined once: as a flag, a `PLEAT_*` variable and a key of `pleat.toml`.
+//!
+//! None has a default in clap's sense, which would hide the file's value; `Config::resolve` applies them.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use pleat_strategies::{Tokens, Trigger};
+
+use crate::upstream::BaseUrl;
+
+/// Where pleat keeps things. All subcommands but `compare` take these.
+#[derive(Args, Default, Clone)]
+#[command(next_help_heading = "Files")]
+pub struct Places {
+    /// The settings file [default: pleat.toml here or in the platform's config folder]
+    #[arg(long, env = "PLEAT_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// The folder for cuts and the ledger [default: the platform's data folder]
+    #[arg(long, env = "PLEAT_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+
+    /// A PostgreSQL database that replicas share [default: SQLite in the data folder]
+    #[arg(long, env = "PLEAT_DATABASE", value_name = "URL", hide_env_values = true)]
+    pub database: Option<String>,
+}
+
+#[derive(Args, Default, Clone)]
+#[command(next_help_heading = "Proxy")]
+pub struct Flags {
+    /// The base URL that the harness had before, a preset (openai, anthropic, openrouter, ollama, ...), or a name from
+    /// [upstreams]
+    #[arg(long, env = "PLEAT_UPSTREAM", value_name = "URL", hide_env_values = true)]
+    pub upstream: Option<String>,
+
+    /// The address to listen on [default: 127.0.0.1:8787; a free port under `run`]
+    #[arg(long, env = "PLEAT_LISTEN", value_name = "ADDRESS", value_parser = address)]
+    pub listen: Option<SocketAddr>,
+
+    /// Give up on an upstream that has been silent for this long [default: 15m]
+    #[arg(long, env = "PLEAT_IDLE_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    pub idle_timeout: Option<Duration>,
+
+    /// On SIGTERM, wait this long for replies in flight [default: 2m]
+    #[arg(long, env = "PLEAT_DRAIN_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    pub drain_timeout: Option<Duration>,
+
+    /// Ask for usage on Chat streams, and hide the extra chunk from a client that did not [default: on]
+    #[arg(long, env = "PLEAT_STREAM_USAGE", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub stream_usage: Option<bool>,
+
+    /// Add cache marks where the provider needs them and the client set none [default: on]
+    #[arg(long, env = "PLEAT_CACHE_MARKS", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub cache_marks: Option<bool>,
+
+    /// The model's window in tokens [default: asked of the upstream]
+    #[arg(long, env = "PLEAT_WINDOW", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
+    pub window: Option<Tokens>,
+
+    /// Hold prompts under this many tokens, whatever the window
+    #[arg(long, env = "PLEAT_BUDGET", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
+    pub budget: Option<Tokens>,
+
+    /// fold, truncate, drop, mask, summarize, exec:COMMAND, or a name from [strategies] [default: fold]
+    #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME", help_heading = "Compaction")]
+    pub strategy: Option<String>,
+
+    /// When to cut: near the window, also when that is cheaper, or never [default: window]
+    #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
+    pub trigger: Option<Trigger>,
+
+    /// The time that an exec: strategy has for a plan [default: 10s]
+    #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
+    pub strategy_timeout: Option<Duration>,
+
+    /// The model that writes summaries [default: the caller's]
+    #[arg(long, env = "PLEAT_SUMMARY_MODEL", value_name = "NAME", help_heading = "Compaction")]
+    pub summary_model: Option<String>,
+
+    /// The name from [upstreams] that serves that model [default: the caller's, with the caller's key]
+    #[arg(long, env = "PLEAT_SUMMARY_UPSTREAM", value_name = "NAME", help_heading = "Compaction")]
+    pub summary_upstream: Option<String>,
+
+    /// How long a request that cannot do without waits for its summary [default: 30s; 5m on llama.cpp]
+    #[arg(long, env = "PLEAT_SUMMARY_WAIT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
+    pub summary_wait: Option<Duration>,
+
+    /// Count with this open model's tokenizer and chat template: a Hugging Face name or a folder
+    #[arg(long, env = "PLEAT_TOKENIZER", value_name = "NAME|DIR", help_heading = "Compaction")]
+    pub tokenizer: Option<String>,
+
+    /// Save each conversation in this folder, for `pleat compare`. It holds prompts, but no credentials
+    #[arg(long, env = "PLEAT_RECORD", value_name = "DIR", help_heading = "Operation")]
+    pub record: Option<PathBuf>,
+
+    /// Keep each round-trip for this many days; after that only its share of the daily totals [default: 90]
+    #[arg(long, env = "PLEAT_RETENTION_DAYS", value_name = "N", value_parser = positive, help_heading = "Operation")]
+    pub retention_days: Option<u64>,
+
+    /// The memory for remembered requests, in MiB [default: 256]
+    #[arg(long, env = "PLEAT_MEMO_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
+    pub memo_mib: Option<u64>,
+
+    /// The request bodies in flight at once, in MiB; more get status 503 [default: 512]
+    #[arg(long, env = "PLEAT_IN_FLIGHT_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
+    pub in_flight_mib: Option<u64>,
+
+    /// The open client connections; more get status 503 [default: 8192]
+    #[arg(long, env = "PLEAT_MAX_CONNECTIONS", value_name = "N", value_parser = positive, help_heading = "Operation")]
+    pub max_connections: Option<u64>,
+
+    /// Give up on a client that neither sends its request nor reads its reply for this long [default: 1m]
+    #[arg(long, env = "PLEAT_CLIENT_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "Operation")]
+    pub client_timeout: Option<Duration>,
+
+    /// Needed for the pages and /metrics. Without one they are served on loopback only
+    #[arg(long, env = "PLEAT_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true, help_heading = "Operation")]
+    pub admin_token: Option<String>,
+
+    /// The most that one harness session, or else one conversation, may spend, in dollars
+    #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, help_heading = "Operation")]
+    pub session_usd: Option<f64>,
+
+    /// What happens to requests under a spending limit while the store is down [default: admit]
+    #[arg(
+        long,
+        env = "PLEAT_STORE_OUTAGE",
+        value_name = "admit|refuse",
+        ignore_case = true,
+        hide_possible_values = true,
+        help_heading = "Operation"
+    )]
+    pub store_outage: Option<Outage>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Outage {
+    Admit,
+    Refuse,
+}
+
+/// Also takes `32k`, `1M` and `32,768`.
+pub fn tokens(text: &str) -> Result<Tokens, String> {
+    let digits = text.trim().replace([',', '_'], "").to_ascii_lowercase();
+    let scaled = [("k", 1e3), ("m", 1e6)]
+        .into_iter()
+        .find_map(|(unit, scale)| Some((digits.strip_suffix(unit)?.parse::<f64>().ok()? * scale) as Tokens));
+    let tokens = scaled.or_else(|| digits.parse().ok()).filter(|tokens| (256..=1_000_000_000).contains(tokens));
+    tokens.ok_or_else(|| "use a whole number of tokens, at least 256, such as 32768 or 128k".to_owned())
+}
+
+pub fn trigger(text: &str) -> Result<Trigger, String> {
+    let triggers = [Trigger::Window, Trigger::Cost, Trigger::Off];
+    let trigger = triggers.into_iter().find(|trigger| trigger.name().eq_ignore_ascii_case(text.trim()));
+    trigger.ok_or_else(|| "use window, cost or off".to_owned())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| text.trim().parse::<jiff::SignedDuration>().ok()?.try_into().ok());
+    let is_sane = |duration: &Duration| !duration.is_zero() && duration.as_secs() <= 7 * 24 * 3600;
+    duration.filter(is_sane).ok_or_else(|| "use a time such as 500ms, 30s or 15m, up to a week".to_owned())
+}
+
+pub fn dollars(text: &str) -> Result<f64, String> {
+    let amount = text.trim().trim_start_matches('$').parse().ok().filter(|usd: &f64| (0.0..=1e9).contains(usd));
+    amount.ok_or_else(|| "use an amount of dollars such as 2.50".to_owned())
+}
+
+fn positive(text: &str) -> Result<u64, String> {
+    let number = text.trim().parse().ok().filter(|number| (1..=1_000_000).contains(number));
+    number.ok_or_else(|| "use a whole number from 1 to 1000000".to_owned())
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.trim().parse::<u16>().ok().map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+    let address = port.or_else(|| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
+    address.ok_or_else(|| "use an address and a port, such as 127.0.0.1:8787".to_owned())
+}
+
+pub fn base_url(setting: &str, text: &str) -> anyhow::Result<BaseUrl> {
+    text.parse()
+        .map_err(|fix| anyhow::anyhow!("invalid value '{}' for {setting}: {fix}", super::without_password(text)))
+}

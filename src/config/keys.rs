@@ -1,0 +1,88 @@
+//! Clients, and the keys and tokens that the config names.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+
+use super::file::{File, resolve};
+use crate::models::Money;
+
+pub const ONLY_CLIENT: &str = "default";
+
+pub struct Client {
+    pub name: String,
+    pub key: Option<Secret>,
+    pub daily_limit: Option<Money>,
+    pub monthly_limit: Option<Money>,
+    pub session_limit: Option<Money>,
+}
+
+/// Held as a hash, whose comparison takes the same time whatever is compared.
+#[derive(PartialEq, Eq)]
+pub struct Secret(blake3::Hash);
+
+impl Secret {
+    pub(super) fn new(setting: &str, text: &str) -> anyhow::Result<Self> {
+        Ok(Self::of(checked(setting, text)?.as_bytes()))
+    }
+
+    pub fn of(offered: &[u8]) -> Self {
+        Self(blake3::hash(offered))
+    }
+}
+
+pub(super) fn clients(file: &File, session_limit: Option<Money>) -> anyhow::Result<Vec<Arc<Client>>> {
+    let mut clients: Vec<Arc<Client>> = Vec::new();
+    for (name, entry) in &file.clients {
+        let setting = format!("[clients.{name}]");
+        let key =
+            read(&setting, entry.key.as_deref(), entry.key_env.as_deref(), entry.key_file.as_deref(), &file.folder)?;
+        let key = Some(Secret::of(
+            key.with_context(|| format!("{setting} needs one of key, key_env and key_file"))?.as_bytes(),
+        ));
+        if let Some(other) = clients.iter().find(|other| other.key == key) {
+            bail!("{setting} has the same key as [clients.{}]; give each its own", other.name);
+        }
+        clients.push(Arc::new(Client {
+            name: name.clone(),
+            key,
+            daily_limit: entry.daily_usd.map(Money::from_usd),
+            monthly_limit: entry.monthly_usd.map(Money::from_usd),
+            session_limit: entry.session_usd.map(Money::from_usd).or(session_limit),
+        }));
+    }
+    if clients.is_empty() {
+        let name = ONLY_CLIENT.to_owned();
+        clients.push(Arc::new(Client { name, key: None, daily_limit: None, monthly_limit: None, session_limit }));
+    }
+    Ok(clients)
+}
+
+pub(super) fn read(
+    setting: &str,
+    literal: Option<&str>,
+    variable: Option<&str>,
+    path: Option<&Path>,
+    folder: &Path,
+) -> anyhow::Result<Option<String>> {
+    let key = match (literal, variable, path) {
+        (None, None, None) => return Ok(None),
+        (Some(key), None, None) => key.to_owned(),
+        (None, Some(variable), None) => std::env::var(variable)
+            .ok()
+            .with_context(|| format!("{setting}: key_env names {variable}, which is not set"))?,
+        (None, None, Some(path)) => {
+            crate::files::read_text(&resolve(folder, path)).with_context(|| setting.to_owned())?
+        }
+        _ => bail!("{setting} names its key twice; keep one of key, key_env and key_file"),
+    };
+    checked(setting, &key).map(|key| Some(key.to_owned()))
+}
+
+fn checked<'a>(setting: &str, key: &'a str) -> anyhow::Result<&'a str> {
+    let key = key.trim();
+    let fits_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(fits_header, "{setting}: the key must be one word of printable ASCII");
+    Ok(key)
+}

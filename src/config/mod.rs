@@ -1,0 +1,231 @@
+//! Settings, resolved into types before anything listens. A flag outranks its variable, and that the file.
+
+mod file;
+pub mod flags;
+mod keys;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use pleat_strategies::{Tokens, Trigger};
+
+pub use file::File;
+pub use flags::{Flags, Outage, Places};
+pub use keys::{Client, Secret};
+
+use crate::models::{Money, Prices, Rate};
+use crate::store::{Postgres, Store};
+use crate::upstream::Upstream;
+
+pub const DEFAULT_UPSTREAM: &str = "default";
+pub const DEFAULT_STRATEGY: &str = "fold";
+pub const DEFAULT_STRATEGY_TIMEOUT: Duration = Duration::from_secs(10);
+/// The first segments of pleat's own paths.
+const RESERVED_NAMES: [&str; 4] = ["v1", "metrics", "healthz", "ui"];
+
+pub struct Config {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    database: Option<Postgres>,
+    pub upstreams: Vec<Arc<Upstream>>,
+    pub default_upstream: Option<Arc<Upstream>>,
+    models: Vec<(String, ModelSettings)>,
+    /// For models that the file does not name.
+    any_model: ModelSettings,
+    pub strategy: String,
+    /// Names and what they stand for.
+    pub strategies: Vec<(String, String)>,
+    pub strategy_timeout: Duration,
+    pub trigger: Trigger,
+    pub budget: Option<Tokens>,
+    pub summary_model: Option<String>,
+    pub summary_upstream: Option<Arc<Upstream>>,
+    pub summary_wait: Option<Duration>,
+    pub stream_usage: bool,
+    pub cache_marks: bool,
+    pub idle_timeout: Duration,
+    pub client_timeout: Duration,
+    pub drain_timeout: Duration,
+    pub record: Option<PathBuf>,
+    pub retention_days: u64,
+    pub memo_bytes: u64,
+    pub in_flight_bytes: u64,
+    pub max_connections: u64,
+    /// With none named in the file, there is one, without a key.
+    pub clients: Vec<Arc<Client>>,
+    pub admin_token: Option<Secret>,
+    pub store_outage: Outage,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ModelSettings {
+    pub window: Option<Tokens>,
+    pub max_output: Option<Tokens>,
+    pub prices: Option<Prices>,
+    pub tokenizer: Option<String>,
+    pub chat_template: Option<PathBuf>,
+}
+
+impl Config {
+    /// For a subcommand that only reads: it needs no keys, and takes no flags of the proxy.
+    pub fn for_reading(places: Places) -> anyhow::Result<Self> {
+        let mut file = File::find(places.config.as_deref(), true)?;
+        file.clients.clear();
+        for upstream in file.upstreams.values_mut() {
+            (upstream.key_env, upstream.key_file) = (None, None);
+        }
+        Self::resolve(places, file)
+    }
+
+    /// `file.flags` must hold the command line's flags by now.
+    pub fn resolve(places: Places, file: File) -> anyhow::Result<Self> {
+        let flags = &file.flags;
+        let data_dir = places.data_dir.or(file.places.data_dir.clone());
+        let data_dir = data_dir.or_else(|| Some(project_folders()?.data_local_dir().to_owned()));
+        let database = places.database.or(file.places.database.clone()).map(|url| {
+            Postgres::from_url(&url)
+                .map_err(|fix| anyhow!("invalid value '{}' for --database: {fix}", without_password(&url)))
+        });
+        let (upstreams, default_upstream) = upstreams(&file)?;
+        let summary_upstream = flags.summary_upstream.as_ref().map(|name| {
+            let upstream = upstreams.iter().find(|upstream| upstream.name.eq_ignore_ascii_case(name)).cloned();
+            upstream
+                .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
+        });
+        let tokenizer = flags.tokenizer.clone();
+        let any_model = ModelSettings { window: flags.window, tokenizer, ..ModelSettings::default() };
+        Ok(Self {
+            listen: flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787))),
+            data_dir: data_dir.context("there is no home folder to keep data in; set --data-dir")?,
+            database: database.transpose()?,
+            models: models(&file, &any_model)?,
+            any_model,
+            strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
+            strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
+            strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
+            trigger: flags.trigger.unwrap_or(Trigger::Window),
+            budget: flags.budget,
+            summary_model: flags.summary_model.clone(),
+            summary_upstream: summary_upstream.transpose()?,
+            summary_wait: flags.summary_wait,
+            stream_usage: flags.stream_usage.unwrap_or(true),
+            cache_marks: flags.cache_marks.unwrap_or(true),
+            idle_timeout: flags.idle_timeout.unwrap_or(Duration::from_mins(15)),
+            client_timeout: flags.client_timeout.unwrap_or(Duration::from_mins(1)),
+            drain_timeout: flags.drain_timeout.unwrap_or(Duration::from_mins(2)),
+            record: flags.record.clone(),
+            retention_days: flags.retention_days.unwrap_or(90),
+            memo_bytes: flags.memo_mib.unwrap_or(256) << 20,
+            in_flight_bytes: flags.in_flight_mib.unwrap_or(512) << 20,
+            max_connections: flags.max_connections.unwrap_or(8192),
+            clients: keys::clients(&file, flags.session_usd.map(Money::from_usd))?,
+            admin_token: flags.admin_token.as_deref().map(|token| Secret::new("--admin-token", token)).transpose()?,
+            store_outage: flags.store_outage.unwrap_or(Outage::Admit),
+            upstreams,
+            default_upstream,
+        })
+    }
+
+    /// What must hold before the proxy may listen.
+    pub fn check_for_serving(&self) -> anyhow::Result<()> {
+        ensure!(
+            !self.upstreams.is_empty(),
+            "no upstream is set: pass --upstream with the base URL that the harness had before, or a preset such as \
+             openai, anthropic, openrouter or ollama"
+        );
+        let is_open = !self.listen.ip().is_loopback() && self.clients.iter().any(|client| client.key.is_none());
+        if let Some(upstream) = self.upstreams.iter().find(|upstream| is_open && upstream.holds_key()) {
+            bail!(
+                "pleat holds the key of the upstream `{}`, and anyone who can reach {} could spend it; give each caller \
+                 a key under [clients.NAME], or listen on 127.0.0.1",
+                upstream.name,
+                self.listen
+            );
+        }
+        Ok(())
+    }
+
+    pub fn store(&self) -> Store {
+        self.database.clone().map_or_else(|| Store::sqlite(&self.data_dir), Store::postgres)
+    }
+
+    /// The entry with this name, or else the longest that matches it with a final `*`.
+    pub fn model(&self, name: &str) -> ModelSettings {
+        let name = name.to_ascii_lowercase();
+        let matches =
+            |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
+        let entries = self.models.iter().filter(|(pattern, _)| matches(pattern));
+        let best = entries.max_by_key(|(pattern, _)| (*pattern == name, pattern.len()));
+        best.map_or(&self.any_model, |(_, settings)| settings).clone()
+    }
+}
+
+/// All upstreams, and the one for `/v1`.
+fn upstreams(file: &File) -> anyhow::Result<(Vec<Arc<Upstream>>, Option<Arc<Upstream>>)> {
+    let mut all = Vec::new();
+    for (name, entry) in &file.upstreams {
+        let is_segment =
+            !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
+        ensure!(
+            is_segment && !RESERVED_NAMES.contains(&name.to_ascii_lowercase().as_str()),
+            "[upstreams.{name}]: the name is part of a path, so use letters, digits and dashes, and none of {}",
+            RESERVED_NAMES.join(", ")
+        );
+        let setting = format!("[upstreams.{name}]");
+        let key = keys::read(&setting, None, entry.key_env.as_deref(), entry.key_file.as_deref(), &file.folder)?;
+        all.push(Arc::new(Upstream::new(name, flags::base_url(&format!("url in {setting}"), &entry.url)?, key)));
+    }
+    let named = |name: &str| all.iter().find(|upstream| upstream.name.eq_ignore_ascii_case(name)).cloned();
+    let default = match file.flags.upstream.as_deref() {
+        None => named(DEFAULT_UPSTREAM).or_else(|| all.first().filter(|_| all.len() == 1).cloned()),
+        Some(name) if named(name).is_some() => named(name),
+        Some(url) => {
+            let upstream = Arc::new(Upstream::new(DEFAULT_UPSTREAM, flags::base_url("--upstream", url)?, None));
+            all.retain(|other| other.name != DEFAULT_UPSTREAM);
+            all.push(upstream.clone());
+            Some(upstream)
+        }
+    };
+    Ok((all, default))
+}
+
+fn models(file: &File, any_model: &ModelSettings) -> anyhow::Result<Vec<(String, ModelSettings)>> {
+    let settings = |(name, entry): (&String, &file::ModelEntry)| {
+        let rates = [entry.input, entry.output, entry.cache_read, entry.cache_write, entry.cache_write_long];
+        let prices = Prices::from_parts(rates.map(|usd| usd.map(Rate::per_million)));
+        ensure!(
+            prices.is_some() || rates.iter().all(Option::is_none),
+            "[models.{name}]: prices need both `input` and `output`, in dollars per million tokens"
+        );
+        let folder = |name: &String| Some(file::resolve(&file.folder, name.as_ref())).filter(|path| path.exists());
+        let tokenizer =
+            entry.tokenizer.as_ref().map(|name| folder(name).map_or(name.clone(), |path| path.display().to_string()));
+        let settings = ModelSettings {
+            window: entry.window.or(any_model.window),
+            max_output: entry.max_output,
+            prices,
+            tokenizer: tokenizer.or(any_model.tokenizer.clone()),
+            chat_template: entry.chat_template.as_deref().map(|path| file::resolve(&file.folder, path)),
+        };
+        Ok((name.to_ascii_lowercase(), settings))
+    };
+    file.models.iter().map(settings).collect()
+}
+
+fn project_folders() -> Option<directories::ProjectDirs> {
+    directories::ProjectDirs::from("", "", "pleat")
+}
+
+/// A URL fit for an error message.
+fn without_password(url: &str) -> String {
+    let url = url.split('?').next().unwrap_or(url);
+    match (url.find("://"), url.rfind('@')) {
+        (scheme, Some(at)) => {
+            format!("{}***{}", &url[..scheme.filter(|&end| end < at).map_or(0, |end| end + 3)], &url[at..])
+        }
+        _ => url.to_owned(),
+    }
+}

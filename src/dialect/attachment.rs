@@ -1,0 +1,90 @@
+//! Images, documents and sound, which cost by their dimensions, pages or length and never by their base64.
+
+use std::io::Read;
+
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+
+use super::json::{Json, Object};
+
+/// A JPEG's size follows its metadata, which can hold a thumbnail.
+const IMAGE_HEADER_BYTES: u64 = 256 * 1024;
+/// For a PDF whose page tree is compressed.
+const BYTES_PER_PAGE: usize = 50_000;
+const AUDIO_BYTES_PER_SECOND: usize = 32_000;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Attachment {
+    pub media: Media,
+    /// The size on the wire.
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Media {
+    /// `size` is unknown for a link or a file id.
+    Image {
+        size: Option<(u64, u64)>,
+        low_detail: bool,
+    },
+    Document {
+        pages: u64,
+    },
+    Audio {
+        seconds: u64,
+    },
+}
+
+impl Attachment {
+    pub(super) fn read(kind: &str, block: Json<'_>, fields: &Object<'_>) -> Option<Self> {
+        // Chat nests the payload under the name of the type, Messages under `source`, and Responses not at all.
+        let holder = fields.get(kind).or(fields.get("source")).or(block);
+        let inner = holder.object();
+        let payload = ["url", "image_url", "data", "file_data"].into_iter().map(|name| inner.get(name));
+        let payload = payload.fold(Json::default(), Json::or).or(holder);
+        let media = match kind {
+            "image_url" | "input_image" | "image" | "computer_screenshot" => {
+                let size = imagesize::blob_size(&decode(payload, IMAGE_HEADER_BYTES)).ok();
+                let size = size.map(|size| (size.width.clamp(1, 1 << 20) as u64, size.height.clamp(1, 1 << 20) as u64));
+                Media::Image { size, low_detail: inner.get("detail").text() == "low" }
+            }
+            "file" | "input_file" | "document" => Media::Document { pages: pages(&decode(payload, u64::MAX)) },
+            "input_audio" | "audio_url" | "video_url" => {
+                Media::Audio { seconds: (payload.bytes.len() * 3 / 4).div_ceil(AUDIO_BYTES_PER_SECOND) as u64 }
+            }
+            _ => return None,
+        };
+        Some(Self { media, bytes: block.bytes.len() as u64 })
+    }
+
+    pub(super) fn label(&self) -> String {
+        match self.media {
+            Media::Image { size: Some((width, height)), .. } => format!("{width}x{height} image"),
+            Media::Image { size: None, .. } => "image".to_owned(),
+            Media::Document { .. } => "document".to_owned(),
+            Media::Audio { .. } => "recording".to_owned(),
+        }
+    }
+}
+
+/// Up to `limit` bytes of bare base64 or a `data:` URL; nothing for a link.
+fn decode(payload: Json<'_>, limit: u64) -> Vec<u8> {
+    let text = payload.text();
+    let encoded = text.strip_prefix("data:").and_then(|rest| rest.split_once(',')).map_or(&*text, |(_, data)| data);
+    let config = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    let engine = GeneralPurpose::new(&base64::alphabet::STANDARD, config);
+    let mut decoded = Vec::new();
+    // What decodes before a fault is still worth reading.
+    let _ = base64::read::DecoderReader::new(encoded.as_bytes(), &engine).take(limit).read_to_end(&mut decoded);
+    decoded
+}
+
+fn pages(pdf: &[u8]) -> u64 {
+    let is_page = |&at: &usize| {
+        let rest = pdf[at + b"/Type".len()..].trim_ascii_start();
+        rest.starts_with(b"/Page") && !rest.starts_with(b"/Pages")
+    };
+    match memchr::memmem::find_iter(pdf, b"/Type").filter(is_page).count() {
+        0 => pdf.len().div_ceil(BYTES_PER_PAGE).max(1) as u64,
+        pages => pages as u64,
+    }
+}

@@ -1,0 +1,121 @@
+//! Message content, which all three APIs write as a string or a list of typed blocks.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pleat_strategies::Role;
+
+use super::json::Json;
+use super::splice::{Splice, array, quoted};
+use super::{Attachment, Message};
+
+const REASONING_TYPES: [&str; 2] = ["thinking", "redacted_thinking"];
+
+pub(super) fn role(name: &str) -> Role {
+    match name {
+        "system" | "developer" => Role::System,
+        "assistant" | "model" => Role::Assistant,
+        "tool" | "function" => Role::Tool,
+        _ => Role::User,
+    }
+}
+
+pub(super) fn read(message: &mut Message, content: Json<'_>, call: Option<&Arc<str>>) {
+    if content.is_array() {
+        content.elements().into_iter().for_each(|block| read_block(message, block, call));
+    } else if content.is_string() {
+        message.push_text(content, call);
+    } else if content.is_present() {
+        message.push_opaque(content, call);
+    }
+}
+
+pub(super) fn read_result(message: &mut Message, content: Json<'_>, id: Json<'_>) {
+    let (call, first_block): (Arc<str>, _) = (id.text().into(), message.blocks.len());
+    read(message, content, Some(&call));
+    message.close_result(&call, first_block);
+}
+
+fn read_block(message: &mut Message, block: Json<'_>, call: Option<&Arc<str>>) {
+    let fields = block.object();
+    message.note_mark(fields.get("cache_control"));
+    match &*fields.get("type").text() {
+        _ if block.is_string() => message.push_text(block, call),
+        "text" | "input_text" | "output_text" if fields.get("text").is_string() => {
+            message.push_text(fields.get("text"), call);
+        }
+        kind if REASONING_TYPES.contains(&kind) => {
+            let thinking = fields.get("thinking");
+            message.reasoning += &if thinking.is_string() { thinking.text() } else { thinking.raw() };
+            message.sealed_bytes += fields.get("signature").or(fields.get("data")).bytes.len().max(1);
+        }
+        "tool_use" if call.is_none() => message.push_call(fields.get("id"), fields.get("name"), fields.get("input")),
+        "tool_result" if call.is_none() => read_result(message, fields.get("content"), fields.get("tool_use_id")),
+        "document" if fields.get("source").get("type").text() == "text" => {
+            message.push_text(fields.get("source").get("data"), call);
+        }
+        kind => match Attachment::read(kind, block, &fields) {
+            Some(attachment) => message.push_attachment(block, attachment, call),
+            None => {
+                // The provider's own summary stands for all before it.
+                message.pinned |= kind == "compaction";
+                // A server tool's result can come in a later turn than its call.
+                let link = fields.get("tool_use_id").or(fields.get("id"));
+                let link: Option<Arc<str>> = (link.is_string() && kind.contains("tool")).then(|| link.text().into());
+                message.push_opaque(block, call.or(link.as_ref()));
+            }
+        },
+    }
+}
+
+fn is_reasoning(block: Json<'_>) -> bool {
+    REASONING_TYPES.contains(&&*block.get("type").text())
+}
+
+fn text_block(text: &str) -> String {
+    format!("{{\"type\":\"text\",\"text\":{}}}", quoted(text))
+}
+
+/// The note goes after the leading reasoning, which has to stay first.
+pub(super) fn with_note(item: &Bytes, note: &str) -> Bytes {
+    let content = Json::new(item).get("content");
+    let splice = if content.is_array() {
+        let (blocks, note) = (content.elements(), text_block(note));
+        let place = blocks.iter().take_while(|&&block| is_reasoning(block)).count();
+        let mut blocks: Vec<&[u8]> = blocks.iter().map(|block| block.bytes).collect();
+        blocks.insert(place, note.as_bytes());
+        Splice::new(content.span(), array(blocks))
+    } else if content.text().is_empty() {
+        Splice::set(Json::new(item), "content", &quoted(note))
+    } else {
+        let opening = quoted(&format!("{note}\n\n"));
+        Splice::new(content.span().start..content.span().start + 1, opening[..opening.len() - 1].to_owned())
+    };
+    Splice::apply(item, vec![splice])
+}
+
+pub(super) fn without_reasoning(item: &Bytes) -> Bytes {
+    without_blocks(item, is_reasoning)
+}
+
+pub(super) fn without_blocks(item: &Bytes, goes: impl Fn(Json<'_>) -> bool) -> Bytes {
+    let content = Json::new(item).get("content");
+    let (blocks, stand_in) = (content.elements(), text_block("[pleat: reasoning omitted]"));
+    let mut kept: Vec<&[u8]> = blocks.iter().filter(|&&block| !goes(block)).map(|block| block.bytes).collect();
+    if kept.len() == blocks.len() {
+        return item.clone();
+    }
+    kept.extend(kept.is_empty().then_some(stand_in.as_bytes()));
+    Splice::apply(item, vec![Splice::new(content.span(), array(kept))])
+}
+
+/// Marks the last block that can carry a mark: reasoning and empty text cannot.
+pub(super) fn mark(content: Json<'_>, mark: &str) -> Option<Splice> {
+    if content.is_string() {
+        let block = [b"[{\"type\":\"text\",\"text\":", content.bytes, b",\"cache_control\":", mark.as_bytes(), b"}]"];
+        return (content.bytes.len() > 2).then(|| Splice::new(content.span(), block.concat()));
+    }
+    let can_carry = |block: &Json<'_>| block.is_object() && !is_reasoning(*block) && block.get("text").bytes != b"\"\"";
+    let block = content.elements().into_iter().rfind(can_carry)?;
+    (!block.get("cache_control").is_present()).then(|| Splice::set(block, "cache_control", mark))
+}

@@ -1,0 +1,205 @@
+//! Anthropic Messages.
+
+use bytes::Bytes;
+use pleat_strategies::{AttachmentLoad, Role, Tokens};
+use serde_json::json;
+
+use super::json::{Json, Object};
+use super::{Cap, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content};
+
+const SMALLEST_THINKING_BUDGET: Tokens = 1024;
+
+pub struct Messages;
+
+impl Dialect for Messages {
+    fn path(&self) -> &'static str {
+        "/messages"
+    }
+
+    fn preamble_fields(&self) -> &'static [&'static str] {
+        &["tools", "system"]
+    }
+
+    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message {
+        let mut message = Message::new(Role::System);
+        if name == "tools" {
+            message.push_tools(value)
+        } else {
+            content::read(&mut message, value, None)
+        }
+        message
+    }
+
+    fn read_item(&self, item: Json<'_>) -> Message {
+        let fields = item.object();
+        let mut message = Message::new(content::role(&fields.get("role").text()));
+        content::read(&mut message, fields.get("content"), None);
+        let only_results = !message.blocks.is_empty() && message.blocks.iter().all(|block| block.call.is_some());
+        if message.role == Role::User && only_results {
+            message.role = Role::Tool;
+        }
+        message
+    }
+
+    fn read_options(&self, request: &Object<'_>) -> Options {
+        let user = request.get("metadata").get("user_id").text();
+        let session = Json::new(user.as_bytes()).get("session_id").text();
+        Options {
+            server_holds_history: request.get("thread").get("type").text() == "continue",
+            thinking: match &*request.get("thinking").get("type").text() {
+                "enabled" => Thinking::Budgeted,
+                "adaptive" => Thinking::Adaptive,
+                _ => Thinking::Off,
+            },
+            format: Format::read(request.get("output_config").get("format").or(request.get("output_format"))),
+            session: (!session.is_empty()).then(|| session.into_owned()),
+            ..Options::common(request, &["max_tokens"])
+        }
+    }
+
+    fn without_reasoning(&self, item: &Bytes) -> Bytes {
+        content::without_reasoning(item)
+    }
+
+    fn without_results(&self, item: &Bytes) -> Bytes {
+        content::without_blocks(item, |block| block.get("tool_use_id").is_present())
+    }
+
+    fn caches_on_request(&self, _model: &str, _host: &str) -> bool {
+        true
+    }
+
+    fn mark_preamble(&self, request: &Object<'_>, mark: &str) -> Option<Splice> {
+        content::mark(request.get("system"), mark).or_else(|| {
+            let tool =
+                request.get("tools").elements().into_iter().rfind(|tool| !tool.get("defer_loading").is_true())?;
+            tool.is_object().then(|| Splice::set(tool, "cache_control", mark))
+        })
+    }
+
+    /// The thinking budget is part of the cap, and must stay below it.
+    fn lower_cap(&self, request: &Object<'_>, cap: &Cap, tokens: Tokens) -> Vec<Splice> {
+        let budget = request.get("thinking").get("budget_tokens");
+        let Some(thinking) = budget.count().filter(|&thinking| thinking >= tokens) else {
+            return vec![Splice::new(cap.span.clone(), tokens.to_string())];
+        };
+        let thinking = (tokens / 2).max(SMALLEST_THINKING_BUDGET).min(thinking);
+        let tokens = tokens.max(thinking + 1);
+        vec![Splice::new(cap.span.clone(), tokens.to_string()), Splice::new(budget.span(), thinking.to_string())]
+    }
+
+    fn attachment_limit(&self) -> AttachmentLoad {
+        AttachmentLoad { count: 100, bytes: 28_000_000 }
+    }
+
+    fn one_off(&self, request: &OneOff<'_>) -> Bytes {
+        let messages = [json!({"role": "user", "content": request.user})];
+        let body =
+            json!({"model": request.model, "max_tokens": request.cap, "system": request.system, "messages": messages});
+        body.to_string().into()
+    }
+
+    fn read_document(&self, document: Json<'_>, reply: &mut Reply) {
+        let fields = document.object();
+        fields.get("content").elements().into_iter().for_each(|block| read_block(block, reply));
+        read_usage(&fields, reply);
+        reply.fail(fields.get("error"));
+        reply.finished = true;
+    }
+
+    fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event {
+        let event = data.object();
+        match &*event.get("type").text() {
+            "ping" => return Event::Prelude,
+            "message_start" => read_usage(&event.get("message").object(), reply),
+            "message_delta" => read_usage(&event, reply),
+            "content_block_start" | "content_block_delta" => {
+                read_block(event.get("content_block").or(event.get("delta")), reply);
+            }
+            "message_stop" => {
+                reply.finished = true;
+                return Event::Last;
+            }
+            _ if event.get("error").is_present() => {
+                reply.fail(event.get("error"));
+                return Event::Last;
+            }
+            _ => {}
+        }
+        Event::Content
+    }
+
+    fn error(&self, status: u16, _code: &str, message: &str) -> String {
+        let kind = match status {
+            401 => "authentication_error",
+            402 => "billing_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            503 => "overloaded_error",
+            504 => "timeout_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": message}}).to_string()
+    }
+}
+
+fn read_block(block: Json<'_>, reply: &mut Reply) {
+    let block = block.object();
+    reply.say(block.get("text"));
+    reply.work(block.get("thinking").or(block.get("partial_json")).or(block.get("input")));
+    reply.call(block.get("name"));
+    reply.prompt_was_changed |= matches!(&*block.get("type").text(), "server_tool_use" | "mcp_tool_use" | "compaction");
+}
+
+/// The figures in a stream are cumulative, and a later event may leave some out.
+fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
+    let edits = holder.get("context_management").get("applied_edits").or(holder.get("input_transformations"));
+    reply.prompt_was_changed |= !edits.elements().is_empty();
+    let figures = holder.get("usage").object();
+    if figures.fields.is_empty() {
+        return;
+    }
+    reply.tier(figures.get("service_tier"));
+    reply.reports_cache |= figures.get("cache_read_input_tokens").is_present();
+    reply.cost_usd = figures.get("cost").number().or(reply.cost_usd);
+    // Server-side compaction is billed only in the list of iterations, which includes the reply's own.
+    let iterations = figures.get("iterations").elements();
+    reply.prompt_was_changed |= iterations.len() > 1;
+    let figure = |read: &dyn Fn(&Object<'_>) -> Option<Tokens>, before: Tokens| {
+        let summed: Tokens = iterations.iter().filter_map(|iteration| read(&iteration.object())).sum();
+        // Some gateways end with zeros for what they reported at the start.
+        read(&figures).filter(|&tokens| tokens > 0).unwrap_or(before).max(summed)
+    };
+    let before = reply.usage.unwrap_or_default();
+    let long =
+        figure(&|usage| usage.get("cache_creation").get("ephemeral_1h_input_tokens").count(), before.cache_write_long);
+    let cache_write = figure(&|usage| usage.get("cache_creation_input_tokens").count(), before.cache_write);
+    reply.usage = Some(Usage {
+        input: figure(&|usage| usage.get("input_tokens").count(), before.input),
+        cache_read: figure(&|usage| usage.get("cache_read_input_tokens").count(), before.cache_read),
+        cache_write,
+        cache_write_long: long.min(cache_write),
+        output: figure(&|usage| usage.get("output_tokens").count(), before.output),
+    });
+}
+
+/// Whether a request with `messages` has anything that only this API has.
+pub(super) fn is_recognisable(request: &Object<'_>) -> bool {
+    let messages: Vec<Object<'_>> = request.get("messages").elements().into_iter().map(Json::object).collect();
+    let tools = request.get("tools").elements();
+    let has_block = |types: &[&str]| {
+        let mut blocks = messages.iter().flat_map(|message| message.get("content").elements());
+        blocks.any(|block| types.contains(&&*block.get("type").text()))
+    };
+    let is_chat = tools.iter().any(|tool| tool.get("function").is_present())
+        || messages.iter().any(|message| message.get("tool_calls").or(message.get("tool_call_id")).is_present())
+        || messages.first().is_some_and(|first| content::role(&first.get("role").text()) == Role::System)
+        || has_block(&["image_url"]);
+    !is_chat
+        && (["system", "anthropic_version", "stop_sequences"].iter().any(|name| request.get(name).is_present())
+            || tools.iter().any(|tool| tool.get("input_schema").is_present())
+            || has_block(&["tool_use", "tool_result", "image", "document", "thinking"])
+            || request.get("model").text().starts_with("claude"))
+}

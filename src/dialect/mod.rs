@@ -1,0 +1,291 @@
+//! The three APIs. No other module knows a provider's field names.
+
+mod attachment;
+mod chat;
+mod content;
+pub mod json;
+pub mod listing;
+mod message;
+mod messages;
+mod refusal;
+mod reply;
+mod responses;
+mod splice;
+pub mod sse;
+pub mod template;
+
+use bytes::Bytes;
+use pleat_strategies::{AttachmentLoad, Tokens};
+use serde::{Deserialize, Serialize};
+
+pub use attachment::{Attachment, Media};
+use json::{Json, Object, Span};
+pub use message::{Block, Detail, Message, Tool};
+pub use refusal::{Overflow, Refusal};
+pub use reply::{Event, Reply, Usage};
+pub use splice::Splice;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Api {
+    Chat,
+    Messages,
+    Responses,
+}
+
+impl Api {
+    pub const ALL: [Self; 3] = [Self::Chat, Self::Messages, Self::Responses];
+
+    pub fn dialect(self) -> &'static dyn Dialect {
+        match self {
+            Self::Chat => &chat::Chat,
+            Self::Messages => &messages::Messages,
+            Self::Responses => &responses::Responses,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// The request with only what a replay needs. Other fields, and those of remote tools, can hold credentials.
+    pub fn for_replay(self, request: &Object<'_>) -> Vec<u8> {
+        let dialect = self.dialect();
+        let cap = dialect.read_options(request).cap.map(|cap| cap.field);
+        let names =
+            ["model", dialect.history_field()].into_iter().chain(cap).chain(dialect.preamble_fields().iter().copied());
+        let fields = names.filter(|name| request.get(name).is_present()).map(|name| {
+            let plain = |tool: Json<'_>| splice::without_fields(tool, &["authorization", "headers", "server_url"]);
+            let value = match request.get(name) {
+                tools if name == "tools" => {
+                    splice::array(tools.elements().into_iter().map(plain).collect::<Vec<_>>().iter().map(Vec::as_slice))
+                }
+                value => value.bytes.to_vec(),
+            };
+            [format!("\"{name}\":").into_bytes(), value].concat()
+        });
+        [b"{", fields.collect::<Vec<_>>().join(&b',').as_slice(), b"}"].concat()
+    }
+
+    /// The API that a saved request is written in, as far as its fields tell.
+    pub fn detect(request: Json<'_>) -> Option<Self> {
+        let fields = request.object();
+        if fields.get("messages").is_present() {
+            Some(if messages::is_recognisable(&fields) { Self::Messages } else { Self::Chat })
+        } else {
+            fields.get("input").is_present().then_some(Self::Responses)
+        }
+    }
+}
+
+/// The paths below `/v1` that carry a prompt.
+#[derive(Debug, Clone, Copy)]
+pub enum Endpoint {
+    Model(Api),
+    Count(Api),
+    /// The provider summarises the history, and bills for it.
+    ServerCompaction(Api),
+}
+
+impl Endpoint {
+    pub fn of(path: &str) -> Option<Self> {
+        match path {
+            "/messages/count_tokens" => Some(Self::Count(Api::Messages)),
+            "/responses/input_tokens" => Some(Self::Count(Api::Responses)),
+            "/responses/compact" => Some(Self::ServerCompaction(Api::Responses)),
+            _ => Api::ALL.into_iter().find(|api| api.dialect().path() == path).map(Self::Model),
+        }
+    }
+}
+
+/// What differs between the APIs. An "item" is the bytes of one history entry, and spans count from its start.
+pub trait Dialect: Sync {
+    /// The endpoint, below `/v1`.
+    fn path(&self) -> &'static str;
+
+    fn history_field(&self) -> &'static str {
+        "messages"
+    }
+
+    /// Whether this element of the history cannot be parted from the next, and so makes one item with it.
+    fn joins_next(&self, _element: Json<'_>) -> bool {
+        false
+    }
+
+    /// The top-level fields that hold prompt text, beside the history.
+    fn preamble_fields(&self) -> &'static [&'static str];
+
+    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message;
+
+    fn read_item(&self, item: Json<'_>) -> Message;
+
+    fn read_options(&self, request: &Object<'_>) -> Options;
+
+    /// The `type` of a block of text in a user's turn.
+    fn text_type(&self) -> &'static str {
+        "text"
+    }
+
+    /// An assistant's item that says only `note`, modelled on `neighbour`, one of those that it replaces.
+    fn note(&self, note: &str, _neighbour: Json<'_>) -> Bytes {
+        serde_json::json!({"role": "assistant", "content": note}).to_string().into()
+    }
+
+    /// An assistant's item with `note` ahead of what it says.
+    fn with_note(&self, item: &Bytes, note: &str) -> Bytes {
+        content::with_note(item, note)
+    }
+
+    fn without_reasoning(&self, item: &Bytes) -> Bytes;
+
+    fn without_results(&self, item: &Bytes) -> Bytes {
+        item.clone()
+    }
+
+    /// Whether this model caches only what a request marks.
+    fn caches_on_request(&self, _model: &str, _host: &str) -> bool {
+        false
+    }
+
+    /// Puts a cache mark at the end of an item, if it can hold one.
+    fn mark_item(&self, item: Json<'_>, mark: &str) -> Option<Splice> {
+        content::mark(item.get("content"), mark)
+    }
+
+    /// Puts a cache mark at the end of the preamble fields.
+    fn mark_preamble(&self, _request: &Object<'_>, _mark: &str) -> Option<Splice> {
+        None
+    }
+
+    /// Makes a stream report its usage, where it would not otherwise.
+    fn ask_for_usage(&self, _request: &Object<'_>, _span: Span) -> Option<Splice> {
+        None
+    }
+
+    fn lower_cap(&self, _request: &Object<'_>, cap: &Cap, tokens: Tokens) -> Vec<Splice> {
+        vec![Splice::new(cap.span.clone(), tokens.to_string())]
+    }
+
+    /// The most attachments that this API's own provider takes in one request.
+    fn attachment_limit(&self) -> AttachmentLoad {
+        AttachmentLoad { count: 500, bytes: 45_000_000 }
+    }
+
+    /// A request with no history and no tools.
+    fn one_off(&self, request: &OneOff<'_>) -> Bytes;
+
+    fn read_document(&self, document: Json<'_>, reply: &mut Reply);
+
+    fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event;
+
+    fn error(&self, _status: u16, code: &str, message: &str) -> String {
+        let error = serde_json::json!({"message": message, "type": code, "param": null, "code": code});
+        serde_json::json!({ "error": error }).to_string()
+    }
+}
+
+/// The settings of a request that matter to pleat.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub model: String,
+    pub stream: bool,
+    pub cap: Option<Cap>,
+    /// The body holds only the newest turns, and the server the rest.
+    pub server_holds_history: bool,
+    /// A mark on the request as a whole, which the provider moves along by itself.
+    pub has_cache_mark: bool,
+    pub cache_lifetime_secs: Option<u64>,
+    pub tool_choice: ToolChoice,
+    pub single_tool_call: bool,
+    pub thinking: Thinking,
+    pub format: Option<Format>,
+    pub session: Option<String>,
+}
+
+/// The limit on the reply's length.
+#[derive(Debug, Clone)]
+pub struct Cap {
+    pub tokens: Tokens,
+    pub field: &'static str,
+    span: Span,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    Any,
+    Named,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Thinking {
+    #[default]
+    Off,
+    Budgeted,
+    Adaptive,
+}
+
+/// A JSON schema that the reply must follow.
+#[derive(Debug, Clone)]
+pub struct Format {
+    pub name: String,
+    pub description: String,
+    pub schema: serde_json::Value,
+}
+
+pub struct OneOff<'a> {
+    pub model: &'a str,
+    pub system: &'a str,
+    pub user: &'a str,
+    pub cap: Tokens,
+    /// A request that this provider has taken, to follow in how it streams and names the cap.
+    pub like: &'a Options,
+}
+
+impl Options {
+    fn common(request: &Object<'_>, cap_fields: &[&'static str]) -> Self {
+        let cap = cap_fields.iter().find_map(|&field| {
+            let value = request.get(field);
+            Some(Cap { tokens: value.count().filter(|&tokens| tokens > 0)?, field, span: value.span() })
+        });
+        let choice = request.get("tool_choice");
+        let tool_choice = match &*choice.get("type").or(choice).text() {
+            "required" | "any" => ToolChoice::Any,
+            "function" | "tool" | "custom" => ToolChoice::Named,
+            _ => ToolChoice::Auto,
+        };
+        let lifetimes = [
+            request.get("cache_control").get("ttl"),
+            request.get("prompt_cache_options").get("ttl"),
+            request.get("prompt_cache_retention"),
+        ];
+        Self {
+            model: request.get("model").text().into_owned(),
+            stream: request.get("stream").is_true(),
+            cap,
+            has_cache_mark: request.get("cache_control").is_present(),
+            cache_lifetime_secs: lifetimes.into_iter().find_map(lifetime_secs),
+            tool_choice,
+            single_tool_call: choice.get("disable_parallel_tool_use").is_true(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Format {
+    fn read(format: Json<'_>) -> Option<Self> {
+        let fields = format.object();
+        Some(Self {
+            schema: serde_json::from_slice(fields.get("schema").bytes).ok()?,
+            name: fields.get("name").text().into_owned(),
+            description: fields.get("description").text().into_owned(),
+        })
+    }
+}
+
+/// Reads "5m" or "12h".
+fn lifetime_secs(value: Json<'_>) -> Option<u64> {
+    value.text().parse::<jiff::SignedDuration>().ok().map(|lifetime| lifetime.as_secs().unsigned_abs())
+}

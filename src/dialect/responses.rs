@@ -1,0 +1,190 @@
+//! OpenAI Responses.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pleat_strategies::Role;
+use serde_json::json;
+
+use super::json::{Json, Object};
+use super::{Attachment, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content};
+
+pub struct Responses;
+
+impl Dialect for Responses {
+    fn path(&self) -> &'static str {
+        "/responses"
+    }
+
+    fn history_field(&self) -> &'static str {
+        "input"
+    }
+
+    fn joins_next(&self, element: Json<'_>) -> bool {
+        memchr::memmem::find(element.bytes, b"\"reasoning\"").is_some() && element.get("type").text() == "reasoning"
+    }
+
+    fn preamble_fields(&self) -> &'static [&'static str] {
+        &["tools", "instructions"]
+    }
+
+    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message {
+        let mut message = Message::new(Role::System);
+        if name == "tools" {
+            message.push_tools(value)
+        } else {
+            content::read(&mut message, value, None)
+        }
+        message
+    }
+
+    fn read_item(&self, item: Json<'_>) -> Message {
+        let mut message = Message::new(Role::Assistant);
+        item.run().into_iter().for_each(|element| read_element(element, &mut message));
+        message
+    }
+
+    fn read_options(&self, request: &Object<'_>) -> Options {
+        Options {
+            server_holds_history: request.get("previous_response_id").or(request.get("conversation")).is_present(),
+            format: Format::read(request.get("text").get("format")),
+            ..Options::common(request, &["max_output_tokens"])
+        }
+    }
+
+    fn text_type(&self) -> &'static str {
+        "input_text"
+    }
+
+    fn note(&self, note: &str, _neighbour: Json<'_>) -> Bytes {
+        let content = [json!({"type": "output_text", "text": note})];
+        json!({"type": "message", "role": "assistant", "content": content}).to_string().into()
+    }
+
+    /// The note is an item of its own, since nothing may come between reasoning and what follows from it.
+    fn with_note(&self, item: &Bytes, note: &str) -> Bytes {
+        [&self.note(note, Json::default()), &b","[..], item].concat().into()
+    }
+
+    /// Reasoning here is bound to the items after it, not to those before, so a cut never voids it.
+    fn without_reasoning(&self, item: &Bytes) -> Bytes {
+        item.clone()
+    }
+
+    fn mark_item(&self, _item: Json<'_>, _mark: &str) -> Option<Splice> {
+        None
+    }
+
+    fn one_off(&self, request: &OneOff<'_>) -> Bytes {
+        let input = [json!({"role": "user", "content": [{"type": "input_text", "text": request.user}]})];
+        let mut body = json!({"model": request.model, "instructions": request.system, "input": input, "store": false});
+        // The backend behind a ChatGPT login takes only streams, and no cap.
+        body["stream"] = request.like.stream.into();
+        if request.like.cap.is_some() || !request.like.stream {
+            body["max_output_tokens"] = request.cap.into();
+        }
+        body.to_string().into()
+    }
+
+    fn read_document(&self, document: Json<'_>, reply: &mut Reply) {
+        let response = document.object();
+        for item in response.get("output").elements().into_iter().map(Json::object) {
+            item.get("content").elements().into_iter().for_each(|block| match &*item.get("type").text() {
+                "reasoning" => reply.work(block.get("text")),
+                _ => reply.say(block.get("text")),
+            });
+            reply.work(item.get("arguments"));
+            read_output_item(&item, reply);
+        }
+        read_outcome(&response, reply);
+    }
+
+    fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event {
+        let event = data.object();
+        match &*event.get("type").text() {
+            "response.created" | "response.queued" | "response.in_progress" | "keepalive" => return Event::Prelude,
+            "response.completed" | "response.incomplete" | "response.failed" => {
+                read_outcome(&event.get("response").object(), reply);
+                return Event::Last;
+            }
+            kind if kind == "error" || event.get("error").is_present() => {
+                reply.fail(event.get("error").or(data));
+                return Event::Last;
+            }
+            "response.output_text.delta" => reply.say(event.get("delta")),
+            "response.output_item.done" => read_output_item(&event.get("item").object(), reply),
+            _ => reply.work(event.get("delta")),
+        }
+        Event::Content
+    }
+}
+
+fn read_element(element: Json<'_>, message: &mut Message) {
+    if element.is_string() {
+        message.role = Role::User;
+        return message.push_text(element, None);
+    }
+    let fields = element.object();
+    let id = fields.get("call_id").or(fields.get("approval_request_id")).or(fields.get("id"));
+    let link: Arc<str> = id.text().into();
+    match &*fields.get("type").text() {
+        "message" | "" if fields.get("role").is_present() => {
+            message.role = content::role(&fields.get("role").text());
+            content::read(message, fields.get("content"), None);
+        }
+        "reasoning" => {
+            let summaries = [fields.get("summary"), fields.get("content")].into_iter().flat_map(Json::elements);
+            summaries.for_each(|summary| message.reasoning += &summary.get("text").text());
+            message.sealed_bytes += fields.get("encrypted_content").bytes.len().max(1);
+        }
+        "function_call" | "custom_tool_call" => {
+            message.push_call(id, fields.get("name"), fields.get("arguments").or(fields.get("input")));
+        }
+        "additional_tools" => {
+            message.role = Role::System;
+            message.push_tools(fields.get("tools"));
+        }
+        kind if kind.ends_with("_output") || kind.ends_with("_response") => {
+            message.role = Role::Tool;
+            read_output(element, fields.get("output"), id, message);
+        }
+        kind if kind.ends_with("_call") || kind.ends_with("_request") => {
+            message.push_opaque(element, Some(&link).filter(|_| id.is_present()));
+        }
+        "item_reference" | "" => message.push_opaque(element, None),
+        // Compaction items and tool lists: the server needs them where they are.
+        _ => {
+            message.role = Role::System;
+            message.push_opaque(element, None);
+        }
+    }
+}
+
+fn read_output(element: Json<'_>, output: Json<'_>, id: Json<'_>, message: &mut Message) {
+    let (call, streams): (Arc<str>, _) = (id.text().into(), output.elements());
+    if streams.iter().any(|stream| stream.get("stdout").is_string()) {
+        for stream in streams.into_iter().map(Json::object) {
+            message.push_text(stream.get("stdout"), Some(&call));
+            message.push_text(stream.get("stderr"), Some(&call));
+        }
+    } else if let Some(screenshot) = Attachment::read(&output.get("type").text(), output, &output.object()) {
+        message.push_screenshot(output, screenshot, &call);
+    } else {
+        return content::read_result(message, output.or(element), id);
+    }
+    message.close_result(&call, 0);
+}
+
+fn read_output_item(item: &Object<'_>, reply: &mut Reply) {
+    reply.call(item.get("name"));
+    let kind = item.get("type").text();
+    reply.prompt_was_changed |= kind == "compaction" || (kind.ends_with("_call") && !item.get("call_id").is_present());
+}
+
+fn read_outcome(response: &Object<'_>, reply: &mut Reply) {
+    reply.read_inclusive_usage(response.get("usage"));
+    reply.tier(response.get("service_tier"));
+    reply.fail(response.get("error"));
+    reply.prompt_was_changed |= response.get("truncation").text() == "auto";
+    reply.finished = true;
+}

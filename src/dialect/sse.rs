@@ -1,0 +1,91 @@
+//! Splits a stream of server-sent events, without changing a byte of it.
+
+use std::borrow::Cow;
+
+use bytes::{Bytes, BytesMut};
+
+/// A longer event is passed on in pieces, unread.
+pub const LARGEST_EVENT: usize = 16 << 20;
+
+/// A run of the stream: a whole event, or lines between events such as comments.
+pub struct Frame {
+    pub bytes: Bytes,
+    is_whole: bool,
+}
+
+#[derive(Default)]
+pub struct Splitter {
+    pending: BytesMut,
+    /// How much of `pending` has been searched, and where its last line starts.
+    searched: usize,
+    line_start: usize,
+    in_event: bool,
+    oversized: bool,
+}
+
+impl Splitter {
+    pub fn push(&mut self, chunk: &[u8]) {
+        self.pending.extend_from_slice(chunk);
+    }
+
+    pub fn next_frame(&mut self) -> Option<Frame> {
+        while let Some(offset) = memchr::memchr2(b'\n', b'\r', &self.pending[self.searched..]) {
+            let end = self.searched + offset;
+            let next = match (self.pending[end], self.pending.get(end + 1)) {
+                (b'\r', Some(b'\n')) => end + 2,
+                // The line feed may be in the next chunk.
+                (b'\r', None) => {
+                    self.searched = end;
+                    return None;
+                }
+                _ => end + 1,
+            };
+            let line = &self.pending[self.line_start..end];
+            let is_blank = line.is_empty();
+            self.in_event |= !is_blank && !line.starts_with(b":");
+            (self.searched, self.line_start) = (next, next);
+            if is_blank || !self.in_event {
+                let is_whole = !std::mem::take(&mut self.oversized);
+                self.in_event = false;
+                return Some(self.take(next, is_whole));
+            }
+        }
+        self.searched = self.pending.len();
+        if self.pending.len() <= LARGEST_EVENT {
+            return None;
+        }
+        // One byte stays, so that the end of this line is not taken for a blank one.
+        (self.oversized, self.in_event) = (true, true);
+        Some(self.take(self.pending.len() - 1, false))
+    }
+
+    /// What is left when the stream ends. Some servers omit the last blank line.
+    pub fn rest(&mut self) -> Frame {
+        self.take(self.pending.len(), !self.oversized)
+    }
+
+    fn take(&mut self, length: usize, is_whole: bool) -> Frame {
+        (self.searched, self.line_start) = (0, 0);
+        Frame { bytes: self.pending.split_to(length).freeze(), is_whole }
+    }
+}
+
+impl Frame {
+    /// The event's data lines, joined. `None` if it has none.
+    pub fn data(&self) -> Option<Cow<'_, [u8]>> {
+        let bytes = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
+        let mut data: Option<Cow<'_, [u8]>> = None;
+        for line in bytes.split(|&byte| byte == b'\n' || byte == b'\r').filter(|_| self.is_whole) {
+            // Older llama.cpp writes its errors in a field of their own.
+            if let Some(error) = line.strip_prefix(b"error:") {
+                return Some([b"{\"error\":", error, b"}"].concat().into());
+            }
+            match (line.strip_prefix(b"data:"), &mut data) {
+                (Some(more), Some(data)) => data.to_mut().extend([b"\n", more].concat()),
+                (Some(first), None) => data = Some(first.into()),
+                (None, _) => {}
+            }
+        }
+        data
+    }
+}

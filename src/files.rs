@@ -1,0 +1,65 @@
+//! Reads files as people really save them: compressed, with a byte-order mark, or in UTF-16.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Context;
+
+/// A compressed file may not unpack to more.
+const LARGEST_FILE: u64 = 1 << 30;
+
+/// The file's text. A path of `-` reads standard input.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    let read = match path.to_str() {
+        Some("-") => std::io::stdin().read_to_end(&mut bytes),
+        _ => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+    };
+    read.map_err(anyhow::Error::from)
+        .and_then(|_| decode(bytes))
+        .with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn decode(mut bytes: Vec<u8>) -> anyhow::Result<String> {
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        let mut unpacked = Vec::new();
+        let mut reader = flate2::read::MultiGzDecoder::new(&bytes[..]).take(LARGEST_FILE + 1);
+        reader.read_to_end(&mut unpacked).context("the gzip data is damaged")?;
+        anyhow::ensure!(unpacked.len() as u64 <= LARGEST_FILE, "it unpacks to more than 1 GiB");
+        bytes = unpacked;
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+            .context("it is damaged UTF-16")
+    };
+    match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => return utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => return utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
+        _ => {}
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let line = memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count() + 1;
+        anyhow::anyhow!("line {line} is not UTF-8 text; save the file as UTF-8")
+    })
+}
+
+/// Writes the whole file or leaves the old one, so that no reader ever sees half.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
+    let write = || -> std::io::Result<()> {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        create_private_folder(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        std::io::Write::write_all(&mut file, bytes)?;
+        file.persist(path).map(drop).map_err(|error| error.error)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// What pleat keeps includes summaries of the user's work, which are not for other users of the machine.
+pub fn create_private_folder(path: &Path) -> std::io::Result<()> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}

@@ -1,0 +1,20 @@
+//! pleat is a reverse proxy between an agent harness and its model. It keeps the history inside the window and the
+//! provider's cache warm, and records what each round-trip cost.
+//!
+//! The library exists so that a program can run pleat with strategies of its own: see [`Program`].
+
+mod cli;
+mod compaction;
+mod config;
+mod dialect;
+mod files;
+mod models;
+mod proxy;
+mod runtime;
+mod spend;
+mod store;
+mod tokens;
+mod upstream;
+
+pub use cli::Program;
+pub use pleat_strategies as strategies;

@@ -1,0 +1,82 @@
+//! Asks an upstream about its models.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, header};
+
+use super::learned::Listed;
+use super::{Prices, Rate};
+use crate::dialect::json::Json;
+use crate::dialect::listing::{Entry, STATUS_ROUTES, Server, read_list, read_status, same_model};
+use crate::upstream::{Upstream, read_body};
+
+const FETCH_WAIT: Duration = Duration::from_secs(20);
+const LARGEST_LIST: usize = 32 << 20;
+/// One fetch serves all the models that are first asked for within this time.
+const SHARED_FOR: Duration = Duration::from_secs(10);
+
+/// An upstream's last model list; `None` inside if it had none to give.
+#[derive(Default)]
+pub(super) struct List(tokio::sync::Mutex<Option<(Instant, Option<Arc<Vec<Entry>>>)>>);
+
+impl List {
+    /// `None` if the upstream said nothing at all, so that what it said before still stands.
+    pub async fn describe(&self, upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<Listed> {
+        let entries = self.entries(upstream, headers).await;
+        let all = entries.as_deref().map_or(&[][..], Vec::as_slice);
+        let entry = all.iter().find(|entry| same_model(&entry.id, model)).or(match all {
+            // llama.cpp serves its one model under any name.
+            [only] if only.server == Server::LlamaCpp => Some(only),
+            // Anthropic lists dated names, and takes them without the date.
+            _ => all.iter().find(|entry| entry.id.strip_prefix(model).is_some_and(is_date_suffix)),
+        });
+        let mut listed = entry.map(listed).unwrap_or_default();
+        let mut has_answered = entries.is_some();
+        if listed.window.is_none() && (listed.server != Server::Other || upstream.base.may_be_self_hosted()) {
+            let ask = |route| async move {
+                read_status(Json::new(&get(upstream, upstream.root_url(route), headers).await?), model)
+            };
+            let answers = futures_util::future::join_all(STATUS_ROUTES.map(ask)).await;
+            if let Some((server, window)) = answers.into_iter().flatten().max_by_key(|(_, window)| window.is_some()) {
+                (listed.server, listed.window, has_answered) = (server, window, true);
+            }
+        }
+        has_answered.then_some(listed)
+    }
+
+    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> Option<Arc<Vec<Entry>>> {
+        let mut last = self.0.lock().await;
+        if let Some((_, entries)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHARED_FOR) {
+            return entries.clone();
+        }
+        // Anthropic's list comes in pages of 20 unless more are asked for.
+        let query = Some("limit=1000").filter(|_| upstream.base.host() == "api.anthropic.com");
+        let body = get(upstream, upstream.url("/models", query, headers), headers).await;
+        let entries = body.map(|body| Arc::new(crate::runtime::blocking(|| read_list(Json::new(&body)))));
+        last.insert((Instant::now(), entries)).1.clone()
+    }
+}
+
+fn is_date_suffix(rest: &str) -> bool {
+    rest.strip_prefix('-').is_some_and(|date| date.len() == 8 && date.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+fn listed(entry: &Entry) -> Listed {
+    Listed {
+        server: entry.server,
+        window: entry.window,
+        max_output: entry.max_output,
+        prices: Prices::from_parts(entry.prices.map(|price| price.map(Rate::per_token))),
+        repository: entry.repository.clone(),
+    }
+}
+
+async fn get(upstream: &Upstream, url: reqwest::Url, headers: &HeaderMap) -> Option<Vec<u8>> {
+    let mut headers = headers.clone();
+    for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING, header::ACCEPT] {
+        headers.remove(name);
+    }
+    let response = upstream.client().ok()?.get(url).headers(headers).timeout(FETCH_WAIT).send().await.ok()?;
+    read_body(response.error_for_status().ok()?, LARGEST_LIST).await.ok()
+}

@@ -1,0 +1,150 @@
+//! Windows, prices and other facts about models: from the config, from refusals, from the upstream's model list, and
+//! from the catalogue, in that order.
+
+mod catalogue;
+pub mod hub;
+mod learned;
+mod listing;
+pub mod litellm;
+mod model;
+mod prices;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use http::HeaderMap;
+use moka::sync::Cache;
+use tokio::sync::{OnceCell, watch};
+
+pub use catalogue::Catalogue;
+pub use learned::{Learned, Lesson, is_plausible, ratio_of};
+pub use model::{Facts, Model, Source};
+pub use prices::{Money, Prices, Rate, Tariff, Tier};
+
+use crate::config::Config;
+use crate::dialect::listing::Server;
+use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
+use crate::store::Store;
+use crate::tokens::OpenModel;
+use crate::upstream::Upstream;
+
+/// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
+const MOST_MODELS: u64 = 1024;
+const MOST_TOKENIZERS: u64 = 8;
+const LONGEST_NAME: usize = 200;
+/// How long a request waits for the list that tells its window.
+const LIST_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Models {
+    config: Arc<Config>,
+    store: Arc<Store>,
+    catalogue: OnceLock<Catalogue>,
+    known: Cache<(String, String), Arc<Known>>,
+    lists: HashMap<String, listing::List>,
+    open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
+}
+
+struct Known {
+    model: Arc<Model>,
+    list_again_at: AtomicI64,
+    /// False while a request should wait for the list.
+    is_listed: watch::Sender<bool>,
+}
+
+impl Models {
+    pub fn new(config: Arc<Config>, store: Arc<Store>) -> Self {
+        let lists = config.upstreams.iter().map(|upstream| (upstream.name.clone(), listing::List::default())).collect();
+        let (known, open_models) = (Cache::new(MOST_MODELS), Cache::new(MOST_TOKENIZERS));
+        Self { config, store, catalogue: OnceLock::new(), known, lists, open_models }
+    }
+
+    /// `headers` are those of the caller's request, so that the list is fetched with the caller's key.
+    pub async fn get(self: &Arc<Self>, upstream: &Arc<Upstream>, name: &str, headers: &HeaderMap) -> Arc<Model> {
+        let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
+        let key = (upstream.name.clone(), name.to_owned());
+        let known =
+            self.known.get(&key).unwrap_or_else(|| blocking(|| self.known.get_with(key, || self.meet(upstream, name))));
+        let due = known.list_again_at.load(Relaxed);
+        if now() >= due && known.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok() {
+            // Ollama tells its window only once the model is loaded, and cuts silently past it.
+            if is_waiting_for_load(&known.model) {
+                known.is_listed.send_replace(false);
+            }
+            tokio::spawn(self.clone().list(known.clone(), upstream.clone(), headers.clone()));
+        }
+        if !*known.is_listed.borrow() {
+            let _ = tokio::time::timeout(LIST_WAIT, known.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
+            known.is_listed.send_replace(true);
+        }
+        known.model.clone()
+    }
+
+    fn meet(&self, upstream: &Upstream, name: &str) -> Arc<Known> {
+        let catalogue = self.catalogue.get_or_init(|| Catalogue::load(&self.config.data_dir));
+        let row = catalogue.find(name, upstream.base.host());
+        let model = Model::new(name, &upstream.address, self.config.model(name), row, Some(self.store.clone()));
+        Arc::new(Known {
+            model: Arc::new(model),
+            list_again_at: AtomicI64::new(0),
+            is_listed: watch::Sender::new(false),
+        })
+    }
+
+    async fn list(self: Arc<Self>, known: Arc<Known>, upstream: Arc<Upstream>, headers: HeaderMap) {
+        let model = &known.model;
+        let listed = match self.lists.get(&upstream.name) {
+            Some(list) => list.describe(&upstream, &headers, &model.name).await,
+            None => None,
+        };
+        let has_answered = listed.is_some();
+        match listed {
+            Some(mut listed) => {
+                // A model that was unloaded will most likely come back with the window that it had.
+                if listed.server != Server::Other {
+                    listed.window = listed.window.or(model.listed().window);
+                }
+                model.learn(|learned| learned.relist(listed), now());
+            }
+            None => model.sync(now()),
+        }
+        let pause = match model.listed().server {
+            _ if is_waiting_for_load(model) => 0,
+            Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
+            Server::Other => MINUTE,
+            // People restart their own servers with another window.
+            _ => 30 * SECOND,
+        };
+        known.list_again_at.store(now() + pause, Relaxed);
+        known.is_listed.send_replace(true);
+        self.load_tokenizer(model, &upstream).await;
+    }
+
+    async fn load_tokenizer(&self, model: &Model, upstream: &Upstream) {
+        let listed = model.listed();
+        let served = listed.repository.as_deref().filter(|name| hub::is_repository(name)).unwrap_or(&model.name);
+        let served = served.split(':').next().unwrap_or(served).trim_end_matches("-GGUF");
+        let is_self_hosted = listed.server != Server::Other;
+        let guess = Some(served).filter(|name| is_self_hosted && hub::is_repository(name));
+        let Some(name) = model.settings.tokenizer.as_deref().or(guess) else { return };
+        let template = model.settings.chat_template.as_deref();
+        let slot = self.open_models.get_with(format!("{name} {template:?}"), Arc::default);
+        let load = || async {
+            let opened = hub::open(name, template, &self.config.data_dir).await;
+            match &opened {
+                Ok(_) => tracing::info!("counting {} at {} with the tokenizer {name}", model.name, upstream.address),
+                Err(error) => tracing::warn!("counts for {} are estimates: {error:#}", model.name),
+            }
+            opened.ok().map(Arc::new)
+        };
+        if let Some(open_model) = slot.get_or_init(load).await {
+            blocking(|| model.use_open_model(open_model));
+        }
+    }
+}
+
+fn is_waiting_for_load(model: &Model) -> bool {
+    let listed = model.listed();
+    matches!(listed.server, Server::Ollama | Server::LmStudio) && listed.window.is_none()
+}

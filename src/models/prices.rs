@@ -1,0 +1,131 @@
+//! Money and prices, in whole numbers so that sums never drift.
+
+use pleat_strategies::{CacheTerms, Tokens};
+use serde::{Deserialize, Serialize};
+
+use crate::dialect::Usage;
+
+/// Billionths of a dollar.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Money(pub i64);
+
+/// Trillionths of a dollar per token, which is millionths of a dollar per million tokens.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Rate(u64);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prices {
+    pub input: Rate,
+    pub output: Rate,
+    pub cache_read: Rate,
+    pub cache_write: Rate,
+    pub cache_write_long: Rate,
+}
+
+/// A model's prices for each service tier and length of prompt.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Tariff(pub Vec<Tier>);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Tier {
+    /// Empty for the standard service.
+    pub service: String,
+    /// Applies to the whole of a request whose prompt is longer than this.
+    pub above: Tokens,
+    pub prices: Prices,
+}
+
+impl Money {
+    /// No round-trip costs a million dollars; the cap keeps a provider's nonsense from overflowing the sums.
+    const MOST_PER_TRIP: i64 = 1_000_000_000_000_000;
+
+    pub fn from_usd(usd: f64) -> Self {
+        Self((usd * 1e9).round() as i64)
+    }
+
+    pub fn for_one_trip(self) -> Self {
+        Self(self.0.min(Self::MOST_PER_TRIP))
+    }
+
+    pub fn usd(self) -> f64 {
+        self.0 as f64 / 1e9
+    }
+}
+
+impl std::fmt::Display for Money {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let usd = self.usd().abs();
+        let digits = if usd >= 10.0 || usd == 0.0 {
+            2
+        } else if usd >= 0.001 {
+            4
+        } else {
+            6
+        };
+        formatter.pad(&format!("{}${usd:.digits$}", if self.0 < 0 { "-" } else { "" }))
+    }
+}
+
+impl Rate {
+    pub fn per_token(usd: f64) -> Self {
+        Self((usd * 1e12).round() as u64)
+    }
+
+    pub fn per_million(usd: f64) -> Self {
+        Self((usd * 1e6).round() as u64)
+    }
+
+    pub fn usd_per_million(self) -> f64 {
+        self.0 as f64 / 1e6
+    }
+}
+
+impl Prices {
+    /// From input, output, cache read, cache write and long-lived cache write. The first two are needed; a cache
+    /// price that is not given is no discount and no premium.
+    pub fn from_parts([input, output, read, write, long]: [Option<Rate>; 5]) -> Option<Self> {
+        let input = input?;
+        let cache_write = write.filter(|rate| rate.0 > 0).unwrap_or(input);
+        // Providers that charge for writes charge twice the input price for the longer lifetime.
+        let usual_long = if cache_write == input { input } else { Rate(input.0.saturating_mul(2).max(cache_write.0)) };
+        let (cache_read, cache_write_long) = (read.unwrap_or(input), long.unwrap_or(usual_long));
+        Some(Self { input, output: output?, cache_read, cache_write, cache_write_long })
+    }
+
+    pub fn parts(&self) -> [Rate; 5] {
+        [self.input, self.output, self.cache_read, self.cache_write, self.cache_write_long]
+    }
+
+    pub fn cost(&self, usage: &Usage) -> Money {
+        let long = usage.cache_write_long.min(usage.cache_write);
+        let tokens = [usage.input, usage.output, usage.cache_read, usage.cache_write - long, long];
+        let exact: u128 =
+            self.parts().iter().zip(tokens).map(|(rate, count)| u128::from(rate.0) * u128::from(count)).sum();
+        Money(i64::try_from((exact + 500) / 1000).unwrap_or(i64::MAX)).for_one_trip()
+    }
+
+    /// `None` for a model that costs nothing.
+    pub fn cache_terms(&self) -> Option<CacheTerms> {
+        let share = |rate: Rate| rate.0 as f64 / self.input.0 as f64;
+        (self.input.0 > 0).then(|| CacheTerms { read: share(self.cache_read), write: share(self.cache_write) })
+    }
+}
+
+impl Tariff {
+    pub fn flat(prices: Prices) -> Self {
+        Self(vec![Tier { prices, ..Tier::default() }])
+    }
+
+    /// A service that the tariff does not know is priced as the standard one.
+    pub fn prices(&self, service: &str, prompt: Tokens) -> Prices {
+        let service = if service == "fast" { "priority" } else { service };
+        let of = |service: &str| {
+            let tiers =
+                self.0.iter().filter(|tier| tier.service == service && (tier.above == 0 || prompt > tier.above));
+            tiers.max_by_key(|tier| tier.above).map(|tier| tier.prices)
+        };
+        of(service).or_else(|| of("")).unwrap_or_default()
+    }
+}

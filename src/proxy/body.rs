@@ -1,0 +1,166 @@
+//! Bodies in both directions, and the limits on them.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io::{self, Read};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+
+use super::Proxy;
+use super::error::Rejection;
+use crate::runtime::blocking;
+
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+/// A longer request gets 413. A longer reply is relayed without being read.
+pub const LARGEST_BODY: usize = 64 << 20;
+/// A client's word for its length is trusted with this much memory.
+const LARGEST_PREALLOCATION: usize = 8 << 20;
+const DISCARD_FOR: Duration = Duration::from_secs(10);
+
+pub struct Received {
+    pub wire: Bytes,
+    /// `None` if the encoding is unknown or damaged.
+    pub decoded: Option<Bytes>,
+    _share: InFlight,
+}
+
+/// A request's share of the bytes in flight, which it gives back when dropped.
+struct InFlight {
+    all: Arc<AtomicU64>,
+    own: u64,
+}
+
+pub fn whole(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
+    StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
+}
+
+pub fn response(status: StatusCode, content_type: &'static str, bytes: impl Into<Bytes>) -> Response<Body> {
+    let mut response = Response::new(whole(bytes));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub async fn read(proxy: &Proxy, headers: &HeaderMap, mut incoming: Incoming) -> Result<Received, Rejection> {
+    let mut share = InFlight { all: proxy.bytes_in_flight.clone(), own: 0 };
+    let wire = collect(proxy, &mut incoming, &mut share).await.inspect_err(|_| discard(incoming))?;
+    let decoded = match encoding(headers) {
+        None => Some(wire.clone()),
+        Some(name) => blocking(|| decompress(name, &wire)).map(Bytes::from),
+    };
+    let length = decoded.as_ref().map_or(0, Bytes::len);
+    if length > LARGEST_BODY {
+        return Err(too_large());
+    }
+    share.grow(proxy, length.saturating_sub(wire.len()))?;
+    Ok(Received { wire, decoded, _share: share })
+}
+
+async fn collect(proxy: &Proxy, incoming: &mut Incoming, share: &mut InFlight) -> Result<Bytes, Rejection> {
+    let announced = usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
+    let mut body = Vec::with_capacity(announced.min(LARGEST_PREALLOCATION));
+    let patience = proxy.config.client_timeout;
+    while announced.max(body.len()) <= LARGEST_BODY {
+        let frame = tokio::time::timeout(patience, incoming.frame()).await.map_err(|_| {
+            Rejection::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "client_timeout",
+                format!("the request's body stalled for {patience:?}"),
+            )
+        })?;
+        let Some(frame) = frame else { return Ok(body.into()) };
+        let frame = frame
+            .map_err(|_| Rejection::new(StatusCode::BAD_REQUEST, "broken_request", "the request's body broke off"))?;
+        let chunk = frame.data_ref().map_or(&[][..], |chunk| chunk);
+        share.grow(proxy, chunk.len())?;
+        body.extend_from_slice(chunk);
+    }
+    Err(too_large())
+}
+
+/// Many clients read no answer until they have sent everything, and would see only a reset connection.
+pub fn discard(mut incoming: Incoming) {
+    if !incoming.is_end_stream() {
+        tokio::spawn(tokio::time::timeout(
+            DISCARD_FOR,
+            async move { while let Some(Ok(_)) = incoming.frame().await {} },
+        ));
+    }
+}
+
+fn too_large() -> Rejection {
+    let message = format!(
+        "the request's body is over {} MiB, decompressed; send fewer or smaller attachments",
+        LARGEST_BODY >> 20
+    );
+    Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+}
+
+pub fn encoding(headers: &HeaderMap) -> Option<&str> {
+    let name = headers.get(header::CONTENT_ENCODING)?.to_str().unwrap_or("unknown").trim();
+    (!name.is_empty() && !name.eq_ignore_ascii_case("identity")).then_some(name)
+}
+
+/// Stops one byte past [`LARGEST_BODY`].
+pub fn decompress(encoding: &str, bytes: &[u8]) -> Option<Vec<u8>> {
+    let reader: Box<dyn Read> = match encoding.to_ascii_lowercase().as_str() {
+        "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(bytes)),
+        "deflate" => Box::new(flate2::read::ZlibDecoder::new(bytes)),
+        "zstd" => Box::new(zstd::Decoder::new(bytes).ok()?),
+        _ => return None,
+    };
+    let mut decoded = Vec::new();
+    reader.take(LARGEST_BODY as u64 + 1).read_to_end(&mut decoded).ok().map(|_| decoded)
+}
+
+impl InFlight {
+    fn grow(&mut self, proxy: &Proxy, bytes: usize) -> Result<(), Rejection> {
+        self.own += bytes as u64;
+        if self.all.fetch_add(bytes as u64, Relaxed) + bytes as u64 <= proxy.config.in_flight_bytes {
+            return Ok(());
+        }
+        let message = "too many bytes of requests are in flight; try again, or raise --in-flight-mib";
+        Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message))
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.all.fetch_sub(self.own, Relaxed);
+    }
+}
+
+/// An outgoing body that is sent from its pieces without joining them.
+pub struct Pieces(pub VecDeque<Bytes>);
+
+impl hyper::body::Body for Pieces {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+    }
+}

@@ -1,0 +1,162 @@
+//! A client's request without its body: who sent it, where it goes, and what its headers ask of pleat.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request};
+use pleat_strategies::Trigger;
+
+use super::Proxy;
+use super::access::{self, text};
+use super::body::Pieces;
+use super::error::Rejection;
+use crate::compaction::NamedStrategy;
+use crate::config::Client;
+use crate::upstream::{Upstream, describe};
+
+const SESSION_HEADERS: [&str; 6] =
+    ["x-pleat-session", "x-claude-code-session-id", "session-id", "session_id", "x-session-id", "x-session-affinity"];
+/// A word in a harness's headers, and its name.
+const HARNESSES: [(&str, &str); 6] = [
+    ("claude-cli", "claude-code"),
+    ("codex", "codex"),
+    ("opencode", "opencode"),
+    ("aider", "aider"),
+    ("cline", "cline"),
+    ("mini-swe", "mini-swe-agent"),
+];
+const LONGEST_LABEL: usize = 100;
+
+#[derive(Clone)]
+pub struct Call {
+    pub upstream: Arc<Upstream>,
+    /// What follows `/v1`.
+    pub path: String,
+    pub query: Option<String>,
+    /// As they go to the provider.
+    pub headers: HeaderMap,
+    pub client: Arc<Client>,
+    pub harness: String,
+    pub session: Option<String>,
+    pub tag: Option<String>,
+    pub strategy: NamedStrategy,
+    pub trigger: Trigger,
+    pub arrived: Instant,
+}
+
+impl Call {
+    pub fn new(
+        proxy: &Proxy,
+        upstream: Arc<Upstream>,
+        path: String,
+        request: request::Parts,
+    ) -> Result<Self, Rejection> {
+        let mut headers = request.headers;
+        let client = access::client(&proxy.config, &upstream, &mut headers)?;
+        let invalid = |name: &str, fix: String| {
+            let message =
+                format!("invalid value '{}' for {name}: {fix}", label(text(&headers, name)).unwrap_or_default());
+            Rejection::new(StatusCode::BAD_REQUEST, "invalid_request_error", message)
+        };
+        let strategy = match text(&headers, "x-pleat-strategy") {
+            "" => Some(&proxy.default_strategy),
+            name => proxy.strategies.get(name),
+        };
+        let strategy = strategy
+            .cloned()
+            .ok_or_else(|| invalid("x-pleat-strategy", format!("use {}", proxy.strategies.names())))?;
+        let trigger = match text(&headers, "x-pleat-trigger") {
+            "" => proxy.config.trigger,
+            name => crate::config::flags::trigger(name).map_err(|fix| invalid("x-pleat-trigger", fix))?,
+        };
+        let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
+        let (harness, tag) = (harness(&headers, proxy.harness.as_deref()), label(text(&headers, "x-pleat-tag")));
+        upstream.adopt(&path, &mut headers);
+        let query = request.uri.query().map(str::to_owned);
+        Ok(Self {
+            upstream,
+            path,
+            query,
+            headers,
+            client,
+            harness,
+            session,
+            tag,
+            strategy,
+            trigger,
+            arrived: Instant::now(),
+        })
+    }
+
+    /// The set of beta flags, which can change a model's window.
+    pub fn betas(&self) -> String {
+        let values = self.headers.get_all("anthropic-beta").iter().filter_map(|value| value.to_str().ok());
+        let flags: std::collections::BTreeSet<&str> = values.flat_map(|list| list.split(',')).map(str::trim).collect();
+        if flags.is_empty() {
+            String::new()
+        } else {
+            format!("{:.16}", blake3::hash(format!("{flags:?}").as_bytes()).to_hex())
+        }
+    }
+
+    /// pleat reads these replies, so it asks for them uncompressed.
+    pub fn ask_for_plain_replies(&mut self) {
+        self.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    }
+
+    /// Posts a body. One that pleat has written is not compressed, whatever the client's was.
+    pub async fn post(
+        &self,
+        pieces: &[bytes::Bytes],
+        is_original: bool,
+        patience: Duration,
+    ) -> Result<reqwest::Response, Rejection> {
+        let mut headers = self.headers.clone();
+        headers.insert(header::CONTENT_LENGTH, pieces.iter().map(|piece| piece.len()).sum::<usize>().into());
+        if !is_original {
+            headers.remove(header::CONTENT_ENCODING);
+        }
+        let body = match pieces {
+            [whole] => whole.clone().into(),
+            _ => reqwest::Body::wrap(Pieces(pieces.iter().cloned().collect())),
+        };
+        self.send(Method::POST, headers, Some(body), patience).await
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        headers: HeaderMap,
+        body: Option<reqwest::Body>,
+        patience: Duration,
+    ) -> Result<reqwest::Response, Rejection> {
+        let client = self.upstream.client().map_err(|cause| self.no_answer(&cause))?;
+        let request =
+            client.request(method, self.upstream.url(&self.path, self.query.as_deref(), &headers)).headers(headers);
+        let request = if let Some(body) = body { request.body(body) } else { request };
+        let answer = tokio::time::timeout(patience, request.send()).await.map_err(|_| self.silence(patience))?;
+        answer.map_err(|error| self.no_answer(&describe(error)))
+    }
+
+    pub fn no_answer(&self, cause: &str) -> Rejection {
+        let message = format!("no answer from the upstream {}: {cause}", self.upstream.address);
+        Rejection::new(StatusCode::BAD_GATEWAY, "upstream_unreachable", message)
+    }
+
+    pub fn silence(&self, patience: Duration) -> Rejection {
+        let message = format!("the upstream {} was silent for {patience:?}; see --idle-timeout", self.upstream.address);
+        Rejection::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", message)
+    }
+}
+
+/// A client's word, cut to a length that the ledger can hold.
+pub fn label(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text[..text.floor_char_boundary(LONGEST_LABEL)].to_owned())
+}
+
+fn harness(headers: &HeaderMap, launched: Option<&str>) -> String {
+    let signs = ["user-agent", "originator", "x-title"].map(|name| text(headers, name)).join(" ").to_ascii_lowercase();
+    let known = HARNESSES.iter().find(|(sign, _)| signs.contains(sign)).map(|(_, name)| *name);
+    label(known.or(launched).or(signs.split(['/', ' ']).next()).unwrap_or_default())
+        .unwrap_or_else(|| "unknown".to_owned())
+}

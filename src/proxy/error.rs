@@ -1,0 +1,44 @@
+//! pleat's own errors, which reach a client in the shape of its API.
+
+use http::{HeaderValue, Response, StatusCode, header};
+
+use super::body::{self, Body};
+use crate::dialect::Api;
+use crate::spend::Denial;
+
+pub struct Rejection {
+    pub status: StatusCode,
+    /// One of a fixed set, as it is also a metric's label.
+    pub code: &'static str,
+    pub message: String,
+}
+
+impl Rejection {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into() }
+    }
+
+    pub fn into_response(self, api: Api) -> Response<Body> {
+        let json = api.dialect().error(self.status.as_u16(), self.code, &format!("pleat: {}", self.message));
+        let mut response = body::response(self.status, "application/json", json);
+        let hint = match self.status {
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
+            StatusCode::PAYMENT_REQUIRED => Some((header::HeaderName::from_static("x-should-retry"), "false")),
+            StatusCode::UNAUTHORIZED if self.code == "admin_token" => {
+                Some((header::WWW_AUTHENTICATE, "Basic realm=\"pleat\""))
+            }
+            _ => None,
+        };
+        response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+/// SDKs retry 429 and 5xx, but not 402.
+impl From<Denial> for Rejection {
+    fn from(denial: Denial) -> Self {
+        let is_passing = matches!(denial, Denial::StoreDown);
+        let status = if is_passing { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
+        Self::new(status, (&denial).into(), denial.to_string())
+    }
+}

@@ -1,0 +1,142 @@
+//! Accepts connections, and drains them when told to stop.
+
+use std::convert::Infallible;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use anyhow::Context as _;
+use futures_util::FutureExt;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::Sleep;
+
+use super::{Proxy, route};
+
+const BACKLOG: u32 = 4096;
+/// This many connections past the limit are told so; more are closed at once.
+const MOST_TURNED_AWAY: usize = 256;
+
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    // Each stream takes two files, and the usual soft limit is 1,024.
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit { current: current.max(Some(maximum.unwrap_or(u64::MAX).min(65_536))), maximum },
+        );
+    }
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().with_context(|| format!("cannot listen on {address}; choose another address or port with --listen"))
+}
+
+/// Serves until `stop`. Then it lets replies in flight end, unless `abort` comes first, and stores their records.
+pub async fn serve(
+    proxy: Arc<Proxy>,
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+    abort: impl Future<Output = ()>,
+) {
+    let (mut upkeep, mut connections, graceful) = (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
+    let (for_ledger, for_budgets) = (proxy.clone(), proxy.clone());
+    upkeep.spawn(async move { for_ledger.ledger.keep_up(for_ledger.config.retention_days).await });
+    upkeep.spawn(async move { for_budgets.budgets.keep_up().await });
+    let (mut stop, limit) = (pin!(stop), proxy.config.max_connections as usize);
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            Some(_) = connections.join_next() => continue,
+            () = &mut stop => break,
+        };
+        match accepted {
+            Ok((stream, _)) if connections.len() < limit + MOST_TURNED_AWAY => {
+                let (proxy, has_room, patience) =
+                    (proxy.clone(), connections.len() < limit, proxy.config.client_timeout);
+                let _ = stream.set_nodelay(true);
+                let service = service_fn(move |request| {
+                    route::respond(proxy.clone(), request, has_room).map(Ok::<_, Infallible>).boxed()
+                });
+                let mut http = hyper::server::conn::http1::Builder::new();
+                http.timer(TokioTimer::new()).header_read_timeout(patience);
+                let socket = TokioIo::new(Impatient { stream, patience, stalled: None });
+                connections.spawn(graceful.watch(http.serve_connection(socket, service)));
+            }
+            Ok(_) => proxy.metrics.count_rejection("overloaded"),
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+    drop(listener);
+    tokio::select! {
+        _ = tokio::time::timeout(proxy.config.drain_timeout, graceful.shutdown()) => {}
+        () = abort => {}
+    }
+    connections.shutdown().await;
+    upkeep.shutdown().await;
+    let _ = proxy.ledger.flush();
+}
+
+/// Fails a write that the client has not taken for too long, so that one who stops reading holds nothing for ever.
+struct Impatient {
+    stream: TcpStream,
+    patience: Duration,
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+impl AsyncRead for Impatient {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Impatient {
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if let written @ Poll::Ready(_) = Pin::new(&mut self.stream).poll_write_vectored(context, buffers) {
+            self.stalled = None;
+            return written;
+        }
+        let patience = self.patience;
+        ready!(self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(context));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(buffer)])
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

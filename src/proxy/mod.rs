@@ -1,0 +1,95 @@
+//! The server: listener, routing, upstream calls and the relay of replies.
+
+mod access;
+mod body;
+mod call;
+mod error;
+mod exchange;
+mod listener;
+mod passthrough;
+mod recorder;
+mod relay;
+mod route;
+mod summarizer;
+mod trip;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use listener::{bind, serve};
+
+use crate::compaction::{Engine, NamedStrategy, Strategies};
+use crate::config::Config;
+use crate::models::Models;
+use crate::spend::{Budgets, Ledger, Metrics, Totals};
+use crate::store;
+use crate::tokens::Sections;
+
+/// How long the first requests wait for the store to open.
+const OPENING_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Proxy {
+    pub config: Arc<Config>,
+    /// The harness to name in records, where that is known better than its headers tell.
+    pub harness: Option<String>,
+    /// All that this process has relayed.
+    pub tally: Mutex<(Totals, Sections)>,
+    strategies: Strategies,
+    default_strategy: NamedStrategy,
+    engine: Arc<Engine>,
+    models: Arc<Models>,
+    ledger: Arc<Ledger>,
+    budgets: Budgets,
+    metrics: Metrics,
+    bytes_in_flight: Arc<AtomicU64>,
+}
+
+impl Proxy {
+    pub fn new(config: Config, mut strategies: Strategies) -> anyhow::Result<Self> {
+        config.check_for_serving()?;
+        strategies.configure(&config.strategies, config.strategy_timeout)?;
+        let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
+        strategies.put(default_strategy.clone());
+        if let Some(folder) = &config.record {
+            recorder::prepare(folder)?;
+        }
+        std::thread::Builder::new().spawn(crate::tokens::load_vocabulary)?;
+        let (store, config) = (Arc::new(config.store()), Arc::new(config));
+        let ledger = Arc::new(Ledger::new(store.clone(), &config));
+        Ok(Self {
+            harness: None,
+            tally: Mutex::default(),
+            strategies,
+            default_strategy,
+            engine: Arc::new(Engine::new(store.clone(), config.memo_bytes)),
+            models: Arc::new(Models::new(config.clone(), store)),
+            budgets: Budgets::new(ledger.clone(), config.store_outage),
+            ledger,
+            metrics: Metrics::new()?,
+            bytes_in_flight: Arc::default(),
+            config,
+        })
+    }
+
+    /// Opens the store and takes in what an earlier process left in the journal. A store that is down is no reason
+    /// not to start, but one that this version would misread is.
+    pub async fn open_store(&self) -> anyhow::Result<()> {
+        let ledger = self.ledger.clone();
+        let open = tokio::task::spawn_blocking(move || {
+            let opened = ledger.store().with(|_| Ok(()));
+            if matches!(opened, Err(store::Error::Corrupt(_))) {
+                ledger.store().with(|_| Ok(()))?
+            } else {
+                opened?
+            }
+            ledger.flush()
+        });
+        match tokio::time::timeout(OPENING_WAIT, open).await {
+            Ok(Ok(Err(error @ store::Error::TooNew { .. }))) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Requests that are relayed but are no round-trips: token counts, and all other paths.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Response};
+use hyper::body::{Body as _, Incoming};
+
+use super::body::{self, Body};
+use super::call::Call;
+use super::error::Rejection;
+use super::{Proxy, exchange};
+use crate::dialect::Api;
+use crate::spend::Denial;
+use crate::upstream::remove_hop_by_hop;
+
+pub async fn relay(
+    proxy: &Proxy,
+    call: &Call,
+    method: Method,
+    incoming: Incoming,
+) -> Result<Response<Body>, Rejection> {
+    // Embeddings, images and batches cost money that pleat does not meter.
+    if method == Method::POST && call.client.has_limits() {
+        body::discard(incoming);
+        return Err(Denial::Unmetered.into());
+    }
+    let body = (!incoming.is_end_stream()).then(|| reqwest::Body::wrap(incoming));
+    let patience = proxy.config.idle_timeout;
+    Ok(as_it_comes(call.send(method, call.headers.clone(), body, patience).await?, patience))
+}
+
+/// Has the provider count what would really be sent, without making a cut.
+pub async fn count(proxy: &Arc<Proxy>, call: Call, api: Api, incoming: Incoming) -> Result<Response<Body>, Rejection> {
+    let received = body::read(proxy, &call.headers, incoming).await?;
+    let compaction = exchange::open(proxy, &call, api, &received, true).await.ok();
+    let cut = compaction.and_then(|mut compaction| {
+        compaction.decide();
+        (!Arc::ptr_eq(&compaction.sent, &compaction.received)).then(|| compaction.sent.body.clone())
+    });
+    let (is_original, patience) = (cut.is_none(), proxy.config.idle_timeout);
+    Ok(as_it_comes(call.post(&[cut.unwrap_or(received.wire)], is_original, patience).await?, patience))
+}
+
+fn as_it_comes(mut answer: reqwest::Response, patience: Duration) -> Response<Body> {
+    let (status, mut headers) = (answer.status(), std::mem::take(answer.headers_mut()));
+    remove_hop_by_hop(&mut headers);
+    let chunks = futures_util::stream::try_unfold(answer, move |mut answer| async move {
+        let chunk = tokio::time::timeout(patience, answer.chunk()).await?.map_err(io::Error::other)?;
+        Ok(chunk.map(|chunk| (chunk, answer)))
+    });
+    let mut response = Response::new(body::streamed(chunks));
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response
+}

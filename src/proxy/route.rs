@@ -1,0 +1,114 @@
+//! Decides what a request is for.
+
+use std::sync::Arc;
+
+use http::{Method, Request, Response, StatusCode, header};
+use hyper::body::Incoming;
+use pleat_strategies::Trigger;
+
+use super::body::{self, Body};
+use super::call::Call;
+use super::error::Rejection;
+use super::{Proxy, access, exchange, passthrough};
+use crate::dialect::{Api, Endpoint};
+use crate::runtime::blocking;
+use crate::upstream::Upstream;
+
+pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
+    let is_anthropic =
+        request.uri().path().contains("/messages") || request.headers().contains_key("anthropic-version");
+    let outcome = if has_room { route(&proxy, request).await } else { Err(full(request.into_body())) };
+    let mut response = outcome.unwrap_or_else(|rejection| {
+        if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
+            tracing::warn!("answered {}: {}", rejection.status.as_u16(), rejection.message);
+        }
+        proxy.metrics.count_rejection(rejection.code);
+        rejection.into_response(if is_anthropic { Api::Messages } else { Api::Chat })
+    });
+    if !has_room {
+        response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+    }
+    response
+}
+
+fn full(incoming: Incoming) -> Rejection {
+    body::discard(incoming);
+    Rejection::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        "overloaded",
+        "too many connections are open; try again, or raise --max-connections",
+    )
+}
+
+async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Response<Body>, Rejection> {
+    let (request, incoming) = request.into_parts();
+    if let Some(response) = own_route(proxy, &request)? {
+        return Ok(response);
+    }
+    let method = request.method.clone();
+    let call = destination(proxy, request.uri.path()).and_then(|(upstream, path)| {
+        if access::text(&request.headers, "upgrade").eq_ignore_ascii_case("websocket") {
+            return Err(Rejection::new(
+                StatusCode::UPGRADE_REQUIRED,
+                "websocket",
+                "WebSockets are not relayed; use HTTP",
+            ));
+        }
+        Call::new(proxy, upstream, path, request)
+    });
+    let mut call = match call {
+        Ok(call) => call,
+        Err(rejection) => {
+            body::discard(incoming);
+            return Err(rejection);
+        }
+    };
+    match Endpoint::of(&call.path).filter(|_| method == Method::POST) {
+        Some(Endpoint::Model(api)) => exchange::run(proxy, call, api, incoming).await,
+        Some(Endpoint::ServerCompaction(api)) => {
+            call.trigger = Trigger::Off;
+            exchange::run(proxy, call, api, incoming).await
+        }
+        Some(Endpoint::Count(api)) => passthrough::count(proxy, call, api, incoming).await,
+        None => passthrough::relay(proxy, &call, method, incoming).await,
+    }
+}
+
+fn own_route(proxy: &Proxy, request: &http::request::Parts) -> Result<Option<Response<Body>>, Rejection> {
+    let path = request.uri.path();
+    if path == "/healthz" {
+        return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
+    }
+    if path != "/metrics" {
+        return Ok(None);
+    }
+    access::admin(&proxy.config, &request.headers)?;
+    proxy.budgets.publish(&proxy.config.clients, &proxy.metrics);
+    let text = blocking(|| proxy.metrics.text(proxy.ledger.store()));
+    Ok(Some(body::response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)))
+}
+
+/// The upstream, and the path below its `/v1`. A base URL with one `/v1` too few or too many works as well.
+fn destination(proxy: &Proxy, path: &str) -> Result<(Arc<Upstream>, String), Rejection> {
+    let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
+    let is_first =
+        |upstream: &&Arc<Upstream>| segments.first().is_some_and(|first| first.eq_ignore_ascii_case(&upstream.name));
+    let named = proxy.config.upstreams.iter().find(is_first);
+    segments.drain(..usize::from(named.is_some()));
+    let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
+    let rest = format!("/{}", segments[versions..].join("/"));
+    // The URL parser would resolve these, and so reach beyond the base URL.
+    let climbs = rest.contains('\\')
+        || segments.iter().any(|it| matches!(&*it.to_ascii_lowercase().replace("%2e", "."), "." | ".."));
+    let is_api = !climbs && (versions > 0 || rest == "/models" || Endpoint::of(&rest).is_some());
+    let upstream = named.or(proxy.config.default_upstream.as_ref()).filter(|_| is_api);
+    upstream.map(|upstream| (upstream.clone(), rest)).ok_or_else(|| {
+        let named = proxy.config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
+        let bases: Vec<String> = proxy.config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
+        Rejection::new(
+            StatusCode::NOT_FOUND,
+            "not_found",
+            format!("there is no such route; the APIs are under {}", bases.join(", ")),
+        )
+    })
+}

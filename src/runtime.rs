@@ -1,0 +1,45 @@
+//! The clock, and the way to keep slow work from stalling other requests.
+
+/// Milliseconds since 1970.
+pub type Millis = i64;
+
+pub const SECOND: Millis = 1000;
+pub const MINUTE: Millis = 60 * SECOND;
+pub const HOUR: Millis = 60 * MINUTE;
+pub const DAY: Millis = 24 * HOUR;
+
+pub fn now() -> Millis {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+/// Runs `work` here, after handing this thread's other tasks to another. Outside a runtime it just runs it.
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    tokio::task::block_in_place(work)
+}
+
+/// The hand-over costs more than a little work does.
+pub fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
+    if is_slow { blocking(work) } else { work() }
+}
+
+/// Random, as the standard library seeds each hasher from the system.
+pub fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
+}
+
+pub fn short_id() -> String {
+    format!("{:012x}", random() >> 16)
+}
+
+/// The date in UTC, in which all of pleat's days are counted.
+pub fn date_of(at: Millis) -> jiff::civil::Date {
+    jiff::tz::Offset::UTC.to_datetime(timestamp(at)).date()
+}
+
+pub fn timestamp(at: Millis) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(at).unwrap_or_default()
+}
+
+pub fn midnight(date: jiff::civil::Date) -> Millis {
+    date.duration_since(jiff::civil::date(1970, 1, 1)).as_secs() * SECOND
+}

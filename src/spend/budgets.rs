@@ -1,0 +1,217 @@
+//! Spending limits. The most that a request could cost is reserved before the call. Storing its record releases that
+//! and books the real cost in one transaction, so parallel requests and replicas never see the same money as free.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::{Entry, Ledger, Metrics, RoundTrip};
+use crate::config::{Client, Outage};
+use crate::models::Money;
+use crate::runtime::{DAY, Millis, SECOND, date_of, midnight, now};
+use crate::store::{self, Connection, transaction};
+
+/// A dead process's reservations last this long. A living one renews them well before.
+const LEASE: Millis = 30 * SECOND;
+const RENEWAL: Duration = Duration::from_secs(10);
+/// Reservations are generous, so a request that only they stand in the way of waits for them to settle.
+const SETTLE_WAIT: Duration = Duration::from_secs(20);
+const ACCOUNT_LIFETIME: Millis = 62 * DAY;
+
+pub struct Budgets {
+    ledger: Arc<Ledger>,
+    outage: Outage,
+    in_flight: Arc<Mutex<HashSet<String>>>,
+    /// The store takes one reservation at a time anyway. Waiting here holds neither a thread nor a connection.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// Keeps a reservation alive until it is dropped.
+pub struct Hold(Arc<Mutex<HashSet<String>>>, String);
+
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Denial {
+    #[error("the {period} limit of {limit} for the client {client} is used up ({spent} spent{}); {reset}",
+        if spent < limit { ", and the rest reserved for requests in flight" } else { "" })]
+    BudgetExceeded { period: &'static str, client: String, limit: Money, spent: Money, reset: String },
+    #[error(
+        "a spending limit applies, but {0} has no known price; set `input` and `output` for it under [models] in pleat.toml"
+    )]
+    UnpricedModel(String),
+    #[error("a spending limit applies, and pleat cannot tell what this request would cost")]
+    Unmetered,
+    #[error("a spending limit applies, and the store that tracks it is down; try again later")]
+    StoreDown,
+}
+
+struct Account {
+    key: String,
+    period: &'static str,
+    limit: Option<Money>,
+    resets: Option<Millis>,
+}
+
+impl Client {
+    pub fn has_limits(&self) -> bool {
+        self.daily_limit.or(self.monthly_limit).or(self.session_limit).is_some()
+    }
+
+    /// The accounts that a round-trip's cost goes to. Days and months are booked even without a limit, so that one
+    /// which is set later counts what was spent before.
+    pub fn account_keys(&self, trip: &RoundTrip) -> Vec<String> {
+        self.accounts(trip).into_iter().map(|account| account.key).collect()
+    }
+
+    fn accounts(&self, trip: &RoundTrip) -> Vec<Account> {
+        let day = date_of(trip.at);
+        let account = |period, which: &dyn std::fmt::Display, limit, resets| Account {
+            key: format!("{} {period} {which}", self.name),
+            period,
+            limit,
+            resets,
+        };
+        let session = trip.session.as_ref().unwrap_or(&trip.conversation);
+        let mut accounts = vec![
+            account("daily", &day, self.daily_limit, Some(midnight(day) + DAY)),
+            account("monthly", &day.first_of_month(), self.monthly_limit, Some(midnight(day.last_of_month()) + DAY)),
+        ];
+        accounts.extend(self.session_limit.map(|limit| account("session", session, Some(limit), None)));
+        accounts
+    }
+}
+
+impl Budgets {
+    pub fn new(ledger: Arc<Ledger>, outage: Outage) -> Self {
+        Self { ledger, outage, in_flight: Arc::default(), turn: tokio::sync::Mutex::default() }
+    }
+
+    pub async fn reserve(&self, client: &Client, trip: &RoundTrip, most: Money) -> Result<Hold, Denial> {
+        let accounts: Vec<Account> =
+            client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
+        loop {
+            let turn = self.turn.lock().await;
+            let outcome =
+                self.ledger.store().briefly(|connection| try_reserve(connection, client, &accounts, &trip.id, most));
+            drop(turn);
+            match outcome {
+                Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
+                Err(_) | Ok(None) => {
+                    self.in_flight.lock().insert(trip.id.clone());
+                    return Ok(Hold(self.in_flight.clone(), trip.id.clone()));
+                }
+                Ok(Some((account, spent))) => {
+                    let limit = account.limit.unwrap_or_default();
+                    if spent >= limit || started.elapsed() > SETTLE_WAIT {
+                        let reset = |at| format!("it resets at {}T00:00:00Z", date_of(at));
+                        let reset =
+                            account.resets.map_or("it resets with a new session or conversation".to_owned(), reset);
+                        return Err(Denial::BudgetExceeded {
+                            period: account.period,
+                            client: client.name.clone(),
+                            limit,
+                            spent,
+                            reset,
+                        });
+                    }
+                }
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(300));
+        }
+    }
+
+    /// Renews this process's reservations, for as long as the proxy runs.
+    pub async fn keep_up(&self) {
+        loop {
+            tokio::time::sleep(RENEWAL).await;
+            if self.in_flight.lock().is_empty() {
+                continue;
+            }
+            let _ = self.ledger.store().with(|connection| {
+                let trips = serde_json::Value::from_iter(self.in_flight.lock().iter().cloned()).to_string();
+                let renew = format!(
+                    "UPDATE reservations SET expires = $2 WHERE trip IN (SELECT value FROM {})",
+                    connection.list()
+                );
+                connection.query(&renew, &[trips.into(), (now() + LEASE).into()])
+            });
+        }
+    }
+
+    pub fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) {
+        let today = RoundTrip { at: now(), ..RoundTrip::default() };
+        for client in clients {
+            for account in client.accounts(&today).into_iter().filter(|account| account.resets.is_some()) {
+                let Some(limit) = account.limit else { continue };
+                if let Ok((spent, _)) = self.ledger.store().briefly(|connection| balance(connection, &account.key)) {
+                    metrics.set_budget(&client.name, account.period, spent, limit);
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1);
+    }
+}
+
+/// What is spent and what is reserved. One statement reads both, so a settlement cannot fall between them.
+fn balance(connection: &mut dyn Connection, account: &str) -> store::Result<(Money, Money)> {
+    let sql = "SELECT (SELECT spent FROM accounts WHERE account = $1),
+                      (SELECT CAST(SUM(amount) AS BIGINT) FROM reservations WHERE account = $1 AND expires > $2)";
+    let rows = connection.query(sql, &[account.into(), now().into()])?;
+    Ok(rows.first().map(|row| (Money(row.integer(0)), Money(row.integer(1)))).unwrap_or_default())
+}
+
+/// Admits a request while any money is free, so a limit is passed by one request at most. Else returns the full account.
+fn try_reserve<'a>(
+    connection: &mut dyn Connection,
+    client: &Client,
+    accounts: &'a [Account],
+    trip: &str,
+    most: Money,
+) -> store::Result<Option<(&'a Account, Money)>> {
+    let lock = 1000 + client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
+    transaction(connection, lock, |connection| {
+        for account in accounts {
+            let (spent, reserved) = balance(connection, &account.key)?;
+            if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
+                return Ok(Some((account, spent)));
+            }
+        }
+        for account in accounts {
+            let row = [trip.into(), account.key.as_str().into(), most.0.into(), (now() + LEASE).into()];
+            connection.query("INSERT INTO reservations VALUES ($1, $2, $3, $4)", &row)?;
+        }
+        Ok(None)
+    })
+}
+
+pub(super) fn settle(connection: &mut dyn Connection, entries: &[&Entry]) -> store::Result<()> {
+    let mut costs: BTreeMap<&str, i64> = BTreeMap::new();
+    for entry in entries {
+        entry
+            .accounts
+            .iter()
+            .for_each(|account| *costs.entry(account).or_default() += entry.trip.cost.unwrap_or_default().0);
+    }
+    for (account, cost) in costs {
+        let sql = "INSERT INTO accounts VALUES ($1, $2, $3)
+                   ON CONFLICT (account) DO UPDATE SET used = excluded.used, spent = accounts.spent + excluded.spent";
+        connection.query(sql, &[account.into(), now().into(), cost.into()])?;
+    }
+    let trips = serde_json::Value::from_iter(entries.iter().map(|entry| entry.trip.id.as_str())).to_string();
+    let release = format!("DELETE FROM reservations WHERE trip IN (SELECT value FROM {})", connection.list());
+    connection.query(&release, &[trips.into()]).map(drop)
+}
+
+pub(super) fn expire(connection: &mut dyn Connection, now: Millis) -> store::Result<()> {
+    connection.query("DELETE FROM reservations WHERE expires < $1", &[now.into()])?;
+    connection.query("DELETE FROM accounts WHERE used < $1", &[(now - ACCOUNT_LIFETIME).into()]).map(drop)
+}

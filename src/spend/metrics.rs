@@ -1,0 +1,191 @@
+//! `/metrics`. Names and labels are public, and listed in `docs/metrics.md`.
+
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
+
+use super::{Outcome, RoundTrip};
+use crate::models::Money;
+use crate::store::Store;
+
+/// Clients name the models, so past this many the label is `other`.
+const MOST_MODELS: usize = 100;
+const SOURCE: [&str; 3] = ["upstream", "model", "client"];
+const SECONDS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 600.0];
+const DOLLARS: [f64; 11] = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0];
+const SHARES: [f64; 10] = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0];
+
+/// Counters whose names end in `_usd_total` count whole billionths, and are scaled when they are read.
+pub struct Metrics {
+    registry: Registry,
+    models: Mutex<HashSet<String>>,
+    round_trips: IntCounterVec,
+    tokens: IntCounterVec,
+    section_tokens: IntCounterVec,
+    received_tokens: IntCounterVec,
+    cost: IntCounterVec,
+    savings: IntCounterVec,
+    unpriced: IntCounterVec,
+    cuts: IntCounterVec,
+    fallbacks: IntCounterVec,
+    cache_breaks: IntCounterVec,
+    cache_break_cost: IntCounterVec,
+    bypasses: IntCounterVec,
+    refusals: IntCounterVec,
+    rejections: IntCounterVec,
+    store_faults: IntCounterVec,
+    store_failing: GaugeVec,
+    budget_spent: GaugeVec,
+    budget_limit: GaugeVec,
+    trip_cost: HistogramVec,
+    window_fill: HistogramVec,
+    latency: HistogramVec,
+    first_token: HistogramVec,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> prometheus::Result<M> {
+            registry.register(Box::new(metric.clone())).map(|()| metric)
+        }
+        let registry = Registry::new_custom(Some("pleat".to_owned()), None)?;
+        let counter = |name: &str, help: &str, labels: &[&str]| {
+            add(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
+        };
+        let by_source = |name, help, more: &[&str]| counter(name, help, &[&SOURCE[..], more].concat());
+        let gauge =
+            |name: &str, help: &str, labels: &[&str]| add(&registry, GaugeVec::new(Opts::new(name, help), labels)?);
+        let histogram = |name: &str, help: &str, buckets: &[f64]| {
+            add(&registry, HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), &SOURCE[..2])?)
+        };
+        let metrics = Self {
+            round_trips: by_source("round_trips_total", "Calls of a model.", &["api", "purpose", "outcome"])?,
+            tokens: by_source("tokens_total", "Billed tokens, in disjoint kinds.", &["kind", "estimated"])?,
+            section_tokens: by_source("section_tokens_total", "Prompt tokens sent, by section.", &["section"])?,
+            received_tokens: by_source("received_tokens_total", "Prompt tokens before any cut.", &[])?,
+            cost: by_source("cost_usd_total", "The cost of the round-trips that have a price.", &[])?,
+            savings: by_source("savings_usd_total", "Estimated savings: net is gain less loss.", &["effect"])?,
+            unpriced: by_source("unpriced_round_trips_total", "Round-trips whose price is unknown.", &[])?,
+            cuts: counter("cuts_total", "Cuts made.", &["strategy", "reason"])?,
+            fallbacks: counter(
+                "fallbacks_total",
+                "Cuts for which a plainer strategy took over.",
+                &["strategy", "reason"],
+            )?,
+            cache_breaks: counter("cache_breaks_total", "Round-trips that lost their cached prefix.", &["reason"])?,
+            cache_break_cost: counter("cache_break_cost_usd_total", "What those losses cost.", &["reason"])?,
+            bypasses: counter("bypasses_total", "Requests forwarded unread.", &["reason"])?,
+            refusals: counter(
+                "refusals_total",
+                "Providers' refusals that pleat understood.",
+                &["reason", "recovered"],
+            )?,
+            rejections: counter("rejections_total", "Requests that pleat itself answered with an error.", &["reason"])?,
+            store_faults: counter("store_faults_total", "Failed reads and writes of the store.", &[])?,
+            store_failing: gauge("store_failing", "1 if the last use of the store failed.", &[])?,
+            budget_spent: gauge("budget_spent_usd", "Spent in the current period.", &["client", "period"])?,
+            budget_limit: gauge("budget_limit_usd", "The limit for the period.", &["client", "period"])?,
+            trip_cost: histogram("round_trip_cost_usd", "The cost of a round-trip.", &DOLLARS)?,
+            window_fill: histogram("window_fill_ratio", "The prompt as a share of the window.", &SHARES)?,
+            latency: histogram("round_trip_duration_seconds", "From the request to the end of the reply.", &SECONDS)?,
+            first_token: histogram(
+                "time_to_first_token_seconds",
+                "From the request to the reply's first content.",
+                &SECONDS,
+            )?,
+            models: Mutex::default(),
+            registry,
+        };
+        // An alert on an increase needs the series before its first event.
+        metrics.refusals.with_label_values(&["overflow", "false"]);
+        Ok(metrics)
+    }
+
+    pub fn record(&self, trip: &RoundTrip) {
+        let source = [&*trip.upstream, self.model_label(&trip.model), &*trip.client];
+        let add = |counter: &IntCounterVec, more: &[&str], amount: u64| {
+            counter.with_label_values(&[&source[..], more].concat()).inc_by(amount);
+        };
+        let observe = |histogram: &HistogramVec, value: f64| histogram.with_label_values(&source[..2]).observe(value);
+        add(&self.round_trips, &[&trip.api, trip.purpose.into(), trip.outcome.into()], 1);
+        let (usage, estimated) = (&trip.usage, if trip.estimated { "true" } else { "false" });
+        let kinds = [
+            ("input", usage.input),
+            ("cache_read", usage.cache_read),
+            ("cache_write", usage.cache_write),
+            ("output", usage.output),
+        ];
+        kinds.into_iter().for_each(|(kind, tokens)| add(&self.tokens, &[kind, estimated], tokens));
+        if usage.prompt() > 0 {
+            trip.sections.iter().for_each(|(section, tokens)| add(&self.section_tokens, &[section.name()], tokens));
+            add(&self.received_tokens, &[], trip.received);
+            trip.window.inspect(|&window| observe(&self.window_fill, usage.prompt() as f64 / window as f64));
+            match trip.cost {
+                Some(cost) => {
+                    add(&self.cost, &[], cost.0.unsigned_abs());
+                    add(&self.savings, &["gain"], trip.saved.0.max(0).unsigned_abs());
+                    add(&self.savings, &["loss"], trip.saved.0.min(0).unsigned_abs());
+                    observe(&self.trip_cost, cost.usd());
+                }
+                None => add(&self.unpriced, &[], 1),
+            }
+        }
+        if trip.outcome == Outcome::Completed {
+            observe(&self.latency, trip.latency_ms as f64 / 1000.0);
+        }
+        trip.first_token_ms.inspect(|&millis| observe(&self.first_token, millis as f64 / 1000.0));
+        self.record_events(trip);
+    }
+
+    fn record_events(&self, trip: &RoundTrip) {
+        if let Some(cut) = &trip.cut {
+            self.cuts.with_label_values(&[&trip.strategy, &cut.reason]).inc();
+            cut.fallback.as_ref().inspect(|&cause| self.fallbacks.with_label_values(&[&trip.strategy, cause]).inc());
+        }
+        if let Some(miss) = trip.miss {
+            let reason = [<&str>::from(miss.reason)];
+            self.cache_breaks.with_label_values(&reason).inc();
+            self.cache_break_cost.with_label_values(&reason).inc_by(miss.cost.0.unsigned_abs());
+        }
+        let refusals = trip
+            .recovered
+            .iter()
+            .map(|reason| (reason, "true"))
+            .chain(trip.refusal.iter().map(|reason| (reason, "false")));
+        refusals.for_each(|(reason, recovered)| self.refusals.with_label_values(&[reason.as_str(), recovered]).inc());
+        trip.bypass.as_ref().inspect(|reason| self.bypasses.with_label_values(&[reason]).inc());
+    }
+
+    pub fn count_rejection(&self, reason: &str) {
+        self.rejections.with_label_values(&[reason]).inc();
+    }
+
+    pub(super) fn set_budget(&self, client: &str, period: &str, spent: Money, limit: Money) {
+        self.budget_spent.with_label_values(&[client, period]).set(spent.usd());
+        self.budget_limit.with_label_values(&[client, period]).set(limit.usd());
+    }
+
+    pub fn text(&self, store: &Store) -> String {
+        const NONE: &[&str] = &[];
+        let faults = self.store_faults.with_label_values(NONE);
+        faults.inc_by(store.faults().saturating_sub(faults.get()));
+        self.store_failing.with_label_values(NONE).set(u8::from(store.is_failing()).into());
+        let mut families = self.registry.gather();
+        for metric in
+            families.iter_mut().filter(|family| family.name().ends_with("_usd_total")).flat_map(|it| it.mut_metric())
+        {
+            let mut dollars = prometheus::proto::Counter::default();
+            dollars.set_value(metric.get_counter().get_value() / 1e9);
+            metric.set_counter(dollars);
+        }
+        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
+    }
+
+    fn model_label<'a>(&self, model: &'a str) -> &'a str {
+        let mut models = self.models.lock();
+        let is_listed = models.contains(model) || (models.len() < MOST_MODELS && models.insert(model.to_owned()));
+        if is_listed { model } else { "other" }
+    }
+}

@@ -1,0 +1,152 @@
+//! The record of one round-trip. It is stored as JSON, so new fields need defaults. It holds no prompt text.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pleat_strategies::Tokens;
+use serde::{Deserialize, Serialize};
+
+use crate::compaction::{CutMade, MissReason};
+use crate::dialect::Usage;
+use crate::models::Money;
+use crate::runtime::Millis;
+use crate::tokens::Sections;
+
+/// A record with what else has to reach the store together with it: one line of the journal.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    pub trip: RoundTrip,
+    /// The key and body of the conversation's new tip.
+    pub tip: Option<(String, String)>,
+    pub tools: Vec<ToolUse>,
+    /// The budget accounts that the cost goes to.
+    pub accounts: Vec<String>,
+}
+
+/// A tool's name, its tokens, what carrying them cost, and how often the reply called it.
+#[derive(Serialize, Deserialize)]
+pub struct ToolUse(pub Arc<str>, pub Tokens, pub Money, pub u64);
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RoundTrip {
+    pub id: String,
+    pub at: Millis,
+    pub purpose: Purpose,
+    pub client: String,
+    pub upstream: String,
+    pub api: String,
+    pub model: String,
+    pub harness: String,
+    pub session: Option<String>,
+    pub tag: Option<String>,
+    pub conversation: String,
+    pub strategy: String,
+    /// Why the body was forwarded unread.
+    pub bypass: Option<String>,
+
+    pub status: u16,
+    pub outcome: Outcome,
+    /// The refusals that pleat recovered from, and the one that reached the client.
+    pub recovered: Vec<String>,
+    pub refusal: Option<String>,
+    pub latency_ms: u64,
+    pub first_token_ms: Option<u64>,
+
+    /// The size of the prompt as it came, and of each section as it was sent.
+    pub received: Tokens,
+    pub sections: Sections,
+    pub window: Option<Tokens>,
+    pub cut: Option<CutMade>,
+    pub usage: Usage,
+    /// The provider did not report all of the usage.
+    pub estimated: bool,
+    /// `None` is "unpriced".
+    pub cost: Option<Money>,
+    /// The estimated cost without pleat, less the real one.
+    pub saved: Money,
+    /// Without pleat the request would have been refused, so there is no saving to speak of.
+    pub beyond_window: bool,
+    pub miss: Option<Miss>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Purpose {
+    #[default]
+    Call,
+    Summary,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    Completed,
+    /// The provider answered with an error, in the status or in the reply.
+    Error,
+    /// The reply broke off, or ended without its last event.
+    Interrupted,
+    /// The client hung up.
+    #[default]
+    Abandoned,
+    /// The provider did not answer.
+    Unreachable,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Miss {
+    pub reason: MissReason,
+    pub tokens: Tokens,
+    /// What the tokens cost beyond the price of reading them from the cache.
+    pub cost: Money,
+}
+
+/// The log line.
+impl fmt::Display for RoundTrip {
+    fn fmt(&self, line: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Usage { cache_read, cache_write, output, .. } = self.usage;
+        let (about, purpose) = (if self.estimated { "~" } else { "" }, self.purpose);
+        write!(line, "{} {} {}", self.conversation, self.model.escape_debug(), self.status)?;
+        if purpose != Purpose::Call {
+            write!(line, " {}", <&str>::from(purpose))?;
+        }
+        if self.outcome != Outcome::Completed {
+            write!(line, " {}", <&str>::from(self.outcome))?;
+        }
+        write!(line, ": {about}{} in ({} cached", grouped(self.usage.prompt()), grouped(cache_read))?;
+        if cache_write > 0 {
+            write!(line, ", {} written", grouped(cache_write))?;
+        }
+        write!(line, "), {about}{} out, ", grouped(output))?;
+        match self.cost {
+            Some(cost) => write!(line, "{about}{cost}")?,
+            None => line.write_str("unpriced")?,
+        }
+        write!(line, ", {:.1} s", self.latency_ms as f64 / 1000.0)?;
+        if let Some(window) = self.window {
+            write!(line, ", {}% of the window", self.sections.total() * 100 / window.max(1))?;
+        }
+        match &self.cut {
+            Some(cut) => {
+                let by = cut.fallback.as_ref().map_or(self.strategy.clone(), |cause| format!("fallback after {cause}"));
+                write!(line, "; cut {} to {} ({by}, {})", grouped(cut.before), grouped(cut.after), cut.reason)?;
+            }
+            None if self.received > self.sections.total() => write!(line, "; {} received", grouped(self.received))?,
+            None => {}
+        }
+        let miss = self.miss.filter(|miss| miss.reason != MissReason::Cut).map(|miss| miss.reason.into());
+        let notes = [("cache miss", miss), ("refused", self.refusal.as_deref()), ("bypassed", self.bypass.as_deref())];
+        let recovered = self.recovered.iter().map(|kind| ("recovered", Some(kind.as_str())));
+        recovered
+            .chain(notes)
+            .try_for_each(|(label, note)| note.map_or(Ok(()), |note| write!(line, "; {label}: {note}")))
+    }
+}
+
+/// 1,234,567
+pub fn grouped(number: u64) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
+}

@@ -1,0 +1,174 @@
+//! Sums of the ledger. They are kept as records arrive, so that no report has to read the records.
+
+use std::ops::{AddAssign, Index, IndexMut};
+
+use strum::{EnumCount, VariantArray};
+
+use super::{Entry, Outcome, Purpose, RoundTrip, ToolUse};
+use crate::models::Money;
+use crate::store::Row;
+
+/// The columns of the table `totals`, in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, EnumCount, VariantArray, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Figure {
+    RoundTrips,
+    Failed,
+    Unpriced,
+    Estimated,
+    Cuts,
+    Summaries,
+    Input,
+    CacheRead,
+    CacheWrite,
+    Output,
+    Received,
+    Cost,
+    Saved,
+    BeyondWindow,
+    BeyondWindowCost,
+    MissCost,
+    Calls,
+}
+
+/// What the ledger can be summed by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Dimension {
+    Day,
+    Model,
+    Client,
+    Harness,
+    Conversation,
+    Session,
+    Strategy,
+    Tag,
+    Upstream,
+    /// Why the cache missed
+    Miss,
+    /// What carrying each tool's description cost, and how often it was called
+    Tool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Totals([i64; Figure::COUNT]);
+
+impl Figure {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn is_money(self) -> bool {
+        matches!(self, Self::Cost | Self::Saved | Self::BeyondWindowCost | Self::MissCost)
+    }
+
+    /// Each column through `expression`, as a list for SQL.
+    pub(super) fn list(expression: impl Fn(usize, &str) -> String) -> String {
+        let columns = Self::VARIANTS.iter().enumerate().map(|(index, figure)| expression(index, figure.name()));
+        columns.collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Totals {
+    pub fn of(trip: &RoundTrip) -> Self {
+        let cost = trip.cost.unwrap_or_default().0;
+        Self(std::array::from_fn(|index| match Figure::VARIANTS[index] {
+            Figure::RoundTrips => 1,
+            Figure::Failed => (trip.outcome != Outcome::Completed).into(),
+            Figure::Unpriced => trip.cost.is_none().into(),
+            Figure::Estimated => trip.estimated.into(),
+            Figure::Cuts => trip.cut.is_some().into(),
+            Figure::Summaries => (trip.purpose == Purpose::Summary).into(),
+            Figure::Input => trip.usage.input as i64,
+            Figure::CacheRead => trip.usage.cache_read as i64,
+            Figure::CacheWrite => trip.usage.cache_write as i64,
+            Figure::Output => trip.usage.output as i64,
+            Figure::Received => trip.received as i64,
+            Figure::Cost => cost,
+            Figure::Saved => trip.saved.0,
+            Figure::BeyondWindow => trip.beyond_window.into(),
+            Figure::BeyondWindowCost => cost * i64::from(trip.beyond_window),
+            Figure::MissCost => trip.miss.map_or(0, |miss| miss.cost.0),
+            Figure::Calls => 0,
+        }))
+    }
+
+    /// What one entry adds, and under which name of which dimension.
+    pub(super) fn shares(entry: &Entry) -> impl Iterator<Item = (Dimension, &str, Self)> {
+        let (trip, mut whole) = (&entry.trip, Self::of(&entry.trip));
+        whole[Figure::Calls] = entry.tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
+        let names = [
+            (Dimension::Day, Some("")),
+            (Dimension::Model, Some(&*trip.model)),
+            (Dimension::Client, Some(&*trip.client)),
+            (Dimension::Harness, Some(&*trip.harness)),
+            (Dimension::Conversation, Some(&*trip.conversation)),
+            (Dimension::Session, Some(trip.session.as_deref().unwrap_or_default())),
+            (Dimension::Strategy, Some(&*trip.strategy)),
+            (Dimension::Tag, Some(trip.tag.as_deref().unwrap_or_default())),
+            (Dimension::Upstream, Some(&*trip.upstream)),
+            (Dimension::Miss, trip.miss.map(|miss| miss.reason.into())),
+        ];
+        let tools = entry.tools.iter().map(|ToolUse(name, tokens, cost, calls)| {
+            let mut share = Self::default();
+            (share[Figure::RoundTrips], share[Figure::Unpriced]) = (1, trip.cost.is_none().into());
+            (share[Figure::Input], share[Figure::Cost], share[Figure::Calls]) = (*tokens as i64, cost.0, *calls as i64);
+            (Dimension::Tool, &**name, share)
+        });
+        names.into_iter().filter_map(move |(dimension, name)| Some((dimension, name?, whole))).chain(tools)
+    }
+
+    /// From a row whose figures start at `column`.
+    pub(super) fn read(row: &Row, column: usize) -> Self {
+        Self(std::array::from_fn(|index| row.integer(column + index)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Figure, i64)> + use<> {
+        Figure::VARIANTS.iter().copied().zip(self.0)
+    }
+
+    pub fn money(&self, figure: Figure) -> Money {
+        Money(self[figure])
+    }
+
+    pub fn count(&self, figure: Figure) -> u64 {
+        self[figure].unsigned_abs()
+    }
+
+    pub fn prompt(&self) -> u64 {
+        [Figure::Input, Figure::CacheRead, Figure::CacheWrite].map(|figure| self.count(figure)).iter().sum()
+    }
+
+    pub fn cache_share(&self) -> f64 {
+        self[Figure::CacheRead] as f64 / self.prompt().max(1) as f64
+    }
+
+    /// No round-trip in it has a price, so its cost is unknown rather than zero.
+    pub fn is_unpriced(&self) -> bool {
+        self[Figure::Unpriced] > 0 && self[Figure::Cost] == 0
+    }
+
+    pub fn cost_text(&self) -> String {
+        if self.is_unpriced() { "unpriced".to_owned() } else { self.money(Figure::Cost).to_string() }
+    }
+}
+
+impl Index<Figure> for Totals {
+    type Output = i64;
+
+    fn index(&self, figure: Figure) -> &i64 {
+        &self.0[figure as usize]
+    }
+}
+
+impl IndexMut<Figure> for Totals {
+    fn index_mut(&mut self, figure: Figure) -> &mut i64 {
+        &mut self.0[figure as usize]
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours = ours.saturating_add(theirs));
+    }
+}

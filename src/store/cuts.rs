@@ -1,0 +1,82 @@
+//! Cuts, conversation tips and model facts. Their bodies are JSON that belongs to other modules.
+
+use super::{Connection, Result, Store, Value};
+use crate::runtime::{DAY, Millis};
+
+const CUT_LIFETIME: Millis = 42 * DAY;
+const TIP_LIFETIME: Millis = 7 * DAY;
+
+pub struct StoredCut {
+    /// The key of the whole request that made the cut.
+    pub origin: String,
+    pub generation: i64,
+    /// The key of the history that the cut depends on.
+    pub prefix: String,
+    /// The window that the cut was made for.
+    pub ceiling: i64,
+    pub body: String,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub cut: Option<String>,
+    pub tip: Option<String>,
+}
+
+impl Store {
+    /// One query for the cut and the tip that match the latest of these keys. Cuts made for a window under `ceiling`
+    /// are retired.
+    pub fn find(&self, cut_keys: &[String], tip_keys: &[String], ceiling: i64) -> Result<Found> {
+        self.briefly(|connection| {
+            let (cuts, tips) = (connection.list(), connection.list().replace("$1", "$2"));
+            let sql = format!(
+                "SELECT (SELECT body FROM {cuts} CROSS JOIN cuts WHERE prefix = list.value AND ceiling >= $3
+                         ORDER BY list.key DESC, generation DESC, made LIMIT 1),
+                        (SELECT body FROM {tips} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT 1)"
+            );
+            let list = |keys: &[String]| Value::from(serde_json::Value::from(keys).to_string());
+            let rows = connection.query(&sql, &[list(cut_keys), list(tip_keys), ceiling.into()])?;
+            let body = |column| rows.first().map(|row| row.text(column).to_owned()).filter(|body| !body.is_empty());
+            Ok(Found { cut: body(0), tip: body(1) })
+        })
+    }
+
+    /// Stores a cut, or notes that it is still in use. Returns the body of the one that holds its place, which is
+    /// another's if that came first.
+    pub fn save_cut(&self, cut: StoredCut, now: Millis) -> Result<String> {
+        let sql = "INSERT INTO cuts VALUES ($1, $2, $3, $4, $5, $5, $6)
+                   ON CONFLICT (origin, generation) DO UPDATE SET used = excluded.used RETURNING body";
+        let StoredCut { origin, generation, prefix, ceiling, body } = cut;
+        let values = [origin.into(), generation.into(), prefix.into(), ceiling.into(), now.into(), body.into()];
+        self.briefly(|connection| Ok(connection.query(sql, &values)?.iter().map(|row| row.text(0)).collect()))
+    }
+
+    pub fn facts(&self, model: &str) -> Result<Option<String>> {
+        let rows =
+            self.briefly(|connection| connection.query("SELECT body FROM facts WHERE model = $1", &[model.into()]))?;
+        Ok(rows.first().map(|row| row.text(0).to_owned()))
+    }
+
+    pub fn all_facts(&self) -> Result<Vec<(String, String)>> {
+        let rows = self.with(|connection| connection.query("SELECT model, body FROM facts ORDER BY model", &[]))?;
+        Ok(rows.iter().map(|row| (row.text(0).to_owned(), row.text(1).to_owned())).collect())
+    }
+
+    pub fn save_facts(&self, model: &str, body: String, now: Millis) -> Result<()> {
+        let sql = "INSERT INTO facts VALUES ($1, $2, $3)
+                   ON CONFLICT (model) DO UPDATE SET used = excluded.used, body = excluded.body";
+        self.briefly(|connection| connection.query(sql, &[model.into(), now.into(), body.into()]).map(drop))
+    }
+}
+
+pub fn save_tip(connection: &mut dyn Connection, tip: &str, body: &str, now: Millis) -> Result<()> {
+    let sql = "INSERT INTO tips VALUES ($1, $2, $3) ON CONFLICT (tip) DO UPDATE SET used = excluded.used, body = excluded.body";
+    connection.query(sql, &[tip.into(), now.into(), body.into()]).map(drop)
+}
+
+pub fn expire(connection: &mut dyn Connection, now: Millis) -> Result<()> {
+    for (table, lifetime) in [("cuts", CUT_LIFETIME), ("facts", CUT_LIFETIME), ("tips", TIP_LIFETIME)] {
+        connection.query(&format!("DELETE FROM {table} WHERE used < $1"), &[(now - lifetime).into()])?;
+    }
+    Ok(())
+}

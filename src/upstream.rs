@@ -1,0 +1,215 @@
+//! A provider: where its endpoints are, and how to call it on a client's behalf.
+
+use std::str::FromStr;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use reqwest::Url;
+
+use crate::dialect::Api;
+
+const PRESETS: [(&str, &str); 13] = [
+    ("anthropic", "https://api.anthropic.com"),
+    ("deepseek", "https://api.deepseek.com"),
+    ("fireworks", "https://api.fireworks.ai/inference/v1"),
+    ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai"),
+    ("groq", "https://api.groq.com/openai/v1"),
+    ("llamacpp", "http://127.0.0.1:8080"),
+    ("lmstudio", "http://127.0.0.1:1234"),
+    ("mistral", "https://api.mistral.ai/v1"),
+    ("ollama", "http://127.0.0.1:11434"),
+    ("openai", "https://api.openai.com/v1"),
+    ("openrouter", "https://openrouter.ai/api/v1"),
+    ("vllm", "http://127.0.0.1:8000"),
+    ("xai", "https://api.x.ai/v1"),
+];
+
+/// The headers in which clients send a key.
+pub const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
+const HOP_BY_HOP: [&str; 9] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+const CONNECT_WAIT: Duration = Duration::from_secs(15);
+
+/// A base URL as an SDK takes it, or the name of a preset.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BaseUrl(Url);
+
+pub struct Upstream {
+    pub name: String,
+    pub base: BaseUrl,
+    /// The provider's key, if pleat holds it in the clients' place.
+    key: Option<String>,
+    /// Stands for this upstream in the store and in logs; it holds no credential.
+    pub address: String,
+}
+
+impl FromStr for BaseUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let preset = PRESETS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        let url = Url::parse(preset.map_or(text, |(_, url)| url)).ok();
+        let Some(mut url) = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host()) else {
+            let presets = PRESETS.map(|(name, _)| name).join(", ");
+            return Err(format!("use a URL that starts with http:// or https://, or one of: {presets}"));
+        };
+        // People paste whole endpoints, too.
+        let path = url.path().trim_end_matches('/');
+        let path = Api::ALL.iter().find_map(|api| path.strip_suffix(api.dialect().path())).unwrap_or(path).to_owned();
+        url.set_path(&path);
+        url.set_fragment(None);
+        Ok(Self(url))
+    }
+}
+
+impl BaseUrl {
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default()
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.0.port_or_known_default()
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        let address = self.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+        self.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())
+    }
+
+    /// Hosted providers are reached over TLS.
+    pub fn may_be_self_hosted(&self) -> bool {
+        self.0.scheme() == "http" || self.is_loopback()
+    }
+
+    fn path(&self) -> &str {
+        self.0.path().trim_end_matches('/')
+    }
+}
+
+impl Upstream {
+    pub fn new(name: &str, base: BaseUrl, key: Option<String>) -> Self {
+        let address = format!("{}{}", base.0.origin().ascii_serialization(), base.path());
+        Self { name: name.to_owned(), base, key, address }
+    }
+
+    pub fn holds_key(&self) -> bool {
+        self.key.is_some() || self.base.0.password().is_some() || !self.base.0.username().is_empty()
+    }
+
+    /// The URL for `path`, which is what follows `/v1`. OpenAI's SDK takes a base URL with the version in it, whatever
+    /// that is called, and Anthropic's adds `/v1` itself.
+    pub fn url(&self, path: &str, query: Option<&str>, headers: &HeaderMap) -> Url {
+        let base = self.base.path();
+        let lacks_version = base.is_empty() || (is_anthropic_style(path, headers) && !base.ends_with("/v1"));
+        let mut url = self.base.0.clone();
+        url.set_path(&format!("{base}{}{path}", if lacks_version { "/v1" } else { "" }));
+        let is_overridden = |pair: &&str| {
+            let name = pair.split('=').next();
+            query.is_some_and(|query| query.split('&').any(|theirs| theirs.split('=').next() == name))
+        };
+        let own =
+            self.base.0.query().into_iter().flat_map(|query| query.split('&')).filter(|pair| !is_overridden(pair));
+        let pairs: Vec<&str> = own.chain(query).collect();
+        url.set_query(Some(pairs.join("&").as_str()).filter(|query| !query.is_empty()));
+        url
+    }
+
+    /// The URL for a route beside `/v1`.
+    pub fn root_url(&self, path: &str) -> Url {
+        let mut url = self.base.0.clone();
+        url.set_path(&format!("{}{path}", self.base.path().trim_end_matches("/v1")));
+        url
+    }
+
+    /// Turns the client's headers into the provider's.
+    pub fn adopt(&self, path: &str, headers: &mut HeaderMap) {
+        remove_hop_by_hop(headers);
+        let own = headers.keys().filter(|name| name.as_str().starts_with("x-pleat-")).cloned().collect::<Vec<_>>();
+        for name in own.into_iter().chain([header::HOST, header::EXPECT]) {
+            headers.remove(name);
+        }
+        let Some(key) = &self.key else { return };
+        remove_credentials(headers);
+        let (name, value) = match self.base.host() {
+            host if host.ends_with(".azure.com") => ("api-key", key.clone()),
+            host if is_anthropic_style(path, headers) && host != "openrouter.ai" => ("x-api-key", key.clone()),
+            _ => ("authorization", format!("Bearer {key}")),
+        };
+        if let Ok(mut value) = HeaderValue::try_from(value) {
+            value.set_sensitive(true);
+            headers.insert(HeaderName::from_static(name), value);
+        }
+    }
+
+    pub fn client(&self) -> Result<&'static reqwest::Client, String> {
+        client(self.base.0.scheme() == "https", self.base.is_loopback())
+    }
+}
+
+fn is_anthropic_style(path: &str, headers: &HeaderMap) -> bool {
+    path.starts_with(Api::Messages.dialect().path()) || headers.contains_key("anthropic-version")
+}
+
+fn remove_credentials(headers: &mut HeaderMap) {
+    for name in CREDENTIALS {
+        headers.remove(name);
+    }
+}
+
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named: Vec<String> = named.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// The clients keep their connections warm, so there is one of each kind. Reading the system's certificates takes
+/// long and can fail, so plain HTTP does without; and `HTTP_PROXY` is not meant for this machine.
+fn client(uses_tls: bool, is_loopback: bool) -> Result<&'static reqwest::Client, String> {
+    static CLIENTS: [OnceLock<Result<reqwest::Client, String>>; 4] = [const { OnceLock::new() }; 4];
+    let slot = &CLIENTS[usize::from(uses_tls) * 2 + usize::from(is_loopback)];
+    let build = || {
+        // A redirect could carry the key to another host.
+        let builder = client_builder().redirect(reqwest::redirect::Policy::none());
+        let builder = if uses_tls { builder } else { builder.tls_certs_only([]) };
+        let builder = if is_loopback { builder.no_proxy() } else { builder };
+        builder.build().map_err(|error| describe(error))
+    };
+    crate::runtime::blocking_if(slot.get().is_none(), || slot.get_or_init(build)).as_ref().map_err(String::clone)
+}
+
+pub fn client_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .connect_timeout(CONNECT_WAIT)
+        .tcp_keepalive(Duration::from_secs(30))
+        .http2_keep_alive_interval(Duration::from_secs(30))
+        .http2_adaptive_window(true)
+}
+
+/// The cause of a failed call, without the URL, which can hold a key.
+pub fn describe(error: reqwest::Error) -> String {
+    let error = anyhow::Error::from(error.without_url());
+    error.root_cause().to_string()
+}
+
+/// Reads a reply's body, unless it is longer than `limit`.
+pub async fn read_body(mut response: reqwest::Response, limit: usize) -> anyhow::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| anyhow::anyhow!(describe(error)))? {
+        anyhow::ensure!(body.len() + chunk.len() <= limit, "the reply is over {} MiB", limit >> 20);
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}

@@ -1,0 +1,54 @@
+//! Providers limit images and bytes as well as tokens, and screenshots reach those limits first.
+
+use crate::excerpt::excerpt;
+use crate::{At, Conversation, Edit, Item, Kind, Part, Plan, Role};
+
+/// How many attachments a request carries, and their size on the wire.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct AttachmentLoad {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl AttachmentLoad {
+    pub fn of(item: &Item) -> Self {
+        let attachments = item.parts.iter().filter(|part| part.kind == Kind::Attachment);
+        attachments.fold(Self::default(), |load, part| load + Self { count: 1, bytes: part.bytes })
+    }
+
+    pub fn exceeds(self, limit: Self) -> bool {
+        self.count > limit.count || self.bytes > limit.bytes
+    }
+}
+
+impl std::ops::Add for AttachmentLoad {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { count: self.count + other.count, bytes: self.bytes + other.bytes }
+    }
+}
+
+/// Replaces the oldest attachments that `plan` still sends with markers, until the rest are within `target`.
+/// Those that the model has not seen yet only have to be within `limit`.
+pub fn shed_attachments(
+    plan: &mut Plan,
+    conversation: &Conversation<'_>,
+    target: AttachmentLoad,
+    limit: AttachmentLoad,
+) {
+    let is_sent = |&(at, part): &(At, &Part)| {
+        let is_fixed = conversation.items[at.item].role == Role::System;
+        part.kind == Kind::Attachment && !is_fixed && plan.edit(at).is_none() && !plan.removes(conversation, at)
+    };
+    let sent: Vec<(At, &Part)> = conversation.parts(0..conversation.items.len()).filter(is_sent).collect();
+    let last_reply = conversation.items.iter().rposition(|item| item.role == Role::Assistant);
+    let mut load = AttachmentLoad::default();
+    for &(at, part) in sent.iter().rev() {
+        load = load + AttachmentLoad { count: 1, bytes: part.bytes };
+        if load.exceeds(if Some(at.item) > last_reply { limit } else { target }) {
+            plan.edits.push(Edit { item: at.item, part: at.part, text: excerpt(at, part, false, &[]) });
+        }
+    }
+    plan.edits.sort_by_key(Edit::at);
+}

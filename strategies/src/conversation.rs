@@ -1,0 +1,154 @@
+//! A history as strategies see it, whichever API carried it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// A number of tokens, by pleat's own count.
+pub type Tokens = u64;
+
+/// The history after the leading system prompt, oldest first.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Conversation<'a> {
+    pub items: Vec<&'a Item>,
+    pub reasoning: Reasoning,
+    /// The newest summary of this history, if one was written.
+    pub summary: Option<&'a Summary>,
+}
+
+/// One message.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Item {
+    pub role: Role,
+    pub parts: Vec<Part>,
+    /// The chat markers around the message.
+    pub framing: Tokens,
+    /// Reasoning is no part: it is never edited, and harnesses remove it at will, which would move the parts.
+    pub reasoning: Tokens,
+    /// The provider needs this item, so its step stays.
+    pub pinned: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Never edited or removed, wherever it stands.
+    System,
+    /// May open with tool results, in APIs that carry them in the user's turn.
+    User,
+    Assistant,
+    /// Holds nothing but results.
+    Tool,
+}
+
+/// The smallest thing that a plan can rewrite.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Part {
+    pub kind: Kind,
+    pub text: Arc<str>,
+    /// The id of the tool call that this part makes, belongs to or answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<Arc<str>>,
+    pub tokens: Tokens,
+    /// The size on the wire of an attachment; 0 for other kinds.
+    #[serde(skip)]
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    Text,
+    /// A tool call; the text is the tool's name. An edit replaces all of its arguments.
+    Call,
+    /// One string among the arguments of the call before it, so an edit leaves them valid JSON.
+    Argument,
+    Result,
+    /// An image, file or sound; the text says which. An edit replaces it with words.
+    Attachment,
+    /// A block that pleat does not understand. It stays or goes with its item.
+    Opaque,
+}
+
+/// Where a part is: `conversation.items[item].parts[part]`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct At {
+    pub item: usize,
+    pub part: usize,
+}
+
+/// What the provider demands of reasoning when the history changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reasoning {
+    /// It stays or goes with its step.
+    #[default]
+    Free,
+    /// The tool loop in progress must still open with its reasoning.
+    LeadsOpenTurn,
+    /// It is signed together with all before it, so the proxy removes what follows an edit.
+    BoundToPrefix,
+}
+
+/// A model's account of `items[..covers]`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub covers: usize,
+    pub text: String,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(items: impl IntoIterator<Item = &'a Item>) -> Self {
+        Self { items: items.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn part(&self, at: At) -> Option<&'a Part> {
+        self.items.get(at.item)?.parts.get(at.part)
+    }
+
+    /// The parts of a run of items, in order.
+    pub fn parts(&self, items: std::ops::Range<usize>) -> impl Iterator<Item = (At, &'a Part)> {
+        let start = items.start;
+        self.items.get(items).unwrap_or_default().iter().zip(start..).flat_map(|(&holder, item)| {
+            holder.parts.iter().enumerate().map(move |(part, content)| (At { item, part }, content))
+        })
+    }
+}
+
+impl Item {
+    pub fn new(role: Role, parts: Vec<Part>) -> Self {
+        Self { role, parts, framing: 0, reasoning: 0, pinned: false }
+    }
+
+    pub fn tokens(&self) -> Tokens {
+        self.framing + self.reasoning + self.parts.iter().map(|part| part.tokens).sum::<Tokens>()
+    }
+
+    /// The prose of the message, without its calls, results and attachments.
+    pub fn texts(&self) -> impl Iterator<Item = &Part> {
+        self.parts.iter().filter(|part| part.kind == Kind::Text)
+    }
+
+    pub(crate) fn has(&self, kind: Kind) -> bool {
+        self.parts.iter().any(|part| part.kind == kind)
+    }
+
+    pub(crate) fn text_tokens(&self) -> Tokens {
+        self.texts().map(|part| part.tokens).sum()
+    }
+}
+
+impl Part {
+    pub fn new(kind: Kind, text: impl Into<Arc<str>>, tokens: Tokens) -> Self {
+        Self { kind, text: text.into(), call: None, tokens, bytes: 0 }
+    }
+
+    /// The share of this part's tokens that `bytes` of its text stand for.
+    pub(crate) fn tokens_in(&self, bytes: usize) -> Tokens {
+        (self.tokens * bytes as u64).div_ceil(self.text.len().max(1) as u64)
+    }
+}

@@ -1,0 +1,44 @@
+//! What to keep of a conversation that has outgrown its budget.
+//!
+//! A [`Conversation`] and a [`Budget`] go into a [`Strategy`], and a [`Plan`] comes out. This crate has no I/O, clock,
+//! async or JSON dialect. To write a strategy, start from a [`Draft`], which keeps the rules that [`validate`] checks.
+
+mod attachments;
+mod conversation;
+mod draft;
+mod drop;
+mod excerpt;
+mod mask;
+mod note;
+mod outline;
+mod plan;
+mod squeeze;
+mod summarize;
+mod trigger;
+mod truncate;
+mod validate;
+
+pub use attachments::{AttachmentLoad, shed_attachments};
+pub use conversation::{At, Conversation, Item, Kind, Part, Reasoning, Role, Summary, Tokens};
+pub use draft::Draft;
+pub use drop::DropOldest;
+pub use mask::Mask;
+pub use plan::{Edit, Gap, Piece, Plan};
+pub use summarize::{Summarize, SummaryRequest};
+pub use trigger::{Budget, CacheTerms, Pressure, Trigger};
+pub use truncate::Truncate;
+pub use validate::{InvalidPlan, StepBounds, protected_items, steps, validate};
+
+/// Why a strategy has no plan. The proxy logs it and lets a plainer strategy take over.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// A way to choose what a cut keeps.
+pub trait Strategy: Send + Sync {
+    /// Plans a cut of the whole original history. Earlier cuts play no part, so what one left out can come back.
+    fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure>;
+
+    /// The summary that this strategy would like to find in [`Conversation::summary`] when the cut is due.
+    fn wants_summary(&self, _conversation: &Conversation<'_>, _budget: Budget) -> Option<SummaryRequest> {
+        None
+    }
+}

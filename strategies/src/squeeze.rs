@@ -1,0 +1,64 @@
+//! The last resort: shortening what no strategy may touch, rank by rank, so that the request fits at all.
+
+use std::ops::RangeInclusive;
+
+use crate::excerpt::MARKER_TOKENS;
+use crate::outline::Rank;
+use crate::{At, Draft, Tokens};
+
+const PROTECTED: [Rank; 3] = [Rank::Current, Rank::Instruction, Rank::Essential];
+
+impl Draft<'_> {
+    /// Shortens protected parts if they alone pass the limit, and returns the size that a strategy should aim for.
+    pub(crate) fn make_room(&mut self) -> Tokens {
+        let crate::Budget { target, limit } = self.budget;
+        // Even beside a huge result, the model needs some of what led up to it.
+        let context = target / 4;
+        let mut floor = self.floor();
+        if floor > limit {
+            let least = |draft: &Self, last: Rank| floor - slack(&draft.sizes(Rank::Current..=last), MARKER_TOKENS);
+            let last = PROTECTED.into_iter().find(|&rank| least(self, rank) <= limit).unwrap_or(Rank::Essential);
+            // Filling the limit would force another cut on the very next request.
+            let aim = (target.midpoint(limit) - context).max(least(self, last).midpoint(limit));
+            // When the user's own words must yield anyway, they need not starve the newest result first.
+            if last == Rank::Instruction {
+                floor -= self.shed(Rank::Current..=Rank::Current, floor);
+            }
+            floor -= self.shed(Rank::Current..=last, floor.saturating_sub(aim));
+        }
+        target.max((floor + context).min(floor.midpoint(limit.max(floor))))
+    }
+
+    /// Shortens the longest parts of these ranks until the draft is no larger than `size`.
+    pub(crate) fn squeeze(&mut self, ranks: RangeInclusive<Rank>, size: Tokens) {
+        if self.size() > size {
+            self.shed(ranks, self.size() - size);
+        }
+    }
+
+    /// Takes about `excess` tokens off by giving all parts of these ranks one cap. Returns how many it took.
+    fn shed(&mut self, ranks: RangeInclusive<Rank>, excess: Tokens) -> Tokens {
+        let parts = self.sizes(ranks);
+        let (mut cap, mut too_high) = (MARKER_TOKENS, parts.iter().map(|(_, tokens)| tokens + 1).max().unwrap_or(0));
+        while cap + 1 < too_high {
+            let middle = cap.midpoint(too_high);
+            if slack(&parts, middle) >= excess { cap = middle } else { too_high = middle }
+        }
+        let before = self.size();
+        for (at, _) in parts {
+            self.shorten(at, cap);
+        }
+        before.saturating_sub(self.size())
+    }
+
+    fn sizes(&self, ranks: RangeInclusive<Rank>) -> Vec<(At, Tokens)> {
+        let ranks = [Rank::Ordinary].into_iter().chain(PROTECTED).filter(|rank| ranks.contains(rank));
+        let parts = ranks.flat_map(|rank| self.ranked(0..self.conversation.items.len(), rank));
+        parts.filter(|&(at, part)| self.is_sent(at, part)).map(|(at, _)| (at, self.tokens(at))).collect()
+    }
+}
+
+/// What capping each part at `cap` tokens would save.
+fn slack(parts: &[(At, Tokens)], cap: Tokens) -> Tokens {
+    parts.iter().map(|(_, tokens)| tokens.saturating_sub(cap)).sum()
+}
