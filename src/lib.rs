@@ -8,6 +8,7 @@ mod compaction;
 mod config;
 mod dialect;
 mod files;
+mod harness;
 mod models;
 mod proxy;
 mod runtime;

@@ -78,10 +78,6 @@ impl BaseUrl {
         self.0.host_str().unwrap_or_default()
     }
 
-    pub fn port(&self) -> Option<u16> {
-        self.0.port_or_known_default()
-    }
-
     pub fn is_loopback(&self) -> bool {
         let address = self.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>();
         self.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())

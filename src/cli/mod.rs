@@ -1,7 +1,12 @@
 //! The command line: one file to a subcommand.
 
+mod count;
+mod models;
+mod report;
+mod run;
 mod serve;
 mod signals;
+mod table;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -32,6 +37,14 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(serve::Arguments),
+    /// Run a harness through a proxy of its own: pleat run -- claude
+    Run(run::Arguments),
+    /// Show where the tokens of a request go
+    Count(count::Arguments),
+    /// Sum up the ledger
+    Report(report::Arguments),
+    /// Show what pleat believes about a model, or refresh the catalogue
+    Models(models::Arguments),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -65,6 +78,10 @@ impl Program {
     fn dispatch(self, command: Command, matches: &ArgMatches) -> anyhow::Result<ExitCode> {
         match command {
             Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
+            Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
+            Command::Count(arguments) => count::run(arguments),
+            Command::Report(arguments) => report::run(arguments),
+            Command::Models(arguments) => models::run(arguments),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "pleat", &mut script);

@@ -19,18 +19,15 @@ pub struct Arguments {
     pub places: Places,
 }
 
-impl Arguments {
-    /// The config file, with the flags and variables laid over it.
-    pub fn file(&self, matches: &ArgMatches, trusts_cwd: bool) -> anyhow::Result<File> {
-        let mut file = File::find(self.places.config.as_deref(), trusts_cwd)?;
-        file.flags.update_from_arg_matches(matches)?;
-        Ok(file)
-    }
+/// Lays the flags and variables over the file's settings.
+pub fn overlay(file: &mut File, matches: &ArgMatches) -> anyhow::Result<()> {
+    Ok(file.flags.update_from_arg_matches(matches)?)
 }
 
 pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
     super::start_logging("info", None);
-    let file = arguments.file(matches, true)?;
+    let mut file = File::find(arguments.places.config.as_deref(), true)?;
+    overlay(&mut file, matches)?;
     let proxy = Arc::new(Proxy::new(Config::resolve(arguments.places, file)?, strategies)?);
     super::block_on(async {
         let stops = Stops::listen()?;

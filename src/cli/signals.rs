@@ -1,34 +1,91 @@
-//! The signals that ask pleat to stop.
+//! Signals: those that stop the server, and those that `pleat run` passes on to its command.
 
-/// SIGTERM and Ctrl-C, from the moment that this is made.
-pub struct Stops {
-    #[cfg(unix)]
-    signals: tokio::sync::Mutex<[tokio::signal::unix::Signal; 2]>,
-}
+pub use platform::{Forwarder, Stops};
 
 #[cfg(unix)]
-impl Stops {
-    pub fn listen() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self { signals: [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?].into() })
+mod platform {
+    use std::convert::Infallible;
+    use std::task::Poll;
+
+    use rustix::process::{Pid, Signal, getpgrp, kill_process};
+    use tokio::signal::unix::{self, SignalKind};
+
+    /// SIGTERM and Ctrl-C, from the moment that this is made.
+    pub struct Stops(tokio::sync::Mutex<Listener>);
+
+    pub struct Forwarder(Listener);
+
+    struct Listener(Vec<(Signal, unix::Signal)>);
+
+    impl Listener {
+        fn new(signals: &[Signal]) -> std::io::Result<Self> {
+            let listen = |&signal: &Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));
+            signals.iter().map(listen).collect::<std::io::Result<_>>().map(Self)
+        }
+
+        async fn next(&mut self) -> Signal {
+            std::future::poll_fn(|context| {
+                let arrived = self
+                    .0
+                    .iter_mut()
+                    .find_map(|(signal, stream)| stream.poll_recv(context).is_ready().then_some(*signal));
+                arrived.map_or(Poll::Pending, Poll::Ready)
+            })
+            .await
+        }
     }
 
-    pub async fn next(&self) {
-        let [terminate, interrupt] = &mut *self.signals.lock().await;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+    impl Stops {
+        pub fn listen() -> std::io::Result<Self> {
+            Listener::new(&[Signal::TERM, Signal::INT]).map(|listener| Self(listener.into()))
         }
+
+        pub async fn next(&self) {
+            self.0.lock().await.next().await;
+        }
+    }
+
+    impl Forwarder {
+        pub fn listen() -> std::io::Result<Self> {
+            Listener::new(&[Signal::TERM, Signal::INT, Signal::QUIT, Signal::HUP, Signal::USR1, Signal::USR2]).map(Self)
+        }
+
+        pub async fn forward_to(&mut self, child: Option<u32>) -> Infallible {
+            loop {
+                let signal = self.0.next().await;
+                // The terminal sends its keys' signals to the child as well, and a second Ctrl-C would end a harness.
+                let is_shared = (signal == Signal::INT || signal == Signal::QUIT) && is_in_foreground();
+                if let Some(child) = child.and_then(|id| Pid::from_raw(id as i32)).filter(|_| !is_shared) {
+                    let _ = kill_process(child, signal);
+                }
+            }
+        }
+    }
+
+    fn is_in_foreground() -> bool {
+        std::fs::File::open("/dev/tty").is_ok_and(|terminal| rustix::termios::tcgetpgrp(terminal) == Ok(getpgrp()))
     }
 }
 
+/// The console sends Ctrl-C to every process in it, so it only has to be outlived.
 #[cfg(not(unix))]
-impl Stops {
-    pub fn listen() -> std::io::Result<Self> {
-        Ok(Self {})
-    }
+mod platform {
+    pub struct Stops;
+    pub type Forwarder = Stops;
 
-    pub async fn next(&self) {
-        let _ = tokio::signal::ctrl_c().await;
+    impl Stops {
+        pub fn listen() -> std::io::Result<Self> {
+            Ok(Self)
+        }
+
+        pub async fn next(&self) {
+            let _ = tokio::signal::ctrl_c().await;
+        }
+
+        pub async fn forward_to(&mut self, _child: Option<u32>) -> std::convert::Infallible {
+            loop {
+                self.next().await;
+            }
+        }
     }
 }

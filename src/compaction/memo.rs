@@ -35,6 +35,12 @@ pub enum Unreadable {
     TooComplex,
 }
 
+impl Unreadable {
+    pub fn is_about_fields(&self) -> bool {
+        matches!(self, Self::NoHistory(_))
+    }
+}
+
 pub struct Memo {
     requests: Cache<u64, Arc<View>>,
     items: Cache<(Digest, u64, Api), Arc<Known>>,

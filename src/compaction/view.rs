@@ -8,7 +8,7 @@ use pleat_strategies::{AttachmentLoad, Conversation, Tokens};
 use crate::dialect::json::{Field, Json, Object, Span};
 use crate::dialect::{Api, Message, Options};
 use crate::runtime::blocking_if;
-use crate::tokens::{Counted, Counter, Section, Sections};
+use crate::tokens::{Counted, Counter, Sections};
 
 /// More new bytes than this are read and counted off the I/O threads.
 pub(super) const LITTLE_WORK: usize = 48 * 1024;
@@ -196,10 +196,6 @@ impl View {
 
     pub fn conversation(&self) -> Conversation<'_> {
         Conversation::new(self.items().iter().map(|entry| &entry.known.counted(&self.counter).item))
-    }
-
-    pub fn overhead_of_tools(&self) -> Tokens {
-        self.overhead()[Section::Tools]
     }
 
     fn overhead(&self) -> Sections {

@@ -75,6 +75,12 @@ pub struct StrategyEntry {
     pub strategy: String,
 }
 
+impl UpstreamEntry {
+    pub fn at(url: &str) -> Self {
+        Self { url: url.to_owned(), key_env: None, key_file: None }
+    }
+}
+
 impl File {
     /// `trusts_cwd` is false where the working folder is somebody else's project, whose file could redirect the
     /// user's key or name a command to run.

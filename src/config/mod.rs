@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use pleat_strategies::{Tokens, Trigger};
 
-pub use file::File;
+pub use file::{File, UpstreamEntry};
 pub use flags::{Flags, Outage, Places};
 pub use keys::{Client, Secret};
 

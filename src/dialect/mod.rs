@@ -7,6 +7,7 @@ pub mod json;
 pub mod listing;
 mod message;
 mod messages;
+mod recording;
 mod refusal;
 mod reply;
 mod responses;
@@ -47,25 +48,6 @@ impl Api {
 
     pub fn name(self) -> &'static str {
         self.into()
-    }
-
-    /// The request with only what a replay needs. Other fields, and those of remote tools, can hold credentials.
-    pub fn for_replay(self, request: &Object<'_>) -> Vec<u8> {
-        let dialect = self.dialect();
-        let cap = dialect.read_options(request).cap.map(|cap| cap.field);
-        let names =
-            ["model", dialect.history_field()].into_iter().chain(cap).chain(dialect.preamble_fields().iter().copied());
-        let fields = names.filter(|name| request.get(name).is_present()).map(|name| {
-            let plain = |tool: Json<'_>| splice::without_fields(tool, &["authorization", "headers", "server_url"]);
-            let value = match request.get(name) {
-                tools if name == "tools" => {
-                    splice::array(tools.elements().into_iter().map(plain).collect::<Vec<_>>().iter().map(Vec::as_slice))
-                }
-                value => value.bytes.to_vec(),
-            };
-            [format!("\"{name}\":").into_bytes(), value].concat()
-        });
-        [b"{", fields.collect::<Vec<_>>().join(&b',').as_slice(), b"}"].concat()
     }
 
     /// The API that a saved request is written in, as far as its fields tell.

@@ -75,7 +75,7 @@ impl Catalogue {
 
     pub fn from_table(table: String) -> Option<Self> {
         Some(Self { table: table.replace("\r\n", "\n").into() })
-            .filter(|it| it.table.starts_with(HEADER) && it.len() > 0)
+            .filter(|it| it.table.starts_with(HEADER) && it.names().next().is_some())
     }
 
     pub fn from_rows(rows: &[Row], date: &str, credit: &str) -> Self {
@@ -91,8 +91,8 @@ impl Catalogue {
         self.table.get(HEADER.len()..).and_then(|rest| rest.split(['\t', '\n']).next()).unwrap_or_default()
     }
 
-    pub fn len(&self) -> usize {
-        self.names().count()
+    pub fn rows(&self) -> Vec<Row> {
+        self.table.lines().skip(1).filter_map(Row::parse).collect()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -54,7 +54,6 @@ pub struct Facts {
     pub reasoning: Reasoning,
     pub attachment_limit: AttachmentLoad,
     pub most_bytes: Option<u64>,
-    pub server: Server,
     pub takes_usage_option: bool,
     pub takes_cache_marks: bool,
 }
@@ -104,7 +103,6 @@ impl Model {
                 bytes: most_bytes.map_or(usual.bytes, |bytes| (bytes / 10 * 9).min(usual.bytes)),
             },
             most_bytes,
-            server: learned.listed.server,
             takes_usage_option: Lesson::current(learned.refuses_usage_option, now).is_none(),
             takes_cache_marks: Lesson::current(learned.refuses_cache_marks, now).is_none(),
         }
@@ -132,6 +130,13 @@ impl Model {
     pub fn use_open_model(&self, open_model: &Arc<OpenModel>) {
         let counter = Counter::for_open_model(open_model.clone());
         self.state.lock().counters = Api::ALL.map(|_| counter.clone());
+    }
+
+    /// The set of beta headers under which a window was last learned.
+    pub fn latest_betas(&self) -> String {
+        let state = self.state.lock();
+        let latest = state.learned.windows.iter().max_by_key(|(_, lesson)| lesson.window.map(|window| window.at));
+        latest.map(|(betas, _)| betas.clone()).unwrap_or_default()
     }
 
     pub fn server(&self) -> Server {

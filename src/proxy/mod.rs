@@ -74,6 +74,10 @@ impl Proxy {
         })
     }
 
+    pub fn store_faults(&self) -> u64 {
+        self.ledger.store().faults()
+    }
+
     /// Opens the store and takes in what an earlier process left in the journal. A store that is down is no reason
     /// not to start, but one that this version would misread is.
     pub async fn open_store(&self) -> anyhow::Result<()> {

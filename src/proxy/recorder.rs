@@ -16,9 +16,10 @@ pub fn prepare(folder: &Path) -> anyhow::Result<()> {
 pub fn save(folder: &Path, compaction: &Compaction) {
     let request = &compaction.received;
     let saved = crate::runtime::blocking(|| {
-        let head = format!(r#"{{"pleat_recording":1,"api":"{}","request":"#, request.api.name());
-        let recording = [head.as_bytes(), &request.api.for_replay(&request.object()), b"}\n"].concat();
-        write_whole(&folder.join(format!("{}.json", compaction.conversation)), &recording)
+        write_whole(
+            &folder.join(format!("{}.json", compaction.conversation)),
+            &request.api.recording(&request.object()),
+        )
     });
     if let Err(error) = saved {
         tracing::error!("the conversation is not recorded: {error:#}");

@@ -57,9 +57,9 @@ impl Store {
         Ok(rows.first().map(|row| row.text(0).to_owned()))
     }
 
-    pub fn all_facts(&self) -> Result<Vec<(String, String)>> {
-        let rows = self.with(|connection| connection.query("SELECT model, body FROM facts ORDER BY model", &[]))?;
-        Ok(rows.iter().map(|row| (row.text(0).to_owned(), row.text(1).to_owned())).collect())
+    pub fn models_with_facts(&self) -> Result<Vec<String>> {
+        let rows = self.with(|connection| connection.query("SELECT model FROM facts ORDER BY model", &[]))?;
+        Ok(rows.iter().map(|row| row.text(0).to_owned()).collect())
     }
 
     pub fn save_facts(&self, model: &str, body: String, now: Millis) -> Result<()> {

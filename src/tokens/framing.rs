@@ -50,8 +50,27 @@ pub(super) struct Framing {
     pub result: Tokens,
     pub thinking: Tokens,
     pub format: Tokens,
-    /// Whether schemas are shown without the keywords that only constrain decoding.
-    pub trims_schemas: bool,
+    /// Between the system prompt and the tools.
+    pub system_and_tools: Tokens,
+}
+
+/// What Claude's tokenizer adds to one of OpenAI's tokens, by what that holds.
+pub(super) struct ClaudeText {
+    /// Punctuation joined to a word or a line's end, as in `_name`.
+    pub joined: f64,
+    pub number: f64,
+    pub long_word_letter: f64,
+    pub capital: f64,
+    pub emoji: f64,
+    /// The billed requests have too little text in other scripts to fit this, so it is a guess.
+    pub foreign: f64,
+    pub scale: f64,
+}
+
+impl ClaudeText {
+    pub const CLASSIC: Self =
+        Self { joined: 1.0, number: 0.45, long_word_letter: 0.07, capital: 0.45, emoji: 1.8, foreign: 0.5, scale: 1.0 };
+    pub const DENSE: Self = Self { long_word_letter: 0.4, foreign: 0.2, scale: 1.3, ..Self::CLASSIC };
 }
 
 impl Framing {
@@ -85,15 +104,15 @@ fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
         _ => OpenAiImages::Tiles(85, 170),
     };
     let is_old = name == "gpt-4" || is(&["gpt-3", "gpt-4-"]);
-    let base = Framing { joint: 1, trims_schemas: true, reply: if reasons { 2 } else { 3 }, ..plain };
+    let base = Framing { joint: 1, reply: if reasons { 2 } else { 3 }, ..plain };
     let framing = match (api, reasons) {
         (Api::Responses, false) => Framing { call: 4, format: 5, ..base }.with_tools(10),
         (Api::Responses, true) => Framing { call: 5, result: 5, format: 5, ..base }.with_tools(16),
         (_, false) => {
-            Framing { implied_system: 4, call: 5, result: 2, parallel_calls: 12, format: 9, ..base }.with_tools(12)
+            Framing { implied_system: 4, call: 5, result: 2, parallel_calls: 12, format: 8, ..base }.with_tools(12)
         }
-        (_, true) if is(&["o"]) => Framing { call: 7, result: 5, parallel_calls: 8, format: 13, ..base }.with_tools(17),
-        (_, true) => Framing { call: 7, result: 5, parallel_calls: 8, format: 13, ..base }.with_tools(97),
+        (_, true) if is(&["o"]) => Framing { call: 7, result: 5, parallel_calls: 8, format: 9, ..base }.with_tools(17),
+        (_, true) => Framing { call: 7, result: 5, parallel_calls: 8, format: 9, ..base }.with_tools(97),
     };
     (if is_old { Family::OldOpenAi } else { Family::OpenAi { images } }, framing)
 }
@@ -103,17 +122,19 @@ fn claude(name: &str) -> (Family, Framing) {
     let base = Framing {
         reply: 4,
         message: 3,
-        tool: 6,
-        call: 24,
-        argument: 12,
+        tool: 5,
+        call: 22,
+        argument: 15,
+        parallel_calls: 19,
         result: 14,
         thinking: 29,
-        format: 124,
+        system_and_tools: 3,
+        format: 127,
         ..Framing::default()
     };
     let (tools, tools_single, tools_required, tools_named) = match version {
-        _ if version < (4, 5) => (313, 313, 315, 315),
-        (4, 5) | (4, 6) => (496, 290, 588, 593),
+        _ if version < (4, 5) => (313, 313, 323, 323),
+        (4, 5) | (4, 6) => (498, 285, 589, 598),
         (4, 7) => (675, 675, 804, 804),
         _ => (290, 290, 410, 410),
     };

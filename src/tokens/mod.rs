@@ -38,7 +38,7 @@ pub struct Counted {
     pub tools: Vec<(Arc<str>, Tokens)>,
 }
 
-/// Unpacks the vocabulary that most models are counted with, which takes a tenth of a second.
+/// Unpacks the vocabulary that most models are counted with.
 pub fn load_vocabulary() {
     bpe_openai::o200k_base();
     VOCABULARY_LOADED.store(true, Ordering::Relaxed);
@@ -68,6 +68,11 @@ impl Counter {
 
     pub fn open_model(&self) -> Option<&OpenModel> {
         self.open_model.as_deref()
+    }
+
+    /// Whether nothing is known of the model's own tokenizer.
+    pub fn is_stand_in(&self) -> bool {
+        self.family == Family::Other && self.open_model.is_none()
     }
 
     /// Whether a few kilobytes are counted in well under a millisecond.
@@ -137,10 +142,10 @@ impl Counter {
             };
         }
         if let Some(format) = &options.format {
-            sections[Section::System] = framing.format + self.text(&schema::format(format, self.family, framing));
+            sections[Section::System] = framing.format + self.text(&schema::format(format, self.family));
         }
-        if !has_system && (has_tools || options.format.is_some()) {
-            sections[Section::Framing] += framing.implied_system;
+        if has_tools || options.format.is_some() {
+            sections[Section::Framing] += if has_system { framing.system_and_tools } else { framing.implied_system };
         }
         sections
     }
@@ -182,7 +187,6 @@ impl Counter {
         if tool.deferred {
             return 0;
         }
-        (self.text(&schema::tool(tool, self.family, &self.framing)) + self.framing.tool)
-            .saturating_sub(self.framing.joint)
+        (self.text(&schema::tool(tool, self.family)) + self.framing.tool).saturating_sub(self.framing.joint)
     }
 }

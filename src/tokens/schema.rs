@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::framing::{Family, Framing};
+use super::framing::Family;
 use crate::dialect::{Format, Tool};
 
 /// A schema can refer to itself.
@@ -12,7 +12,7 @@ const DEEPEST_SCHEMA: usize = 8;
 /// References can multiply a schema; no real one comes near this.
 const LONGEST_TYPE: usize = 1 << 20;
 
-pub(super) fn tool(tool: &Tool, family: Family, _framing: &Framing) -> String {
+pub(super) fn tool(tool: &Tool, family: Family) -> String {
     match (family, &tool.schema) {
         (Family::OpenAi { .. } | Family::OldOpenAi, Some(schema)) => typescript(tool, schema),
         (Family::Claude { .. }, Some(schema)) => {
@@ -22,23 +22,23 @@ pub(super) fn tool(tool: &Tool, family: Family, _framing: &Framing) -> String {
     }
 }
 
-pub(super) fn format(format: &Format, family: Family, framing: &Framing) -> String {
+pub(super) fn format(format: &Format, family: Family) -> String {
     if matches!(family, Family::Claude { .. }) {
         return spaced(&format.schema);
     }
     let mut schema = format.schema.clone();
-    if framing.trims_schemas {
-        trim(&mut schema);
-    }
+    trim(&mut schema);
     format!("{}\n\n{}{schema}", format.name, comment(&format.description))
 }
 
+/// Removes the keywords that only constrain decoding.
 fn trim(schema: &mut Value) {
     match schema {
         Value::Object(fields) => {
             fields.retain(|name, value| match name.as_str() {
                 "additionalProperties" | "strict" => !value.is_boolean(),
                 "required" => !value.is_array(),
+                "$schema" => false,
                 _ => true,
             });
             fields.values_mut().for_each(trim);

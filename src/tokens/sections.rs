@@ -31,6 +31,10 @@ impl Section {
         self.into()
     }
 
+    pub fn label(self) -> String {
+        self.name().replace('_', " ")
+    }
+
     pub(super) fn of(role: Role, kind: Kind, in_call: bool) -> Self {
         match role {
             _ if kind == Kind::Attachment => Self::Attachments,

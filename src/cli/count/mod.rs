@@ -1,0 +1,208 @@
+//! `pleat count`
+
+mod difference;
+mod text;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use clap::Args;
+use pleat_strategies::{Kind, Role, Tokens};
+use serde::Serialize;
+
+use crate::compaction::{Memo, View};
+use crate::config::{Config, Places, flags};
+use crate::dialect::json::Json;
+use crate::dialect::template::TemplateInput;
+use crate::dialect::{Api, Usage};
+use crate::models::{Catalogue, Model, hub};
+use crate::tokens::{Section, Sections};
+use difference::Difference;
+
+const LARGEST_SHOWN: usize = 5;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A request as JSON, plain or gzip; - reads standard input
+    file: PathBuf,
+    /// A later request, to show what it added and where its cacheable prefix differs
+    second: Option<PathBuf>,
+    /// The request's API [default: detected]
+    #[arg(long, ignore_case = true)]
+    api: Option<Api>,
+    /// Count for this model instead of the request's
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Count exactly, with an open model's tokenizer and chat template: a Hugging Face name or a folder
+    #[arg(long, env = "PLEAT_TOKENIZER", value_name = "NAME|DIR")]
+    tokenizer: Option<String>,
+    /// The Jinja template that the server uses in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// The model's window in tokens [default: from the config or the catalogue]
+    #[arg(long, env = "PLEAT_WINDOW", value_name = "N", value_parser = flags::tokens)]
+    window: Option<Tokens>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    places: Places,
+}
+
+/// The output of `--json`.
+#[derive(Serialize)]
+struct Count {
+    total: Tokens,
+    sections: Sections,
+    exact: bool,
+    method: String,
+    api: Api,
+    model: String,
+    window: Option<Tokens>,
+    window_fill: Option<f64>,
+    /// Of the prompt alone; `None` if the model is unpriced.
+    cost_usd: Option<Cost>,
+    tools: Vec<ToolCount>,
+    largest_messages: Vec<MessageCount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    difference: Option<Difference>,
+}
+
+#[derive(Serialize)]
+struct Cost {
+    cold: f64,
+    cached: f64,
+}
+
+#[derive(Serialize)]
+struct ToolCount {
+    name: Arc<str>,
+    tokens: Tokens,
+    called: bool,
+}
+
+#[derive(Serialize)]
+struct MessageCount {
+    /// In the request's list, where reasoning and the item that follows from it count as one.
+    index: usize,
+    role: Role,
+    tokens: Tokens,
+    #[serde(skip)]
+    opening: String,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    super::start_logging("warn", None);
+    let config = Config::for_reading(arguments.places.clone())?;
+    let count = super::block_on(async {
+        let (first, first_view) = count_file(&arguments.file, &arguments, &config).await?;
+        let Some(path) = &arguments.second else { return Ok(first) };
+        let (mut second, second_view) = count_file(path, &arguments, &config).await?;
+        second.difference = Some(Difference::between((&first, &first_view), (&second, &second_view)));
+        Ok(second)
+    })?;
+    super::print(&if arguments.json { serde_json::to_string_pretty(&count)? + "\n" } else { count.to_string() })
+}
+
+async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyhow::Result<(Count, Arc<View>)> {
+    let (memo, file) = (Memo::new(0), Bytes::from(crate::files::read_text(path)?));
+    let (body, recorded_api) = Api::unwrap_recording(&file);
+    let detected = arguments.api.or(recorded_api).or_else(|| Api::detect(Json::new(&body)));
+    let scan = memo.scan(detected.unwrap_or(Api::Chat), body).map_err(|error| {
+        let alternative = if detected.is_none() && error.is_about_fields() { ", or `input` for Responses" } else { "" };
+        anyhow!("{} is not a request: {error}{alternative}", path.display())
+    })?;
+    let (api, name) = (scan.api, arguments.model.clone().unwrap_or(scan.options.model.clone()));
+    let model = model(&name, arguments, config).await?;
+    let facts = model.facts(api, "", crate::runtime::now());
+    let view = memo.view(scan, &facts.counter);
+    if let Some(index) = view
+        .entries
+        .iter()
+        .position(|entry| api != Api::Responses && !Json::at(&view.body, view.span(entry)).get("role").is_string())
+    {
+        anyhow::bail!("{} is not a request: expected a `role` in messages[{index}]", path.display());
+    }
+    let sections = match facts.counter.open_model() {
+        Some(open_model) => {
+            let messages: Vec<_> = view.all().map(|known| &known.message).collect();
+            open_model.count_exactly(&TemplateInput::new(&view.object(), &messages), &messages)?
+        }
+        None => view.sections(),
+    };
+    let (total, attachments) = (sections.total(), view.sections()[Section::Attachments]);
+    let (mut sections, is_whole) = (sections, !view.options.server_holds_history);
+    let total = total + attachments - std::mem::replace(&mut sections[Section::Attachments], attachments);
+    let window = arguments.window.or(facts.window());
+    let cost_usd = facts.prices("", total).map(|prices| Cost {
+        cold: prices.cost(&Usage { input: total, ..Usage::default() }).usd(),
+        cached: prices.cost(&Usage { cache_read: total, ..Usage::default() }).usd(),
+    });
+    let count = Count {
+        total,
+        sections,
+        exact: facts.counter.open_model().is_some() && attachments == 0 && is_whole && api == Api::Chat,
+        method: facts.counter.method() + if is_whole { "" } else { ", without the history that the server holds" },
+        api,
+        model: name,
+        window,
+        window_fill: window.map(|window| total as f64 / window as f64),
+        cost_usd,
+        tools: tools(&view),
+        largest_messages: largest_messages(&view),
+        difference: None,
+    };
+    Ok((count, view))
+}
+
+/// A tokenizer that was asked for must load. One that the model's name suggests may give way to an estimate.
+async fn model(name: &str, arguments: &Arguments, config: &Config) -> anyhow::Result<Model> {
+    let settings = config.model(name);
+    let model = Model::new(name, "", settings.clone(), Catalogue::load(&config.data_dir).find(name, ""), None);
+    let template = arguments.chat_template.as_deref().or(settings.chat_template.as_deref());
+    let is_open = hub::is_repository(name) && model.facts(Api::Chat, "", 0).counter.is_stand_in();
+    match (&arguments.tokenizer, settings.tokenizer.as_deref().or(is_open.then_some(name))) {
+        (Some(asked), _) => {
+            let opened = hub::open(asked, template, &config.data_dir).await;
+            model
+                .use_open_model(&Arc::new(opened.with_context(|| format!("invalid value '{asked}' for --tokenizer"))?));
+        }
+        (None, Some(suggested)) => match hub::open(suggested, template, &config.data_dir).await {
+            Ok(open_model) => model.use_open_model(&Arc::new(open_model)),
+            Err(error) => eprintln!("note: the count is an estimate: {error:#}"),
+        },
+        (None, None) => anyhow::ensure!(arguments.chat_template.is_none(), "--chat-template needs --tokenizer"),
+    }
+    Ok(model)
+}
+
+fn tools(view: &View) -> Vec<ToolCount> {
+    let blocks = view.all().flat_map(|known| &known.message.blocks);
+    let called: std::collections::HashSet<&str> =
+        blocks.filter(|block| block.kind == Kind::Call).map(|block| &*block.text).collect();
+    let offered = view.all().flat_map(|known| &known.counted(&view.counter).tools);
+    let mut tools: Vec<_> = offered
+        .map(|(name, tokens)| ToolCount { called: called.contains(&**name), name: name.clone(), tokens: *tokens })
+        .collect();
+    tools.sort_by_key(|tool| std::cmp::Reverse(tool.tokens));
+    tools
+}
+
+fn largest_messages(view: &View) -> Vec<MessageCount> {
+    let counts = view.entries.iter().enumerate().map(|(index, entry)| {
+        let item = &entry.known.counted(&view.counter).item;
+        let words = item.parts.iter().flat_map(|part| part.text.split_whitespace());
+        MessageCount {
+            index,
+            role: item.role,
+            tokens: item.tokens(),
+            opening: words.flat_map(|word| word.chars().chain([' '])).take(60).collect(),
+        }
+    });
+    let mut counts: Vec<_> = counts.collect();
+    counts.sort_by_key(|message| std::cmp::Reverse(message.tokens));
+    counts.truncate(LARGEST_SHOWN);
+    counts
+}

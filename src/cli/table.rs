@@ -1,0 +1,41 @@
+//! Tables and bars for the terminal.
+
+use crate::spend::grouped;
+use crate::tokens::Sections;
+
+const BAR_WIDTH: u64 = 32;
+
+/// The columns in `numeric` are aligned to the right.
+pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String {
+    // Names come from clients and files, and must not drive the terminal.
+    let plain =
+        |cell: &String| cell.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).collect::<String>();
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().map(plain).zip(&widths).enumerate();
+        let cells = cells.map(
+            |(column, (cell, &width))| {
+                if numeric(column) { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
+            },
+        );
+        format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A line with a bar for each section that has tokens.
+pub fn sections(sections: &Sections) -> String {
+    let total = sections.total().max(1);
+    let rows = sections.iter().filter(|(_, tokens)| *tokens > 0).map(|(section, tokens)| {
+        let bar = "█".repeat((tokens * BAR_WIDTH).div_ceil(total) as usize);
+        vec![format!("  {}", section.label()), grouped(tokens), percent(tokens as f64 / total as f64), bar]
+    });
+    columns(&rows.collect::<Vec<_>>(), |column| column == 1 || column == 2)
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}

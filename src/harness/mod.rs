@@ -1,0 +1,127 @@
+//! Points a harness at the proxy in the way that it needs, through its arguments and environment alone, and finds the
+//! upstream that it would have used.
+
+mod aider;
+mod claude;
+mod codex;
+mod opencode;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+const OPENAI: &str = "https://api.openai.com/v1";
+const ANTHROPIC: &str = "https://api.anthropic.com";
+
+pub struct Launch {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub environment: BTreeMap<&'static str, String>,
+    /// The upstreams that the proxy needs: a name and a URL.
+    pub routes: BTreeMap<String, String>,
+    /// The harness's name in the ledger.
+    pub name: String,
+    /// What the user should know before the terminal is handed over.
+    pub warnings: Vec<String>,
+    origin: String,
+    /// The user has named the upstream, which replaces the harness's own.
+    has_upstream: bool,
+}
+
+impl Launch {
+    pub fn new(
+        program: OsString,
+        arguments: Vec<OsString>,
+        origin: String,
+        has_upstream: bool,
+    ) -> anyhow::Result<Self> {
+        let name = Path::new(&program).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let (environment, routes, warnings) = Default::default();
+        let mut launch = Self { program, arguments, environment, routes, name, warnings, origin, has_upstream };
+        match launch.name.as_str() {
+            "claude" => claude::point(&mut launch),
+            "codex" => codex::point(&mut launch)?,
+            "opencode" => opencode::point(&mut launch)?,
+            "aider" => aider::point(&mut launch),
+            _ => launch.point_sdks(variable),
+        }
+        if launch.name == "mini" {
+            "mini-swe-agent".clone_into(&mut launch.name);
+        }
+        if ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"].into_iter().any(|name| variable(name).is_some()) {
+            let direct = variable("no_proxy").or(variable("NO_PROXY")).into_iter().chain(["127.0.0.1".to_owned()]);
+            let direct = direct.collect::<Vec<_>>().join(",");
+            launch.environment.extend([("NO_PROXY", direct.clone()), ("no_proxy", direct)]);
+        }
+        Ok(launch)
+    }
+
+    /// The proxy's base URL, without `/v1`, for calls that would have gone to `url`.
+    fn route(&mut self, name: &str, url: &str) -> String {
+        if self.has_upstream {
+            return self.origin.clone();
+        }
+        let name: String =
+            name.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '-' }).collect();
+        let name = format!("via-{name}");
+        self.routes.insert(name.clone(), url.to_owned());
+        format!("{}/{name}", self.origin)
+    }
+
+    /// Sets the variables that the official SDKs and LiteLLM read. `setting` gives the value that one would have had.
+    fn point_sdks(&mut self, setting: impl Fn(&str) -> Option<String>) {
+        let providers: [(&str, &[&'static str], &str, &str); 4] = [
+            ("openai", &["OPENAI_BASE_URL", "OPENAI_API_BASE"], OPENAI, "/v1"),
+            ("anthropic", &["ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"], ANTHROPIC, ""),
+            ("openrouter", &["OPENROUTER_API_BASE"], "openrouter", "/v1"),
+            ("deepseek", &["DEEPSEEK_API_BASE"], "deepseek", "/v1"),
+        ];
+        // With one upstream for everything, a third party's key must not be sent there.
+        for (name, variables, usual, version) in providers.into_iter().take(if self.has_upstream { 2 } else { 4 }) {
+            let base = self.route(name, &variables.iter().find_map(|name| setting(name)).unwrap_or(usual.to_owned()));
+            self.environment.extend(variables.iter().map(|&variable| (variable, format!("{base}{version}"))));
+        }
+    }
+
+    /// Each value of an option, written `--name value` or `--name=value`, with the index of the argument that holds it.
+    fn option(&self, names: &[&str]) -> Vec<(usize, String)> {
+        let words = self.arguments.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--");
+        let words: Vec<_> = words.collect();
+        let value = |(index, word): (usize, &std::borrow::Cow<'_, str>)| match word.split_once('=') {
+            Some((name, value)) if names.contains(&name) => Some((index, value.to_owned())),
+            _ => words.get(index + 1).filter(|_| names.contains(&&**word)).map(|value| (index + 1, value.to_string())),
+        };
+        words.iter().enumerate().filter_map(value).collect()
+    }
+
+    /// Adds an option after the user's own of that name, which it then outranks, or else before all arguments.
+    fn add_option(&mut self, names: &[&str], value: String) {
+        let place = self.option(names).last().map_or(0, |(index, _)| index + 1);
+        self.arguments.splice(place..place, [names[0].into(), value.into()]);
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+/// The folder that `variable` names, or else `usual` below the home folder.
+fn folder(name: &str, usual: &str) -> PathBuf {
+    variable(name).map_or_else(|| std::env::home_dir().unwrap_or_default().join(usual), PathBuf::from)
+}
+
+/// The working folder and its parents up to the root of the repository, nearest first.
+fn project_folders() -> Vec<PathBuf> {
+    let here = std::env::current_dir().unwrap_or_default();
+    let depth = here.ancestors().position(|folder| folder.join(".git").exists()).unwrap_or(0);
+    here.ancestors().take(depth + 1).map(Path::to_owned).collect()
+}
+
+/// A harness's own file. One that is missing or damaged is the harness's to complain about.
+fn read(path: &Path) -> String {
+    crate::files::read_text(path).unwrap_or_default()
+}
+
+fn read_json(path: &Path) -> serde_json::Value {
+    json5::from_str(&read(path)).unwrap_or_default()
+}
