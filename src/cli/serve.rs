@@ -12,6 +12,7 @@ use crate::config::{Config, File, Flags, Places};
 use crate::proxy::{self, Proxy};
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Arguments {
     #[command(flatten)]
     flags: Flags,

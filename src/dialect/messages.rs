@@ -176,13 +176,14 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let long =
         figure(&|usage| usage.get("cache_creation").get("ephemeral_1h_input_tokens").count(), before.cache_write_long);
     let cache_write = figure(&|usage| usage.get("cache_creation_input_tokens").count(), before.cache_write);
-    reply.usage = Some(Usage {
+    let usage = Usage {
         input: figure(&|usage| usage.get("input_tokens").count(), before.input),
         cache_read: figure(&|usage| usage.get("cache_read_input_tokens").count(), before.cache_read),
         cache_write,
         cache_write_long: long.min(cache_write),
         output: figure(&|usage| usage.get("output_tokens").count(), before.output),
-    });
+    };
+    reply.usage = Some(usage).filter(|usage| *usage != Usage::default());
 }
 
 /// Whether a request with `messages` has anything that only this API has.

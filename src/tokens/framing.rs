@@ -52,6 +52,8 @@ pub(super) struct Framing {
     pub format: Tokens,
     /// Between the system prompt and the tools.
     pub system_and_tools: Tokens,
+    /// Whether a schema's titles and bounds are shown, as comments.
+    pub annotates: bool,
 }
 
 /// What Claude's tokenizer adds to one of OpenAI's tokens, by what that holds.
@@ -104,7 +106,7 @@ fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
         _ => OpenAiImages::Tiles(85, 170),
     };
     let is_old = name == "gpt-4" || is(&["gpt-3", "gpt-4-"]);
-    let base = Framing { joint: 1, reply: if reasons { 2 } else { 3 }, ..plain };
+    let base = Framing { joint: 1, annotates: api == Api::Responses, reply: if reasons { 2 } else { 3 }, ..plain };
     let framing = match (api, reasons) {
         (Api::Responses, false) => Framing { call: 4, format: 5, ..base }.with_tools(10),
         (Api::Responses, true) => Framing { call: 5, result: 5, format: 5, ..base }.with_tools(16),
@@ -133,6 +135,7 @@ fn claude(name: &str) -> (Family, Framing) {
         ..Framing::default()
     };
     let (tools, tools_single, tools_required, tools_named) = match version {
+        (3, _) if name.contains("haiku") => (260, 260, 336, 336),
         _ if version < (4, 5) => (313, 313, 323, 323),
         (4, 5) | (4, 6) => (498, 285, 589, 598),
         (4, 7) => (675, 675, 804, 804),

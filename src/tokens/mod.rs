@@ -187,6 +187,7 @@ impl Counter {
         if tool.deferred {
             return 0;
         }
-        (self.text(&schema::tool(tool, self.family)) + self.framing.tool).saturating_sub(self.framing.joint)
+        (self.text(&schema::tool(tool, self.family, self.framing.annotates)) + self.framing.tool)
+            .saturating_sub(self.framing.joint)
     }
 }

@@ -12,9 +12,9 @@ const DEEPEST_SCHEMA: usize = 8;
 /// References can multiply a schema; no real one comes near this.
 const LONGEST_TYPE: usize = 1 << 20;
 
-pub(super) fn tool(tool: &Tool, family: Family) -> String {
+pub(super) fn tool(tool: &Tool, family: Family, annotates: bool) -> String {
     match (family, &tool.schema) {
-        (Family::OpenAi { .. } | Family::OldOpenAi, Some(schema)) => typescript(tool, schema),
+        (Family::OpenAi { .. } | Family::OldOpenAi, Some(schema)) => typescript(tool, schema, annotates),
         (Family::Claude { .. }, Some(schema)) => {
             spaced(&json!({"description": tool.description, "name": &*tool.name, "parameters": schema}))
         }
@@ -64,11 +64,12 @@ pub(super) fn spaced(value: &Value) -> String {
 }
 
 /// OpenAI declares each function as a TypeScript type.
-fn typescript(tool: &Tool, schema: &Value) -> String {
-    let mut writer = TypeWriter { root: schema, text: comment(&tool.description) };
+fn typescript(tool: &Tool, schema: &Value, annotates: bool) -> String {
+    let mut writer = TypeWriter { root: schema, annotates, text: comment(&tool.description) };
     let _ = write!(writer.text, "type {} = (", tool.name);
     if schema["properties"].as_object().is_some_and(|properties| !properties.is_empty()) {
         writer.text += "_: ";
+        writer.annotate(schema);
         writer.object(schema, 0);
     }
     writer.text + ") => any;\n\n"
@@ -80,10 +81,20 @@ fn comment(text: &str) -> String {
 
 struct TypeWriter<'a> {
     root: &'a Value,
+    annotates: bool,
     text: String,
 }
 
 impl TypeWriter<'_> {
+    fn annotate(&mut self, schema: &Value) {
+        if self.annotates {
+            self.text += &comment(schema["title"].as_str().unwrap_or_default());
+            for bound in ["minimum", "maximum"].into_iter().filter(|bound| schema[bound].is_number()) {
+                self.text += &comment(&format!("{bound}: {}", schema[bound]));
+            }
+        }
+    }
+
     fn object(&mut self, schema: &Value, depth: usize) {
         let Some(properties) = schema["properties"].as_object().filter(|properties| !properties.is_empty()) else {
             self.text += "object";
@@ -92,6 +103,7 @@ impl TypeWriter<'_> {
         self.text += "{\n";
         for (name, property) in properties {
             let is_required = schema["required"].as_array().is_some_and(|names| names.iter().any(|it| it == name));
+            self.annotate(property);
             self.text += &comment(property["description"].as_str().unwrap_or_default());
             let _ = write!(self.text, "{name}{}: ", if is_required { "" } else { "?" });
             self.value(property, depth + 1);

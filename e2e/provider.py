@@ -1,0 +1,181 @@
+"""A strict provider that plays a model from a script, in all three APIs, whole or streamed."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+PRICING = {"prompt": "0.000003", "completion": "0.000015", "input_cache_read": "0.0000003"}
+
+
+class Refusal(Exception):
+    pass
+
+
+def text_of(content):
+    if isinstance(content, list):
+        return "".join(text_of(block.get("text") or block.get("content")) for block in content)
+    return content if isinstance(content, str) else ""
+
+
+def read(request):
+    """The prompt as (kind, id, text): system, user, assistant, thinking, call or result."""
+    prompt = [("system", "", text_of(request.get("system") or request.get("instructions")))]
+    for item in request.get("messages") or request["input"]:
+        kind, role, content = item.get("type", "message"), item.get("role"), item.get("content")
+        if role == "tool" or kind.endswith("_output"):
+            prompt.append(("result", item.get("tool_call_id") or item["call_id"], text_of(content or item.get("output"))))
+        elif kind.endswith("_call"):
+            prompt.append(("call", item["call_id"], item["arguments"]))
+        elif kind != "message":
+            prompt.append(("system", "", json.dumps(item)))
+        else:
+            for block in content if isinstance(content, list) else [{"type": "text", "text": content}] * bool(content):
+                if block["type"] == "tool_use":
+                    prompt.append(("call", block["id"], json.dumps(block["input"], sort_keys=True)))
+                elif block["type"] == "tool_result":
+                    prompt.append(("result", block["tool_use_id"], text_of(block.get("content"))))
+                elif block["type"] == "thinking":
+                    prompt.append(("thinking", block["signature"], ""))
+                else:
+                    prompt.append(("system" if role == "developer" else role, "", block.get("text", "")))
+            prompt += [("call", call["id"], call["function"]["arguments"]) for call in item.get("tool_calls") or []]
+    return prompt
+
+
+def size(request):
+    return (len(json.dumps(request.get("tools"))) + sum(len(text) + 16 for _, _, text in read(request))) // 4
+
+
+def signature(prompt):
+    """Thinking is bound to the conversation before it."""
+    return hashlib.sha256(repr([part for part in prompt if part[0] not in ("thinking", "system")]).encode()).hexdigest()
+
+
+def check(request, window):
+    prompt, waiting = read(request), set()
+    for index, (kind, key, text) in enumerate(prompt):
+        if kind == "call":
+            json.loads(text)
+            waiting.add(key)
+        elif kind == "result" and key in waiting:
+            waiting.remove(key)
+        elif kind == "result" or (kind == "user" and waiting):
+            raise Refusal("Each call needs its result, directly after it.")
+        elif kind == "thinking" and key != signature(prompt[:index]):
+            raise Refusal("Invalid `signature` in `thinking` block. The block is bound to a different conversation.")
+    if waiting or next(kind for kind, _, _ in prompt if kind != "system") != "user":
+        raise Refusal("The user must open, and each call needs its result.")
+    if json.dumps(request).count('"cache_control"') > 4:
+        raise Refusal("A maximum of 4 blocks with cache_control may be provided.")
+    total = size(request) + (request.get("max_tokens") or request.get("max_output_tokens") or 0)
+    if total > window:
+        raise Refusal(f"This model's maximum context length is {window} tokens. However, you requested {total} tokens.")
+
+
+def chat(request, text, call, usage):
+    message = {"role": "assistant", "content": text}
+    if call:
+        function = {"name": call[1], "arguments": json.dumps(call[2])}
+        message["tool_calls"] = [{"index": 0, "id": call[0], "type": "function", "function": function}]
+    usage = {"prompt_tokens": usage[0], "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": usage[1]}}
+    head, reason = {"id": "c", "created": 0, "model": request["model"]}, "tool_calls" if call else "stop"
+    if not request.get("stream"):
+        return head | {"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage}
+    choices = [[{"index": 0, "delta": message}], [{"index": 0, "delta": {}, "finish_reason": reason}]]
+    return [*(head | {"choices": choice} for choice in choices), head | {"choices": [], "usage": usage}, "[DONE]"]
+
+
+def messages(request, text, call, usage):
+    thinking = {"type": "signature_delta", "signature": signature(read(request))}
+    blocks = [
+        ({"type": "thinking", "thinking": ""}, [{"type": "thinking_delta", "thinking": "Next."}, thinking]),
+        ({"type": "text", "text": ""}, [{"type": "text_delta", "text": text}]),
+    ]
+    if call:
+        arguments = {"type": "input_json_delta", "partial_json": json.dumps(call[2])}
+        blocks.append(({"type": "tool_use", "id": call[0], "name": call[1], "input": {}}, [arguments]))
+    usage = {"input_tokens": usage[0] - usage[1], "cache_read_input_tokens": usage[1], "output_tokens": 20}
+    message = {"id": f"msg_{thinking['signature']}", "type": "message", "role": "assistant", "content": []}
+    events = [{"type": "message_start", "message": message | {"model": request["model"], "usage": usage}}]
+    for index, (block, deltas) in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    ending = {"type": "message_delta", "delta": {"stop_reason": "tool_use" if call else "end_turn"}, "usage": usage}
+    return [*events, ending, {"type": "message_stop"}]
+
+
+def responses(request, text, call, usage):
+    items = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]
+    if call:
+        items = [{"type": "function_call", "call_id": call[0], "name": call[1], "arguments": json.dumps(call[2])}]
+    totals = {"input_tokens": usage[0], "output_tokens": 20, "total_tokens": usage[0] + 20}
+    done = {"id": "r", "usage": totals | {"input_tokens_details": {"cached_tokens": usage[1]}}}
+    events = [{"type": "response.output_item.done", "item": item} for item in items]
+    return [{"type": "response.created", "response": {"id": "r"}}, *events, {"type": "response.completed", "response": done}]
+
+
+class Provider(ThreadingHTTPServer):
+    """`script(request)` gives the model's text and its call, (id, name, arguments) or None."""
+
+    def __init__(self, window, script=lambda _: ("ok", None)):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.window, self.script, self.accepted, self.refused, self.bills = window, script, [], [], []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+
+    def cached(self, request):
+        prompt = read(request)
+        return max((size(old) for old in self.accepted[-8:] if read(old) == prompt[: len(read(old))]), default=0)
+
+    def dollars(self):
+        return sum((prompt - cached) * 3 + cached * 0.3 + 20 * 15 for prompt, cached in self.bills) / 1e6
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        listing = {"data": [{"id": "m", "context_length": self.server.window, "pricing": PRICING}]}
+        self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
+
+    def do_POST(self):
+        provider, request = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        write = {"completions": chat, "messages": messages, "responses": responses}.get(self.path.split("?")[0].split("/")[-1])
+        if not write:
+            return self.reply(404, {})
+        try:
+            check(request, provider.window)
+        except Refusal as refusal:
+            provider.refused.append(str(refusal))
+            return self.reply(400, {"type": "error", "error": {"type": "invalid_request_error", "message": str(refusal)}})
+        usage = size(request), min(size(request), provider.cached(request))
+        provider.accepted.append(request)
+        provider.bills.append(usage)
+        return self.reply(200, write(request, *provider.script(request), usage))
+
+    def reply(self, status, answer):
+        def event(data):
+            name = f"event: {data['type']}\n" if isinstance(data, dict) and "type" in data else ""
+            return f"{name}data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+
+        is_stream = isinstance(answer, list)
+        body = ("".join(map(event, answer)) if is_stream else json.dumps(answer)).encode()
+        self.send_response(status)
+        self.send_header("content-type", "text/event-stream" if is_stream else "application/json")
+        self.send_header("content-length", str(len(body)))
+        with contextlib.suppress(OSError):
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,118 @@
+"""Real harnesses under `pleat run`, in a network namespace that has only loopback (`.ci/run` makes it)."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+from provider import Provider, read
+from support import PLEAT, TOOLS, pleat_json
+
+WINDOW = 32_000
+TASK = "Read every chapter, and never delete the index."
+STEPS = 48
+
+
+@pytest.fixture
+def project(tmp_path):
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], "run me under unshare -n"
+    folder = tmp_path / "project"
+    folder.mkdir()
+    (tmp_path / "home").mkdir()
+    subprocess.run(["git", "init", "-q", folder], check=True)
+    for step in range(STEPS):
+        lines = (f"Chapter {step}, line {line}: the parser reads a token and then decides.\n" for line in range(150))
+        (folder / f"chapter_{step}.txt").write_text("".join(lines))
+    return folder
+
+
+def tool_loop(tool, arguments, last_command=None):
+    """Has the harness print each chapter. Requests without tools are side jobs, such as titles."""
+    commands = iter([*(f"cat chapter_{step}.txt" for step in range(STEPS)), last_command])
+
+    def script(request):
+        command = next(commands, None) if request.get("tools") else None
+        if not command:
+            return "All chapters are read.", None
+        return "Reading on.", (f"call_{abs(hash(command))}", tool, arguments(command))
+
+    return script
+
+
+def run(project, command, variables, text=""):
+    """Returns the ledger's total."""
+    folders = [TOOLS / "npm/node_modules/.bin", TOOLS / "aider/bin", TOOLS / "mini/bin", *os.get_exec_path()]
+    variables |= {"HOME": project.parent / "home", "PATH": os.pathsep.join(map(str, folders))}
+    clean = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
+    data = project.parent / "data"
+    launch = [*clean, PLEAT, "run", "--data-dir", data, "--record", project.parent / "recorded", "--", *command]
+    done = subprocess.run(launch, cwd=project, input=text, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    assert "round-trips" in done.stderr
+    total = pleat_json("report", "--data-dir", data)["total"]
+    assert total["failed"] == 0, (data / "run.log").read_text()
+    return total
+
+
+def assert_outgrew(project, provider, total, harness):
+    last = next(request for request in reversed(provider.accepted) if request.get("tools"))
+    assert any(TASK in text for kind, _, text in read(last) if kind == "user")
+    assert any(f"Chapter {STEPS - 1}, line 149" in text for kind, _, text in read(last) if kind == "result")
+    assert total["cuts"] >= 2
+    assert len(provider.refused) <= 2, provider.refused
+    held = max(pleat_json("count", path)["total"] for path in (project.parent / "recorded").iterdir())
+    assert held >= 3 * WINDOW
+    assert pleat_json("report", "--by", "harness", "--data-dir", project.parent / "data")["rows"][0]["name"] == harness
+
+
+def test_claude_code(project):
+    with Provider(WINDOW, tool_loop("Bash", lambda command: {"command": command})) as provider:
+        variables = {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "dummy"}
+        total = run(project, ["claude", "-p", TASK, "--model", "m", "--allowedTools", "Bash"], variables)
+    assert_outgrew(project, provider, total, "claude-code")
+
+
+def test_codex(project):
+    with Provider(WINDOW, tool_loop("exec_command", lambda command: {"cmd": command})) as provider:
+        # The built-in provider, which tries a WebSocket first.
+        options = ["-m", "m", "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
+        total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
+    assert_outgrew(project, provider, total, "codex")
+
+
+def test_opencode(project):
+    with Provider(WINDOW, tool_loop("bash", lambda command: {"command": command, "description": "Read"})) as provider:
+        options = {"baseURL": f"{provider.url}/v1", "apiKey": "dummy"}
+        own = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"m": {}}}
+        (project / "opencode.json").write_text(json.dumps({"provider": {"p": own}}))
+        variables = {"OPENCODE_DISABLE_AUTOUPDATE": "1", "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+        total = run(project, ["opencode", "run", "-m", "p/m", TASK], variables)
+    assert_outgrew(project, provider, total, "opencode")
+
+
+def litellm_variables(provider):
+    return {"OPENAI_API_BASE": f"{provider.url}/v1", "OPENAI_API_KEY": "dummy", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+
+def test_mini_swe_agent(project):
+    script = tool_loop("bash", lambda command: {"command": command}, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    with Provider(WINDOW, script) as provider:
+        variables = litellm_variables(provider) | {"MSWEA_CONFIGURED": "1", "MSWEA_COST_TRACKING": "ignore_errors"}
+        total = run(project, ["mini", "-m", "openai/m", "-y", "--exit-immediately", "-t", TASK], variables)
+    assert_outgrew(project, provider, total, "mini-swe-agent")
+
+
+def test_aider(project):
+    chapter = (project / "chapter_0.txt").read_text()
+    with Provider(8000, lambda _: ("Here is my advice. " * 250, None)) as provider:
+        quiet = ["--yes-always", "--no-check-update", "--analytics-disable", "--no-show-model-warnings", "--no-pretty"]
+        command = ["aider", "--model", "openai/m", "--no-git", "--max-chat-history-tokens", "999999", *quiet]
+        questions = "".join(f"{TASK} Question {number}?\n" for number in range(12))
+        total = run(project, [*command, "chapter_0.txt"], litellm_variables(provider), questions)
+    said = [text for kind, _, text in read(provider.accepted[-1]) if kind == "user"]
+    assert any(chapter in text for text in said)
+    assert "Question 11?" in said[-1]
+    assert total["cuts"] >= 1
+    assert total["beyond_window"] >= 1
+    assert not provider.refused

@@ -1,0 +1,118 @@
+//! `pleat count` and `pleat models`
+
+use crate::support::*;
+
+fn count(home: &Home, request: &Value, flags: &[&str]) -> Value {
+    let count =
+        finish(&mut home.command(&[&["count", "--json", "-"], flags].concat()), request.to_string().as_bytes()).json();
+    assert_eq!(
+        count["total"],
+        count["sections"].as_object().unwrap().values().map(|it| it.as_u64().unwrap()).sum::<u64>()
+    );
+    count
+}
+
+/// A tokenizer with a token for each character and marker, and a template in the manner of Qwen's.
+fn with_open_model(home: Home) -> Home {
+    let special = |id: u32, text: &str| json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let model = json!({"type": "BPE", "unk_token": "?", "vocab": {"?": 0, "<s>": 1, "</s>": 2}, "merges": []});
+    let template = "{% if tools %}<s>TOOLS{% for tool in tools %}{{ tool.function.name | tojson }}{% endfor %}</s>{% endif %}\
+        {% for message in messages %}<s>{{ message.role[0].upper() }} {{ message.content.strip() }}</s>{% endfor %}<s>";
+    let tokenizer = json!({"version": "1.0", "added_tokens": [special(1, "<s>"), special(2, "</s>")], "model": model});
+    home.with("open/tokenizer.json", tokenizer.to_string()).with("open/chat_template.jinja", template)
+}
+
+#[test]
+fn each_api_is_detected_and_tools_show_whether_they_were_called() {
+    for (api, name) in APIS.into_iter().zip(["chat", "messages", "responses"]) {
+        let unused = count(&Home::new(), &Agent::new(api).request(), &[]);
+        assert_eq!(
+            [&unused["api"], &unused["tools"][0]["called"], &unused["exact"]],
+            [&json!(name), &json!(false), &json!(false)]
+        );
+        let used = count(&Home::new(), &Agent::after(api, 1, 500).say("Done.").user("Good.").request(), &[]);
+        assert_eq!([&used["tools"][0]["called"], &used["largest_messages"][0]["role"]], [&json!(true), &json!("tool")]);
+    }
+}
+
+#[test]
+fn framing_follows_the_model_and_the_price_follows_the_catalogue() {
+    let home = Home::new().with("pleat.toml", "[models.\"gpt-4o\"]\ninput = 2\noutput = 8\ncache_read = 0.5");
+    let hello = |model: &str| json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]});
+    let counted = count(&home, &hello("gpt-4o"), &[]);
+    assert_eq!([&counted["total"], &counted["window"]], [8, 128_000]);
+    assert_eq!(counted["cost_usd"], json!({"cold": 0.000016, "cached": 0.000004}));
+    assert_eq!(count(&home, &hello("gpt-5"), &[])["total"], 7);
+    let with_tool = count(&home, &Agent::new(Api::Messages).request(), &["--model", "claude-haiku-4-5"]);
+    assert!(
+        (500..560).contains(&with_tool["sections"]["tools"].as_u64().unwrap()),
+        "the hidden preamble is part of the tools"
+    );
+    let run = json!({"model": "gpt-4o", "messages": [{"role": "user", "content": "a".repeat(100_000)}]});
+    assert_eq!(count(&home, &run, &[])["sections"]["newest"], 12_500);
+}
+
+#[test]
+fn an_open_model_s_every_token_is_given_to_its_section() {
+    let mut request = Agent::new(Api::Chat).say("Fine").user("日本🙂").request();
+    request["messages"][1]["content"] = "Go".into();
+    let home = with_open_model(Home::new());
+    let counted = count(&home, &request, &["--tokenizer", "open"]);
+    let sections = ["tools", "system", "user", "assistant", "newest", "framing"]
+        .map(|name| counted["sections"][name].as_u64().unwrap());
+    assert_eq!((sections, &counted["exact"]), ([13, 11, 2, 4, 3, 17], &json!(true)));
+
+    let provider = Provider::new(None, |_, wire| wire.json(200, &json!({})));
+    let pleat = Pleat::at(home, &["--upstream", &provider.url, "--tokenizer", "open"]);
+    request["tools"] = Value::Null;
+    eventually("the proxy counts with it", || pleat.ok(Api::Chat, &request).number("x-pleat-tokens-sent") == 37);
+}
+
+#[test]
+fn offline_the_count_is_an_estimate_and_says_so() {
+    let request = json!({"model": "some-lab/some-model", "messages": [{"role": "user", "content": "hi"}]}).to_string();
+    let ran = finish(&mut Home::new().command(&["count", "-"]), request.as_bytes());
+    assert_has(&(ran.out + &ran.err), &["An estimate", "HF_HUB_OFFLINE", "unpriced"]);
+}
+
+#[test]
+fn two_requests_show_what_was_added_and_where_the_prefix_differs() {
+    let mut agent = Agent::after(Api::Chat, 2, 100);
+    let (first, longer) = (agent.request(), agent.step(100).request());
+    agent.history[3]["content"] = words(1, 100).replace("1004", "CHANGED").into();
+    let home =
+        Home::new().with("a", first.to_string()).with("b", longer.to_string()).with("c", agent.request().to_string());
+    assert_has(&home.run(&["count", "a", "b"]).out, &["adds +", "begins with all of the first"]);
+    assert_has(&home.run(&["count", "a", "c"]).out, &["first differs in messages[3]", "1004", "CHANGED"]);
+}
+
+#[test]
+fn a_file_that_is_not_a_request_says_where_and_what_was_expected() {
+    let cases: [(&str, &[&str]); 5] = [
+        ("", &["a JSON object", "line 1"]),
+        ("{\"messages\": [\n{\"role\" \"user\"}]}", &["line 2, column 9"]),
+        ("{\"choices\": []}", &["`messages`", "`input`"]),
+        ("{\"messages\": [{\"text\": \"hi\"}]}", &["`role`", "messages[0]"]),
+        ("{\"messages\": []}\n{\"messages\": []}", &["the end of the request", "line 2"]),
+    ];
+    for (file, parts) in cases {
+        Home::new().with("f.json", file).run(&["count", "f.json"]).fails_with(&[&["f.json"], parts].concat());
+    }
+}
+
+#[test]
+fn the_catalogue_resolves_names_tells_its_sources_and_can_be_refreshed() {
+    let home =
+        Home::new().with("pleat.toml", "[models.\"gpt-4o-mini\"]\nwindow = 9000").with("junk.json", "{\"a\": 1}");
+    for name in ["claude-sonnet-4-5-20991231", "anthropic/claude-sonnet-4.5", "Claude-Sonnet-4-5[1m]"] {
+        assert_has(&home.run(&["models", name]).out, &["200,000 tokens", "from the catalogue of 20", "$3.75"]);
+    }
+    let mini = home.run(&["models", "gpt-4o-mini", "--json"]).json();
+    assert_eq!([&mini[0]["window"]["source"], &mini[0]["prices"]["source"]], ["config", "catalogue"]);
+    home.run(&["models", "brand-new"]).fails_with(&["unpriced", "pleat models update"]);
+    home.run(&["models", "update", "junk.json"]).fails_with(&["unchanged", "junk.json"]);
+    let source =
+        Provider::raw(|_, wire| wire.json(200, &json!({"brand-new": {"mode": "chat", "max_input_tokens": 4242}})));
+    assert_has(&home.run(&["models", "update", &source.url]).out, &["Saved 1 model"]);
+    assert_has(&home.run(&["models", "brand-new"]).out, &["4,242 tokens"]);
+}

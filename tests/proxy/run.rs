@@ -1,0 +1,101 @@
+//! `pleat run`, with scripts that stand in for the harnesses.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
+
+use crate::support::*;
+
+/// Prints its arguments and what points it at the proxy, waits for a line, and exits with 3.
+const HARNESS: &str =
+    "#!/bin/sh\necho \"$* $ANTHROPIC_BASE_URL $OPENCODE_CONFIG_CONTENT $OPENAI_BASE_URL\"\nread line\nexit 3\n";
+
+/// Runs `pleat run` and makes one call to the first URL of the proxy that the harness was given.
+fn launch(home: Home, command: &[&str], variables: &[(&str, &str)], api: Api) -> (String, String) {
+    let home = home.with(command[0], HARNESS);
+    std::fs::set_permissions(home.path(command[0]), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let program = format!("./{}", command[0]);
+    let mut pleat = home.command(&[&["run", "--", &program], &command[1..]].concat());
+    pleat.envs(variables.iter().copied()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let (mut child, mut given) = (pleat.spawn().unwrap(), String::new());
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut given).unwrap();
+    let url = regex::Regex::new(r"127\.0\.0\.1:(\d+)(/via-[\w-]+)")
+        .unwrap()
+        .captures(&given)
+        .unwrap_or_else(|| panic!("{given}"));
+    let mut wire = Wire::connect(url[1].parse().unwrap()).unwrap();
+    wire.request(
+        &api.target().replace("/v1", &format!("{}/v1", &url[2])),
+        &[],
+        Agent::new(api).request().to_string().as_bytes(),
+    );
+    assert_eq!(wire.read().unwrap().status(), 200);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(3));
+    (given.clone(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn any_command_keeps_its_upstream_and_gets_a_summary() {
+    let provider = Strict::new(9000).start();
+    // A project's own file must not be able to redirect the user's key.
+    let home = Home::new().with("pleat.toml", "upstream = 'http://127.0.0.1:9'");
+    let (_, summary) = launch(home, &["tool"], &[("ANTHROPIC_BASE_URL", &provider.url)], Api::Messages);
+    assert_has(&summary, &["1 round-trip, 0 cuts, cost $0.000", "tools", "newest"]);
+    assert!(!summary.contains("INFO"), "the terminal belongs to the command");
+}
+
+#[test]
+fn each_harness_is_pointed_at_the_proxy_in_its_own_way() {
+    let provider = Provider::easy();
+    let url = |name: &str| format!("{}/{name}/v1", provider.url);
+    let codex = format!("model_provider = 'p'\n[model_providers.p]\nbase_url = '{}'", url("codex"));
+    let opencode =
+        format!("{{ // mine\n\"provider\": {{\"p\": {{\"options\": {{\"baseURL\": \"{}\",}}}}}}}}", url("opencode"));
+    let cases = [
+        (
+            &["claude", "-p"][..],
+            ".claude/settings.json",
+            json!({"env": {"ANTHROPIC_BASE_URL": url("claude")}}).to_string(),
+            Api::Messages,
+            "--settings {",
+        ),
+        (
+            &["codex", "exec", "-c", "a=1", "hi"],
+            ".codex/config.toml",
+            codex,
+            Api::Responses,
+            "exec -c a=1 -c model_providers.p.base_url=",
+        ),
+        (&["opencode"], "opencode.jsonc", opencode, Api::Chat, r#"{"provider":{"p":{"options":{"baseURL":"#),
+        (
+            &["aider"],
+            ".aider.conf.yml",
+            format!("openai-api-base: {}", url("aider")),
+            Api::Chat,
+            "--openai-api-base http",
+        ),
+    ];
+    for (command, file, content, api, expected) in cases {
+        let (given, _) = launch(Home::new().with(file, content), command, &[], api);
+        assert_has(&given, &[expected]);
+        assert!(provider.last().path().starts_with(&format!("/{}/v1/", command[0])));
+    }
+}
+
+#[test]
+fn signals_and_exit_codes_pass_through() {
+    let home = Home::new();
+    let script = "trap 'exit 42' TERM; echo ready; while true; do sleep 0.05; done";
+    let mut child =
+        home.command(&["run", "--", "sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    assert_eq!(
+        home.run(&["run", "--", "sh", "-c", "kill -9 $$"]).code,
+        Some(137),
+        "a second one runs beside the first"
+    );
+    signal(&child, rustix::process::Signal::TERM);
+    assert_eq!(child.wait().unwrap().code(), Some(42));
+    home.run(&["run", "--", "no-such-harness"]).fails_with(&["no-such-harness", "PATH"]);
+}

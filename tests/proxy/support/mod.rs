@@ -1,0 +1,31 @@
+mod agent;
+mod http;
+mod pleat;
+mod provider;
+mod strict;
+
+use std::time::{Duration, Instant};
+
+pub use agent::*;
+pub use http::*;
+pub use pleat::*;
+pub use provider::*;
+pub use serde_json::{Value, json};
+pub use strict::*;
+
+/// Waits for something that must happen, and fails if it never does.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from: {}", &text[..text.floor_char_boundary(3000)]);
+    }
+}

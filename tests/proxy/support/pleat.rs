@@ -1,0 +1,202 @@
+//! The real binary, in a scratch folder.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Api, Message, Provider, Wire};
+
+/// A home folder in which pleat finds nothing but what the test puts there.
+pub struct Home(TempDir);
+
+pub struct Ran {
+    pub code: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+pub struct Pleat {
+    pub home: Home,
+    pub port: u16,
+    pub child: Child,
+    arguments: Vec<String>,
+}
+
+impl Home {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pleat"));
+        command.args(arguments).current_dir(self.0.path()).env_clear().env("HOME", self.0.path());
+        command
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("PLEAT_DATA_DIR", self.path("data"))
+            .env("HF_HUB_OFFLINE", "1");
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        finish(&mut self.command(arguments), b"")
+    }
+
+    /// The text of every file below `folder`.
+    pub fn contents(&self, folder: &str) -> String {
+        let files = walkdir::WalkDir::new(self.path(folder)).into_iter().flatten();
+        files
+            .filter_map(|file| std::fs::read(file.path()).ok())
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+            .collect()
+    }
+}
+
+pub fn finish(command: &mut Command, input: &[u8]) -> Ran {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let _ = child.stdin.take().unwrap().write_all(input);
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ran { code: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert_eq!(self.code, Some(0), "{}", self.err);
+        serde_json::from_str(&self.out).unwrap()
+    }
+
+    #[track_caller]
+    pub fn fails_with(&self, parts: &[&str]) {
+        assert!(matches!(self.code, Some(1 | 2 | 127)), "{:?} {} {}", self.code, self.out, self.err);
+        super::assert_has(&self.err, parts);
+    }
+}
+
+impl Pleat {
+    pub fn new(provider: &Provider, flags: &[&str]) -> Self {
+        Self::at(Home::new(), &[&["--upstream", &provider.url], flags].concat())
+    }
+
+    pub fn configured(provider: &Provider, config: &str) -> Self {
+        Self::at(Home::new().with("pleat.toml", config.replace("URL", &provider.url)), &[])
+    }
+
+    pub fn at(home: Home, flags: &[&str]) -> Self {
+        let listen = if flags.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
+        let arguments: Vec<String> = [&["serve"], listen, flags].concat().into_iter().map(str::to_owned).collect();
+        let (child, port) = start(&home, &arguments);
+        Self { home, port, child, arguments }
+    }
+
+    /// With SIGKILL.
+    pub fn restart(&mut self) {
+        self.restart_with(&[]);
+    }
+
+    pub fn restart_with(&mut self, more: &[&str]) {
+        self.kill();
+        let more = more.iter().map(|flag| (*flag).to_owned());
+        (self.child, self.port) = start(&self.home, &self.arguments.iter().cloned().chain(more).collect::<Vec<_>>());
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn open(&self, target: &str, headers: &[(&str, &str)], body: impl AsRef<[u8]>) -> Wire {
+        let mut wire = Wire::connect(self.port).unwrap();
+        wire.request(target, headers, body.as_ref());
+        wire
+    }
+
+    pub fn call(&self, target: &str, headers: &[(&str, &str)], body: impl AsRef<[u8]>) -> Message {
+        self.open(target, headers, body).read().unwrap_or_else(|error| panic!("{error}\n{}", self.log()))
+    }
+
+    pub fn post(&self, api: Api, body: &Value) -> Message {
+        self.call(api.target(), &[], body.to_string())
+    }
+
+    #[track_caller]
+    pub fn ok(&self, api: Api, body: &Value) -> Message {
+        let reply = self.post(api, body);
+        assert_eq!(reply.status(), 200, "{}\n{}", reply.text(), self.log());
+        reply
+    }
+
+    /// The sum of the series of a metric that have all of these labels.
+    pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let text = self.call("GET /metrics", &[], "").text();
+        let is_wanted = |line: &&str| {
+            line.split(['{', ' ']).next() == Some(name)
+                && labels.iter().all(|(key, value)| line.contains(&format!("{key}=\"{value}\"")))
+        };
+        text.lines().filter(is_wanted).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub fn cuts(&self) -> usize {
+        self.metric("pleat_cuts_total", &[]) as usize
+    }
+
+    /// Input, cache read, cache write and output.
+    pub fn tokens(&self) -> [u64; 4] {
+        ["input", "cache_read", "cache_write", "output"]
+            .map(|kind| self.metric("pleat_tokens_total", &[("kind", kind)]) as u64)
+    }
+
+    pub fn report(&self, flags: &[&str]) -> Value {
+        self.home.run(&[&["report", "--json"], flags].concat()).json()
+    }
+
+    pub fn total(&self) -> Value {
+        self.report(&[])["total"].take()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.home.path("log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Pleat {
+    fn drop(&mut self) {
+        self.kill();
+        assert!(std::thread::panicking() || !self.log().contains("panicked"), "{}", self.log());
+    }
+}
+
+fn start(home: &Home, arguments: &[String]) -> (Child, u16) {
+    let log = std::fs::File::options().create(true).append(true).open(home.path("log")).unwrap();
+    let mut command = home.command(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+    let mut greeting = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut greeting).unwrap();
+    let port = greeting.split([':', ',']).nth(2).and_then(|port| port.parse().ok());
+    (
+        child,
+        port.unwrap_or_else(|| panic!("pleat did not start: {}", std::fs::read_to_string(home.path("log")).unwrap())),
+    )
+}
+
+#[cfg(unix)]
+pub fn signal(child: &Child, signal: rustix::process::Signal) {
+    rustix::process::kill_process(rustix::process::Pid::from_child(child), signal).unwrap();
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
