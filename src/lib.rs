@@ -9,12 +9,14 @@ mod config;
 mod dialect;
 mod files;
 mod harness;
+mod lab;
 mod models;
 mod proxy;
 mod runtime;
 mod spend;
 mod store;
 mod tokens;
+mod ui;
 mod upstream;
 
 pub use cli::Program;

@@ -1,6 +1,8 @@
 //! The command line: one file to a subcommand.
 
+mod compare;
 mod count;
+mod demo;
 mod models;
 mod report;
 mod run;
@@ -41,10 +43,14 @@ enum Command {
     Run(run::Arguments),
     /// Show where the tokens of a request go
     Count(count::Arguments),
+    /// Replay saved conversations offline, to see what each strategy would have cost and lost
+    Compare(compare::Arguments),
     /// Sum up the ledger
     Report(report::Arguments),
     /// Show what pleat believes about a model, or refresh the catalogue
     Models(models::Arguments),
+    /// Try pleat without a key: scripted agents run through a proxy, and its pages stay up
+    Demo(demo::Arguments),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -80,6 +86,8 @@ impl Program {
             Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
             Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
             Command::Count(arguments) => count::run(arguments),
+            Command::Compare(arguments) => compare::run(&arguments, self.strategies),
+            Command::Demo(arguments) => demo::run(&arguments, self.strategies),
             Command::Report(arguments) => report::run(arguments),
             Command::Models(arguments) => models::run(arguments),
             Command::Completions { shell } => {

@@ -105,7 +105,7 @@ fn open_log(config: &Config) -> Option<std::fs::File> {
     std::fs::File::options().create(true).append(true).open(path).ok()
 }
 
-fn summary(proxy: &Proxy) -> String {
+pub(super) fn summary(proxy: &Proxy) -> String {
     let (totals, sections) = *proxy.tally.lock();
     let counted = |figure, noun: &str| {
         format!("{} {noun}{}", grouped(totals.count(figure)), if totals[figure] == 1 { "" } else { "s" })

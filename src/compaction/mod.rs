@@ -31,7 +31,7 @@ pub use strategies::{NamedStrategy, Strategies};
 pub use summaries::Order;
 use thread::{Thread, Tip};
 use view::Digest;
-pub use view::{Known, View};
+pub use view::{Entry, Known, View};
 
 use crate::models::{Facts, Model};
 use crate::runtime::Millis;
@@ -142,6 +142,11 @@ impl Engine {
 }
 
 impl Compaction {
+    /// The plan in force.
+    pub fn plan(&self) -> Option<&pleat_strategies::Plan> {
+        self.cut.as_ref().map(|cut| &cut.plan)
+    }
+
     /// Whether pleat may change the history at all.
     fn may_edit(&self) -> bool {
         self.context.trigger != Trigger::Off && !self.received.options.server_holds_history

@@ -72,8 +72,9 @@ impl Compaction {
             return None;
         }
         let left = window.checked_sub(self.size()).filter(|&left| left > 0)?;
-        // The size is an estimate, and a refusal costs a round-trip.
-        Some(left - (self.size() / 50).min(left / 2))
+        // A refusal costs a round-trip, so there is a wide margin on what the provider has not counted yet.
+        let guessed = self.size().saturating_sub(self.sizing.anchor.map_or(0, |anchor| anchor.billed));
+        Some(left - (guessed / 4 + self.size() / 50).min(left / 2))
     }
 
     /// A write costs more than plain input, so only what has come before, and so may come again, is marked.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use pleat_strategies::{DropOldest, Mask, Strategy, Summarize, Truncate};
+use pleat_strategies::{DropOldest, Fold, Mask, Strategy, Summarize, Truncate};
 
 use super::exec::Exec;
 
@@ -19,10 +19,16 @@ pub struct NamedStrategy {
 #[derive(Clone)]
 pub struct Strategies(Vec<NamedStrategy>);
 
+impl NamedStrategy {
+    pub fn needs_a_model(&self) -> bool {
+        self.may_summarize && &*self.name == "summarize"
+    }
+}
+
 impl Default for Strategies {
     fn default() -> Self {
         let built_in: [(&str, Arc<dyn Strategy>); 5] = [
-            ("fold", Arc::new(Truncate)),
+            ("fold", Arc::new(Fold)),
             ("truncate", Arc::new(Truncate)),
             ("mask", Arc::new(Mask)),
             ("drop", Arc::new(DropOldest)),

@@ -12,7 +12,7 @@ use pleat_strategies::{Tokens, Trigger};
 
 use crate::upstream::BaseUrl;
 
-/// Where pleat keeps things. All subcommands but `compare` take these.
+// Where pleat keeps things. (A doc comment here would replace each subcommand's own in its help.)
 #[derive(Args, Default, Clone)]
 #[command(next_help_heading = "Files")]
 pub struct Places {
@@ -176,7 +176,7 @@ fn positive(text: &str) -> Result<u64, String> {
     number.ok_or_else(|| "use a whole number from 1 to 1000000".to_owned())
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn address(text: &str) -> Result<SocketAddr, String> {
     let port = text.trim().parse::<u16>().ok().map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
     let address = port.or_else(|| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
     address.ok_or_else(|| "use an address and a port, such as 127.0.0.1:8787".to_owned())

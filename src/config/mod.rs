@@ -20,9 +20,9 @@ use crate::models::{Money, Prices, Rate};
 use crate::store::{Postgres, Store};
 use crate::upstream::Upstream;
 
-pub const DEFAULT_UPSTREAM: &str = "default";
-pub const DEFAULT_STRATEGY: &str = "fold";
-pub const DEFAULT_STRATEGY_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_UPSTREAM: &str = "default";
+const DEFAULT_STRATEGY: &str = "fold";
+const DEFAULT_STRATEGY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The first segments of pleat's own paths.
 const RESERVED_NAMES: [&str; 4] = ["v1", "metrics", "healthz", "ui"];
 

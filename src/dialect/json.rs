@@ -215,6 +215,20 @@ impl<'a> Json<'a> {
         Self { start: self.start + member.start, ..member }
     }
 
+    /// As a tree, even where a string in it is not valid Unicode. `None` for what is nested too deeply.
+    pub fn to_value(self) -> Option<serde_json::Value> {
+        fn mended(value: Json<'_>, depth: usize) -> Option<serde_json::Value> {
+            let member = |member| mended(member, depth + 1);
+            serde_json::from_slice(value.bytes).ok().or_else(|| match value.bytes.first() {
+                _ if depth > DEEPEST_WALK => None,
+                Some(b'{') => value.object().fields.into_iter().map(|it| Some((it.name, member(it.value)?))).collect(),
+                Some(b'[') => value.elements().into_iter().map(member).collect(),
+                _ => Some(value.text().into()),
+            })
+        }
+        mended(self, 0)
+    }
+
     /// Hashes what the value means: not its key order, white space, escapes or cache marks.
     pub fn hash_meaning(self, hasher: &mut blake3::Hasher, depth: usize) {
         hasher.update(self.bytes.get(..1).unwrap_or_default());

@@ -14,6 +14,7 @@ mod responses;
 mod splice;
 pub mod sse;
 pub mod template;
+pub mod transcript;
 
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Tokens};
@@ -147,6 +148,11 @@ pub trait Dialect: Sync {
 
     fn lower_cap(&self, _request: &Object<'_>, cap: &Cap, tokens: Tokens) -> Vec<Splice> {
         vec![Splice::new(cap.span.clone(), tokens.to_string())]
+    }
+
+    /// The field that limits the reply's length.
+    fn cap_field(&self) -> &'static str {
+        "max_tokens"
     }
 
     /// The most attachments that this API's own provider takes in one request.

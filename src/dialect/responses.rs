@@ -48,8 +48,12 @@ impl Dialect for Responses {
         Options {
             server_holds_history: request.get("previous_response_id").or(request.get("conversation")).is_present(),
             format: Format::read(request.get("text").get("format")),
-            ..Options::common(request, &["max_output_tokens"])
+            ..Options::common(request, &[self.cap_field()])
         }
+    }
+
+    fn cap_field(&self) -> &'static str {
+        "max_output_tokens"
     }
 
     fn text_type(&self) -> &'static str {

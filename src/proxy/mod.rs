@@ -1,6 +1,7 @@
 //! The server: listener, routing, upstream calls and the relay of replies.
 
 mod access;
+mod admin;
 mod body;
 mod call;
 mod error;

@@ -9,9 +9,8 @@ use pleat_strategies::Trigger;
 use super::body::{self, Body};
 use super::call::Call;
 use super::error::Rejection;
-use super::{Proxy, access, exchange, passthrough};
+use super::{Proxy, access, admin, exchange, passthrough};
 use crate::dialect::{Api, Endpoint};
-use crate::runtime::blocking;
 use crate::upstream::Upstream;
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
@@ -42,7 +41,7 @@ fn full(incoming: Incoming) -> Rejection {
 
 async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Response<Body>, Rejection> {
     let (request, incoming) = request.into_parts();
-    if let Some(response) = own_route(proxy, &request)? {
+    if let Some(response) = admin::respond(proxy, &request)? {
         return Ok(response);
     }
     let method = request.method.clone();
@@ -72,20 +71,6 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
         Some(Endpoint::Count(api)) => passthrough::count(proxy, call, api, incoming).await,
         None => passthrough::relay(proxy, &call, method, incoming).await,
     }
-}
-
-fn own_route(proxy: &Proxy, request: &http::request::Parts) -> Result<Option<Response<Body>>, Rejection> {
-    let path = request.uri.path();
-    if path == "/healthz" {
-        return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
-    }
-    if path != "/metrics" {
-        return Ok(None);
-    }
-    access::admin(&proxy.config, &request.headers)?;
-    proxy.budgets.publish(&proxy.config.clients, &proxy.metrics);
-    let text = blocking(|| proxy.metrics.text(proxy.ledger.store()));
-    Ok(Some(body::response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)))
 }
 
 /// The upstream, and the path below its `/v1`. A base URL with one `/v1` too few or too many works as well.

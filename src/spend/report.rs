@@ -55,16 +55,17 @@ pub fn latest(connection: &mut dyn Connection, during: &Range<Millis>, most: usi
     Ok(rows.iter().filter_map(|row| serde_json::from_str(row.text(0)).ok()).collect())
 }
 
-/// The totals of one conversation, which began no earlier than `since`.
-pub fn conversation_total(connection: &mut dyn Connection, id: &str, during: &Range<Millis>) -> Result<Totals> {
-    let sums = Figure::list(|_, name| format!("CAST(SUM({name}) AS BIGINT)"));
-    let sql = format!("SELECT {sums} FROM totals WHERE dimension = $1 AND period >= $2 AND period < $3 AND name = $4");
-    let parameters = [&selection(Dimension::Conversation, during)[..], &[id.into()]].concat();
-    Ok(connection.query(&sql, &parameters)?.first().map(|row| Totals::read(row, 0)).unwrap_or_default())
+pub fn conversation_total(connection: &mut dyn Connection, id: &str) -> Result<Totals> {
+    let sql = format!("SELECT {} FROM totals WHERE dimension = 'conversation' AND name = $1", sums());
+    Ok(connection.query(&sql, &[id.into()])?.first().map(|row| Totals::read(row, 0)).unwrap_or_default())
+}
+
+fn sums() -> String {
+    Figure::list(|_, name| format!("CAST(SUM({name}) AS BIGINT)"))
 }
 
 fn summed(key: &str) -> String {
-    let sums = Figure::list(|_, name| format!("CAST(SUM({name}) AS BIGINT)"));
+    let sums = sums();
     format!(
         "SELECT {key}, {sums} FROM totals WHERE dimension = $1 AND period >= $2 AND period < $3 GROUP BY 1 ORDER BY 1"
     )

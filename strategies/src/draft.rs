@@ -151,6 +151,10 @@ impl<'a> Draft<'a> {
         self.steps[step].dropped
     }
 
+    pub(crate) fn is_edited(&self, at: At) -> bool {
+        self.edits.contains_key(&at)
+    }
+
     pub(crate) fn removable(&self, step: usize) -> Tokens {
         self.steps[step].removable
     }

@@ -8,9 +8,9 @@ use crate::Tokens;
 const CUT_AT_PERCENT: Tokens = 80;
 const CUT_TO_PERCENT: Tokens = 40;
 /// What a cut for cost keeps, where the window allows it.
-const COST_TARGET: Tokens = 20_000;
+const COST_TARGET: Tokens = 19_000;
 /// A cut for cost waits until carrying the excess has cost this many rewrites.
-const REWRITES_OF_RENT: f64 = 1.3;
+const REWRITES_OF_RENT: f64 = 1.6;
 
 /// The size that a cut should leave the history at.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

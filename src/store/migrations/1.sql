@@ -48,6 +48,7 @@ CREATE TABLE totals (
     calls BIGINT NOT NULL,
     PRIMARY KEY (dimension, period, name)
 );
+CREATE INDEX totals_by_conversation ON totals (name) WHERE dimension = 'conversation';
 
 -- Budgets: what each account has spent, and what is held for requests in flight.
 CREATE TABLE accounts (account TEXT PRIMARY KEY, used BIGINT NOT NULL, spent BIGINT NOT NULL);

@@ -9,7 +9,7 @@ use crate::{Budget, Item, Kind, Role, Tokens};
 /// A longer message is mostly pasted material, and yields before older, shorter ones.
 const LONG_MESSAGE: Tokens = 1000;
 /// Supplied files are looked for among this many final items.
-const SUPPLY_REACH: usize = 12;
+const SUPPLY_REACH: usize = 6;
 const SMALLEST_SUPPLY: Tokens = 200;
 const LONGEST_ACKNOWLEDGEMENT: Tokens = 40;
 
@@ -69,19 +69,21 @@ pub(super) fn ranks(items: &[&Item], is_output: &[bool], budget: Budget) -> Vec<
     ranks
 }
 
-/// aider sends the files that it is about to rewrite as an unusually long user message near the end, followed by a
-/// canned acknowledgement. A shortened copy would make the model's edits miss.
-fn supplied_files<'a>(items: &'a [&Item], typed: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
+/// aider sends the files that it is about to rewrite as an unusually long user message, followed by a canned
+/// acknowledgement. A shortened copy would make the model's edits miss. The message stands near the end, or else
+/// before the questions that were asked since the last edit.
+fn supplied_files(items: &[&Item], typed: &[usize]) -> Vec<usize> {
     let mut sizes: Vec<Tokens> = typed.iter().map(|&i| items[i].text_tokens()).collect();
     let latest = sizes.last().copied().unwrap_or(0);
     sizes.sort_unstable();
     let usual = sizes.get(sizes.len() / 2).copied().unwrap_or(0).min(latest);
-    let acknowledges = |reply: &Item| {
+    let acknowledges = |reply: &&Item| {
         reply.role == Role::Assistant && !reply.has(Kind::Call) && reply.text_tokens() <= LONGEST_ACKNOWLEDGEMENT
     };
-    typed.iter().copied().filter(move |&i| {
-        i + SUPPLY_REACH >= items.len()
-            && items[i].text_tokens() >= SMALLEST_SUPPLY.max(3 * usual)
-            && items.get(i + 1).is_some_and(|reply| acknowledges(reply))
-    })
+    let stands_out = |&i: &usize| items[i].text_tokens() >= SMALLEST_SUPPLY.max(3 * usual);
+    let mut supplied: Vec<usize> =
+        typed.iter().copied().filter(stands_out).filter(|i| items.get(i + 1).is_some_and(acknowledges)).collect();
+    let last = supplied.last().copied().filter(|_| !items.iter().any(|item| item.has(Kind::Call)));
+    supplied.retain(|&i| i + SUPPLY_REACH >= items.len() || Some(i) == last);
+    supplied
 }

@@ -1,0 +1,118 @@
+//! A made-up agent and a made-up provider, for `pleat demo`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use super::cache::Cache;
+use crate::compaction::Memo;
+use crate::dialect::Api;
+use crate::tokens::Counter;
+
+pub const MODEL: &str = "demo-model";
+const WINDOW: u64 = 32_768;
+const PARTS: [&str; 9] = ["lexer", "parser", "resolver", "checker", "emitter", "linker", "cache", "config", "driver"];
+const TOOLS: [(&str, usize); 6] = [
+    ("read_file", 4),
+    ("edit_file", 6),
+    ("run_tests", 3),
+    ("browser", 40),
+    ("issue_tracker", 25),
+    ("notebook_edit", 12),
+];
+
+/// Works on a made-up compiler, one tool call at a time.
+pub struct Agent {
+    messages: Vec<Value>,
+    steps: usize,
+    /// Its system prompt tells the time, which breaks the cache whenever that changes.
+    has_clock: bool,
+}
+
+impl Agent {
+    pub fn new(task: &str, has_clock: bool) -> Self {
+        Self {
+            messages: vec![json!({"role": "system", "content": ""}), json!({"role": "user", "content": task})],
+            steps: 0,
+            has_clock,
+        }
+    }
+
+    /// The next Chat request.
+    pub fn step(&mut self) -> Value {
+        let (step, part) = (self.steps, PARTS[self.steps / 3 * 7 % PARTS.len()]);
+        let line = |n: usize| {
+            format!(
+                "    let {part}_{n} = self.{}_{}(&input[{n}..])?;\n",
+                PARTS[(n + step) % PARTS.len()],
+                n * step % 97
+            )
+        };
+        let (path, lines) = (format!("src/{part}.rs"), |count: usize| (0..count).map(line).collect::<String>());
+        let (tool, arguments, result) = match step % 3 {
+            0 => ("read_file", json!({"path": path}), lines(40 + step * 37 % 110)),
+            1 => ("edit_file", json!({"path": path, "old": lines(4), "new": lines(9)}), "Edited.".to_owned()),
+            _ => (
+                "run_tests",
+                json!({"filter": part}),
+                (0..30).map(|n| format!("test {part}::case_{n} ... ok\n")).collect(),
+            ),
+        };
+        let call = json!({"id": format!("call_{step}"), "type": "function", "function": {"name": tool, "arguments": arguments.to_string()}});
+        self.messages.push(json!({"role": "assistant", "content": format!("Next, the {part}."), "tool_calls": [call]}));
+        self.messages.push(json!({"role": "tool", "tool_call_id": call["id"], "content": result}));
+        if step % 25 == 24 {
+            self.messages.push(json!({"role": "assistant", "content": format!("The {part} passes its tests.")}));
+            self.messages.push(json!({"role": "user", "content": "Good. Go on, and keep the public API as it is."}));
+        }
+        let clock = if self.has_clock { format!("It is 10:{:02}. ", step / 11) } else { String::new() };
+        self.messages[0]["content"] =
+            (clock + &"Work in small steps, and run the tests after each change. ".repeat(90)).into();
+        self.steps += 1;
+        let tools = TOOLS.map(|(name, length)| {
+            json!({"type": "function", "function": {"name": name, "description": "Use this tool when the task calls for it. ".repeat(length)}})
+        });
+        json!({"model": MODEL, "max_tokens": 2048, "messages": self.messages, "tools": tools})
+    }
+}
+
+/// Lists [`MODEL`], and bills each request through a prefix cache.
+pub async fn provide(listener: TcpListener) {
+    let state = Arc::new((Memo::new(32 << 20), Mutex::new(Cache::default())));
+    while let Ok((stream, _)) = listener.accept().await {
+        let state = state.clone();
+        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+            let state = state.clone();
+            async move {
+                let body = request.into_body().collect().await.unwrap_or_default().to_bytes();
+                Ok::<_, Infallible>(http::Response::new(Full::new(Bytes::from(
+                    answer(&state.0, &state.1, body).to_string(),
+                ))))
+            }
+        });
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new().serve_connection(hyper_util::rt::TokioIo::new(stream), service),
+        );
+    }
+}
+
+fn answer(memo: &Memo, cache: &Mutex<Cache>, body: Bytes) -> Value {
+    let Ok(scan) = memo.scan(Api::Chat, body) else {
+        let pricing =
+            json!({"prompt": 3e-6, "completion": 15e-6, "input_cache_read": 0.3e-6, "input_cache_write": 3.75e-6});
+        return json!({"data": [{"id": MODEL, "context_length": WINDOW, "pricing": pricing}]});
+    };
+    let request = memo.view(scan, &Counter::for_model(Api::Chat, MODEL));
+    let usage = cache.lock().bill(&request, 80 + request.tokens() % 200);
+    let details = json!({"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write});
+    json!({
+        "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "This is pleat's demo."}}],
+        "usage": {"prompt_tokens": usage.prompt(), "completion_tokens": usage.output, "prompt_tokens_details": details},
+    })
+}

@@ -1,0 +1,32 @@
+//! A provider's prefix cache, simulated: it stores each whole prompt, and never expires.
+
+use std::collections::HashSet;
+
+use pleat_strategies::Tokens;
+
+use crate::compaction::View;
+use crate::dialect::Usage;
+
+const SMALLEST_CACHED: Tokens = 1024;
+
+#[derive(Default)]
+pub(super) struct Cache {
+    prompts: HashSet<(u64, u128)>,
+}
+
+impl Cache {
+    pub fn bill(&mut self, request: &View, output: Tokens) -> Usage {
+        let (prompt, items) = (request.tokens(), request.items());
+        let fixed = request.fixed_digest(true) ^ request.fixed_digest(false);
+        let hit = items.iter().rposition(|entry| self.prompts.contains(&(fixed, entry.chain)));
+        let after = |hit: usize| {
+            items[hit + 1..].iter().map(|entry| entry.known.counted(&request.counter).sections.total()).sum::<Tokens>()
+        };
+        let cache_read = hit.map_or(0, |hit| prompt - after(hit));
+        if prompt < SMALLEST_CACHED {
+            return Usage { input: prompt, output, ..Usage::default() };
+        }
+        self.prompts.extend(items.last().map(|entry| (fixed, entry.chain)));
+        Usage { cache_read, cache_write: prompt - cache_read, output, ..Usage::default() }
+    }
+}

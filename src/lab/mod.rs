@@ -1,0 +1,127 @@
+//! Replays saved conversations offline, through the server's own engine and a simulated provider.
+
+pub mod actors;
+mod cache;
+mod evidence;
+mod replay;
+mod sources;
+
+use pleat_strategies::{Plan, Tokens, Trigger};
+use serde::Serialize;
+
+pub use replay::{Bench, Script};
+pub use sources::{Transcript, find, read};
+
+use crate::compaction::NamedStrategy;
+use crate::models::Money;
+use crate::tokens::Sections;
+
+/// One combination to try.
+#[derive(Clone)]
+pub struct Setting {
+    /// As the user wrote it.
+    pub label: String,
+    pub strategy: NamedStrategy,
+    pub trigger: Trigger,
+    pub window: Option<Tokens>,
+    pub budget: Option<Tokens>,
+}
+
+/// One conversation under one setting.
+#[derive(Default)]
+pub struct Run {
+    pub score: Score,
+    /// The prompt of each step.
+    pub prompts: Vec<Sections>,
+    pub cuts: Vec<CutAt>,
+}
+
+#[derive(Serialize)]
+pub struct CutAt {
+    pub step: usize,
+    /// How many items the history had.
+    pub items: usize,
+    pub before: Tokens,
+    pub after: Tokens,
+    pub plan: Plan,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Score {
+    steps: u64,
+    failed: u64,
+    cuts: u64,
+    fallbacks: u64,
+    cost: Money,
+    unlimited_cost: Money,
+    prompt_tokens: Tokens,
+    cached_tokens: Tokens,
+    starved: u64,
+    misquoted: u64,
+    instructions: u64,
+    instructions_kept: u64,
+}
+
+/// A score as it is reported; `docs/lab.md` explains each figure.
+#[derive(Serialize)]
+pub struct Figures {
+    pub steps: u64,
+    pub failed: u64,
+    pub cuts: u64,
+    pub fallbacks: u64,
+    pub usd: f64,
+    pub cost: f64,
+    pub cached: f64,
+    pub starved: f64,
+    pub misquoted: f64,
+    pub instructions: f64,
+}
+
+impl Score {
+    pub fn figures(&self) -> Figures {
+        let share =
+            |part: u64, whole: u64, of_nothing: f64| if whole == 0 { of_nothing } else { part as f64 / whole as f64 };
+        let served = self.steps - self.failed;
+        Figures {
+            steps: self.steps,
+            failed: self.failed,
+            cuts: self.cuts,
+            fallbacks: self.fallbacks,
+            usd: self.cost.usd(),
+            cost: share(self.cost.0.unsigned_abs(), self.unlimited_cost.0.unsigned_abs(), 1.0),
+            cached: share(self.cached_tokens, self.prompt_tokens, 0.0),
+            starved: share(self.starved, served, 0.0),
+            misquoted: share(self.misquoted, served, 0.0),
+            instructions: share(self.instructions_kept, self.instructions, 1.0),
+        }
+    }
+}
+
+impl std::iter::Sum for Score {
+    fn sum<I: Iterator<Item = Self>>(scores: I) -> Self {
+        scores.fold(Self::default(), |a, b| Self {
+            steps: a.steps + b.steps,
+            failed: a.failed + b.failed,
+            cuts: a.cuts + b.cuts,
+            fallbacks: a.fallbacks + b.fallbacks,
+            cost: Money(a.cost.0 + b.cost.0),
+            unlimited_cost: Money(a.unlimited_cost.0 + b.unlimited_cost.0),
+            prompt_tokens: a.prompt_tokens + b.prompt_tokens,
+            cached_tokens: a.cached_tokens + b.cached_tokens,
+            starved: a.starved + b.starved,
+            misquoted: a.misquoted + b.misquoted,
+            instructions: a.instructions + b.instructions,
+            instructions_kept: a.instructions_kept + b.instructions_kept,
+        })
+    }
+}
+
+impl Setting {
+    pub fn name(&self) -> String {
+        let limits = [("window", self.window), ("budget", self.budget)].into_iter();
+        let limits = limits.filter_map(|(name, tokens)| Some(format!(", {name} {}", crate::spend::grouped(tokens?))));
+        let trigger =
+            if self.trigger == Trigger::Window { String::new() } else { format!(", trigger {}", self.trigger.name()) };
+        format!("{}{trigger}{}", self.label, limits.collect::<String>())
+    }
+}

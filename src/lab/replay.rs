@@ -1,0 +1,140 @@
+//! One conversation, round-trip by round-trip.
+
+use std::sync::Arc;
+
+use anyhow::{Context as _, ensure};
+use bytes::Bytes;
+use pleat_strategies::{Role, Tokens};
+
+use super::cache::Cache;
+use super::evidence::{Evidence, instructions, is_text, readable};
+use super::{CutAt, Run, Setting, Transcript};
+use crate::compaction::{Context, Engine, Extras, Memo, View};
+use crate::config::ModelSettings;
+use crate::dialect::json::Json;
+use crate::dialect::{Reply, Splice};
+use crate::models::{Model, Prices};
+use crate::store::Store;
+use crate::tokens::Counter;
+
+/// For a request that has no cap, as transcripts have not.
+const USUAL_CAP: Tokens = 1024;
+const MEMO_BYTES: u64 = 512 << 20;
+
+/// The simulated provider's model.
+pub struct Bench {
+    pub model: String,
+    pub prices: Prices,
+}
+
+/// A conversation, split into its steps.
+pub struct Script {
+    pub name: String,
+    pub whole: Arc<View>,
+    steps: Vec<Step>,
+}
+
+struct Step {
+    /// How many entries the request has.
+    entries: usize,
+    output: Tokens,
+    evidence: Evidence,
+}
+
+impl Script {
+    pub fn new(transcript: Transcript, bench: &Bench) -> anyhow::Result<Self> {
+        let (memo, api) = (Memo::new(0), transcript.api);
+        let mut scan = memo.scan(api, transcript.body.clone())?;
+        ensure!(!scan.options.server_holds_history, "the server held its history");
+        if scan.options.cap.is_none() {
+            let cap = Splice::set(Json::new(&transcript.body), api.dialect().cap_field(), &USUAL_CAP.to_string());
+            scan = memo.scan(api, Splice::apply(&transcript.body, vec![cap]))?;
+        }
+        let whole = memo.view(scan, &Counter::for_model(api, &bench.model));
+        let mut held = readable(whole.preamble.iter().map(|known| &known.message), is_text);
+        let (mut steps, mut entries) = (Vec::new(), 0);
+        let is_reply = |entry: &crate::compaction::Entry| entry.known.message.role == Role::Assistant;
+        for run in whole.entries.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
+            let messages: Vec<_> = run.iter().map(|entry| &entry.known.message).collect();
+            if entries > whole.lead && is_reply(&run[0]) {
+                // In Chat, a second assistant message in a row is no part of the same reply.
+                let reply = if api == crate::dialect::Api::Chat { 1 } else { run.len() };
+                let output = run[..reply].iter().map(|entry| entry.known.counted(&whole.counter).item.tokens()).sum();
+                steps.push(Step { entries, output, evidence: Evidence::new(&messages[..reply], &held) });
+            }
+            held += &readable(messages.into_iter(), is_text);
+            entries += run.len();
+        }
+        ensure!(!steps.is_empty(), "it has no reply of a model to replay");
+        Ok(Self { name: transcript.name, whole, steps })
+    }
+
+    pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
+        let engine = Arc::new(Engine::new(Arc::new(Store::in_memory()), MEMO_BYTES));
+        let settings = ModelSettings { window: setting.window, prices: Some(bench.prices), ..ModelSettings::default() };
+        let model = Arc::new(Model::new(&bench.model, "", settings, None, None));
+        let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
+        for (number, step) in self.steps.iter().enumerate() {
+            let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;
+            let mut compaction = engine.open(scan, context(setting, model.clone()));
+            while let Some(need) = compaction.decide() {
+                need.order.finish(Err("summary_failed"));
+            }
+            let cap = compaction.outgoing(Extras { stream_usage: false, cache_marks: false }).cap.unwrap_or(0);
+            let (received, sent, score) = (compaction.received.clone(), compaction.sent.clone(), &mut run.score);
+            score.steps += 1;
+            score.unlimited_cost.0 += bench.prices.cost(&unlimited.bill(&received, step.output)).0;
+            run.prompts.push(sent.sections());
+            if let Some((made, plan)) = compaction.made.as_ref().zip(compaction.plan()) {
+                (score.cuts, score.fallbacks) = (score.cuts + 1, score.fallbacks + u64::from(made.fallback.is_some()));
+                run.cuts.push(CutAt {
+                    step: number,
+                    items: received.items().len(),
+                    before: made.before,
+                    after: made.after,
+                    plan: plan.clone(),
+                });
+            }
+            if setting.window.is_some_and(|window| sent.tokens() + cap > window) {
+                score.failed += 1;
+                compaction.settle(None);
+                continue;
+            }
+            let usage = cache.bill(&sent, step.output);
+            compaction.settle(Some(&Reply { usage: Some(usage), ..Reply::default() }));
+            score.cost.0 += bench.prices.cost(&usage).0;
+            (score.prompt_tokens, score.cached_tokens) =
+                (score.prompt_tokens + usage.prompt(), score.cached_tokens + usage.cache_read);
+            let (starved, misquoted) =
+                if Arc::ptr_eq(&received, &sent) { (false, false) } else { step.evidence.judge(&sent) };
+            (score.starved, score.misquoted) =
+                (score.starved + u64::from(starved), score.misquoted + u64::from(misquoted));
+            let (typed, kept) = instructions(&received, &sent);
+            (score.instructions, score.instructions_kept) =
+                (score.instructions + typed, score.instructions_kept + kept);
+        }
+        Ok(run)
+    }
+
+    /// The whole request without the entries from this step on.
+    fn request(&self, step: &Step) -> Bytes {
+        let end = |entries: usize| self.whole.span(&self.whole.entries[entries - 1]).end;
+        Splice::apply(&self.whole.body, vec![Splice::new(end(step.entries)..end(self.whole.entries.len()), "")])
+    }
+}
+
+fn context(setting: &Setting, model: Arc<Model>) -> Context {
+    Context {
+        client: String::new(),
+        session: None,
+        model,
+        betas: String::new(),
+        host: String::new(),
+        strategy: setting.strategy.clone(),
+        trigger: setting.trigger,
+        budget: setting.budget,
+        summarizes_in_turn: false,
+        is_preview: false,
+        now: 0,
+    }
+}

@@ -1,0 +1,47 @@
+//! pleat's own routes: `/healthz`, `/metrics` and the pages.
+
+use http::{HeaderValue, Response, StatusCode, header, request};
+
+use super::body::{self, Body};
+use super::error::Rejection;
+use super::{Proxy, access};
+use crate::runtime::blocking;
+use crate::ui::{self, Page};
+
+/// Names in the ledger come from clients. They are escaped, and this would keep them harmless even if one were not.
+const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; \
+                      img-src data:; form-action 'self'; frame-ancestors 'none'";
+
+/// `None` for a path that is not one of these.
+pub fn respond(proxy: &Proxy, request: &request::Parts) -> Result<Option<Response<Body>>, Rejection> {
+    let path = request.uri.path();
+    if path == "/healthz" {
+        return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
+    } else if path != "/metrics" && !ui::serves(path) {
+        return Ok(None);
+    }
+    access::admin(&proxy.config, &request.headers)?;
+    let Page(content_type, text) =
+        blocking(|| if path == "/metrics" { Ok(metrics(proxy)) } else { page(proxy, request) })?;
+    let mut response = body::response(StatusCode::OK, content_type, text);
+    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    Ok(Some(response))
+}
+
+fn metrics(proxy: &Proxy) -> Page {
+    proxy.budgets.publish(&proxy.config.clients, &proxy.metrics);
+    Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
+}
+
+fn page(proxy: &Proxy, request: &request::Parts) -> Result<Page, Rejection> {
+    let scheme = if access::text(&request.headers, "x-forwarded-proto") == "https" { "https" } else { "http" };
+    let origin = format!("{scheme}://{}", access::text(&request.headers, "host"));
+    // A failure here is counted, and shows below if it lasts.
+    let _ = proxy.ledger.flush();
+    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store()).map_err(
+        |error| {
+            Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
+        },
+    )
+}

@@ -1,0 +1,136 @@
+//! Stacked bars. The bars are SVG that stretches to any width, and the labels are HTML, so that they stay readable.
+
+use std::fmt::Write;
+
+use minijinja::{Value, context};
+use serde::Serialize;
+use strum::VariantArray;
+
+use crate::spend::grouped;
+use crate::tokens::{Section, Sections};
+
+const HEIGHT: f64 = 1000.0;
+/// A few bars are not blown up to the whole width.
+const FEWEST_SLOTS: usize = 12;
+
+#[derive(Default)]
+pub(super) struct Chart {
+    pub title: String,
+    /// The CSS class of each series, bottom first.
+    pub series: Vec<&'static str>,
+    pub bars: Vec<Bar>,
+    /// A dashed line, and its name.
+    pub limit: Option<(f64, &'static str)>,
+    /// For charts that share a scale: the least height and number of bars.
+    pub scale: (f64, usize),
+    pub is_money: bool,
+    /// Under the left and the right end.
+    pub ends: [String; 2],
+}
+
+#[derive(Default)]
+pub(super) struct Bar {
+    pub values: Vec<f64>,
+    /// Shown on hover.
+    pub title: String,
+    /// The CSS class of a mark above it.
+    pub mark: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Placed<'a> {
+    percent: f64,
+    text: &'a str,
+}
+
+impl Bar {
+    pub fn of_sections(sections: &Sections) -> Self {
+        Self { values: sections.iter().map(|(_, tokens)| tokens as f64).collect(), ..Self::default() }
+    }
+}
+
+impl Chart {
+    pub fn by_section(title: &str, bars: Vec<Bar>, first: usize, window: Option<u64>) -> Self {
+        Self {
+            title: title.to_owned(),
+            series: Section::VARIANTS.iter().map(|section| section.name()).collect(),
+            ends: [
+                format!("round-trip {first}"),
+                if bars.len() < FEWEST_SLOTS { String::new() } else { (first + bars.len() - 1).to_string() },
+            ],
+            bars,
+            limit: window.map(|window| (window as f64, "window")),
+            ..Self::default()
+        }
+    }
+
+    pub fn tallest(&self) -> f64 {
+        self.bars.iter().map(|bar| bar.values.iter().sum()).fold(0.0, f64::max)
+    }
+
+    pub fn render(&self) -> anyhow::Result<Value> {
+        let tallest = self.tallest().max(self.scale.0);
+        // A window far above the bars would flatten them.
+        let limit = self.limit.filter(|(limit, _)| *limit <= 4.0 * tallest);
+        let (top, ticks) = axis(limit.map_or(tallest, |(limit, _)| limit.max(tallest)));
+        let slots = self.bars.len().max(self.scale.1).max(FEWEST_SLOTS);
+        let width = if slots > 150 { 10 } else { 8 };
+        let mut paths = vec![String::new(); self.series.len()];
+        for (index, bar) in self.bars.iter().enumerate() {
+            let mut sum = 0.0;
+            for (path, value) in paths.iter_mut().zip(&bar.values) {
+                let [bottom, ceiling] = [sum, sum + value].map(|sum| (HEIGHT * (1.0 - sum / top)).round());
+                if ceiling < bottom {
+                    let _ = write!(path, "M{} {bottom}V{ceiling}h{width}V{bottom}z", index * 10 + (10 - width) / 2);
+                }
+                sum += value;
+            }
+        }
+        let labels: Vec<String> =
+            ticks.iter().map(|&tick| if self.is_money { dollars(tick) } else { tokens(tick) }).collect();
+        let marks = self.bars.iter().enumerate().filter_map(|(index, bar)| {
+            Some(Placed { percent: (index as f64 + 0.5) * 100.0 / slots as f64, text: bar.mark? })
+        });
+        let values = context! {
+            title => self.title,
+            width => slots * 10,
+            paths => self.series.iter().zip(&paths).filter(|(_, path)| !path.is_empty()).collect::<Vec<_>>(),
+            titles => self.bars.iter().map(|bar| &bar.title).collect::<Vec<_>>(),
+            ticks => ticks.iter().zip(&labels).map(|(tick, text)| Placed { percent: tick / top * 100.0, text }).collect::<Vec<_>>(),
+            limit => limit.map(|(limit, name)| context! { percent => limit / top * 100.0, text => format!("{name} {}", grouped(limit as u64)) }),
+            marks => marks.collect::<Vec<_>>(),
+            ends => self.ends,
+        };
+        super::render("chart.html", values).map(Value::from_safe_string)
+    }
+}
+
+/// A round top for an axis that has to reach `most`, and its ticks from zero.
+pub(super) fn axis(most: f64) -> (f64, Vec<f64>) {
+    let rough = if most > 0.0 { most / 4.0 } else { 0.25 };
+    let power = 10f64.powf(rough.log10().floor());
+    let step = [1.0, 2.0, 2.5, 5.0]
+        .into_iter()
+        .map(|factor| factor * power)
+        .find(|&step| step >= rough)
+        .unwrap_or(10.0 * power);
+    let steps = (most / step).ceil().max(1.0) as u32;
+    (step * f64::from(steps), (0..=steps).map(|index| step * f64::from(index)).collect())
+}
+
+pub(super) fn trimmed(number: f64) -> String {
+    format!("{number:.6}").trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+fn dollars(amount: f64) -> String {
+    if (amount * 100.0).fract().abs() < 1e-6 && amount.fract() != 0.0 {
+        format!("${amount:.2}")
+    } else {
+        format!("${}", trimmed(amount))
+    }
+}
+
+fn tokens(count: f64) -> String {
+    let (unit, size) = [("M", 1e6), ("k", 1e3)].into_iter().find(|(_, size)| count >= *size).unwrap_or(("", 1.0));
+    format!("{}{unit}", trimmed(count / size))
+}

@@ -1,0 +1,150 @@
+//! The history as passages of a few lines, with where and when each term stood.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::terms::{Class, Term, each_term};
+use crate::{At, Draft, Kind, Part, Role};
+
+const PASSAGE_LINES: usize = 8;
+const PASSAGE_BYTES: usize = 440;
+/// Bounds the work of one cut. What is older than this much text can only be dropped.
+const REACH_BYTES: usize = 4 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// What the agent passed to a tool.
+    Action,
+    Prose,
+    Output,
+    User,
+}
+
+pub(super) struct Passage {
+    pub at: At,
+    pub bytes: Range<usize>,
+    pub source: Source,
+    /// `None` in the opening.
+    pub step: Option<usize>,
+    /// The size of the whole part, in bytes.
+    pub part_bytes: usize,
+    /// Indexes into [`Index::terms`], each once.
+    pub terms: Vec<u32>,
+}
+
+/// How often one source has had a term, counted in steps, and when last.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Seen {
+    pub times: u32,
+    pub last: usize,
+}
+
+pub(super) struct Usage<'a> {
+    pub term: Term<'a>,
+    /// By [`Source`].
+    pub seen: [Seen; 4],
+    pub first_source: Source,
+    pub passages: u32,
+    pub last_passage: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Index<'a> {
+    pub passages: Vec<Passage>,
+    pub terms: Vec<Usage<'a>>,
+    pub newest_step: usize,
+    ids: FxHashMap<u64, u32>,
+}
+
+impl<'a> Index<'a> {
+    pub fn new(draft: &Draft<'a>) -> Self {
+        let items = &draft.conversation.items;
+        let mut index = Self { newest_step: draft.old_steps().end, ..Self::default() };
+        let sizes = items.iter().rev().scan(0, |sum, item| {
+            *sum += item.parts.iter().map(|part| part.text.len()).sum::<usize>();
+            Some(*sum)
+        });
+        let first = items.len() - sizes.take_while(|&sum| sum <= REACH_BYTES).count();
+        for (at, part) in draft.conversation.parts(first..items.len()) {
+            let source = match (items[at.item].role, part.kind) {
+                (Role::System, _) | (_, Kind::Call | Kind::Attachment | Kind::Opaque) => continue,
+                (_, Kind::Argument) => Source::Action,
+                // Where the harness has no tool calls, the reply itself is the command.
+                (Role::Assistant, _) if draft.outline.is_output.get(at.item + 1) == Some(&true) => Source::Action,
+                (Role::Assistant, _) => Source::Prose,
+                _ if draft.is_output(at) => Source::Output,
+                _ => Source::User,
+            };
+            index.add(at, part, source, draft.outline.step_of(at.item));
+        }
+        index
+    }
+
+    /// The known terms in a text.
+    pub fn terms_in(&self, text: &str) -> Vec<u32> {
+        let mut terms = Vec::new();
+        text.lines().for_each(|line| each_term(line, |term| terms.extend(self.ids.get(&term.key()))));
+        terms.sort_unstable();
+        terms.dedup();
+        terms
+    }
+
+    fn add(&mut self, at: At, part: &'a Part, source: Source, step: Option<usize>) {
+        for bytes in passages(&part.text) {
+            let (number, mut terms) = (self.passages.len(), Vec::new());
+            let mut found = |term: Term<'a>| {
+                let id = *self.ids.entry(term.key()).or_insert_with(|| {
+                    self.terms.push(Usage {
+                        term,
+                        seen: Default::default(),
+                        first_source: source,
+                        passages: 0,
+                        last_passage: usize::MAX,
+                    });
+                    self.terms.len() as u32 - 1
+                });
+                let usage = &mut self.terms[id as usize];
+                if std::mem::replace(&mut usage.last_passage, number) != number {
+                    let (seen, step) = (&mut usage.seen[source as usize], step.unwrap_or(0));
+                    *seen = Seen { times: seen.times + u32::from(seen.times == 0 || seen.last != step), last: step };
+                    usage.passages += 1;
+                    terms.push(id);
+                }
+            };
+            part.text[bytes.clone()].lines().for_each(|line| each_term(line, &mut found));
+            self.passages.push(Passage { at, bytes, source, step, part_bytes: part.text.len(), terms });
+        }
+    }
+}
+
+impl Usage<'_> {
+    pub fn by(&self, source: Source) -> Seen {
+        self.seen[source as usize]
+    }
+
+    pub fn is_needed_itself(&self) -> bool {
+        self.term.class != Class::Word
+    }
+}
+
+/// Runs of whole lines. Only a very long line, such as minified JSON, is split, after a comma or a space.
+fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let reach = &text[start..text.floor_char_boundary(start + 2 * PASSAGE_BYTES)];
+        let mut length = 0;
+        for line in reach.split_inclusive('\n').take(PASSAGE_LINES) {
+            if length > 0 && length + line.len() > PASSAGE_BYTES {
+                break;
+            }
+            length += line.len();
+        }
+        if start + length < text.len() && !reach[..length].ends_with('\n') {
+            let head = &reach[..reach.floor_char_boundary(PASSAGE_BYTES)];
+            length = head.rfind([',', ' ']).filter(|&at| at > PASSAGE_BYTES / 2).map_or(head.len(), |at| at + 1);
+        }
+        start += length;
+        (length > 0).then(|| start - length..start)
+    })
+}

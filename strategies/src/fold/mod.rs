@@ -1,0 +1,26 @@
+//! `fold`
+
+mod index;
+mod need;
+mod selection;
+mod terms;
+
+use crate::{Budget, Conversation, Draft, Failure, Plan, Strategy};
+use index::Index;
+use selection::Selection;
+
+/// `fold`: keeps the user's words, the last steps whole and a one-line trace of older ones, and spends the rest of the
+/// budget on the passages that the agent is most likely to need again, each in its place. It calls no model.
+#[derive(Debug, Clone, Copy)]
+pub struct Fold;
+
+impl Strategy for Fold {
+    fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure> {
+        let mut draft = Draft::new(conversation, budget);
+        if draft.is_over() {
+            let index = Index::new(&draft);
+            Selection::new(&mut draft, &index, need::needs(&index)).fill();
+        }
+        Ok(draft.finish())
+    }
+}

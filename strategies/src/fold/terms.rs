@@ -1,0 +1,85 @@
+//! What an agent takes from its history: names that it uses, and lines that it quotes.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+const SHORTEST_NAME: usize = 5;
+const LONGEST_NAME: usize = 200;
+/// A shorter line, such as a closing brace, can be written again without seeing it.
+const SHORTEST_QUOTE: usize = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Class {
+    /// An identifier, path or number that cannot be guessed.
+    Name,
+    Line,
+    /// A plain word. It is never needed itself, but shows what a line is about.
+    Word,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Term<'a> {
+    pub text: &'a str,
+    pub class: Class,
+}
+
+impl Term<'_> {
+    pub fn key(self) -> u64 {
+        FxBuildHasher.hash_one((self.class == Class::Line, self.text))
+    }
+
+    /// A file's name, without its folders.
+    pub fn is_file(self) -> bool {
+        let extension = self.text.rsplit_once('.').map_or("", |(_, extension)| extension);
+        let is_extension =
+            (1..=4).contains(&extension.len()) && extension.bytes().all(|byte| byte.is_ascii_lowercase());
+        self.class == Class::Name && is_extension && !self.text.contains('/')
+    }
+}
+
+pub(super) fn each_term<'a>(line: &'a str, mut found: impl FnMut(Term<'a>)) {
+    let quotable = without_gutter(line);
+    if quotable.len() >= SHORTEST_QUOTE {
+        found(Term { text: quotable, class: Class::Line });
+    }
+    let mut word = |text: &'a str| {
+        if (SHORTEST_NAME..=LONGEST_NAME).contains(&text.len()) {
+            found(Term { text, class: if is_name(text) { Class::Name } else { Class::Word } });
+        }
+    };
+    for run in line.split(|letter: char| !(letter.is_ascii_alphanumeric() || matches!(letter, '_' | '.' | '/' | '-'))) {
+        let run = run.trim_start_matches(|letter: char| !(letter.is_ascii_alphabetic() || letter == '_'));
+        let run = run.trim_end_matches(['.', '/', '-']);
+        word(run);
+        // `src/parser.rs` also shows `parser.rs`, and `self.read_token` also shows `read_token`.
+        let last = run.rsplit('/').next().unwrap_or(run);
+        if last.len() < run.len() {
+            word(last);
+        }
+        if last.contains('.') {
+            last.split('.').for_each(&mut word);
+        }
+    }
+}
+
+fn is_name(word: &str) -> bool {
+    let is_camel = |pair: &[u8]| pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase();
+    word.bytes().any(|byte| matches!(byte, b'_' | b'.' | b'/' | b'0'..=b'9'))
+        || word.as_bytes().windows(2).any(is_camel)
+}
+
+/// The line as it stands in its file: without the number, path or sign that a viewer, `grep` or `diff` puts before it.
+fn without_gutter(line: &str) -> &str {
+    fn after_number(text: &str) -> Option<&str> {
+        let rest = text.trim_start_matches(|letter: char| letter.is_ascii_digit());
+        rest.strip_prefix(['\t', '→', ':', '|', '-']).filter(|_| rest.len() < text.len())
+    }
+    let line = line.trim();
+    let after_path =
+        || line.split_once(':').filter(|(path, _)| !path.contains(' ')).and_then(|(_, rest)| after_number(rest));
+    let after_sign = || {
+        line.strip_prefix(['+', '-']).filter(|rest| rest.starts_with(['\t', ' ']) && rest[1..].starts_with(['\t', ' ']))
+    };
+    after_number(line).or_else(after_path).or_else(after_sign).unwrap_or(line).trim_start()
+}
