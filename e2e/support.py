@@ -62,3 +62,21 @@ def pleat_json(*arguments, text=None):
     done = subprocess.run([PLEAT, *map(str, arguments), "--json"], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def tool_loop(task, steps, model="m", tool="read"):
+    """Yields the Chat requests of an agent that reads one file after another."""
+    messages = [{"role": "user", "content": task}]
+    for step in range(steps):
+        function = {"name": tool, "arguments": json.dumps({"path": f"file_{step}.py"})}
+        result = "".join(f"def handler_{step}_{line}(request): return None\n" for line in range(30))
+        messages.append({"role": "assistant", "tool_calls": [{"id": str(step), "function": function}]})
+        messages.append({"role": "tool", "tool_call_id": str(step), "content": result + "error: one test failed\n"})
+        tools = [{"type": "function", "function": {"name": tool}}]
+        yield {"model": model, "max_tokens": 20, "messages": list(messages), "tools": tools}
+
+
+def converse(proxies, requests):
+    """Sends the requests to the proxies in turn."""
+    for number, request in enumerate(requests):
+        fetch(f"{proxies[number % len(proxies)]}/v1/chat/completions", request, {"authorization": "Bearer dummy"})

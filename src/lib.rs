@@ -3,11 +3,16 @@
 //!
 //! The library exists so that a program can run pleat with strategies of its own: see [`Program`].
 
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench;
 mod cli;
 mod compaction;
 mod config;
 mod dialect;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod harness;
 mod lab;
 mod models;

@@ -9,14 +9,14 @@ use super::signals::Stops;
 use super::{print, run, serve};
 use crate::compaction::Strategies;
 use crate::config::{Config, File, Places, flags};
-use crate::lab::actors::{Agent, provide};
+use crate::lab::actors::{Agent, WINDOW, provide};
 use crate::proxy::{self, Proxy};
 
 /// The harness's name, its task, its steps, and whether its system prompt tells the time.
 const AGENTS: [(&str, &str, usize, bool); 3] = [
     ("quick-agent", "Fix the off-by-one error in the lexer.", 14, false),
-    ("clock-agent", "Speed up the compiler, and never skip a test.", 48, true),
-    ("steady-agent", "Port the compiler to the new API, and never touch the vendor folder.", 72, false),
+    ("clock-agent", "Speed up the compiler, and never skip a test.", 90, true),
+    ("steady-agent", "Port the compiler to the new API, and never touch the vendor folder.", 190, false),
 ];
 
 #[derive(Args)]
@@ -38,6 +38,7 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         let mut file = File::default();
         (file.flags.upstream, file.flags.listen) =
             (Some(serve::origin(provider.local_addr()?)), Some(listener.local_addr()?));
+        file.flags.trigger = Some(pleat_strategies::Trigger::Cost);
         tokio::spawn(provide(provider));
         let places = Places { data_dir: Some(scratch.path().to_owned()), ..Places::default() };
         let (proxy, origin) =
@@ -45,7 +46,10 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         proxy.open_store().await?;
         let server =
             tokio::spawn(proxy::serve(proxy.clone(), listener, std::future::pending(), std::future::pending()));
-        print("Made-up agents work through a real pleat, against a made-up model with a window of 32,768 tokens.\n")?;
+        let window = crate::spend::grouped(WINDOW);
+        print(&format!(
+            "Made-up agents work through a real pleat with --trigger cost. The made-up model's window is {window} tokens.\n"
+        ))?;
         let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).build()?;
         for (harness, task, steps, has_clock) in AGENTS {
             let (mut agent, mut sizes) = (Agent::new(task, has_clock), [0; 2]);

@@ -56,6 +56,8 @@ pub struct Context {
     pub betas: String,
     pub host: String,
     pub strategy: NamedStrategy,
+    /// The strategy's name if the request chose it. Runs of one task under two strategies then share no cuts.
+    pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
     pub budget: Option<Tokens>,
     /// The summariser cannot run beside this conversation, as both would share one small context.
@@ -92,6 +94,27 @@ pub struct Compaction {
     added_marks: bool,
 }
 
+impl Context {
+    /// For a request that no client sent, at a time that stands still.
+    pub fn offline(model: Arc<Model>, strategy: NamedStrategy, trigger: Trigger, budget: Option<Tokens>) -> Self {
+        let (client, session, betas, host, experiment) = Default::default();
+        Self {
+            client,
+            session,
+            model,
+            betas,
+            host,
+            strategy,
+            experiment,
+            trigger,
+            budget,
+            summarizes_in_turn: false,
+            is_preview: false,
+            now: 0,
+        }
+    }
+}
+
 impl Engine {
     pub fn new(store: Arc<Store>, memory_bytes: u64) -> Self {
         const THREAD_BYTES: u64 = 800;
@@ -115,11 +138,16 @@ impl Engine {
         let facts = context.model.facts(api, &context.betas, context.now);
         let received = self.memo.view(scan, &facts.counter);
         let scope = |parts: &[&str]| view::digest(blake3::hash(parts.join("\0").as_bytes()));
-        let client_scope = scope(&[&context.client, api.name()]);
+        let client_scope = scope(&[&context.client, api.name(), context.experiment.as_deref().unwrap_or_default()]);
         let mut compaction = Compaction {
             engine: self.clone(),
             client_scope,
-            scope: scope(&[&context.client, api.name(), &context.model.key]),
+            scope: scope(&[
+                &context.client,
+                api.name(),
+                &context.model.key,
+                context.experiment.as_deref().unwrap_or_default(),
+            ]),
             context,
             conversation: String::new(),
             sent: received.clone(),

@@ -15,8 +15,8 @@ use crate::compaction::Memo;
 use crate::dialect::Api;
 use crate::tokens::Counter;
 
-pub const MODEL: &str = "demo-model";
-const WINDOW: u64 = 32_768;
+const MODEL: &str = "demo-model";
+pub const WINDOW: u64 = 65_536;
 const PARTS: [&str; 9] = ["lexer", "parser", "resolver", "checker", "emitter", "linker", "cache", "config", "driver"];
 const TOOLS: [(&str, usize); 6] = [
     ("read_file", 4),
@@ -111,8 +111,9 @@ fn answer(memo: &Memo, cache: &Mutex<Cache>, body: Bytes) -> Value {
     let request = memo.view(scan, &Counter::for_model(Api::Chat, MODEL));
     let usage = cache.lock().bill(&request, 80 + request.tokens() % 200);
     let details = json!({"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write});
+    let call = json!({"id": "call", "type": "function", "function": {"name": TOOLS[request.items().len() % 3].0, "arguments": "{}"}});
     json!({
-        "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "This is pleat's demo."}}],
+        "choices": [{"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}],
         "usage": {"prompt_tokens": usage.prompt(), "completion_tokens": usage.output, "prompt_tokens_details": details},
     })
 }

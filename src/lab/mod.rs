@@ -10,6 +10,8 @@ use pleat_strategies::{Plan, Tokens, Trigger};
 use serde::Serialize;
 
 pub use replay::{Bench, Script};
+#[cfg(test)]
+pub use sources::parse;
 pub use sources::{Transcript, find, read};
 
 use crate::compaction::NamedStrategy;

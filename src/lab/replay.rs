@@ -76,7 +76,8 @@ impl Script {
         let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
         for (number, step) in self.steps.iter().enumerate() {
             let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;
-            let mut compaction = engine.open(scan, context(setting, model.clone()));
+            let mut compaction = engine
+                .open(scan, Context::offline(model.clone(), setting.strategy.clone(), setting.trigger, setting.budget));
             while let Some(need) = compaction.decide() {
                 need.order.finish(Err("summary_failed"));
             }
@@ -120,21 +121,5 @@ impl Script {
     fn request(&self, step: &Step) -> Bytes {
         let end = |entries: usize| self.whole.span(&self.whole.entries[entries - 1]).end;
         Splice::apply(&self.whole.body, vec![Splice::new(end(step.entries)..end(self.whole.entries.len()), "")])
-    }
-}
-
-fn context(setting: &Setting, model: Arc<Model>) -> Context {
-    Context {
-        client: String::new(),
-        session: None,
-        model,
-        betas: String::new(),
-        host: String::new(),
-        strategy: setting.strategy.clone(),
-        trigger: setting.trigger,
-        budget: setting.budget,
-        summarizes_in_turn: false,
-        is_preview: false,
-        now: 0,
     }
 }

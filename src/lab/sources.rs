@@ -35,7 +35,11 @@ pub fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
 pub fn read(path: &Path) -> anyhow::Result<Vec<Transcript>> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = name.trim_end_matches(".gz").trim_end_matches(".jsonl").trim_end_matches(".json");
-    let requests = requests(&crate::files::read_text(path)?.into())?;
+    parse(name, &crate::files::read_text(path)?.into())
+}
+
+pub fn parse(name: &str, file: &Bytes) -> anyhow::Result<Vec<Transcript>> {
+    let requests = requests(file)?;
     let is_alone = requests.len() == 1;
     let named = |((api, body), number)| Transcript {
         name: if is_alone { name.to_owned() } else { format!("{name} ({number})") },

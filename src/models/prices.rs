@@ -57,7 +57,7 @@ impl Money {
 impl std::fmt::Display for Money {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let usd = self.usd().abs();
-        let digits = if usd >= 10.0 || usd == 0.0 {
+        let digits = if usd >= 1.0 || usd == 0.0 {
             2
         } else if usd >= 0.001 {
             4

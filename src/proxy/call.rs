@@ -40,6 +40,7 @@ pub struct Call {
     pub session: Option<String>,
     pub tag: Option<String>,
     pub strategy: NamedStrategy,
+    pub chose_strategy: bool,
     pub trigger: Trigger,
     pub arrived: Instant,
 }
@@ -71,6 +72,7 @@ impl Call {
         };
         let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
         let (harness, tag) = (harness(&headers, proxy.harness.as_deref()), label(text(&headers, "x-pleat-tag")));
+        let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream.adopt(&path, &mut headers);
         let query = request.uri.query().map(str::to_owned);
         Ok(Self {
@@ -83,6 +85,7 @@ impl Call {
             session,
             tag,
             strategy,
+            chose_strategy,
             trigger,
             arrived: Instant::now(),
         })

@@ -102,6 +102,7 @@ pub async fn open(
         betas: call.betas(),
         host: call.upstream.base.host().to_owned(),
         strategy: call.strategy.clone(),
+        experiment: call.chose_strategy.then(|| call.strategy.name.clone()),
         trigger: call.trigger,
         budget: proxy.config.budget,
         is_preview,

@@ -100,6 +100,7 @@ impl Chart {
             limit => limit.map(|(limit, name)| context! { percent => limit / top * 100.0, text => format!("{name} {}", grouped(limit as u64)) }),
             marks => marks.collect::<Vec<_>>(),
             ends => self.ends,
+            filled => self.bars.len() * 100 / slots,
         };
         super::render("chart.html", values).map(Value::from_safe_string)
     }

@@ -64,7 +64,9 @@ fn a_rewind_takes_the_cut_of_its_time_and_a_larger_window_retires_it() {
     let early = agent.request();
     pleat.ok(Api::Chat, &early);
     let then = provider.last().json();
-    (0..15).for_each(|_| drop(pleat.ok(Api::Chat, &agent.step(300).request())));
+    for _ in 0..15 {
+        pleat.ok(Api::Chat, &agent.step(300).request());
+    }
     pleat.restart();
     pleat.ok(Api::Chat, &early);
     assert_eq!((provider.last().json(), pleat.cuts()), (then, 0));
@@ -127,7 +129,9 @@ fn in_chat_only_anthropic_s_models_are_marked() {
     for (model, expected) in [("openai/gpt-5", 0), ("anthropic/claude-sonnet-4.5", 2)] {
         let mut agent = Agent::new(Api::Chat);
         agent.frame["model"] = model.into();
-        (0..2).for_each(|_| drop(pleat.ok(Api::Chat, &agent.step(10).request())));
+        for _ in 0..2 {
+            pleat.ok(Api::Chat, &agent.step(10).request());
+        }
         assert_eq!(marks(&provider.last()), expected);
     }
 }
@@ -141,7 +145,9 @@ fn a_client_s_four_marks_and_their_lifetimes_survive_a_cut() {
     for (turn, mark) in [(10, &long), (58, &short), (60, &short)] {
         agent.history[turn]["content"][0]["cache_control"] = mark.clone();
     }
-    (0..2).for_each(|_| drop(pleat.ok(Api::Messages, &agent.request())));
+    for _ in 0..2 {
+        pleat.ok(Api::Messages, &agent.request());
+    }
     let sent = provider.last();
     assert_eq!((marks(&sent), sent.text().matches("\"1h\"").count(), provider.posts().len()), (4, 2, 2));
     assert_eq!(sent.json()["messages"][0]["content"][0]["cache_control"], long);

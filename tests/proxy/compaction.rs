@@ -145,7 +145,9 @@ fn system_turns_and_opaque_items_stay_wherever_they_stand() {
         let provider = Strict::new(2000).start();
         let mut agent = Agent::after(api, 3, 300);
         agent.history.push(item.clone());
-        (0..20).for_each(|_| drop(agent.step(300)));
+        for _ in 0..20 {
+            agent.step(300);
+        }
         Pleat::new(&provider, &["--strategy", "drop"]).ok(api, &agent.request());
         assert_has(&provider.last().text(), &[&item.to_string(), "steps omitted"]);
     }
@@ -216,7 +218,9 @@ fn old_screenshots_go_before_the_image_limit_is_hit() {
 fn the_files_that_aider_resends_yield_only_after_all_older_history() {
     let provider = Strict::new(6000).start();
     let (files, mut agent) = (words(77, 3500), Agent::new(Api::Chat));
-    (0..20).for_each(|round| drop(agent.say(&words(round, 300)).user(&format!("Change number {round}."))));
+    for round in 0..20 {
+        agent.say(&words(round, 300)).user(&format!("Change number {round}."));
+    }
     agent.say("Done.").user(&files).say("Ok, I will edit those files.").user("Rename the function.");
     Pleat::new(&provider, &[]).ok(Api::Chat, &agent.request());
     assert_has(&said_by("user", &provider.last().json()), &[TASK, &files, "Rename the function."]);
@@ -239,6 +243,8 @@ fn output_that_is_sent_as_the_user_yields_before_what_the_user_typed() {
 fn a_budget_holds_prompts_under_it_whatever_the_window() {
     let provider = Strict::new(1_000_000).start();
     let (pleat, mut agent) = (Pleat::new(&provider, &["--budget", "3000"]), Agent::new(Api::Chat));
-    (0..30).for_each(|_| drop(pleat.ok(Api::Chat, &agent.step(400).request())));
+    for _ in 0..30 {
+        pleat.ok(Api::Chat, &agent.step(400).request());
+    }
     assert!(provider.posts().iter().all(|request| size(&request.json()) <= 3000));
 }

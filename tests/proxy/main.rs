@@ -6,6 +6,8 @@ mod support;
 mod caching;
 mod compaction;
 mod count;
+mod faults;
+mod lab;
 mod metering;
 mod properties;
 mod reasoning;
@@ -13,5 +15,6 @@ mod recovery;
 #[cfg(unix)]
 mod run;
 mod settings;
+mod spend;
 mod summaries;
 mod wire;

@@ -49,7 +49,9 @@ fn kinds_are_priced_apart_and_sums_do_not_drift() {
         &Provider::billing(json!({"prompt_tokens": 11, "completion_tokens": 1, "prompt_tokens_details": details})),
         &[],
     );
-    (0..100).for_each(|_| drop(pleat.ok(Api::Chat, &Agent::new(Api::Chat).request())));
+    for _ in 0..100 {
+        pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
+    }
     // 1 x 3 + 7 x 0.30 + 3 x 3.75 + 1 x 15 millionths of a dollar, each time.
     assert_eq!(pleat.metric("pleat_cost_usd_total", &[]), 0.003135);
     assert_eq!(pleat.total()["cost_usd"], 0.003135);

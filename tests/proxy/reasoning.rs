@@ -49,7 +49,9 @@ fn the_open_turn_keeps_its_leading_block_and_its_results_shrink_instead() {
     let (lead, mut agent) =
         (json!({"type": "thinking", "thinking": "First, read.", "signature": "sig"}), Agent::new(Api::Messages));
     agent.thinking = Some(lead.clone());
-    (0..20).for_each(|_| drop(agent.step(600)));
+    for _ in 0..20 {
+        agent.step(600);
+    }
     Pleat::new(&provider, &["--strategy", "drop"]).ok(Api::Messages, &agent.request());
     let sent = provider.last().json();
     assert_eq!(sent["messages"][1]["content"][0], lead);
@@ -60,7 +62,9 @@ fn the_open_turn_keeps_its_leading_block_and_its_results_shrink_instead() {
 fn chat_s_reasoning_fields_and_thought_signatures_stay_with_their_calls() {
     let provider = Strict::new(4000).start();
     let mut agent = Agent::new(Api::Chat);
-    (0..20).for_each(|step| drop(agent.calls(&[(json!({"text": words(step, 400)}), words(step, 400).into())])));
+    for step in 0..20 {
+        agent.calls(&[(json!({"text": words(step, 400)}), words(step, 400).into())]);
+    }
     for turn in agent.history.iter_mut().filter(|turn| turn["role"] == "assistant") {
         turn["reasoning_content"] = "I should read.".into();
         turn["tool_calls"][0]["extra_content"] = json!({"google": {"thought_signature": "sig"}});

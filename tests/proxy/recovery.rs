@@ -93,7 +93,9 @@ fn every_wording_of_an_overflow_is_recovered_from_and_remembered() {
         let refused = provider.posts().len() - 1;
         assert!(refused <= if tells_window { 1 } else { 3 }, "wording {index}: {}", pleat.log());
         pleat.restart();
-        (0..15).for_each(|_| drop(pleat.ok(Api::Chat, &agent.step(400).request())));
+        for _ in 0..15 {
+            pleat.ok(Api::Chat, &agent.step(400).request());
+        }
         assert!(
             provider.posts().len() <= refused + 16 + usize::from(!tells_window),
             "wording {index}: {}",
@@ -180,7 +182,9 @@ fn too_many_bytes_costs_old_screenshots() {
         _ => wire.json(413, &json!({"error": {"type": "request_too_large"}})),
     });
     let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::new(Api::Messages));
-    (0..30).for_each(|_| drop(pleat.ok(Api::Messages, &agent.screenshot(20_000).request())));
+    for _ in 0..30 {
+        pleat.ok(Api::Messages, &agent.screenshot(20_000).request());
+    }
     assert_eq!((provider.posts().len(), turns(&provider.last().json()).last().unwrap().images), (31, 1));
 }
 
@@ -226,7 +230,9 @@ fn the_first_request_fits_the_window_that_any_server_lists() {
             path => wire.json(if path == route { 200 } else { 404 }, &status),
         });
         let pleat = Pleat::new(&provider, &[]);
-        (0..2).for_each(|_| drop(pleat.ok(Api::Chat, &Agent::after(Api::Chat, 30, 400).request())));
+        for _ in 0..2 {
+            pleat.ok(Api::Chat, &Agent::after(Api::Chat, 30, 400).request());
+        }
         assert_eq!(
             (provider.posts().len(), provider.all().iter().filter(|it| it.path() == "/v1/models").count()),
             (2, 1)
@@ -239,11 +245,13 @@ fn a_list_that_never_comes_holds_no_request_for_long() {
     let provider =
         Provider::raw(
             |request, wire| {
-                if request.body.is_empty() { drop(wire.wait_for_close()) } else { wire.json(200, &json!({})) }
+                if request.body.is_empty() { _ = wire.wait_for_close() } else { wire.json(200, &json!({})) }
             },
         );
     let pleat = Pleat::new(&provider, &[]);
-    (0..3).for_each(|_| drop(pleat.ok(Api::Chat, &Agent::new(Api::Chat).request())));
+    for _ in 0..3 {
+        pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
+    }
     assert_eq!(provider.all().len(), 4);
 }
 
@@ -257,7 +265,9 @@ fn silent_truncation_is_noticed_but_one_drop_in_usage_is_not_taken_for_it() {
             wire.json(200, &completion("ok", &json!({"prompt_tokens": billed(size(&request.json()))})));
         });
         let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::new(Api::Chat));
-        (0..30).for_each(|_| drop(pleat.ok(Api::Chat, &agent.step(300).request())));
+        for _ in 0..30 {
+            pleat.ok(Api::Chat, &agent.step(300).request());
+        }
         assert_eq!(size(&provider.last().json()) < 4096, is_truncating, "{}", pleat.log());
     }
 }

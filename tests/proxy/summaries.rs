@@ -44,7 +44,9 @@ fn a_summary_is_written_ahead_fenced_built_upon_booked_and_kept() {
     for api in APIS {
         let provider = numbering(6000);
         let (mut pleat, mut agent) = (Pleat::new(&provider, &["--strategy", "summarize"]), Agent::new(api));
-        (0..13).for_each(|_| drop(pleat.ok(api, &agent.step(300).request())));
+        for _ in 0..13 {
+            pleat.ok(api, &agent.step(300).request());
+        }
         eventually("a summary before the cut is due", || !split(&provider).0.is_empty());
         assert_eq!(pleat.cuts(), 0);
         while pleat.cuts() < 2 {
@@ -85,7 +87,7 @@ fn a_summary_that_fails_is_blank_or_is_late_gives_way_and_the_last_one_stays() {
     let faults: [(&str, Fault); 3] = [
         ("summary_failed", |wire| wire.json(500, &json!({"error": "down"}))),
         ("summary_blank", |wire| answer(" \n", wire)),
-        ("summary_late", |wire| drop(wire.wait_for_close())),
+        ("summary_late", |wire| _ = wire.wait_for_close()),
     ];
     for (reason, fault) in faults {
         let provider = provider(
@@ -123,7 +125,9 @@ fn no_summary_is_bought_again_while_the_last_was_never_reused() {
     for round in 0..5 {
         let mut agent = Agent::new(Api::Chat);
         agent.say(&format!("The map of round {round}.")).user("Go on.");
-        (0..27).for_each(|_| drop(agent.step(300)));
+        for _ in 0..27 {
+            agent.step(300);
+        }
         pleat.ok(Api::Chat, &agent.request());
     }
     assert!(pleat.cuts() == 5 && split(&provider).0.len() <= 2, "{}", pleat.log());

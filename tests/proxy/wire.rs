@@ -123,18 +123,14 @@ fn chunks_and_pings_are_relayed_before_the_reply_ends() {
 #[test]
 fn silence_times_out_but_length_does_not() {
     let provider = Provider::new(None, |request, wire| match request.header("act") {
-        Some("mute") => drop(wire.wait_for_close()),
+        Some("mute") => _ = wire.wait_for_close(),
         act => {
             wire.start_stream();
             for _ in 0..25 {
                 wire.chunk(delta("word"));
                 std::thread::sleep(std::time::Duration::from_millis(100));
             }
-            if act == Some("stall") {
-                drop(wire.wait_for_close())
-            } else {
-                drop(wire.chunk(ending()) && wire.chunk(""))
-            }
+            if act == Some("stall") { _ = wire.wait_for_close() } else { _ = wire.chunk(ending()) && wire.chunk("") }
         }
     });
     let pleat = Pleat::new(&provider, &["--idle-timeout", "2s"]);

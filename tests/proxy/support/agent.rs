@@ -77,7 +77,9 @@ impl Agent {
     /// With this many steps whose results have `tokens` each.
     pub fn after(api: Api, steps: usize, tokens: usize) -> Self {
         let mut agent = Self::new(api);
-        (0..steps).for_each(|_| drop(agent.step(tokens)));
+        for _ in 0..steps {
+            agent.step(tokens);
+        }
         agent
     }
 

@@ -88,7 +88,7 @@ impl Wire {
 
     pub fn stream(&mut self, body: impl AsRef<[u8]>, piece: usize) {
         self.start_stream();
-        body.as_ref().chunks(piece).chain([&[][..]]).for_each(|piece| drop(self.chunk(piece)));
+        body.as_ref().chunks(piece).chain([&[][..]]).for_each(|piece| _ = self.chunk(piece));
     }
 
     /// Blocks until the other side hangs up.

@@ -1,0 +1,40 @@
+//! pleat beside nginx, in one run, on loopback: `cargo bench --bench load [-- SCENARIO... NAME=COMMAND...]`
+//!
+//! `NAME=COMMAND` adds another proxy to the latency scenario. The command may use `{port}`, `{upstream}` and `{dir}`.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[path = "../../tests/proxy/support/agent.rs"]
+#[allow(dead_code)]
+mod agent;
+#[path = "../../tests/proxy/support/http.rs"]
+#[allow(dead_code)]
+mod http;
+mod rig;
+mod scenarios;
+
+type Scenario = fn(&rig::Rig);
+
+const SCENARIOS: [(&str, Scenario); 6] = [
+    ("latency", scenarios::latency),
+    ("throughput", scenarios::throughput),
+    ("scaling", scenarios::scaling),
+    ("events", scenarios::events),
+    ("memory", scenarios::memory),
+    ("ledger", scenarios::ledger),
+];
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    // `cargo test --benches` runs this too, without the flag.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return;
+    }
+    let peers = arguments.iter().filter_map(|argument| argument.split_once('='));
+    let rig = rig::Rig::new(peers.map(|(name, command)| (name.to_owned(), command.to_owned())).collect());
+    let is_named = |name: &str| arguments.iter().any(|argument| argument == name);
+    let runs_all = !SCENARIOS.iter().any(|(name, _)| is_named(name));
+    for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| runs_all || is_named(name)) {
+        println!("{name}");
+        scenario(&rig);
+    }
+}

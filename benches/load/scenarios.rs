@@ -1,0 +1,198 @@
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::agent::{APIS, Api};
+use crate::rig::{Conversation, EPOCH, Proxy, Rig, quantile, timed};
+
+const CHAT: &str = "POST /v1/chat/completions";
+const SMALL_STREAM: &[u8] = br#"{"model":"m","stream":true,"messages":[{"role":"user","content":"Count."}]}"#;
+
+/// The median over the last `timed_steps` of `steps` growing requests.
+fn grow(proxy: &Proxy, api: Api, seed: usize, steps: usize, timed_steps: usize) -> f64 {
+    let (conversation, mut wire) = (Conversation::new(api, seed, steps), proxy.connect());
+    let times: Vec<f64> = (steps - timed_steps - 10..steps)
+        .map(|step| timed(&mut wire, api.target(), &conversation.body(step)))
+        .collect();
+    quantile(times[10..].to_vec(), 0.5)
+}
+
+/// The median of several rounds, in each of which the proxies take turns.
+fn in_turns<const N: usize>(rounds: usize, measure: impl Fn(usize, usize) -> f64) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(|round| std::array::from_fn(|proxy| measure(proxy, round))).collect();
+    std::array::from_fn(|proxy| quantile(rounds.iter().map(|round| round[proxy]).collect(), 0.5))
+}
+
+pub fn latency(rig: &Rig) {
+    let proxies = [rig.nginx(), rig.pleat(""), rig.pleat("--window 32768")];
+    for api in APIS {
+        let [nginx, pleat, cutting] = in_turns(9, |proxy, round| grow(&proxies[proxy], api, round, 170, 90));
+        println!(
+            "  {api:?}, about 250 KB: nginx {nginx:.3} ms; pleat {:.2}x, with cuts in force {:.2}x",
+            pleat / nginx,
+            cutting / nginx
+        );
+    }
+    for (name, command) in &rig.peers {
+        let peer = rig.start(command);
+        let [nginx, theirs] = in_turns(3, |proxy, round| grow([&proxies[0], &peer][proxy], Api::Chat, round, 170, 90));
+        println!("  Chat, about 250 KB: nginx {nginx:.3} ms; {name} {:.1}x", theirs / nginx);
+    }
+}
+
+pub fn throughput(rig: &Rig) {
+    const STEPS: usize = 200;
+    let proxies = [rig.nginx(), rig.pleat("")];
+    let [nginx, pleat] = in_turns(3, |proxy, round| {
+        let conversations: Vec<_> =
+            (0..64).map(|seed| Conversation::new(Api::Chat, round * 64 + seed, STEPS)).collect();
+        let started = Instant::now();
+        std::thread::scope(|scope| {
+            for (conversation, mut wire) in conversations.iter().map(|it| (it, proxies[proxy].connect())) {
+                scope.spawn(move || (0..STEPS).map(|step| timed(&mut wire, CHAT, &conversation.body(step))).count());
+            }
+        });
+        (64 * STEPS) as f64 / started.elapsed().as_secs_f64()
+    });
+    println!("  64 conversations growing to 400 KB: nginx {nginx:.0} requests/s; pleat {:.2}x", pleat / nginx);
+}
+
+pub fn scaling(rig: &Rig) {
+    let proxies = [rig.nginx(), rig.pleat("")];
+    let [short, long] = [125, 1250]
+        .map(|steps| in_turns::<2>(5, |proxy, round| grow(&proxies[proxy], Api::Chat, steps + round, steps, 30)));
+    let body = Conversation::new(Api::Chat, 0, 1250).body(1249);
+    let [hash] = in_turns(9, |_, _| {
+        let started = Instant::now();
+        std::hint::black_box(blake3::hash(&body));
+        started.elapsed().as_secs_f64() * 1e3
+    });
+    println!(
+        "  warm, 250 KB to 2.5 MB: pleat takes {:.2} ms more; nginx {:.2} ms more, and one hash {hash:.2} ms",
+        long[1] - short[1],
+        long[0] - short[0]
+    );
+
+    let proxies = [rig.nginx(), rig.pleat("--window 32768")];
+    let cold = |steps: usize, proxy: usize, round: usize| {
+        timed(&mut proxies[proxy].connect(), CHAT, &Conversation::new(Api::Chat, steps + round, steps).body(steps - 1))
+    };
+    let [one, ten] = [500, 5000].map(|steps| in_turns::<2>(7, |proxy, round| cold(steps, proxy, round)));
+    println!(
+        "  cold 1 MB with its cut: {:.0} ms, {:.0}x nginx; 10 MB: {:.1}x that",
+        one[1],
+        one[1] / one[0],
+        ten[1] / one[1]
+    );
+    let delays = meanwhile(&proxies[1], || (10..13).map(|round| cold(5000, 1, round)).count());
+    println!(
+        "  a stream beside cold 10 MB requests: its events are {:.2} ms late at the median, {:.1} ms at most",
+        delays[0], delays[1]
+    );
+}
+
+/// How late each event of one stream arrives, in milliseconds.
+fn delays(proxy: &Proxy, events: usize) -> Vec<f64> {
+    let (mut wire, mut delays) = (proxy.connect(), Vec::new());
+    wire.request(CHAT, &[("events", &events.to_string()), ("pause", "2")], SMALL_STREAM);
+    wire.head().unwrap();
+    while let chunk = String::from_utf8(wire.next_chunk().unwrap()).unwrap()
+        && !chunk.is_empty()
+    {
+        let now = EPOCH.elapsed().as_nanos() as f64;
+        delays.extend(chunk.split('@').filter_map(|stamp| stamp.parse::<f64>().ok()).map(|sent| (now - sent) / 1e6));
+    }
+    delays
+}
+
+/// The median and the longest delay of streamed events while `work` runs.
+fn meanwhile<T>(proxy: &Proxy, work: impl FnOnce() -> T) -> [f64; 2] {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let stream = scope.spawn(|| {
+            let streams = std::iter::from_fn(|| (!is_done.load(Ordering::Relaxed)).then(|| delays(proxy, 50)));
+            streams.flatten().collect::<Vec<f64>>()
+        });
+        work();
+        is_done.store(true, Ordering::Relaxed);
+        let all = stream.join().unwrap();
+        [0.5, 1.0].map(|share| quantile(all.clone(), share))
+    })
+}
+
+pub fn events(rig: &Rig) {
+    let proxies = [rig.nginx(), rig.pleat("")];
+    let [nginx, pleat] = in_turns(3, |proxy, _| quantile(delays(&proxies[proxy], 300), 0.5));
+    println!("  the delay of an event: nginx {nginx:.3} ms; pleat {:.2}x", pleat / nginx);
+}
+
+pub fn memory(rig: &Rig) {
+    let pleat = rig.pleat("");
+    timed(&mut pleat.connect(), CHAT, SMALL_STREAM);
+    std::thread::sleep(Duration::from_secs(2));
+    println!("  listening after {:.0} ms; idle at {:.0} MB", pleat.start_up.as_secs_f64() * 1e3, pleat.megabytes());
+    let open = |_| {
+        let mut wire = pleat.connect();
+        wire.request(CHAT, &[("events", "1"), ("pause", "20000")], SMALL_STREAM);
+        wire.head().map(|_| wire).unwrap()
+    };
+    let streams: Vec<_> = (0..2000).map(open).collect();
+    println!("  {} open streams: {:.0} MB", streams.len(), pleat.megabytes());
+
+    let (pleat, mut sizes) = (rig.pleat(""), Vec::new());
+    let mut wire = pleat.connect();
+    for seed in 1..=5000 {
+        let conversation = Conversation::new(Api::Chat, seed, 20);
+        for step in 0..20 {
+            timed(&mut wire, CHAT, &conversation.body(step));
+        }
+        sizes.extend((seed % 625 == 0).then(|| format!("{:.0}", pleat.megabytes())));
+    }
+    println!("  100,000 requests in 5,000 conversations, with --memo-mib 256: {} MB", sizes.join(", "));
+}
+
+pub fn ledger(rig: &Rig) {
+    const ROWS: i64 = 1_000_000;
+    let pleat = rig.pleat("");
+    let (now, folder) = (jiff::Timestamp::now().as_millisecond(), pleat.folder.path());
+    let mut journal = std::io::BufWriter::new(std::fs::File::create(folder.join("filling")).unwrap());
+    for row in 0..ROWS {
+        let (at, conversation) = (now - (ROWS - row) * 2500, row / 200 * 10 + row % 10);
+        let trip = json!({"id": format!("{row:016}"), "at": at, "conversation": format!("c{conversation}"), "model": format!("model-{}", conversation % 8),
+            "client": format!("client-{}", conversation % 20), "harness": format!("harness-{}", conversation % 3), "outcome": "completed",
+            "usage": {"input": 900, "cache_read": 30_000, "output": 200}, "cost": 14_700_000});
+        let tools: Vec<_> =
+            (0..12).map(|tool| json!([format!("tool-{tool}"), 400, 120_000, u8::from(tool == 0)])).collect();
+        writeln!(journal, "{}", json!({"trip": trip, "tools": tools})).unwrap();
+    }
+    drop(journal);
+    std::fs::create_dir_all(folder.join("journal")).unwrap();
+    std::fs::rename(folder.join("filling"), folder.join("journal/0.v1-jsonl")).unwrap();
+    while folder.join("journal/0.v1-jsonl").exists() {
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    let report = |by: &str| {
+        let (started, mut command) = (Instant::now(), std::process::Command::new(env!("CARGO_BIN_EXE_pleat")));
+        let printed =
+            command.args(["report", "--since", "30d", "--csv", "--by", by, "--data-dir"]).arg(folder).output().unwrap();
+        assert!(printed.status.success());
+        println!(
+            "  a month by {by}, {} rows: {:.0} ms",
+            printed.stdout.split(|&byte| byte == b'\n').count() - 2,
+            started.elapsed().as_secs_f64() * 1e3
+        );
+    };
+    let delays = meanwhile(&pleat, || {
+        println!(
+            "  {ROWS} round-trips; the overview of 30 days: {:.0} ms",
+            timed(&mut pleat.connect(), "GET /?range=30d", b"")
+        );
+        ["day", "model", "conversation"].map(report)
+    });
+    println!(
+        "  a stream meanwhile: its events are {:.2} ms late at the median, {:.1} ms at most",
+        delays[0], delays[1]
+    );
+}

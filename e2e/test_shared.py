@@ -1,0 +1,123 @@
+"""Checks on the outside data and referee in PLEAT_SHARED, which are no part of this repository."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import urllib.error
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from postgres import Postgres
+from support import PLEAT, ROOT, fetch, pleat, pleat_json
+
+SHARED = Path(os.environ.get("PLEAT_SHARED", "missing"))
+CONVERSATIONS = SHARED / "data/conversations"
+WINDOW = ["--window", "32768"]
+
+pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="PLEAT_SHARED names no folder")
+
+
+def referee(flags, own="--data-dir {dir}"):
+    """The figures of all conversations together, and of each."""
+    proxy = f"{PLEAT} serve --listen 127.0.0.1:{{port}} --upstream {{upstream}} {own}"
+    printed = subprocess.check_output([sys.executable, "-B", SHARED / "referee/score.py", CONVERSATIONS, *flags, "--proxy", proxy], cwd="/")
+    *each, total = map(json.loads, printed.splitlines())
+    print(total)
+    assert (total["failed"], total["malformed"], total["instructions"]) == (0, 0, 1.0)
+    return total, each
+
+
+def assert_the_lab_agrees(total, *flags):
+    lab = pleat_json("compare", CONVERSATIONS, "--strategy", "fold", *flags)["results"][0]
+    assert lab["cost"] == pytest.approx(total["cost"], rel=0.02)
+    assert lab["starved"] == pytest.approx(total["starved"], abs=0.005)
+    return lab
+
+
+def test_chat_under_sigkill(tmp_path):
+    total, _ = referee([*WINDOW, "--kill-every", "9"], f"--data-dir {tmp_path}")
+    assert total["refused"] == 0 and total["cached"] >= 0.9 and total["starved"] <= 0.12 and total["cost"] <= 0.45
+    assert total["breaks"] <= 1.1 * assert_the_lab_agrees(total, *WINDOW)["cuts"]
+    ledger = pleat_json("report", "--data-dir", tmp_path)["total"]
+    assert (ledger["round_trips"], round(ledger["cost_usd"], 4)) == (total["steps"], total["usd"])
+
+
+def test_an_unannounced_window_and_another_tokenizer():
+    assert referee([*WINDOW, "--unannounced", "--skew", "1.3"])[0]["refused"] <= 5
+
+
+def test_the_cost_trigger():
+    total, each = referee([], "--data-dir {dir} --trigger cost")
+    assert total["cost"] <= 0.5 and total["starved"] <= 0.05 and total["misquoted"] <= 0.038
+    assert max(one["cost"] for one in each) <= 1.15
+    assert_the_lab_agrees(total, "--trigger", "cost")
+
+
+def test_responses():
+    total, _ = referee([*WINDOW, "--api", "responses", "--kill-every", "50"])
+    assert total["refused"] <= 2 and total["cached"] >= 0.9 and total["reasoning"] >= 0.9
+
+
+def test_messages_alone_and_in_a_fleet():
+    alone, _ = referee([*WINDOW, "--api", "messages", "--kill-every", "50"])
+    assert alone["refused"] <= 2 and alone["cached"] >= 0.9 and alone["reasoning"] >= 0.9
+    with Postgres() as database:
+        flags = [*WINDOW, "--api", "messages", "--replicas", "3", "--kill-every", "20"]
+        fleet, _ = referee(flags, f"--data-dir {{dir}} --database {database.url}")
+    assert fleet["refused"] <= 3 and fleet["breaks"] == pytest.approx(alone["breaks"], rel=0.1)
+
+
+def test_cache_marks():
+    assert referee(["--api", "messages-unmarked"])[0]["cached"] >= 0.95
+
+
+def test_counts_against_what_was_billed():
+    subprocess.run([sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT], check=True)
+
+
+class Replay(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        name = self.headers["file"]
+        self.send_response(int(self.headers["status"]))
+        self.send_header("content-type", "text/event-stream" if name.endswith(".sse") else "application/json")
+        self.end_headers()
+        body = (SHARED / "data/responses" / name).read_bytes()
+        for start in range(0, len(body), 7):
+            self.wfile.write(body[start : start + 7])
+
+    def log_message(self, *_):
+        pass
+
+
+def test_recorded_replies_arrive_unchanged_and_are_metered(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Replay)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    rows = list(csv.DictReader((SHARED / "data/responses/INDEX.tsv").read_text().splitlines(), delimiter="\t"))
+    paths = {"chat": "chat/completions", "messages": "messages", "responses": "responses"}
+    with pleat(tmp_path, f"http://127.0.0.1:{server.server_port}") as proxy:
+
+        def reported():
+            series = re.findall(r'pleat_tokens_total\{.*estimated="false",kind="(\w+)".* (\d+)', fetch(f"{proxy}/metrics"))
+            return [sum(int(n) for own, n in series if own == kind) for kind in ("input", "cache_read", "cache_write", "output")]
+
+        for row in rows:
+            before, turns = reported(), [{"role": "user", "content": "Hello"}]
+            request = {"model": row["file"], "input" if row["api"] == "responses" else "messages": turns}
+            try:
+                body = fetch(f"{proxy}/v1/{paths[row['api']]}", request, {"file": row["file"], "status": row["status"]})
+            except urllib.error.HTTPError as error:
+                assert error.code == int(row["status"])
+                body = error.read().decode()
+            assert body.encode() == (SHARED / "data/responses" / row["file"]).read_bytes()
+            prompt, read, written, output = (int(row[name] or 0) for name in ("input_tokens", "cached_read", "cache_write", "output_tokens"))
+            moved = [after - was for after, was in zip(reported(), before, strict=True)]
+            assert moved == [prompt - read - written, read, written, output], row["file"]
+    assert len(rows) == 52

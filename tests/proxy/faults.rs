@@ -1,0 +1,220 @@
+//! Whatever fails around pleat, traffic flows and no record is lost.
+
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use crate::support::*;
+use crate::wire::{STREAMING, delta};
+
+const CHAT: &str = "POST /v1/chat/completions";
+
+#[test]
+fn sigkill_at_any_moment_loses_no_reply_that_was_received() {
+    let provider = Strict::new(3000).start();
+    let mut pleat = Pleat::new(&provider, &[]);
+    let (port, received, is_done) = (AtomicU16::new(pleat.port), AtomicU64::new(0), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        for api in APIS {
+            let (port, received, is_done, mut agent) = (&port, &received, &is_done, Agent::after(api, 8, 300));
+            scope.spawn(move || {
+                while !is_done.load(SeqCst) {
+                    let reply = Wire::connect(port.load(SeqCst)).and_then(|mut wire| {
+                        wire.request(api.target(), &[], agent.request().to_string().as_bytes());
+                        wire.read()
+                    });
+                    let Ok(reply) = reply else {
+                        std::thread::sleep(Duration::from_millis(5));
+                        continue;
+                    };
+                    assert_eq!(reply.status(), 200, "{}", reply.text());
+                    received.fetch_add(1, SeqCst);
+                    agent.step(100);
+                }
+            });
+        }
+        for round in 1..=10 {
+            eventually("more traffic", || received.load(SeqCst) >= round * 12);
+            std::thread::sleep(Duration::from_micros(round * 1700));
+            // The old port could go to another test's server.
+            port.store(1, SeqCst);
+            pleat.restart();
+            port.store(pleat.port, SeqCst);
+        }
+        is_done.store(true, SeqCst);
+    });
+    let recorded = pleat.total()["round_trips"].as_u64().unwrap();
+    assert!((received.load(SeqCst)..=provider.posts().len() as u64).contains(&recorded));
+}
+
+#[test]
+fn without_a_usable_data_folder_cuts_hold_in_memory_and_records_arrive_later() {
+    let provider = Strict::new(3000).start();
+    let (pleat, mut agent) = (
+        Pleat::at(Home::new().with("data", "a file in the folder's place"), &["--upstream", &provider.url]),
+        Agent::new(Api::Chat),
+    );
+    for _ in 0..30 {
+        pleat.ok(Api::Chat, &agent.step(200).request());
+    }
+    assert!(
+        pleat.cuts() >= 2
+            && breaks(&provider.posts()) == pleat.cuts()
+            && pleat.metric("pleat_store_failing", &[]) == 1.0
+    );
+    assert_has(&pleat.log(), &["ERROR", "the store"]);
+    std::fs::remove_file(pleat.home.path("data")).unwrap();
+    eventually("the store recovers", || {
+        pleat.metric("pleat_store_failing", &[]) == 0.0 && pleat.total()["round_trips"] == 30
+    });
+}
+
+#[test]
+fn a_corrupt_store_is_set_aside_and_a_newer_one_is_refused() {
+    let (provider, junk) = (Provider::easy(), "not a database ".repeat(500));
+    let mut pleat = Pleat::at(Home::new().with("data/pleat.db", &junk), &["--upstream", &provider.url]);
+    pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
+    assert_has(&pleat.log(), &["corrupt", "pleat.db.corrupt-"]);
+    assert!(pleat.home.contents("data").contains(&junk) && pleat.total()["round_trips"] == 1);
+    pleat.kill();
+    rusqlite::Connection::open(pleat.home.path("data/pleat.db"))
+        .unwrap()
+        .execute_batch("INSERT INTO schema_version VALUES (99)")
+        .unwrap();
+    pleat.home.run(&["serve", "--upstream", &provider.url, "--listen", "0"]).fails_with(&[
+        "pleat.db",
+        "version 99",
+        "upgrade",
+    ]);
+}
+
+#[test]
+fn what_version_1_stored_still_renders_the_same_and_sums_the_same() {
+    let provider = Provider::easy();
+    let home = Home::new();
+    std::fs::create_dir(home.path("data")).unwrap();
+    let dump = std::fs::read_to_string(fixture("store-1.sql")).unwrap();
+    let recorded: Value = serde_json::from_slice(&std::fs::read(fixture("store-1.json")).unwrap()).unwrap();
+    let dump = dump + "UPDATE cuts SET used = 1 << 50;";
+    rusqlite::Connection::open(home.path("data/pleat.db")).unwrap().execute_batch(&dump).unwrap();
+    // A cut's key has the upstream's address in it, so the old address is reached through a proxy setting.
+    let home = home.with("env", format!("HTTP_PROXY={}", provider.url));
+    let pleat = Pleat::at(
+        home,
+        &[
+            "--upstream",
+            "http://provider.invalid",
+            "--window",
+            "2000",
+            "--cache-marks",
+            "off",
+            "--retention-days",
+            "99999",
+        ],
+    );
+    assert_eq!([&pleat.total()["round_trips"], &pleat.total()["cuts"]], [3, 3]);
+    for (api, case) in APIS.into_iter().zip(recorded.as_array().unwrap()) {
+        let reply = pleat.ok(api, &case["received"]);
+        assert_eq!(
+            (provider.last().json(), reply.header("x-pleat-conversation")),
+            (case["sent"].clone(), case["conversation"].as_str())
+        );
+        assert_has(
+            &pleat.call(&format!("GET /ui/conversation?id={}", case["conversation"].as_str().unwrap()), &[], "").text(),
+            &["1 cut,"],
+        );
+    }
+    assert_eq!(pleat.cuts(), 0);
+}
+
+#[test]
+fn an_upstream_that_resets_gives_502_or_a_visibly_broken_stream() {
+    let provider = Provider::new(None, |request, wire| {
+        match request.header("after") {
+            Some("half a body") => _ = wire.write("HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{\"cho"),
+            Some("half an event") => {
+                wire.start_stream();
+                wire.chunk(delta("one") + "data: {\"half");
+            }
+            _ => {}
+        }
+        wire.close();
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    assert_eq!(
+        ["nothing", "half a body"].map(|after| pleat.call(CHAT, &[("after", after)], STREAMING).status()),
+        [502, 502]
+    );
+    let mut wire = pleat.open(CHAT, &[("after", "half an event")], STREAMING);
+    wire.head().unwrap();
+    wire.read_until("half");
+    assert!(wire.next_chunk().is_err());
+    assert_eq!(pleat.total()["failed"], 3);
+}
+
+#[test]
+fn an_endless_event_flows_on_and_ends_when_the_client_leaves() {
+    let provider = Provider::new(None, |_, wire| {
+        wire.start_stream();
+        wire.chunk("data: ");
+        (0..2000).take_while(|_| wire.chunk([b'x'; 1 << 16])).count();
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    let (mut wire, mut read) = (pleat.open(CHAT, &[], STREAMING), 0);
+    wire.head().unwrap();
+    while read < 40 << 20 {
+        read += wire.next_chunk().unwrap().len();
+    }
+    drop(wire);
+    eventually("the record", || pleat.metric("pleat_round_trips_total", &[("outcome", "abandoned")]) == 1.0);
+}
+
+#[test]
+fn slow_clients_are_let_go_and_hold_nobody_up() {
+    let provider = Provider::new(None, |request, wire| match request.header("flood") {
+        Some(_) => {
+            wire.start_stream();
+            (0..2000).take_while(|_| wire.chunk(delta(&"x".repeat(1 << 16)))).count();
+        }
+        None => wire.json(200, &json!({})),
+    });
+    let pleat = Pleat::new(&provider, &["--client-timeout", "1s"]);
+    let [mut in_head, mut in_body] = [(); 2].map(|()| Wire::connect(pleat.port).unwrap());
+    in_head.write("POST /v1/chat/comp");
+    in_body.write("POST /v1/chat/completions HTTP/1.1\r\ncontent-length: 99\r\n\r\n{");
+    let _not_reading = pleat.open(CHAT, &[("flood", "1")], STREAMING);
+    pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
+    assert!(in_body.read().unwrap().status() == 408 && in_head.wait_for_close());
+    eventually("the reader is dropped", || pleat.metric("pleat_round_trips_total", &[("outcome", "abandoned")]) == 1.0);
+}
+
+#[test]
+fn past_a_limit_the_answer_is_503_and_afterwards_all_is_well() {
+    let provider = Provider::new(None, |request, wire| {
+        if request.header("hold").is_some() { _ = wire.wait_for_close() } else { wire.json(200, &json!({})) }
+    });
+    for (flag, bytes) in [("--in-flight-mib", 700_000), ("--max-connections", 1)] {
+        let (pleat, body, before) = (Pleat::new(&provider, &[flag, "1"]), vec![b' '; bytes], provider.posts().len());
+        let held = pleat.open(CHAT, &[("hold", "1")], &body);
+        eventually("the first is in flight", || provider.posts().len() > before);
+        let refusal = pleat.call(CHAT, &[], &body);
+        assert_eq!((refusal.status(), refusal.header("retry-after")), (503, Some("1")));
+        assert_has(&refusal.text(), &[flag]);
+        drop(held);
+        eventually("room again", || pleat.call(CHAT, &[], &body).status() == 200);
+    }
+}
+
+#[test]
+fn forty_thousand_messages_are_compacted() {
+    let provider = Strict::new(32_000).start();
+    let (mut tools, mut talk) = (Agent::after(Api::Chat, 20_000, 10), Agent::new(Api::Chat));
+    for turn in 0..20_000 {
+        talk.say(&format!("Answer {turn}.")).user(&format!("Question {turn}?"));
+    }
+    let pleat = Pleat::new(&provider, &[]);
+    for agent in [&mut tools, &mut talk] {
+        pleat.ok(Api::Chat, &agent.request());
+        assert_has(&provider.last().text(), &[TASK, "19999"]);
+    }
+    assert_eq!(provider.posts().len(), 2);
+}

@@ -1,0 +1,194 @@
+//! Reports, budgets and access.
+
+use crate::support::*;
+
+const HELD: &str = "[upstreams.main]\nurl = 'URL'\nkey_file = 'key'\n";
+
+/// Each call costs $0.0033, of which $0.003 is the 200 tokens that the request allows.
+fn dear() -> Provider {
+    Provider::new(Some(100_000), |_, wire| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        wire.json(200, &completion("ok", &json!({"prompt_tokens": 100, "completion_tokens": 200})));
+    })
+}
+
+fn holding(provider: &Provider, config: &str, flags: &[&str]) -> Pleat {
+    Pleat::at(
+        Home::new().with("pleat.toml", HELD.replace("URL", &provider.url) + config).with("key", "sk-held\n"),
+        flags,
+    )
+}
+
+fn call(pleat: &Pleat, headers: &[(&str, &str)]) -> Message {
+    pleat.call(Api::Chat.target(), headers, Agent::new(Api::Chat).request().to_string())
+}
+
+#[test]
+fn savings_are_the_bill_without_pleat_less_the_real_one() {
+    let cost = |flags: &[&str]| {
+        let (pleat, mut agent) = (Pleat::new(&Strict::new(1_000_000).start(), flags), Agent::new(Api::Chat));
+        for _ in 0..80 {
+            pleat.ok(Api::Chat, &agent.step(400).request());
+        }
+        let total = pleat.total();
+        ["cost_usd", "saved_usd", "beyond_window"].map(|name| total[name].as_f64().unwrap())
+    };
+    let ([plain, nothing, _], [cut, saved, beyond]) = (cost(&["--trigger", "off"]), cost(&["--budget", "8000"]));
+    assert!(
+        nothing == 0.0 && beyond == 0.0 && saved > 0.1 && (plain - cut - saved).abs() < 0.002,
+        "{plain} {cut} {saved}"
+    );
+    let [_, _, beyond] = cost(&["--window", "8000"]);
+    assert!((58.0..=64.0).contains(&beyond));
+}
+
+#[test]
+fn each_tool_shows_what_carrying_it_cost_and_how_often_it_was_called() {
+    let reply = json!({"choices": [{"message": {"tool_calls": [{"function": {"name": "read"}}]}}], "usage": {"prompt_tokens": 100}});
+    let (pleat, mut agent) =
+        (Pleat::new(&Provider::new(None, move |_, wire| wire.json(200, &reply)), &[]), Agent::new(Api::Chat));
+    agent.frame["tools"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"function": {"name": "idle", "description": words(1, 1000)}}));
+    for _ in 0..3 {
+        pleat.ok(Api::Chat, &agent.request());
+    }
+    let rows = pleat.report(&["--by", "tool"])["rows"].take();
+    assert_eq!([&rows[0]["name"], &rows[0]["calls"], &rows[1]["calls"]], [&json!("idle"), &json!(0), &json!(3)]);
+    assert!((rows[0]["cost_usd"].as_f64().unwrap() - rows[0]["input_tokens"].as_f64().unwrap() * 3e-6).abs() < 1e-9);
+}
+
+#[test]
+fn reports_keep_a_client_s_words_as_text() {
+    let pleat = Pleat::new(&Provider::easy(), &[]);
+    call(&pleat, &[("x-pleat-tag", "=cmd|'x', \"y\"'); DROP TABLE totals;--"), ("user-agent", "<script>alert(1)")]);
+    let csv = pleat.home.run(&["report", "--by", "tag", "--csv"]).out;
+    assert_has(&csv, &["tag,round_trips,", "\"'=cmd|'x', \"\"y\"\"'); DROP TABLE totals;--\",1,"]);
+    let page = pleat.call("GET /", &[], "").text();
+    assert!(page.contains("&lt;script&gt;alert(1)") && !page.contains("<script>alert"));
+    pleat.home.run(&["report", "--since", "soon"]).fails_with(&["--since", "soon", "7d"]);
+    pleat.home.run(&["report", "--data-dir", "typo"]).fails_with(&["no ledger", "typo"]);
+}
+
+#[test]
+fn old_rows_roll_up_into_days_and_the_sums_stay() {
+    let line = |id: i64, hour: i64| json!({"trip": {"id": id.to_string(), "at": 1_577_836_800_000 + hour * 3_600_000, "conversation": "old", "cost": 1_000_001}});
+    let journal =
+        [line(1, 1), line(2, 5), line(2, 5), line(3, 30)].map(|line| format!("{line}\n")).concat() + "{\"trip\":{\"id";
+    let pleat = Pleat::at(Home::new().with("data/journal/1.v1-jsonl", journal), &["--upstream", &Provider::easy().url]);
+    let before = pleat.report(&[]);
+    assert_eq!([&before["total"]["cost_usd"], &before["rows"][0]["name"]], [&json!(0.003000003), &json!("2020-01-01")]);
+    assert_eq!(pleat.report(&["--since", "2020-01-01T04:00Z", "--until", "2020-01-01"])["total"]["round_trips"], 1);
+    eventually("the rows expire", || {
+        pleat.call("GET /ui/conversation?id=old", &[], "").text().contains("No such conversation")
+    });
+    eventually("the hours merge", || {
+        pleat.report(&["--since", "2020-01-01T04:00Z", "--until", "2020-01-01"])["total"]["round_trips"] == 0
+    });
+    assert_eq!(pleat.report(&[]), before);
+}
+
+#[test]
+fn clients_use_their_own_keys_and_the_provider_sees_only_the_held_one() {
+    let provider = Provider::easy();
+    let pleat = holding(&provider, "[clients.ann]\nkey = 'key-ann'\n[clients.bo]\nkey = 'key-bo'", &[]);
+    assert_eq!(
+        (call(&pleat, &[]).status(), pleat.call("GET /v1/models", &[], "").status(), provider.all().len()),
+        (401, 401, 0)
+    );
+    assert_eq!(call(&pleat, &[("authorization", "bearer key-ann"), ("host", "elsewhere.example")]).status(), 200);
+    assert_eq!(provider.last().header("authorization"), Some("Bearer sk-held"));
+    pleat.call("POST /v1/messages", &[("x-api-key", "key-bo")], Agent::new(Api::Messages).request().to_string());
+    assert_eq!((provider.last().header("x-api-key"), provider.last().header("authorization")), (Some("sk-held"), None));
+    assert!(
+        !format!("{:?}", provider.all()).contains("key-ann")
+            && pleat.report(&["--by", "client"])["rows"].as_array().unwrap().len() == 2
+    );
+}
+
+#[test]
+fn parallel_requests_overspend_a_budget_by_one_at_most() {
+    let provider = dear();
+    let mut pleat = holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 0.066", &[]);
+    let body =
+        json!({"model": "m", "max_tokens": 200, "messages": [{"role": "user", "content": words(1, 100)}]}).to_string();
+    let wires: Vec<Wire> = (0..200).map(|_| pleat.open(Api::Chat.target(), &[], &body)).collect();
+    let served = wires.into_iter().map(|mut wire| wire.read().unwrap()).filter(|reply| reply.status() == 200).count();
+    assert!((20..=21).contains(&served) && provider.posts().len() == served, "{served}");
+    pleat.restart();
+    let refusal = call(&pleat, &[]);
+    assert_eq!((refusal.status(), refusal.header("x-should-retry")), (402, Some("false")));
+    assert_has(&refusal.text(), &["daily limit of $0.0660", "client ci", "resets at 20"]);
+    assert_eq!(pleat.metric("pleat_budget_limit_usd", &[("period", "daily")]), 0.066);
+}
+
+#[test]
+fn a_session_limit_stops_a_runaway_loop_and_nothing_else() {
+    let (pleat, mut agent) = (Pleat::new(&dear(), &["--session-usd", "0.01"]), Agent::new(Api::Chat));
+    let statuses: Vec<u16> = (0..5).map(|_| pleat.post(Api::Chat, &agent.step(1).request()).status()).collect();
+    assert_eq!(statuses, [200, 200, 200, 200, 402]);
+    let statuses = ["a", "a", "a", "a", "a", "b"].map(|session| call(&pleat, &[("x-session-id", session)]).status());
+    assert_eq!(statuses, [200, 200, 200, 200, 402, 200]);
+}
+
+#[test]
+fn what_has_no_price_cannot_slip_under_a_budget() {
+    let provider = dear();
+    let pleat = holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\nmonthly_usd = 100", &[]);
+    assert_has(
+        &pleat.post(Api::Chat, &json!({"model": "nameless", "messages": []})).text(),
+        &["nameless has no known price"],
+    );
+    assert_eq!(
+        [
+            pleat.call(Api::Chat.target(), &[], "not json").status(),
+            pleat.call("POST /v1/completions", &[], "{}").status()
+        ],
+        [402, 402]
+    );
+    assert!(provider.posts().is_empty());
+}
+
+#[test]
+fn a_web_page_can_neither_spend_a_held_key_nor_read_the_ledger() {
+    let provider = Provider::easy();
+    let pleat = holding(&provider, "", &[]);
+    for header in [
+        ("origin", "https://evil.example"),
+        ("origin", "null"),
+        ("origin", "http://127.0.0.1:3000"),
+        ("host", "rebound.example"),
+    ] {
+        let statuses =
+            [call(&pleat, &[header]), pleat.call("GET /", &[header], ""), pleat.call("GET /metrics", &[header], "")];
+        assert_eq!(statuses.map(|reply| reply.status()), [403; 3]);
+    }
+    assert!(provider.all().is_empty());
+    assert_eq!(call(&pleat, &[]).status(), 200);
+    // The upstream never comes from the request.
+    pleat.call("POST http://127.0.0.1:9/v1/chat/completions", &[], "{}");
+    assert_eq!(provider.posts().len(), 2);
+}
+
+#[test]
+fn on_another_address_pages_need_a_token_and_a_held_key_needs_clients() {
+    let provider = Provider::easy();
+    let home = Home::new().with("pleat.toml", HELD.replace("URL", &provider.url)).with("key", "sk-held");
+    home.run(&["serve", "--listen", "0.0.0.0:0"]).fails_with(&["anyone", "[clients.NAME]"]);
+    let mut pleat = Pleat::new(&provider, &["--listen", "0.0.0.0:0"]);
+    let statuses = |pleat: &Pleat, token| {
+        ["/healthz", "/", "/metrics"]
+            .map(|path| pleat.call(&format!("GET {path}"), &[("authorization", token)], "").status())
+    };
+    assert_eq!(statuses(&pleat, "Bearer "), [200, 401, 401]);
+    pleat.restart_with(&["--admin-token", "sesame"]);
+    assert_eq!(
+        [statuses(&pleat, "Bearer wrong"), statuses(&pleat, "Bearer sesame"), statuses(&pleat, "Basic bWU6c2VzYW1l")],
+        [[200, 401, 401], [200; 3], [200; 3]]
+    );
+    assert_has(
+        &pleat.call("GET /", &[("authorization", "Bearer sesame")], "").text(),
+        &["No round-trips yet", "OPENAI_BASE_URL="],
+    );
+}
