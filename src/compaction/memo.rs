@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
+use parking_lot::Mutex;
 use pleat_strategies::Role;
 
 use super::view::{self, Digest, Entry, Known, LITTLE_WORK, View, digest, link};
@@ -23,6 +24,7 @@ const MOST_VALUES: usize = 2_000_000;
 /// Cache marks move within the last few items.
 const UNSETTLED_ITEMS: usize = 3;
 const SAMPLE_BYTES: usize = 256;
+const WEIGHT_STEP: usize = 32 * 1024;
 
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -42,10 +44,14 @@ impl Unreadable {
 }
 
 pub struct Memo {
-    requests: Cache<u64, Arc<View>>,
+    requests: Cache<u64, Arc<Slot>>,
     items: Cache<(Digest, u64, Api), Arc<Known>>,
     hasher: RandomState,
 }
+
+/// The cache frees what it replaces only after a while. A request that takes its predecessor's slot frees that at
+/// once, and the next body is then read into memory that is still warm.
+type Slot = Mutex<Option<Arc<View>>>;
 
 /// A request whose top level has been read: enough to tell its model, which decides how it is counted.
 pub struct Scan {
@@ -70,9 +76,7 @@ struct History {
 impl Memo {
     pub fn new(bytes: u64) -> Self {
         let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
-        // A request keeps its items alive, which take about as much again as its body.
-        let of_request =
-            move |_: &u64, view: &Arc<View>| weight(view.body.len() * 5 / 2 + view.entries.len() * 600 + 1500);
+        let of_request = move |_: &u64, slot: &Arc<Slot>| weight(slot.lock().as_deref().map_or(0, View::weight));
         let of_item = move |_: &(Digest, u64, Api), known: &Arc<Known>| weight(known.bytes * 3 / 2 + 900);
         Self {
             requests: Cache::builder()
@@ -125,7 +129,7 @@ impl Memo {
     fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<History, Unreadable> {
         let start = cursor.position;
         let keys = self.keys(api, &body[start..]);
-        let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?, *key)));
+        let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?.lock().clone()?, *key)));
         let earlier = earlier.map(|(view, key)| (shared_entries(&view, &body[start..]), view, key));
         let resume =
             earlier.as_ref().and_then(|(shared, view, _)| Some(view.entries.get(shared.checked_sub(1)?)?.span.end));
@@ -221,10 +225,19 @@ impl Memo {
             let is_outgrown = |(old, old_key, shared): &(Arc<View>, u64, usize)| {
                 *old_key != key && shared + UNSETTLED_ITEMS >= old.entries.len()
             };
-            history.earlier.filter(is_outgrown).inspect(|(_, old_key, _)| self.requests.invalidate(old_key));
-            self.requests.insert(key, view.clone());
+            self.remember(key, view.clone(), history.earlier.filter(is_outgrown).map(|(_, old_key, _)| old_key));
         }
         view
+    }
+
+    fn remember(&self, key: u64, view: Arc<View>, outgrown: Option<u64>) {
+        outgrown.and_then(|key| self.requests.remove(&key)).map(|slot| slot.lock().take());
+        let (slot, weight) = (self.requests.get(&key).unwrap_or_default(), view.weight());
+        let before = slot.lock().replace(view);
+        // Inserting weighs the slot again.
+        if before.is_none_or(|before| before.weight() / WEIGHT_STEP != weight / WEIGHT_STEP) {
+            self.requests.insert(key, slot);
+        }
     }
 
     /// Also tells whether it had to be decoded.
@@ -259,6 +272,11 @@ impl Entry {
 }
 
 impl View {
+    /// A request keeps its items alive, which take more than its body again.
+    fn weight(&self) -> usize {
+        self.body.len() * 5 / 2 + self.entries.len() * 600 + WEIGHT_STEP
+    }
+
     fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {
         let mut sum = *self.history_sections.get()?;
         self.entries[entries..].iter().for_each(|entry| sum -= entry.known.counted(&self.counter).sections);

@@ -73,7 +73,7 @@ pub async fn read(proxy: &Proxy, headers: &HeaderMap, mut incoming: Incoming) ->
 
 async fn collect(proxy: &Proxy, incoming: &mut Incoming, share: &mut InFlight) -> Result<Bytes, Rejection> {
     let announced = usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
-    let mut body = Vec::with_capacity(announced.min(LARGEST_PREALLOCATION));
+    let mut body = Vec::with_capacity(size_class(announced.min(LARGEST_PREALLOCATION)));
     let patience = proxy.config.client_timeout;
     while announced.max(body.len()) <= LARGEST_BODY {
         let frame = tokio::time::timeout(patience, incoming.frame()).await.map_err(|_| {
@@ -91,6 +91,11 @@ async fn collect(proxy: &Proxy, incoming: &mut Incoming, share: &mut InFlight) -
         body.extend_from_slice(chunk);
     }
     Err(too_large())
+}
+
+/// Each request of a conversation is a little longer than the last. Rounded up, it fits the memory that that one freed.
+fn size_class(bytes: usize) -> usize {
+    bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(1))
 }
 
 /// Many clients read no answer until they have sent everything, and would see only a reset connection.

@@ -52,8 +52,8 @@ pub async fn serve(
     abort: impl Future<Output = ()>,
 ) {
     let (mut upkeep, mut connections, graceful) = (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
-    let (for_ledger, for_budgets) = (proxy.clone(), proxy.clone());
-    upkeep.spawn(async move { for_ledger.ledger.keep_up(for_ledger.config.retention_days).await });
+    let for_budgets = proxy.clone();
+    upkeep.spawn(proxy.ledger.clone().keep_up(proxy.config.retention_days));
     upkeep.spawn(async move { for_budgets.budgets.keep_up().await });
     let (mut stop, limit) = (pin!(stop), proxy.config.max_connections as usize);
     loop {

@@ -74,25 +74,26 @@ impl Ledger {
     }
 
     /// Runs for as long as the proxy does.
-    pub async fn keep_up(&self, retention_days: u64) {
+    pub async fn keep_up(self: Arc<Self>, retention_days: u64) {
         let mut tidy_at = now() + 5 * crate::runtime::SECOND;
         loop {
             let _ = tokio::time::timeout(RETRY, self.arrived.notified()).await;
             if !self.is_awaited {
                 tokio::time::sleep(GATHER).await;
             }
-            if self.flush().is_err() {
-                tokio::time::sleep(RETRY).await;
-            } else if now() >= tidy_at {
-                // A backlog is worked off between flushes.
-                let has_more = self.tidy(now(), retention_days).unwrap_or(false);
-                tidy_at = now() + if has_more { 0 } else { HOUR };
+            let (ledger, is_due) = (self.clone(), now() >= tidy_at);
+            // A backlog of old records is worked off between flushes.
+            let work = move || ledger.flush().map(|()| is_due && !ledger.tidy(now(), retention_days).unwrap_or(false));
+            match tokio::task::spawn_blocking(work).await {
+                Ok(Ok(true)) => tidy_at = now() + HOUR,
+                Ok(Ok(false)) => {}
+                _ => tokio::time::sleep(RETRY).await,
             }
         }
     }
 
     /// Deletes old records and merges their hourly totals into daily ones. Returns whether more are left.
-    pub fn tidy(&self, now: Millis, retention_days: u64) -> store::Result<bool> {
+    fn tidy(&self, now: Millis, retention_days: u64) -> store::Result<bool> {
         let before = (now - retention_days as Millis * DAY) / DAY * DAY;
         self.store.with(|connection| {
             let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";

@@ -3,14 +3,20 @@
 use pleat_strategies::Tokens;
 
 use super::framing::ClaudeText;
+use super::pieces::Pieces;
 
 /// Longer words are the first that a smaller vocabulary splits.
 const SHORT_WORD: usize = 7;
 
 pub(super) fn estimate(text: &str, dense: bool) -> Tokens {
+    static HUNDREDTHS: [Pieces; 2] = [const { Pieces::new() }; 2];
     let (encoding, weights) = (bpe_openai::o200k_base(), if dense { ClaudeText::DENSE } else { ClaudeText::CLASSIC });
-    let tokens = encoding.encode(text).into_iter().map(|token| 1.0 + extra(encoding.bpe.token_bytes(token), &weights));
-    (tokens.sum::<f64>() * weights.scale).round() as Tokens
+    let hundredths = HUNDREDTHS[usize::from(dense)].sum(encoding, text, |piece| {
+        let tokens = encoding.bpe.encode_via_backtracking(piece).into_iter();
+        let estimates = tokens.map(|token| 1.0 + extra(encoding.bpe.token_bytes(token), &weights));
+        (estimates.sum::<f64>() * weights.scale * 100.0).round() as u64
+    });
+    (hundredths + 50) / 100
 }
 
 fn extra(token: &[u8], weights: &ClaudeText) -> f64 {

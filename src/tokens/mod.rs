@@ -4,6 +4,7 @@ mod attachments;
 mod claude_text;
 mod framing;
 mod open_model;
+mod pieces;
 mod schema;
 mod sections;
 
@@ -97,7 +98,11 @@ impl Counter {
             (Some(model), _) => model.count(text),
             (_, Family::OldOpenAi) => bpe_openai::cl100k_base().count(text) as Tokens,
             (_, Family::Claude { dense }) => claude_text::estimate(text, dense),
-            _ => bpe_openai::o200k_base().count(text) as Tokens,
+            _ => {
+                static COUNTS: pieces::Pieces = pieces::Pieces::new();
+                let encoding = bpe_openai::o200k_base();
+                COUNTS.sum(encoding, text, |piece| encoding.bpe.count(piece) as Tokens)
+            }
         }
     }
 
