@@ -53,7 +53,7 @@ def main(output: Path) -> None:
             # llama.cpp rotates neighbouring rows of a head, where transformers rotates its two halves.
             halves = weights.reshape(-1, 2, head_size // 2, weights.shape[1])
             weights = halves.transpose(0, 2, 1, 3).reshape(weights.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), weights.astype("float32"))
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", weights.astype("float32"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

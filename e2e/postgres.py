@@ -33,11 +33,32 @@ class Postgres:
     def make_certificate(self, name):
         names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
         files = ["-keyout", f"data/{name}.key", "-out", f"data/{name}.crt"]
-        self.run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, "-addext", "basicConstraints=CA:false", *files)
+        self.run(
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            *names,
+            "-addext",
+            "basicConstraints=CA:false",
+            *files,
+        )
         return self.folder / f"data/{name}.crt"
 
     def start(self):
-        self.run(self.programs / "pg_ctl", "-D", "data", "-l", "log", "-o", f"-p {self.port} -k {self.folder} -c ssl=on", "-w", "start")
+        self.run(
+            self.programs / "pg_ctl",
+            "-D",
+            "data",
+            "-l",
+            "log",
+            "-o",
+            f"-p {self.port} -k {self.folder} -c ssl=on",
+            "-w",
+            "start",
+        )
 
     def stop(self):
         self.run(self.programs / "pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")

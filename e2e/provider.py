@@ -25,7 +25,9 @@ def read(request):
     for item in request.get("messages") or request["input"]:
         kind, role, content = item.get("type", "message"), item.get("role"), item.get("content")
         if role == "tool" or kind.endswith("_output"):
-            prompt.append(("result", item.get("tool_call_id") or item["call_id"], text_of(content or item.get("output"))))
+            prompt.append(
+                ("result", item.get("tool_call_id") or item["call_id"], text_of(content or item.get("output")))
+            )
         elif kind.endswith("_call"):
             prompt.append(("call", item["call_id"], item["arguments"]))
         elif kind != "message":
@@ -114,7 +116,11 @@ def responses(request, text, call, usage):
     totals = {"input_tokens": usage[0], "output_tokens": 20, "total_tokens": usage[0] + 20}
     done = {"id": "r", "usage": totals | {"input_tokens_details": {"cached_tokens": usage[1]}}}
     events = [{"type": "response.output_item.done", "item": item} for item in items]
-    return [{"type": "response.created", "response": {"id": "r"}}, *events, {"type": "response.completed", "response": done}]
+    return [
+        {"type": "response.created", "response": {"id": "r"}},
+        *events,
+        {"type": "response.completed", "response": done},
+    ]
 
 
 class Provider(ThreadingHTTPServer):
@@ -150,14 +156,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         provider, request = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        write = {"completions": chat, "messages": messages, "responses": responses}.get(self.path.split("?")[0].split("/")[-1])
+        write = {"completions": chat, "messages": messages, "responses": responses}.get(
+            self.path.split("?")[0].split("/")[-1]
+        )
         if not write:
             return self.reply(404, {})
         try:
             check(request, provider.window)
         except Refusal as refusal:
             provider.refused.append(str(refusal))
-            return self.reply(400, {"type": "error", "error": {"type": "invalid_request_error", "message": str(refusal)}})
+            return self.reply(
+                400, {"type": "error", "error": {"type": "invalid_request_error", "message": str(refusal)}}
+            )
         usage = size(request), min(size(request), provider.cached(request))
         provider.accepted.append(request)
         provider.bills.append(usage)

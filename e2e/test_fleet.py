@@ -56,7 +56,10 @@ def test_of_replicas_that_cut_at_once_one_plan_wins(database, tmp_path):
         return "--strategy", f"exec:sh {tmp_path}/{number}.sh"
 
     request = list(tool_loop("A task.", 20))[-1]
-    with Provider(4000) as provider, fleet(tmp_path, provider, database, own_flags=[strategy(n) for n in range(3)]) as replicas:
+    with (
+        Provider(4000) as provider,
+        fleet(tmp_path, provider, database, own_flags=[strategy(n) for n in range(3)]) as replicas,
+    ):
         list(ThreadPoolExecutor(3).map(lambda replica: converse([replica], [request]), replicas))
     assert len(list(tmp_path.glob("ran*"))) == 3
     assert "Plan " in json.dumps(provider.accepted[0])
@@ -81,7 +84,9 @@ def test_a_slow_database_holds_traffic_only_briefly_and_budgets_can_refuse(datab
     with Provider(4000) as provider, fleet(tmp_path, provider, database, own_flags=strict) as replicas:
         lock = subprocess.Popen(["psql", database.url], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
         print("BEGIN; LOCK cuts, tips, facts, trips, accounts;", file=lock.stdin, flush=True)
-        eventually("the lock", lambda: database.sql("SELECT count(*) FROM pg_locks WHERE mode = 'AccessExclusiveLock'") >= "5")
+        eventually(
+            "the lock", lambda: database.sql("SELECT count(*) FROM pg_locks WHERE mode = 'AccessExclusiveLock'") >= "5"
+        )
         converse(replicas[:2], tool_loop("A task.", 20))
         with pytest.raises(urllib.error.HTTPError, match="503"):
             converse(replicas[2:], tool_loop("Another task.", 1))
@@ -91,7 +96,10 @@ def test_a_slow_database_holds_traffic_only_briefly_and_budgets_can_refuse(datab
 
 def test_replicas_share_a_budget_and_a_dead_one_s_reservation_expires(database, tmp_path):
     (tmp_path / "pleat.toml").write_text("[clients.ci]\nkey = 'dummy'\ndaily_usd = 0.03")
-    with Provider(4000) as provider, fleet(tmp_path, provider, database, "--config", tmp_path / "pleat.toml") as replicas:
+    with (
+        Provider(4000) as provider,
+        fleet(tmp_path, provider, database, "--config", tmp_path / "pleat.toml") as replicas,
+    ):
         today = "to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD')"
         soon = "extract(epoch FROM now()) * 1000 + 2000"
         database.sql(f"INSERT INTO reservations VALUES ('dead', 'ci daily ' || {today}, 1000000000, {soon})")
@@ -109,12 +117,25 @@ def test_replicas_share_a_budget_and_a_dead_one_s_reservation_expires(database, 
 
 def test_a_wrong_certificate_and_a_newer_schema_are_refused(database, tmp_path):
     def report(url):
-        return subprocess.run([PLEAT, "report", "--database", url, "--data-dir", tmp_path], capture_output=True, text=True)
+        return subprocess.run(
+            [PLEAT, "report", "--database", url, "--data-dir", tmp_path], capture_output=True, text=True
+        )
 
     other = database.make_certificate("other")
     assert "certificate" in report(f"{database.url}?sslmode=verify-full&sslrootcert={other}").stderr
     assert report(f"{database.url}?sslmode=require").returncode == 0
     database.sql("INSERT INTO schema_version VALUES (99)")
-    serve = [PLEAT, "serve", "--upstream", "ollama", "--listen", "0", "--database", database.url, "--data-dir", tmp_path]
+    serve = [
+        PLEAT,
+        "serve",
+        "--upstream",
+        "ollama",
+        "--listen",
+        "0",
+        "--database",
+        database.url,
+        "--data-dir",
+        tmp_path,
+    ]
     refusal = subprocess.run(serve, capture_output=True, text=True, timeout=60).stderr
     assert f"localhost:{database.port}/postgres has schema version 99" in refusal

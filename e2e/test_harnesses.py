@@ -16,7 +16,9 @@ STEPS = 48
 
 @pytest.fixture
 def project(tmp_path):
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], "run me under unshare -n"
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], (
+        "run me under unshare -n"
+    )
     folder = tmp_path / "project"
     folder.mkdir()
     (tmp_path / "home").mkdir()

@@ -64,7 +64,9 @@ def test_a_streamed_conversation_five_times_the_window(strategy, tmp_path):
         messages, usages = [{"role": "user", "content": TASK}], []
 
         def length():
-            return len(json.loads(fetch(f"{server}/tokenize", {"content": " ".join(m["content"] for m in messages)}))["tokens"])
+            return len(
+                json.loads(fetch(f"{server}/tokenize", {"content": " ".join(m["content"] for m in messages)}))["tokens"]
+            )
 
         while length() < 5 * WINDOW:
             options = {"stream": True, "stream_options": {"include_usage": True}}
@@ -99,7 +101,10 @@ def conversation(seed, with_tools):
     last = [{"type": "text", "text": text} for text in pick.sample(TEXTS, 2)] if seed % 5 == 0 else TEXTS[seed % 10]
     request = {"model": MODEL, "max_tokens": 1, "messages": [*messages, {"role": "user", "content": last}]}
     schema = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
-    tool = {"type": "function", "function": {"name": "look_up", "description": pick.choice(TEXTS), "parameters": schema}}
+    tool = {
+        "type": "function",
+        "function": {"name": "look_up", "description": pick.choice(TEXTS), "parameters": schema},
+    }
     return request | ({"tools": [tool]} if with_tools else {})
 
 

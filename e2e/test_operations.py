@@ -49,7 +49,9 @@ def test_the_pages_update_live_and_markup_stays_text(page, tmp_path):
             box.check()
         page.get_by_role("button", name="Compare two").click()
         expect(page.locator("article")).to_have_count(2)
-        assert page.locator(".plot .mark.cut").count() == pleat_json("report", "--data-dir", tmp_path)["total"]["cuts"] > 0
+        assert (
+            page.locator(".plot .mark.cut").count() == pleat_json("report", "--data-dir", tmp_path)["total"]["cuts"] > 0
+        )
         expect(page.get_by_text(MARKUP)).to_be_visible()
         assert_fits_and_is_text(page)
         backgrounds = set()
@@ -128,11 +130,13 @@ def test_a_full_disk_loses_no_record(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     # In a mount namespace of its own, the proxy gets a disk that is full from the start.
-    script = f"mount -t tmpfs -o size=2m none {disk} && {{ cat /dev/zero > {disk}/filler; exec \"$@\"; }}"
+    script = f'mount -t tmpfs -o size=2m none {disk} && {{ cat /dev/zero > {disk}/filler; exec "$@"; }}'
     address = f"127.0.0.1:{free_port()}"
     with Provider(4000) as provider:
         serve = [PLEAT, "serve", "--listen", address, "--upstream", provider.url, "--data-dir", disk / "data"]
-        with running(["unshare", "-m", "sh", "-c", script, "sh", *serve], f"http://{address}/healthz", tmp_path / "log") as process:
+        with running(
+            ["unshare", "-m", "sh", "-c", script, "sh", *serve], f"http://{address}/healthz", tmp_path / "log"
+        ) as process:
             converse([f"http://{address}"], tool_loop("A task.", 20))
             assert "pleat_store_failing 1" in fetch(f"http://{address}/metrics")
             inside = ["nsenter", f"--mount=/proc/{process.pid}/ns/mnt"]

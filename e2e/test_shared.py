@@ -25,7 +25,9 @@ pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="PLEAT_SHARED names 
 def referee(flags, own="--data-dir {dir}"):
     """The figures of all conversations together, and of each."""
     proxy = f"{PLEAT} serve --listen 127.0.0.1:{{port}} --upstream {{upstream}} {own}"
-    printed = subprocess.check_output([sys.executable, "-B", SHARED / "referee/score.py", CONVERSATIONS, *flags, "--proxy", proxy], cwd="/")
+    printed = subprocess.check_output(
+        [sys.executable, "-B", SHARED / "referee/score.py", CONVERSATIONS, *flags, "--proxy", proxy], cwd="/"
+    )
     *each, total = map(json.loads, printed.splitlines())
     print(total)
     assert (total["failed"], total["malformed"], total["instructions"]) == (0, 0, 1.0)
@@ -77,7 +79,10 @@ def test_cache_marks():
 
 
 def test_counts_against_what_was_billed():
-    subprocess.run([sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT],
+        check=True,
+    )
 
 
 class Replay(BaseHTTPRequestHandler):
@@ -105,8 +110,13 @@ def test_recorded_replies_arrive_unchanged_and_are_metered(tmp_path):
     with pleat(tmp_path, f"http://127.0.0.1:{server.server_port}") as proxy:
 
         def reported():
-            series = re.findall(r'pleat_tokens_total\{.*estimated="false",kind="(\w+)".* (\d+)', fetch(f"{proxy}/metrics"))
-            return [sum(int(n) for own, n in series if own == kind) for kind in ("input", "cache_read", "cache_write", "output")]
+            series = re.findall(
+                r'pleat_tokens_total\{.*estimated="false",kind="(\w+)".* (\d+)', fetch(f"{proxy}/metrics")
+            )
+            return [
+                sum(int(n) for own, n in series if own == kind)
+                for kind in ("input", "cache_read", "cache_write", "output")
+            ]
 
         for row in rows:
             before, turns = reported(), [{"role": "user", "content": "Hello"}]
@@ -117,7 +127,9 @@ def test_recorded_replies_arrive_unchanged_and_are_metered(tmp_path):
                 assert error.code == int(row["status"])
                 body = error.read().decode()
             assert body.encode() == (SHARED / "data/responses" / row["file"]).read_bytes()
-            prompt, read, written, output = (int(row[name] or 0) for name in ("input_tokens", "cached_read", "cache_write", "output_tokens"))
+            prompt, read, written, output = (
+                int(row[name] or 0) for name in ("input_tokens", "cached_read", "cache_write", "output_tokens")
+            )
             moved = [after - was for after, was in zip(reported(), before, strict=True)]
             assert moved == [prompt - read - written, read, written, output], row["file"]
     assert len(rows) == 52

@@ -181,7 +181,7 @@ fn client(uses_tls: bool, is_loopback: bool) -> Result<&'static reqwest::Client,
         let builder = client_builder().redirect(reqwest::redirect::Policy::none());
         let builder = if uses_tls { builder } else { builder.tls_certs_only([]) };
         let builder = if is_loopback { builder.no_proxy() } else { builder };
-        builder.build().map_err(|error| describe(error))
+        builder.build().map_err(describe)
     };
     crate::runtime::blocking_if(slot.get().is_none(), || slot.get_or_init(build)).as_ref().map_err(String::clone)
 }

@@ -51,7 +51,9 @@ pub fn throughput(rig: &Rig) {
         let started = Instant::now();
         std::thread::scope(|scope| {
             for (conversation, mut wire) in conversations.iter().map(|it| (it, proxies[proxy].connect())) {
-                scope.spawn(move || (0..STEPS).map(|step| timed(&mut wire, CHAT, &conversation.body(step))).count());
+                scope.spawn(move || {
+                    (0..STEPS).map(|step| timed(&mut wire, CHAT, &conversation.body(step))).sum::<f64>()
+                });
             }
         });
         (64 * STEPS) as f64 / started.elapsed().as_secs_f64()
@@ -86,7 +88,7 @@ pub fn scaling(rig: &Rig) {
         one[1] / one[0],
         ten[1] / one[1]
     );
-    let delays = meanwhile(&proxies[1], || (10..13).map(|round| cold(5000, 1, round)).count());
+    let delays = meanwhile(&proxies[1], || (10..13).map(|round| cold(5000, 1, round)).sum::<f64>());
     println!(
         "  a stream beside cold 10 MB requests: its events are {:.2} ms late at the median, {:.1} ms at most",
         delays[0], delays[1]

@@ -3,7 +3,7 @@
 //! A request that grew from a remembered one is matched by one comparison. Failing that, each item is looked up by its
 //! hash, which still saves decoding and counting it. Neither can change a result.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -46,7 +46,6 @@ impl Unreadable {
 pub struct Memo {
     requests: Cache<u64, Arc<Slot>>,
     items: Cache<(Digest, u64, Api), Arc<Known>>,
-    hasher: RandomState,
 }
 
 /// The cache frees what it replaces only after a while. A request that takes its predecessor's slot frees that at
@@ -89,7 +88,6 @@ impl Memo {
                 .weigher(of_item)
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
-            hasher: RandomState::new(),
         }
     }
 
@@ -128,7 +126,7 @@ impl Memo {
 
     fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<History, Unreadable> {
         let start = cursor.position;
-        let keys = self.keys(api, &body[start..]);
+        let keys = Self::keys(api, &body[start..]);
         let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?.lock().clone()?, *key)));
         let earlier = earlier.map(|(view, key)| (shared_entries(&view, &body[start..]), view, key));
         let resume =
@@ -159,11 +157,11 @@ impl Memo {
 
     /// Keys that sample the history at checkpoints ever further apart. A request is remembered under the last one
     /// that it passes, so a longer one finds it within a few tries from its own last.
-    fn keys(&self, api: Api, history: &[u8]) -> Vec<(usize, u64)> {
+    fn keys(api: Api, history: &[u8]) -> Vec<(usize, u64)> {
         let offsets = std::iter::successors(Some(SAMPLE_BYTES), |offset| Some(offset + (offset / 8).max(SAMPLE_BYTES)));
         let mut key = api as u64;
         let sample = |offset: usize| {
-            key = self.hasher.hash_one((key, history.get(offset - SAMPLE_BYTES..offset)?));
+            key = rustc_hash::FxBuildHasher.hash_one((key, history.get(offset - SAMPLE_BYTES..offset)?));
             Some((offset, key))
         };
         offsets.map_while(sample).collect()
@@ -173,15 +171,24 @@ impl Memo {
         let Scan { api, body, options, fields, history } = scan;
         let dialect = api.dialect();
         let (mut entries, mut inherited, mut unread) = (Vec::new(), (0, Sections::default()), Vec::new());
-        if let Some((earlier, _, shared)) = &history.earlier {
-            if earlier.counter.id() == counter.id() {
-                entries.reserve_exact(shared + history.new.len());
-                entries.extend_from_slice(&earlier.entries[..*shared]);
-                inherited = earlier.sum_of_first(*shared).unwrap_or(inherited);
-            } else {
-                let spans = earlier.entries[..*shared].iter().map(|entry| &entry.span);
+        let mut freed = None;
+        match history.earlier {
+            Some((earlier, key, shared)) if earlier.counter.id() == counter.id() => {
+                inherited = earlier.sum_of_first(shared).unwrap_or(inherited);
+                // A request that outgrows the earlier one takes its entries over, instead of copying them.
+                if shared + UNSETTLED_ITEMS >= earlier.entries.len() {
+                    freed =
+                        self.requests.get(&key).and_then(|slot| slot.lock().take()).map(|view| (key, view.weight()));
+                }
+                entries =
+                    Arc::try_unwrap(earlier).map_or_else(|view| view.entries[..shared].to_vec(), |view| view.entries);
+                entries.truncate(shared);
+            }
+            Some((earlier, _, shared)) => {
+                let spans = earlier.entries[..shared].iter().map(|entry| &entry.span);
                 unread.extend(spans.map(|span| history.start + span.start..history.start + span.end));
             }
+            None => {}
         }
         unread.extend(history.new);
 
@@ -222,20 +229,21 @@ impl Memo {
             body,
         });
         if let Some(&(_, key)) = history.keys.iter().rfind(|(offset, _)| *offset <= settled_bytes) {
-            let is_outgrown = |(old, old_key, shared): &(Arc<View>, u64, usize)| {
-                *old_key != key && shared + UNSETTLED_ITEMS >= old.entries.len()
-            };
-            self.remember(key, view.clone(), history.earlier.filter(is_outgrown).map(|(_, old_key, _)| old_key));
+            self.remember(key, view.clone(), freed);
         }
         view
     }
 
-    fn remember(&self, key: u64, view: Arc<View>, outgrown: Option<u64>) {
-        outgrown.and_then(|key| self.requests.remove(&key)).map(|slot| slot.lock().take());
-        let (slot, weight) = (self.requests.get(&key).unwrap_or_default(), view.weight());
-        let before = slot.lock().replace(view);
-        // Inserting weighs the slot again.
-        if before.is_none_or(|before| before.weight() / WEIGHT_STEP != weight / WEIGHT_STEP) {
+    /// `freed` is the key and the weight of the request that this one has outgrown.
+    fn remember(&self, key: u64, view: Arc<View>, freed: Option<(u64, usize)>) {
+        let (slot, weight) = (self.requests.get(&key), view.weight());
+        let is_weighed = freed.is_some_and(|(old, before)| old == key && before / WEIGHT_STEP == weight / WEIGHT_STEP);
+        let (needs_weighing, slot) = (!is_weighed || slot.is_none(), slot.unwrap_or_default());
+        *slot.lock() = Some(view);
+        if let Some((old, _)) = freed.filter(|(old, _)| *old != key) {
+            self.requests.invalidate(&old);
+        }
+        if needs_weighing {
             self.requests.insert(key, slot);
         }
     }

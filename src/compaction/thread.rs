@@ -60,7 +60,9 @@ impl Compaction {
             let cut = wanted.and_then(|id| engine.cuts.get(&id));
             let cut = cut.filter(|cut| cut.applies(&self.received, self.scope, self.ceiling()));
             let is_whole_story = self.tip().is_some() && wanted.is_some() == cut.is_some() && !engine.store.is_shared();
-            cut.map(|cut| self.adopt(cut));
+            if let Some(cut) = cut {
+                self.adopt(cut);
+            }
             if !is_whole_story {
                 self.ask_store();
             }

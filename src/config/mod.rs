@@ -164,7 +164,9 @@ impl Config {
 }
 
 /// All upstreams, and the one for `/v1`.
-fn upstreams(file: &File) -> anyhow::Result<(Vec<Arc<Upstream>>, Option<Arc<Upstream>>)> {
+type Upstreams = (Vec<Arc<Upstream>>, Option<Arc<Upstream>>);
+
+fn upstreams(file: &File) -> anyhow::Result<Upstreams> {
     let mut all = Vec::new();
     for (name, entry) in &file.upstreams {
         let is_segment =

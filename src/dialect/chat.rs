@@ -22,12 +22,6 @@ impl Dialect for Chat {
         &["tools", "functions"]
     }
 
-    fn read_preamble(&self, _name: &str, value: Json<'_>) -> Message {
-        let mut message = Message::new(Role::System);
-        message.push_tools(value);
-        message
-    }
-
     fn read_item(&self, item: Json<'_>) -> Message {
         let fields = item.object();
         let mut message = Message::new(content::role(&fields.get("role").text()));

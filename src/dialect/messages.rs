@@ -20,16 +20,6 @@ impl Dialect for Messages {
         &["tools", "system"]
     }
 
-    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message {
-        let mut message = Message::new(Role::System);
-        if name == "tools" {
-            message.push_tools(value)
-        } else {
-            content::read(&mut message, value, None)
-        }
-        message
-    }
-
     fn read_item(&self, item: Json<'_>) -> Message {
         let fields = item.object();
         let mut message = Message::new(content::role(&fields.get("role").text()));

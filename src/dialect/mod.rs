@@ -17,7 +17,7 @@ pub mod template;
 pub mod transcript;
 
 use bytes::Bytes;
-use pleat_strategies::{AttachmentLoad, Tokens};
+use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde::{Deserialize, Serialize};
 
 pub use attachment::{Attachment, Media};
@@ -99,7 +99,14 @@ pub trait Dialect: Sync {
     /// The top-level fields that hold prompt text, beside the history.
     fn preamble_fields(&self) -> &'static [&'static str];
 
-    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message;
+    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message {
+        let mut message = Message::new(Role::System);
+        match name {
+            "tools" | "functions" => message.push_tools(value),
+            _ => content::read(&mut message, value, None),
+        }
+        message
+    }
 
     fn read_item(&self, item: Json<'_>) -> Message;
 

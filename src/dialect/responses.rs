@@ -28,16 +28,6 @@ impl Dialect for Responses {
         &["tools", "instructions"]
     }
 
-    fn read_preamble(&self, name: &str, value: Json<'_>) -> Message {
-        let mut message = Message::new(Role::System);
-        if name == "tools" {
-            message.push_tools(value)
-        } else {
-            content::read(&mut message, value, None)
-        }
-        message
-    }
-
     fn read_item(&self, item: Json<'_>) -> Message {
         let mut message = Message::new(Role::Assistant);
         item.run().into_iter().for_each(|element| read_element(element, &mut message));

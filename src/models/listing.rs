@@ -16,9 +16,12 @@ const LARGEST_LIST: usize = 32 << 20;
 /// One fetch serves all the models that are first asked for within this time.
 const SHARED_FOR: Duration = Duration::from_secs(10);
 
-/// An upstream's last model list; `None` inside if it had none to give.
+/// `None` if the upstream had no list to give.
+type Entries = Option<Arc<Vec<Entry>>>;
+
+/// An upstream's last model list, and when it was fetched.
 #[derive(Default)]
-pub(super) struct List(tokio::sync::Mutex<Option<(Instant, Option<Arc<Vec<Entry>>>)>>);
+pub(super) struct List(tokio::sync::Mutex<Option<(Instant, Entries)>>);
 
 impl List {
     /// `None` if the upstream said nothing at all, so that what it said before still stands.
@@ -45,7 +48,7 @@ impl List {
         has_answered.then_some(listed)
     }
 
-    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> Option<Arc<Vec<Entry>>> {
+    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> Entries {
         let mut last = self.0.lock().await;
         if let Some((_, entries)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHARED_FOR) {
             return entries.clone();

@@ -49,6 +49,7 @@ pub struct Models {
 struct Known {
     model: Arc<Model>,
     list_again_at: AtomicI64,
+    times_listed: AtomicI64,
     /// False while a request should wait for the list.
     is_listed: watch::Sender<bool>,
 }
@@ -69,7 +70,7 @@ impl Models {
         let due = known.list_again_at.load(Relaxed);
         if now() >= due && known.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok() {
             // Ollama tells its window only once the model is loaded, and cuts silently past it.
-            if is_waiting_for_load(&known.model) {
+            if known.is_waiting_for_load() {
                 known.is_listed.send_replace(false);
             }
             tokio::spawn(self.clone().list(known.clone(), upstream.clone(), headers.clone()));
@@ -88,6 +89,7 @@ impl Models {
         Arc::new(Known {
             model: Arc::new(model),
             list_again_at: AtomicI64::new(0),
+            times_listed: AtomicI64::new(0),
             is_listed: watch::Sender::new(false),
         })
     }
@@ -109,8 +111,9 @@ impl Models {
             }
             None => model.sync(now()),
         }
+        known.times_listed.fetch_add(1, Relaxed);
         let pause = match model.listed().server {
-            _ if is_waiting_for_load(model) => 0,
+            _ if known.is_waiting_for_load() => 0,
             Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
             Server::Other => MINUTE,
             // People restart their own servers with another window.
@@ -144,7 +147,12 @@ impl Models {
     }
 }
 
-fn is_waiting_for_load(model: &Model) -> bool {
-    let listed = model.listed();
-    matches!(listed.server, Server::Ollama | Server::LmStudio) && listed.window.is_none()
+impl Known {
+    /// Some models never show as loaded, so requests wait for that only a few times.
+    fn is_waiting_for_load(&self) -> bool {
+        let listed = self.model.listed();
+        matches!(listed.server, Server::Ollama | Server::LmStudio)
+            && listed.window.is_none()
+            && self.times_listed.load(Relaxed) < 4
+    }
 }

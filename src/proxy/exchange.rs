@@ -108,7 +108,12 @@ pub async fn open(
         is_preview,
         now: now(),
     };
-    Ok(proxy.engine.open(scan, context))
+    survive(|| proxy.engine.open(scan, context)).ok_or("internal_error")
+}
+
+/// A bug in the engine may cost the saving, but not the request.
+fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
 }
 
 /// Reserves the most that the request could cost.
@@ -131,7 +136,7 @@ async fn reserve(
 
 /// Makes a cut if one is due, with its summary if the strategy wants one, and renders the body.
 async fn prepare(proxy: &Arc<Proxy>, call: &Call, compaction: &mut Compaction) -> Outgoing {
-    while let Some(need) = compaction.decide() {
+    while let Some(need) = survive(|| compaction.decide()).flatten() {
         if let Some(request) = need.request {
             summarizer::start(proxy, call, compaction, request, need.order.clone());
         }

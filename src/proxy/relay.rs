@@ -141,7 +141,8 @@ impl Relay {
     }
 
     fn pass(&mut self, frame: Frame) {
-        if !(self.read(&frame) == Event::UsageOnly && self.hides_usage) && !frame.bytes.is_empty() {
+        let is_hidden = self.read(&frame) == Event::UsageOnly && self.hides_usage;
+        if !is_hidden && !frame.bytes.is_empty() {
             self.ready.push(frame.bytes);
         }
     }

@@ -180,7 +180,9 @@ impl Trip {
             let prices = price(&mut record, reply, facts, &settlement);
             tools = self.tools(reply, &record.usage, prices);
         }
-        tracing::info!("{record}");
+        let line = LogLine(record.clone());
+        // The line is written when this task ends or is dropped, and so after the reply has gone out.
+        tokio::spawn(async move { drop(line) });
         self.proxy.metrics.record(&record);
         let mut tally = self.proxy.tally.lock();
         tally.0 += Totals::of(&record);
@@ -225,6 +227,14 @@ impl Trip {
             ToolUse(name, tokens, prices.map(|prices| prices.cost(&carried)).unwrap_or_default(), calls)
         };
         compaction.sent.tools().into_iter().take(MOST_TOOLS).map(tool).collect()
+    }
+}
+
+struct LogLine(RoundTrip);
+
+impl Drop for LogLine {
+    fn drop(&mut self) {
+        tracing::info!("{}", self.0);
     }
 }
 

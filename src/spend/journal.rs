@@ -68,7 +68,8 @@ impl Journal {
                 it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() < 10))
             });
             let is_closed = !is_new && file.try_lock().is_ok();
-            if (is_closed || with_open) && drain_file(&file, &mut store)? && is_closed {
+            let is_stored = (is_closed || with_open) && drain_file(&file, &mut store)?;
+            if is_stored && is_closed {
                 let _ = std::fs::remove_file(path);
             }
         }

@@ -158,7 +158,7 @@ fn an_own_strategy_runs_only_when_a_cut_is_due_and_a_bad_plan_names_its_rule() {
             [&question["version"], &question["items"][0]["protected"], &question["steps"][0]["from"]],
             [&json!(1), &json!(true), &json!(1)]
         );
-        assert_has(&pleat.log(), &[complaint]);
+        eventually(complaint, || pleat.log().contains(complaint));
         assert_eq!(provider.last().text().contains("MY NOTE"), complaint.is_empty());
     }
 }

@@ -56,7 +56,7 @@ fn kinds_are_priced_apart_and_sums_do_not_drift() {
     assert_eq!(pleat.metric("pleat_cost_usd_total", &[]), 0.003135);
     assert_eq!(pleat.total()["cost_usd"], 0.003135);
     assert_eq!(pleat.metric("pleat_round_trip_cost_usd_count", &[]), 100.0);
-    assert_has(&pleat.log(), &["m 200: 11 in (7 cached, 3 written), 1 out, $0.000031"]);
+    eventually("the log line", || pleat.log().contains("m 200: 11 in (7 cached, 3 written), 1 out, $0.000031"));
 }
 
 #[test]
@@ -74,14 +74,11 @@ fn tiers_follow_the_whole_prompt_and_the_reply_s_service() {
         (json!({"input_tokens": 1000, "output_tokens": 1000, "service_tier": "flex"}), 0.0015),
         (json!({"input_tokens": 1000, "cost": 0.25}), 0.25),
     ];
-    for (tag, (usage, expected)) in cases.into_iter().enumerate() {
+    for (tag, (usage, expected)) in ["a", "b", "c", "d"].into_iter().zip(cases) {
         let request = json!({"model": "vendor/big-20260101", "messages": [], "usage": usage}).to_string();
-        pleat.call("POST /v1/messages", &[("x-pleat-tag", &tag.to_string())], request);
+        pleat.call("POST /v1/messages", &[("x-pleat-tag", tag)], request);
         let rows = pleat.report(&["--by", "tag"])["rows"].take();
-        assert_eq!(
-            rows.as_array().unwrap().iter().find(|row| row["name"] == tag.to_string()).unwrap()["cost_usd"],
-            expected
-        );
+        assert_eq!(rows.as_array().unwrap().iter().find(|row| row["name"] == tag).unwrap()["cost_usd"], expected);
     }
 }
 
@@ -91,7 +88,7 @@ fn a_model_without_a_price_is_unpriced_and_not_free() {
     pleat.ok(Api::Chat, &json!({"model": "nameless", "messages": [{"role": "user", "content": "hi"}]}));
     assert_eq!(pleat.metric("pleat_unpriced_round_trips_total", &[("model", "nameless")]), 1.0);
     assert!(!pleat.call("GET /metrics", &[], "").text().contains("pleat_cost_usd_total"));
-    assert_has(&pleat.log(), &["unpriced"]);
+    eventually("the log line", || pleat.log().contains("unpriced"));
     assert_has(&pleat.home.run(&["report"]).out, &["unpriced"]);
 }
 
