@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from postgres import Postgres
 from provider import Provider, read
-from support import PLEAT, converse, eventually, fetch, pleat, pleat_json, tool_loop
+from support import PLEAT, ROOT, converse, eventually, fetch, pleat, pleat_json, tool_loop
 
 
 @pytest.fixture
@@ -139,3 +140,18 @@ def test_a_wrong_certificate_and_a_newer_schema_are_refused(database, tmp_path):
     ]
     refusal = subprocess.run(serve, capture_output=True, text=True, timeout=60).stderr
     assert f"localhost:{database.port}/postgres has schema version 99" in refusal
+
+
+def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
+    suites = [
+        "caching::",
+        "metering::",
+        "reasoning::",
+        "recovery::every",
+        "spend::",
+        "summaries::a_summary_is",
+        "faults::sigkill",
+    ]
+    # That one searches the data folder for the cuts.
+    command = ["cargo", "test", "--workspace", "--test", "proxy", "--", *suites, "--skip", "reaches_disk"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PLEAT_TEST_POSTGRES": database.url}, check=True)

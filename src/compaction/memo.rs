@@ -303,3 +303,39 @@ fn shared_entries(earlier: &View, history: &[u8]) -> usize {
     let dangles = earlier.entries.last().is_some_and(|last| last.known.message.blocks.is_empty());
     shared.min(earlier.entries.len() - usize::from(dangles))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The fields around the history change in length, and the cache mark moves along with its end.
+    fn request(turns: usize) -> Bytes {
+        let turn = |index: usize| {
+            let mut block = json!({"type": "text", "text": format!("turn {index} ").repeat(40)});
+            if index + 1 == turns {
+                block["cache_control"] = json!({"type": "ephemeral"});
+            }
+            json!({"role": if index.is_multiple_of(2) { "user" } else { "assistant" }, "content": [block]})
+        };
+        let messages: Vec<_> = (0..turns).map(turn).collect();
+        json!({"system": "!".repeat(turns), "messages": messages, "tools": [{"name": "read"}]}).to_string().into()
+    }
+
+    #[test]
+    fn old_items_are_neither_scanned_nor_decoded_nor_counted_again() {
+        let (memo, counter) = (Memo::new(1 << 24), Counter::for_model(Api::Messages, "m"));
+        let first = memo.view(memo.scan(Api::Messages, request(9)).unwrap(), &counter);
+        first.sections();
+        for turns in (11..400).step_by(2) {
+            let scan = memo.scan(Api::Messages, request(turns)).unwrap();
+            assert_eq!(scan.history.new.len(), 3, "two new turns, and the one that lost its mark");
+            let view = memo.view(scan, &counter);
+            assert!(Arc::ptr_eq(&view.entries[0].known, &first.entries[0].known));
+            assert!(Arc::ptr_eq(&view.preamble[0], &first.preamble[0]));
+            assert_eq!(view.inherited.0, turns - 3);
+            view.sections();
+        }
+    }
+}

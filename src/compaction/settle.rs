@@ -55,6 +55,9 @@ impl Compaction {
             Some(usage) => self.calibrate(usage.prompt(), continued.as_ref()),
             None => continued.as_ref().map(|tip| (tip.anchor, tip.stall)).unwrap_or_default(),
         };
+        if let Some(usage) = usage.filter(|_| is_whole && reply.is_some_and(|reply| reply.filled_window)) {
+            self.learn_exact_window(usage.prompt() + usage.output);
+        }
         let (size, received) = (self.size(), self.received_size());
         let mut settlement =
             Settlement { sections: self.sent.sections().scaled_to(size), received, ..Settlement::default() };
@@ -102,7 +105,7 @@ impl Compaction {
                 "{} seems to cut prompts silently at about {window} tokens; pleat will keep within that",
                 context.model.key
             );
-            context.model.learn(|learned| learned.told_window(&context.betas, window, context.now), context.now);
+            self.learn_exact_window(window);
             return (None, Stall::default());
         }
         if before.is_some_and(|before| stall.has_just_stalled(before)) || !is_plausible(billed, counted) {
@@ -113,6 +116,11 @@ impl Compaction {
         context.model.observe(&context.betas, billed, ratio, &self.facts.counter, context.now);
         self.sizing.anchor = Some(Anchor { billed, counted });
         (self.sizing.anchor, stall)
+    }
+
+    fn learn_exact_window(&self, window: Tokens) {
+        let context = &self.context;
+        context.model.learn(|learned| learned.told_window(&context.betas, window, context.now), context.now);
     }
 
     /// `usage` is `None` if it has no figure for the cache. A changed prefix is a break even then.

@@ -149,8 +149,8 @@ pub fn tokens(text: &str) -> Result<Tokens, String> {
     let scaled = [("k", 1e3), ("m", 1e6)]
         .into_iter()
         .find_map(|(unit, scale)| Some((digits.strip_suffix(unit)?.parse::<f64>().ok()? * scale) as Tokens));
-    let tokens = scaled.or_else(|| digits.parse().ok()).filter(|tokens| (256..=1_000_000_000).contains(tokens));
-    tokens.ok_or_else(|| "use a whole number of tokens, at least 256, such as 32768 or 128k".to_owned())
+    let tokens = scaled.or_else(|| digits.parse().ok()).filter(|tokens| (64..=1_000_000_000).contains(tokens));
+    tokens.ok_or_else(|| "use a whole number of tokens, at least 64, such as 32768 or 128k".to_owned())
 }
 
 pub fn trigger(text: &str) -> Result<Trigger, String> {

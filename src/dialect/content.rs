@@ -11,13 +11,19 @@ use super::{Attachment, Message};
 
 const REASONING_TYPES: [&str; 2] = ["thinking", "redacted_thinking"];
 
-pub(super) fn role(name: &str) -> Role {
-    match name {
-        "system" | "developer" => Role::System,
-        "assistant" | "model" => Role::Assistant,
-        "tool" | "function" => Role::Tool,
-        _ => Role::User,
+pub(super) fn known_role(name: &str) -> Option<Role> {
+    match name.trim().to_ascii_lowercase().as_str() {
+        "system" | "developer" => Some(Role::System),
+        "assistant" | "model" => Some(Role::Assistant),
+        "tool" | "function" => Some(Role::Tool),
+        "user" => Some(Role::User),
+        _ => None,
     }
+}
+
+/// Words in a role that pleat does not know are guarded like the user's.
+pub(super) fn role(name: &str) -> Role {
+    known_role(name).unwrap_or(Role::User)
 }
 
 pub(super) fn read(message: &mut Message, content: Json<'_>, call: Option<&Arc<str>>) {

@@ -147,6 +147,8 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
 fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let edits = holder.get("context_management").get("applied_edits").or(holder.get("input_transformations"));
     reply.prompt_was_changed |= !edits.elements().is_empty();
+    let stop_reason = holder.get("stop_reason").or(holder.get("delta").get("stop_reason"));
+    reply.filled_window |= stop_reason.text() == "model_context_window_exceeded";
     let figures = holder.get("usage").object();
     if figures.fields.is_empty() {
         return;

@@ -51,6 +51,11 @@ impl Api {
         self.into()
     }
 
+    /// Whether an item names a role that this API has, where it needs one.
+    pub fn has_role(self, item: Json<'_>) -> bool {
+        self == Self::Responses || content::known_role(&item.get("role").text()).is_some()
+    }
+
     /// The API that a saved request is written in, as far as its fields tell.
     pub fn detect(request: Json<'_>) -> Option<Self> {
         let fields = request.object();

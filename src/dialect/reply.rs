@@ -28,6 +28,8 @@ pub struct Reply {
     pub reports_cache: bool,
     /// The server added to the prompt or edited it, so the usage says nothing about what pleat sent.
     pub prompt_was_changed: bool,
+    /// The model stopped because prompt and reply had filled its window.
+    pub filled_window: bool,
     pub cost_usd: Option<f64>,
     pub service_tier: String,
     pub text: String,

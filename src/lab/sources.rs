@@ -54,6 +54,7 @@ fn requests(file: &Bytes) -> anyhow::Result<Vec<(Api, Bytes)>> {
     while cursor.peek().is_some() {
         let start = cursor.position;
         match cursor.value() {
+            Ok(list) if list.is_array() => values.extend(list.elements().iter().map(|value| file.slice(value.span()))),
             Ok(value) => values.push(file.slice(value.span())),
             // A session that is still running can end in half a line.
             Err(_) if !values.is_empty() && !file[start..].contains(&b'\n') => break,

@@ -271,3 +271,15 @@ fn silent_truncation_is_noticed_but_one_drop_in_usage_is_not_taken_for_it() {
         assert_eq!(size(&provider.last().json()) < 4096, is_truncating, "{}", pleat.log());
     }
 }
+
+#[test]
+fn a_reply_that_filled_the_window_teaches_its_size() {
+    let provider = Provider::new(None, |request, wire| {
+        let prompt = size(&request.json());
+        let usage = json!({"input_tokens": prompt, "output_tokens": 5000 - prompt});
+        wire.json(200, &json!({"stop_reason": "model_context_window_exceeded", "usage": usage}));
+    });
+    let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::after(Api::Messages, 15, 300));
+    pleat.ok(Api::Messages, &agent.request());
+    assert!(pleat.ok(Api::Messages, &agent.step(300).request()).number("x-pleat-tokens-sent") < 2500);
+}

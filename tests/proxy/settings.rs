@@ -15,6 +15,7 @@ fn wrong_flags_and_variables_are_named() {
     home.run(&["serve", "--upstream", "opnai"]).fails_with(&["--upstream", "opnai", "openai"]);
     home.run(&["serve"]).fails_with(&["--upstream", "openai"]);
     finish(home.command(&["serve"]).env("PLEAT_WINDOW", "-5"), b"").fails_with(&["--window", "-5"]);
+    home.run(&["report", "--data-dir", "typo"]).fails_with(&["no ledger", "typo"]);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     serve(&["--listen", &taken.local_addr().unwrap().to_string()]).fails_with(&["cannot listen", "--listen"]);
 }

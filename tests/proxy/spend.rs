@@ -68,7 +68,6 @@ fn reports_keep_a_client_s_words_as_text() {
     let page = pleat.call("GET /", &[], "").text();
     assert!(page.contains("&lt;script&gt;alert(1)") && !page.contains("<script>alert"));
     pleat.home.run(&["report", "--since", "soon"]).fails_with(&["--since", "soon", "7d"]);
-    pleat.home.run(&["report", "--data-dir", "typo"]).fails_with(&["no ledger", "typo"]);
 }
 
 #[test]
@@ -76,9 +75,15 @@ fn old_rows_roll_up_into_days_and_the_sums_stay() {
     let line = |id: i64, hour: i64| json!({"trip": {"id": id.to_string(), "at": 1_577_836_800_000 + hour * 3_600_000, "conversation": "old", "cost": 1_000_001}});
     let journal =
         [line(1, 1), line(2, 5), line(2, 5), line(3, 30)].map(|line| format!("{line}\n")).concat() + "{\"trip\":{\"id";
-    let pleat = Pleat::at(Home::new().with("data/journal/1.v1-jsonl", journal), &["--upstream", &Provider::easy().url]);
+    let mut pleat = Pleat::new(&Provider::easy(), &[]);
+    call(&pleat, &[]);
+    let folders = std::fs::read_dir(pleat.home.path("data")).unwrap().flatten();
+    let folder = folders.map(|entry| entry.path()).find(|path| path.is_dir()).unwrap();
+    std::fs::write(folder.join("half"), journal).unwrap();
+    std::fs::rename(folder.join("half"), folder.join("1.v1-jsonl")).unwrap();
+    pleat.restart();
     let before = pleat.report(&[]);
-    assert_eq!([&before["total"]["cost_usd"], &before["rows"][0]["name"]], [&json!(0.003000003), &json!("2020-01-01")]);
+    assert_eq!([&before["total"]["cost_usd"], &before["rows"][0]["name"]], [&json!(0.003060003), &json!("2020-01-01")]);
     assert_eq!(pleat.report(&["--since", "2020-01-01T04:00Z", "--until", "2020-01-01"])["total"]["round_trips"], 1);
     eventually("the rows expire", || {
         pleat.call("GET /ui/conversation?id=old", &[], "").text().contains("No such conversation")

@@ -118,12 +118,11 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     let model = model(&name, arguments, config).await?;
     let facts = model.facts(api, "", crate::runtime::now());
     let view = memo.view(scan, &facts.counter);
-    if let Some(index) = view
-        .entries
-        .iter()
-        .position(|entry| api != Api::Responses && !Json::at(&view.body, view.span(entry)).get("role").is_string())
-    {
-        anyhow::bail!("{} is not a request: expected a `role` in messages[{index}]", path.display());
+    if let Some(index) = view.entries.iter().position(|entry| !api.has_role(Json::at(&view.body, view.span(entry)))) {
+        anyhow::bail!(
+            "{} is not a request: expected a `role` of system, user, assistant or tool in messages[{index}]",
+            path.display()
+        );
     }
     let sections = match facts.counter.open_model() {
         Some(open_model) => {

@@ -26,8 +26,19 @@ pub struct Pleat {
 }
 
 impl Home {
+    /// With `PLEAT_TEST_POSTGRES` set to a server's URL, each home stores in a new database there.
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        let home = Self(TempDir::new().unwrap());
+        let Ok(server) = std::env::var("PLEAT_TEST_POSTGRES") else { return home };
+        let name = format!("test_{:.16}", blake3::hash(home.0.path().as_os_str().as_encoded_bytes()).to_hex());
+        assert!(
+            Command::new("psql")
+                .args(["-q", &server, "-c", &format!("CREATE DATABASE {name}")])
+                .status()
+                .unwrap()
+                .success()
+        );
+        home.with("env", format!("PLEAT_DATABASE={}/{name}", server.rsplit_once('/').unwrap().0))
     }
 
     pub fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
