@@ -1,4 +1,4 @@
-/// Request bodies are large and short-lived, and the system's allocator gives their pages back and faults them in again.
+/// Request bodies are large and short-lived, and this allocator keeps their pages for the next one.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -118,12 +118,8 @@ fn start_logging(usual_level: &str, file: Option<std::fs::File>) {
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    // Waking a second thread costs a request more than its work does, and heavy work leaves these threads anyway.
-    if std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
-        builder.worker_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4)));
-    }
-    let runtime = builder.enable_all().build()?;
+    // One I/O thread; see `proxy/lanes.rs`. It takes the multi-threaded scheduler to move heavy work off it.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(work);
     // Dropping the tasks records the summaries that are still being written.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));

@@ -12,12 +12,13 @@ use anyhow::Context as _;
 use futures_util::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::Sleep;
 
+use super::lanes::Lanes;
 use super::{Proxy, route};
 
 const BACKLOG: u32 = 4096;
@@ -55,7 +56,7 @@ pub async fn serve(
     let for_budgets = proxy.clone();
     upkeep.spawn(proxy.ledger.clone().keep_up(proxy.config.retention_days));
     upkeep.spawn(async move { for_budgets.budgets.keep_up().await });
-    let (mut stop, limit) = (pin!(stop), proxy.config.max_connections as usize);
+    let (mut stop, mut lanes, limit) = (pin!(stop), Lanes::default(), proxy.config.max_connections as usize);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -64,16 +65,8 @@ pub async fn serve(
         };
         match accepted {
             Ok((stream, _)) if connections.len() < limit + MOST_TURNED_AWAY => {
-                let (proxy, has_room, patience) =
-                    (proxy.clone(), connections.len() < limit, proxy.config.client_timeout);
-                let _ = stream.set_nodelay(true);
-                let service = service_fn(move |request| {
-                    route::respond(proxy.clone(), request, has_room).map(Ok::<_, Infallible>).boxed()
-                });
-                let mut http = hyper::server::conn::http1::Builder::new();
-                http.timer(TokioTimer::new()).header_read_timeout(patience);
-                let socket = TokioIo::new(Impatient { stream, patience, stalled: None });
-                connections.spawn(graceful.watch(http.serve_connection(socket, service)));
+                let served = converse(proxy.clone(), stream, connections.len() < limit, graceful.watcher());
+                connections.spawn_on(served, &lanes.choose(connections.len()));
             }
             Ok(_) => proxy.metrics.count_rejection("overloaded"),
             Err(error) => {
@@ -90,6 +83,20 @@ pub async fn serve(
     connections.shutdown().await;
     upkeep.shutdown().await;
     let _ = proxy.ledger.flush();
+    // The store's connections may run on these threads, so they end after the flush.
+    drop(lanes);
+}
+
+async fn converse(proxy: Arc<Proxy>, stream: TcpStream, has_room: bool, shutdown: Watcher) -> io::Result<()> {
+    // The socket moves to the runtime that serves it.
+    let (stream, patience) = (TcpStream::from_std(stream.into_std()?)?, proxy.config.client_timeout);
+    stream.set_nodelay(true)?;
+    let service =
+        service_fn(move |request| route::respond(proxy.clone(), request, has_room).map(Ok::<_, Infallible>).boxed());
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    let socket = TokioIo::new(Impatient { stream, patience, stalled: None });
+    shutdown.watch(http.serve_connection(socket, service)).await.map_err(io::Error::other)
 }
 
 /// Fails a write that the client has not taken for too long, so that one who stops reading holds nothing for ever.

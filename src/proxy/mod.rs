@@ -6,6 +6,7 @@ mod body;
 mod call;
 mod error;
 mod exchange;
+mod lanes;
 mod listener;
 mod passthrough;
 mod recorder;

@@ -46,7 +46,8 @@ pub struct Trip {
 impl Trip {
     pub fn begin(proxy: &Arc<Proxy>, call: &Call, api: Api) -> Self {
         let record = RoundTrip {
-            id: format!("{:011x}{:016x}", now(), random()),
+            // Round-trips of the same millisecond are put in order by their ids.
+            id: format!("{:016x}{:012x}", jiff::Timestamp::now().as_nanosecond(), random() >> 16),
             at: now(),
             client: call.client.name.clone(),
             upstream: call.upstream.name.clone(),

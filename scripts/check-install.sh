@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs pleat from the last commit and from its packaged crates, and runs each binary's demo from another folder.
+# Usage: scripts/check-install.sh FOLDER [flags of cargo install]. The binaries stay in FOLDER/git and FOLDER/crate.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+folder=$(realpath -m "${1:?name a scratch folder}")
+shift
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
+
+cargo install --force --locked --git "file://$PWD" --root "$folder/git" "$@" pleat-proxy
+
+cargo package --workspace --no-verify --allow-dirty
+for crate in "$CARGO_TARGET_DIR"/package/pleat-*.crate; do
+  tar -xzf "$crate" -C "$folder"
+done
+# Until both crates are published, one has to be told where the other is.
+strategies=$(echo "$folder"/pleat-strategies-*)
+cargo install --force --path "$folder"/pleat-proxy-* --root "$folder/crate" "$@" \
+  --config "patch.crates-io.pleat-strategies.path='$strategies'"
+
+cd /
+for route in git crate; do
+  "$folder/$route/bin/pleat" demo --exit
+done
