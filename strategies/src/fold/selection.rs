@@ -4,7 +4,7 @@
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::index::{Index, Passage, Seen, Source};
+use super::index::{Index, Passage, Source};
 use super::terms::Class;
 use crate::note::{NOTE_TOKENS, trace};
 use crate::outline::Rank;
@@ -20,7 +20,8 @@ const HOLE_TOKENS: Tokens = 8;
 const WORTH_OF_A_RECENT_TOKEN: f32 = 0.0002;
 /// "Yes, do the second" means nothing without the reply that it answers.
 const WORTH_OF_AN_ANSWERED_TOKEN: f32 = 0.0005;
-const WORTH_OF_A_TOPICAL_TOKEN: f32 = 0.0005;
+/// By who has named what the passage holds.
+const WORTH_OF_A_TOPICAL_TOKEN: [(Source, f32); 2] = [(Source::User, 0.02), (Source::Prose, 0.0005)];
 const TOPIC_STEPS: usize = 4;
 /// A reply this short is kept whole. A marker would save little, and teach the model to write markers.
 const SHORT_REPLY: Tokens = 45;
@@ -78,7 +79,8 @@ impl<'s, 'a> Selection<'s, 'a> {
 
     fn strip(&mut self) {
         let (draft, old) = (&mut *self.draft, self.steps.len());
-        let spare = draft.goal().saturating_sub(draft.floor()).min(draft.goal() * WHOLE_PERCENT / 100);
+        // Beside a huge newest result little is free, and whole steps may not take all of that.
+        let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * WHOLE_PERCENT / 100);
         let sums = (0..old).rev().take(WHOLE_STEPS).scan(0, |sum, step| {
             *sum += draft.removable(step);
             Some(*sum)
@@ -161,17 +163,19 @@ impl<'s, 'a> Selection<'s, 'a> {
         if passage.source == Source::Prose && Some(passage.at.item + 1) == self.latest_instruction {
             return WORTH_OF_AN_ANSWERED_TOKEN;
         }
-        if passage.source == Source::Output && passage.terms.iter().any(|&term| self.is_topic(term)) {
-            return WORTH_OF_A_TOPICAL_TOKEN;
+        for (speaker, worth) in WORTH_OF_A_TOPICAL_TOKEN.into_iter().filter(|_| passage.source == Source::Output) {
+            if passage.terms.iter().any(|&term| self.is_topic(term, speaker)) {
+                return worth;
+            }
         }
         WORTH_OF_A_RECENT_TOKEN / (1 + self.index.newest_step - passage.step.unwrap_or(0)) as f32
     }
 
     /// A name that was just spoken of, and that few results have shown: the agent is about to work on that place.
-    fn is_topic(&self, term: u32) -> bool {
+    fn is_topic(&self, term: u32, speaker: Source) -> bool {
         let usage = &self.index.terms[term as usize];
-        let is_recent = |seen: Seen| seen.times > 0 && seen.last + TOPIC_STEPS >= self.index.newest_step;
-        let is_spoken_of = is_recent(usage.by(Source::User)) || is_recent(usage.by(Source::Prose));
+        let said = usage.by(speaker);
+        let is_spoken_of = said.times > 0 && said.last + TOPIC_STEPS >= self.index.newest_step;
         usage.term.class == Class::Name && is_spoken_of && usage.by(Source::Output).times <= 2 && usage.passages <= 6
     }
 
