@@ -16,6 +16,7 @@ mod fuzz;
 mod harness;
 mod lab;
 mod models;
+mod prices;
 mod proxy;
 mod runtime;
 mod spend;

@@ -13,7 +13,8 @@ use super::table::{columns, percent};
 use crate::compaction::Strategies;
 use crate::config::{Config, Places, flags};
 use crate::lab::{self, Bench, Run, Score, Script, Setting};
-use crate::models::{Catalogue, Model, Money, Prices, Rate};
+use crate::models::{Catalogue, Model};
+use crate::prices::{Money, Prices, Rate};
 use crate::spend::grouped;
 use crate::ui::LabReport;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 
 use super::file::{File, resolve};
-use crate::models::Money;
+use crate::prices::Money;
 
 pub const ONLY_CLIENT: &str = "default";
 

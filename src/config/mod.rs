@@ -16,7 +16,7 @@ pub use file::{File, UpstreamEntry};
 pub use flags::{Flags, Outage, Places};
 pub use keys::{Client, Secret};
 
-use crate::models::{Money, Prices, Rate};
+use crate::prices::{Money, Prices, Rate};
 use crate::store::{Postgres, Store};
 use crate::upstream::Upstream;
 

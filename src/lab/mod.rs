@@ -15,7 +15,7 @@ pub use sources::parse;
 pub use sources::{Transcript, find, read};
 
 use crate::compaction::NamedStrategy;
-use crate::models::Money;
+use crate::prices::Money;
 use crate::tokens::Sections;
 
 /// One combination to try.

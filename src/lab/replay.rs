@@ -13,7 +13,8 @@ use crate::compaction::{Context, Engine, Extras, Memo, View};
 use crate::config::ModelSettings;
 use crate::dialect::json::Json;
 use crate::dialect::{Reply, Splice};
-use crate::models::{Model, Prices};
+use crate::models::Model;
+use crate::prices::Prices;
 use crate::store::Store;
 use crate::tokens::Counter;
 

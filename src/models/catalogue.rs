@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use pleat_strategies::Tokens;
 
-use super::{Prices, Rate, Tariff, Tier};
+use crate::prices::{Prices, Rate, Tariff, Tier};
 
 const BUNDLED: &str = include_str!("catalogue.tsv");
 const HEADER: &str = "# pleat catalogue 1\t";

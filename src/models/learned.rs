@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
-use super::Prices;
 use crate::dialect::listing::Server;
+use crate::prices::Prices;
 use crate::runtime::{DAY, Millis};
 
 const LESSON_LIFETIME: Millis = DAY;

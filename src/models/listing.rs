@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use http::{HeaderMap, header};
 
 use super::learned::Listed;
-use super::{Prices, Rate};
 use crate::dialect::json::Json;
 use crate::dialect::listing::{Entry, STATUS_ROUTES, Server, read_list, read_status, same_model};
+use crate::prices::{Prices, Rate};
 use crate::upstream::{Upstream, read_body};
 
 const FETCH_WAIT: Duration = Duration::from_secs(20);

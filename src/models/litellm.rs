@@ -6,7 +6,7 @@ use pleat_strategies::Tokens;
 use serde_json::Value;
 
 use super::catalogue::Row;
-use super::{Prices, Rate, Tariff, Tier};
+use crate::prices::{Prices, Rate, Tariff, Tier};
 
 pub const URL: &str = "https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json";
 pub const CREDIT: &str = "from LiteLLM's model_prices_and_context_window.json, (c) Berri AI, MIT licence";

@@ -7,7 +7,6 @@ mod learned;
 mod listing;
 pub mod litellm;
 mod model;
-mod prices;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
@@ -21,7 +20,6 @@ use tokio::sync::{OnceCell, watch};
 pub use catalogue::Catalogue;
 pub use learned::{Learned, Lesson, is_plausible, ratio_of};
 pub use model::{Facts, Model, Source};
-pub use prices::{Money, Prices, Rate, Tariff, Tier};
 
 use crate::config::Config;
 use crate::dialect::listing::Server;

@@ -7,10 +7,10 @@ use pleat_strategies::{AttachmentLoad, Reasoning, Tokens};
 
 use super::catalogue::Row;
 use super::learned::{Learned, Lesson, Listed};
-use super::{Prices, Tariff};
 use crate::config::ModelSettings;
 use crate::dialect::Api;
 use crate::dialect::listing::Server;
+use crate::prices::{Prices, Tariff};
 use crate::runtime::Millis;
 use crate::store::Store;
 use crate::tokens::{Counter, OpenModel, claude_version};

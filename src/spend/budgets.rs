@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{Entry, Ledger, Metrics, RoundTrip};
 use crate::config::{Client, Outage};
-use crate::models::Money;
+use crate::prices::Money;
 use crate::runtime::{DAY, Millis, SECOND, date_of, midnight, now};
 use crate::store::{self, Connection, transaction};
 

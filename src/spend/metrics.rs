@@ -7,7 +7,7 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::{Outcome, RoundTrip};
-use crate::models::Money;
+use crate::prices::Money;
 use crate::store::Store;
 
 /// Clients name the models, so past this many the label is `other`.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::compaction::{CutMade, MissReason};
 use crate::dialect::Usage;
-use crate::models::Money;
+use crate::prices::Money;
 use crate::runtime::Millis;
 use crate::tokens::Sections;
 

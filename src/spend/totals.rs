@@ -5,7 +5,7 @@ use std::ops::{AddAssign, Index, IndexMut};
 use strum::{EnumCount, VariantArray};
 
 use super::{Entry, Outcome, Purpose, RoundTrip, ToolUse};
-use crate::models::Money;
+use crate::prices::Money;
 use crate::store::Row;
 
 /// The columns of the table `totals`, in order.

@@ -12,7 +12,7 @@ use minijinja::{Environment, Value, context};
 
 pub use lab::{LabConversation, LabReport};
 
-use crate::models::Money;
+use crate::prices::Money;
 use crate::runtime::{Millis, timestamp};
 use crate::spend::grouped;
 use crate::store::Store;

@@ -5,7 +5,7 @@ use std::fmt::{Display, Formatter, Result};
 use super::Count;
 use super::difference::Difference;
 use crate::cli::table::{columns, percent, sections};
-use crate::models::Money;
+use crate::prices::Money;
 use crate::spend::grouped;
 
 impl Display for Count {
