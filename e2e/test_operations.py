@@ -71,7 +71,7 @@ def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
     page.goto((tmp_path / "lab.html").as_uri())
     expect(page.locator("#after")).to_contain_text(f"</script>{MARKUP} é")
     page.locator("#setting").select_option(index=1)
-    expect(page.locator("#after mark").first).to_have_text("[other lines omitted; rerun to see]")
+    expect(page.locator("#after mark").first).to_have_text("[other lines omitted]")
     assert page.locator("#before mark").count() == 0
     assert page.locator("#prompts .mark.cut").count() == results[1]["cuts"]
     assert_fits_and_is_text(page)

@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pleat_strategies::{Plan, Summary, Tokens};
+use pleat_strategies::{Plan, Role, Side, Summary, Tokens};
 use serde::{Deserialize, Serialize};
 
 use super::view::{Digest, View, link};
 use crate::runtime::{DAY, Millis};
 use crate::store::{Store, StoredCut};
 
-const FORMAT: u32 = 1;
+/// A plan of format 1 has no side, and so gets the assistant's.
+const FORMAT: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cut {
@@ -59,12 +60,20 @@ pub(super) fn hex(key: Digest) -> String {
     format!("{key:032x}")
 }
 
+/// A gap rearranges the user's side up to the next reply, so the cut depends on all of that.
+fn end_of_last_seam(plan: &Plan, view: &View) -> Option<usize> {
+    let gap = plan.gaps.last().filter(|_| plan.notes == Side::User)?;
+    let reply = view.items().get(gap.to..)?.iter().position(|entry| entry.known.message.role == Role::Assistant)?;
+    Some(gap.to + reply)
+}
+
 impl Cut {
     pub(super) fn new(content: Content, place: &Place<'_>) -> Self {
         let Content { plan, unreasoned, summary } = content;
         // A cut that covered less than the one before it would lose to it on the next request.
         let ends = unreasoned.iter().map(|items| items.end).chain(place.previous.map(|cut| cut.covers));
-        let covers = ends.chain(summary.as_ref().map(|it| it.covers)).fold(plan.covers(), usize::max);
+        let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, place.view));
+        let covers = ends.fold(plan.covers(), usize::max);
         let key = |items| place.scope ^ place.view.chain(items).unwrap_or_default();
         Self {
             format: FORMAT,
@@ -82,7 +91,7 @@ impl Cut {
     }
 
     pub(super) fn parse(body: &str) -> Option<Self> {
-        let cut: Self = serde_json::from_str(body).ok().filter(|cut: &Self| cut.format == FORMAT)?;
+        let cut: Self = serde_json::from_str(body).ok().filter(|cut: &Self| (1..=FORMAT).contains(&cut.format))?;
         // It is in the store, but its use has yet to be noted there.
         cut.saved_at.store(1, Relaxed);
         Some(cut)
@@ -152,6 +161,12 @@ impl Cut {
 }
 
 impl Content {
+    pub fn uncut() -> Self {
+        let mut content = Self::default();
+        content.plan.notes = Side::User;
+        content
+    }
+
     /// Leaves out all reasoning that the history has from `first` on. Returns whether that is a change.
     pub fn void_reasoning(&mut self, view: &View, first: usize) -> bool {
         let is_sent = |&index: &usize| {

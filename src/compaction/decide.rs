@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use pleat_strategies::{
-    AttachmentLoad, Budget, Conversation, Plan, Reasoning, Strategy, Summary, SummaryRequest, Tokens, Trigger,
-    Truncate, shed_attachments, validate,
+    AttachmentLoad, Budget, Conversation, InvalidPlan, Plan, Reasoning, Strategy, Summary, SummaryRequest, Tokens,
+    Trigger, Truncate, shed_attachments, validate,
 };
 use serde::{Deserialize, Serialize};
 
@@ -149,9 +149,10 @@ impl Compaction {
         let (conversation, budget) = (self.conversation_with(summary), self.in_own_count(budget));
         let plan = catch_unwind(AssertUnwindSafe(|| strategy.plan(&conversation, budget)));
         let plan = plan.unwrap_or_else(|_| Err("it panicked".into()));
-        let mut plan = plan.map_err(|error| ("strategy_failed", error.to_string()))?;
-        validate(&plan, &conversation, budget)
-            .map_err(|rule| ("invalid_plan", format!("its plan is invalid: {rule}")))?;
+        let invalid = |rule: &InvalidPlan| ("invalid_plan", format!("its plan is invalid: {rule}"));
+        let mut plan =
+            plan.map_err(|error| error.downcast_ref().map_or_else(|| ("strategy_failed", error.to_string()), invalid))?;
+        validate(&plan, &conversation, budget).map_err(|rule| invalid(&rule))?;
         self.shed(&mut plan, &conversation);
         let cut = self.cut_with(plan, summary.cloned());
         let sent = self.under(&cut).ok_or(("invalid_plan", "its plan does not render".to_owned()))?;
@@ -161,7 +162,9 @@ impl Compaction {
 
     pub(super) fn conversation_with<'a>(&'a self, summary: Option<&'a Summary>) -> Conversation<'a> {
         let mut conversation = self.received.conversation();
-        (conversation.reasoning, conversation.summary) = (self.facts.reasoning, summary);
+        conversation.reasoning = self.facts.reasoning;
+        conversation.summary = summary;
+        conversation.conventions = &self.context.conventions;
         conversation
     }
 
@@ -201,7 +204,7 @@ impl Compaction {
     }
 
     pub(super) fn content(&self) -> Content {
-        self.cut.as_deref().map(Cut::content).unwrap_or_default()
+        self.cut.as_deref().map_or_else(Content::uncut, Cut::content)
     }
 
     pub(super) fn place(&self) -> Place<'_> {

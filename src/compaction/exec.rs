@@ -7,10 +7,14 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use pleat_strategies::{Budget, Conversation, Failure, Item, Plan, Strategy, protected_items, steps};
+use pleat_strategies::{
+    Budget, Choices, Conversation, Edit, Failure, Gap, Item, ItemTerms, Piece, Plan, Strategy, item_terms, steps,
+};
 use serde::{Deserialize, Serialize};
 
-const PROTOCOL: u32 = 1;
+/// The question has only gained fields, so its version stays. A command picks the version of its plan.
+const QUESTION_VERSION: u32 = 1;
+const PLAN_VERSIONS: [u32; 2] = [1, 2];
 const LARGEST_PLAN: u64 = 64 << 20;
 
 pub(super) struct Exec {
@@ -22,6 +26,7 @@ pub(super) struct Exec {
 #[derive(Serialize)]
 struct Question<'a> {
     version: u32,
+    plan_versions: [u32; 2],
     budget: Budget,
     items: Vec<AskedItem<'a>>,
     steps: Vec<pleat_strategies::StepBounds>,
@@ -32,17 +37,39 @@ struct AskedItem<'a> {
     #[serde(flatten)]
     item: &'a Item,
     tokens: u64,
-    protected: bool,
+    #[serde(flatten)]
+    terms: ItemTerms,
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Answer {
+struct Versioned {
     version: u32,
+}
+
+/// Version 1: gaps whose notes the assistant says.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GapPlan {
+    #[serde(rename = "version")]
+    _version: u32,
     #[serde(default)]
-    gaps: Vec<pleat_strategies::Gap>,
+    gaps: Vec<Gap>,
     #[serde(default)]
-    edits: Vec<pleat_strategies::Edit>,
+    edits: Vec<Edit>,
+}
+
+/// Version 2: what to drop and to edit. pleat writes the notes.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ChoicePlan {
+    #[serde(rename = "version")]
+    _version: u32,
+    #[serde(default)]
+    drop: Vec<usize>,
+    #[serde(default)]
+    edits: Vec<Edit>,
+    #[serde(default)]
+    note: Vec<Piece>,
 }
 
 impl Exec {
@@ -87,26 +114,45 @@ impl Exec {
 
 impl Strategy for Exec {
     fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure> {
-        let items = conversation.items.iter().zip(protected_items(conversation, budget));
-        let items = items.map(|(item, protected)| AskedItem { item, tokens: item.tokens(), protected }).collect();
-        let question = Question { version: PROTOCOL, budget, items, steps: steps(conversation, budget) };
+        let items = conversation.items.iter().zip(item_terms(conversation, budget));
+        let question = Question {
+            version: QUESTION_VERSION,
+            plan_versions: PLAN_VERSIONS,
+            budget,
+            items: items.map(|(item, terms)| AskedItem { item, tokens: item.tokens(), terms }).collect(),
+            steps: steps(conversation, budget),
+        };
         let printed = crate::files::decode(self.run(serde_json::to_vec(&question)?)?)?;
-        let answer: Answer = serde_json::from_str(&printed).map_err(|error| {
-            // The parser's own message can quote what was printed, which may be prompt text.
-            let (line, column) = (error.line(), error.column());
-            format!(r#"it must print {{"version": 1, "gaps": [...], "edits": [...]}}, but does not at line {line}, column {column}"#)
-        })?;
-        if answer.version != PROTOCOL {
-            return Err(
-                format!("its plan has version {}, but this pleat reads version {PROTOCOL}", answer.version).into()
-            );
+        const GAPS: &str = r#"{"version": 1, "gaps": [...], "edits": [...]}"#;
+        const CHOICES: &str = r#"{"version": 2, "drop": [...], "edits": [...], "note": [...]}"#;
+        match parse::<Versioned>(&printed, CHOICES)?.version {
+            1 => {
+                let answer: GapPlan = parse(&printed, GAPS)?;
+                let mut plan = Plan::default();
+                plan.gaps = answer.gaps;
+                plan.edits = answer.edits;
+                plan.gaps.sort_by_key(|gap| gap.from);
+                plan.edits.sort_by_key(Edit::at);
+                Ok(plan)
+            }
+            2 => {
+                let answer: ChoicePlan = parse(&printed, CHOICES)?;
+                let mut choices = Choices::default();
+                choices.drop = answer.drop;
+                choices.edits = answer.edits;
+                choices.note = answer.note;
+                Ok(choices.into_plan(conversation, budget)?)
+            }
+            version => Err(format!("its plan has version {version}, but this pleat reads versions 1 and 2").into()),
         }
-        let mut plan = Plan::default();
-        (plan.gaps, plan.edits) = (answer.gaps, answer.edits);
-        plan.gaps.sort_by_key(|gap| gap.from);
-        plan.edits.sort_by_key(pleat_strategies::Edit::at);
-        Ok(plan)
     }
+}
+
+/// The parser's own message can quote what was printed, which may be prompt text.
+fn parse<'a, T: Deserialize<'a>>(printed: &'a str, shape: &str) -> Result<T, String> {
+    serde_json::from_str(printed).map_err(|error| {
+        format!("it must print {shape}, but does not at line {}, column {}", error.line(), error.column())
+    })
 }
 
 /// Ends the command, and all that it started, if it is still running.

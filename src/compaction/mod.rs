@@ -5,6 +5,7 @@
 mod cut;
 mod decide;
 mod exec;
+mod history;
 mod lessons;
 mod memo;
 mod outgoing;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
-use pleat_strategies::{Tokens, Trigger};
+use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 use cut::Cut;
 pub use decide::{CutMade, SummaryNeed};
@@ -59,7 +60,9 @@ pub struct Context {
     /// The strategy's name if the request chose it. Runs of one task under two strategies then share no cuts.
     pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
+    pub thresholds: Thresholds,
     pub budget: Option<Tokens>,
+    pub conventions: Arc<Conventions>,
     /// The summariser cannot run beside this conversation, as both would share one small context.
     pub summarizes_in_turn: bool,
     /// The request only asks for a count, so a cut that is due is shown but not made.
@@ -107,7 +110,9 @@ impl Context {
             strategy,
             experiment,
             trigger,
+            thresholds: Thresholds::default(),
             budget,
+            conventions: Arc::default(),
             summarizes_in_turn: false,
             is_preview: false,
             now: 0,

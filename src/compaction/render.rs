@@ -1,12 +1,13 @@
 //! Writes the body that a cut makes of a request. What the plan does not touch keeps its bytes.
 
 use bytes::Bytes;
-use pleat_strategies::{Conversation, Gap, Piece, Role};
+use pleat_strategies::{Conversation, Gap, Piece, Role, Side};
 
 use super::cut::Cut;
+use super::history::History;
 use super::view::{Entry, LITTLE_WORK, View};
+use crate::dialect::Dialect;
 use crate::dialect::json::Json;
-use crate::dialect::{Dialect, Splice};
 use crate::runtime::blocking_if;
 
 pub(super) fn render(view: &View, cut: &Cut) -> Bytes {
@@ -27,58 +28,76 @@ struct Renderer<'a> {
     cut: &'a Cut,
     dialect: &'static dyn Dialect,
     conversation: Conversation<'a>,
-    written: Vec<Bytes>,
+    history: History<'a>,
 }
 
 impl<'a> Renderer<'a> {
     fn new(view: &'a View, cut: &'a Cut) -> Self {
-        Self { view, cut, dialect: view.api.dialect(), conversation: view.conversation(), written: Vec::new() }
+        let dialect = view.api.dialect();
+        Self { view, cut, dialect, conversation: view.conversation(), history: History::new(dialect) }
     }
 
     fn items(mut self, covered: &[Entry]) -> Bytes {
         let mut gaps = self.cut.plan.gaps.iter().peekable();
         for (index, entry) in covered.iter().enumerate() {
             let message = &entry.known.message;
-            if let Some(gap) = gaps.next_if(|gap| gap.to == index) {
-                self.close_gap(gap, entry);
-            } else if message.role != Role::System && gaps.peek().is_some_and(|gap| gap.from <= index) {
-                self.keep_mark(message.marks.first());
-            } else {
-                self.written.push(self.edited(index, entry));
+            let ended = gaps.next_if(|gap| gap.to == index);
+            if let Some(gap) = ended {
+                self.fill(gap);
             }
+            let is_in_gap = message.role != Role::System && gaps.peek().is_some_and(|gap| gap.from <= index);
+            let loses_results = ended.is_some() && message.role != Role::Assistant;
+            let Some(item) = (!is_in_gap).then(|| self.edited(index, entry, loses_results)).flatten() else {
+                self.history.keep_mark(message.marks.first());
+                continue;
+            };
+            if !message.marks.is_empty() && self.dialect.read_item(Json::new(&item)).marks.len() < message.marks.len() {
+                self.history.keep_mark(message.marks.first());
+            }
+            self.history.push(message.role, item);
         }
-        self.written.join(&b',').into()
+        self.history.finish()
     }
 
-    /// Writes the note and the item after the gap. Two assistant turns may not meet, so there they become one.
-    fn close_gap(&mut self, gap: &Gap, next: &Entry) {
-        let (note, item) = (Piece::join(&gap.note, &self.conversation), self.edited(gap.to, next));
-        if next.known.message.role == Role::Assistant {
-            return self.written.push(self.dialect.with_note(&item, &note));
+    /// Writes what stands in the place of a gap.
+    fn fill(&mut self, gap: &Gap) {
+        let (plan, view) = (&self.cut.plan, self.view);
+        let note = Piece::join(&gap.note, &self.conversation);
+        let replaced =
+            view.items().get(gap.from).map(|entry| Json::at(&view.body, view.span(entry))).unwrap_or_default();
+        if plan.notes == Side::Assistant {
+            return self.history.speak(note, replaced);
         }
-        let words = self.dialect.without_results(&item);
-        let marks = &next.known.message.marks;
-        if !marks.is_empty() && self.dialect.read_item(Json::new(&words)).marks.len() < marks.len() {
-            self.keep_mark(marks.first());
+        self.history.note(note);
+        if let Some(summary) = plan.summary.as_ref().filter(|summary| summary.gap == gap.from) {
+            self.history.speak(summary.text.clone(), replaced);
+            self.history.note(summary.fence.clone());
         }
-        let neighbour = self.view.items().get(gap.from).map(|entry| Json::at(&self.view.body, self.view.span(entry)));
-        self.written.extend([self.dialect.note(&note, neighbour.unwrap_or_default()), words]);
     }
 
-    fn edited(&self, index: usize, entry: &Entry) -> Bytes {
-        let (edits, message) = (&self.cut.plan.edits, &entry.known.message);
-        let own = edits[edits.partition_point(|edit| edit.item < index)..].iter().take_while(|edit| edit.item == index);
+    /// `None` if nothing is left of the item.
+    fn edited(&mut self, index: usize, entry: &Entry, loses_results: bool) -> Option<Bytes> {
+        let (plan, message) = (&self.cut.plan, &entry.known.message);
+        let from_here = &plan.edits[plan.edits.partition_point(|edit| edit.item < index)..];
+        let own = from_here.iter().take_while(|edit| edit.item == index);
         let texts: Vec<(usize, String)> =
             own.map(|edit| (edit.part, Piece::join(&edit.text, &self.conversation))).collect();
-        let item = message.rewrite(self.dialect, &self.view.body.slice(self.view.span(entry)), &texts);
-        let is_void = message.has_reasoning() && self.cut.unreasoned.iter().any(|items| items.contains(&index));
-        if is_void { self.dialect.without_reasoning(&item) } else { item }
-    }
-
-    /// Moves a client's cache mark from a removed item to the last one kept, which leaves the marks in their order.
-    fn keep_mark(&mut self, mark: Option<&String>) {
-        if let Some((mark, item)) = mark.zip(self.written.last_mut()) {
-            *item = Splice::apply(item, self.dialect.mark_item(Json::new(item), mark).into_iter().collect());
+        let removed = texts.iter().filter(|(_, text)| text.is_empty()).count();
+        if removed > 0 && removed == message.blocks.len() {
+            return None;
         }
+        let is_void = message.has_reasoning() && self.cut.unreasoned.iter().any(|items| items.contains(&index));
+        if is_void && message.blocks.is_empty() && plan.notes == Side::User && self.history.follows_user() {
+            self.history.note(String::new());
+            return None;
+        }
+        let mut item = message.rewrite(self.dialect, &self.view.body.slice(self.view.span(entry)), &texts);
+        if removed > 0 {
+            item = crate::dialect::without_empty_text(&item);
+        }
+        if is_void {
+            item = self.dialect.without_reasoning(&item);
+        }
+        Some(if loses_results { self.dialect.without_results(&item) } else { item })
     }
 }

@@ -126,6 +126,7 @@ impl Compaction {
     pub(super) fn pressure(&self, size: Tokens) -> Pressure {
         let mut pressure = Pressure::default();
         pressure.history = size.saturating_sub(self.fixed_size());
+        pressure.thresholds = self.context.thresholds;
         pressure.room = self.room(|reserve| reserve);
         pressure.carried = self.tip().filter(|tip| tip.is_extended_by(&self.sent)).map_or(0, |tip| tip.carried);
         pressure.cache = self.facts.prices("", size).and_then(|prices| prices.cache_terms()).unwrap_or_default();

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
 use clap::{Args, FromArgMatches};
+use pleat_strategies::Conventions;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
@@ -12,7 +13,7 @@ use toml::{Table, Value};
 use super::flags::{self, Flags, Places};
 
 const FILE_NAME: &str = "pleat.toml";
-const TABLES: [&str; 4] = ["upstreams", "models", "clients", "strategies"];
+const TABLES: [&str; 5] = ["upstreams", "models", "clients", "strategies", "conventions"];
 
 #[derive(Default)]
 pub struct File {
@@ -22,6 +23,7 @@ pub struct File {
     pub models: BTreeMap<String, ModelEntry>,
     pub clients: BTreeMap<String, ClientEntry>,
     pub strategies: BTreeMap<String, StrategyEntry>,
+    pub conventions: Conventions,
     /// Relative paths in the file start here.
     pub folder: PathBuf,
 }
@@ -107,6 +109,7 @@ impl File {
             models: entries(&mut table, "models", None)?,
             clients: entries(&mut table, "clients", None)?,
             strategies: entries(&mut table, "strategies", Some("strategy"))?,
+            conventions: conventions(&mut table).context("[conventions]")?,
             folder: folder.to_owned(),
             ..Self::default()
         };
@@ -186,6 +189,22 @@ fn entries<T: DeserializeOwned>(
         Ok((name, entry))
     };
     entries.into_iter().map(entry).collect()
+}
+
+/// Each key takes one pattern, or a list of them.
+fn conventions(file: &mut Table) -> anyhow::Result<Conventions> {
+    let keys = match file.remove("conventions") {
+        Some(Value::Table(keys)) => with_plain_keys(keys)?,
+        Some(_) => bail!("it must be a table, with keys such as answer_tools"),
+        None => Table::new(),
+    };
+    let mut conventions = Conventions::default();
+    for (key, value) in &keys {
+        for pattern in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+            conventions.add(key, pattern.as_str().with_context(|| format!("`{key}` takes a list of strings"))?)?;
+        }
+    }
+    Ok(conventions)
 }
 
 fn scalar(value: &Value) -> Option<String> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use pleat_strategies::{Tokens, Trigger};
+use pleat_strategies::{Thresholds, Tokens, Trigger};
 
 use crate::upstream::BaseUrl;
 
@@ -72,6 +72,18 @@ pub struct Flags {
     /// When to cut: near the window, also when that is cheaper, or never [default: window]
     #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
     pub trigger: Option<Trigger>,
+
+    /// What a cut for cost keeps of the history, in tokens [default: 19000]
+    #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
+    pub keep: Option<Tokens>,
+
+    /// Cut when the history fills this share of its room in the window [default: 80]
+    #[arg(long, env = "PLEAT_CUT_AT", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
+    pub cut_at: Option<u64>,
+
+    /// The share of that room that such a cut keeps [default: 40, or half of --cut-at if that is less]
+    #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
+    pub cut_to: Option<u64>,
 
     /// The time that an exec: strategy has for a plan [default: 10s]
     #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
@@ -151,6 +163,29 @@ pub fn tokens(text: &str) -> Result<Tokens, String> {
         .find_map(|(unit, scale)| Some((digits.strip_suffix(unit)?.parse::<f64>().ok()? * scale) as Tokens));
     let tokens = scaled.or_else(|| digits.parse().ok()).filter(|tokens| (64..=1_000_000_000).contains(tokens));
     tokens.ok_or_else(|| "use a whole number of tokens, at least 64, such as 32768 or 128k".to_owned())
+}
+
+/// Also takes `80%`.
+pub fn percent(text: &str) -> Result<u64, String> {
+    let share = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|share| (5..=98).contains(share));
+    share.ok_or_else(|| "use a whole percentage from 5 to 98, such as 60".to_owned())
+}
+
+/// What is not given keeps its default.
+pub fn thresholds(keep: Option<Tokens>, cut_at: Option<u64>, cut_to: Option<u64>) -> anyhow::Result<Thresholds> {
+    let mut thresholds = Thresholds::default();
+    thresholds.keep = keep.unwrap_or(thresholds.keep);
+    thresholds.cut_at = cut_at.unwrap_or(thresholds.cut_at);
+    thresholds.cut_to = cut_to.unwrap_or(thresholds.cut_to.min(thresholds.cut_at / 2));
+    // A cut has to free a third of what it keeps to be worth making.
+    let highest = thresholds.cut_at * 3 / 4;
+    anyhow::ensure!(
+        thresholds.cut_to <= highest,
+        "invalid value '{}' for --cut-to: such a cut would free too little; use at most {highest}, or raise --cut-at from {}",
+        thresholds.cut_to,
+        thresholds.cut_at
+    );
+    Ok(thresholds)
 }
 
 pub fn trigger(text: &str) -> Result<Trigger, String> {

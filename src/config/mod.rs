@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use pleat_strategies::{Tokens, Trigger};
+use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 pub use file::{File, UpstreamEntry};
 pub use flags::{Flags, Outage, Places};
@@ -40,7 +40,9 @@ pub struct Config {
     pub strategies: Vec<(String, String)>,
     pub strategy_timeout: Duration,
     pub trigger: Trigger,
+    pub thresholds: Thresholds,
     pub budget: Option<Tokens>,
+    pub conventions: Arc<Conventions>,
     pub summary_model: Option<String>,
     pub summary_upstream: Option<Arc<Upstream>>,
     pub summary_wait: Option<Duration>,
@@ -107,7 +109,9 @@ impl Config {
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
             strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
             trigger: flags.trigger.unwrap_or(Trigger::Window),
+            thresholds: flags::thresholds(flags.keep, flags.cut_at, flags.cut_to)?,
             budget: flags.budget,
+            conventions: Arc::new(file.conventions.clone()),
             summary_model: flags.summary_model.clone(),
             summary_upstream: summary_upstream.transpose()?,
             summary_wait: flags.summary_wait,

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::json::{Json, Object, Span};
 use super::splice::without_fields;
-use super::{Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content};
+use super::{Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
 /// Where gateways carry Anthropic's signed reasoning. `reasoning_content` is not signed, and DeepSeek and Kimi need it.
 const SIGNED_REASONING: [&str; 3] = ["reasoning_details", "thinking_blocks", "reasoning"];
@@ -54,9 +54,17 @@ impl Dialect for Chat {
         }
     }
 
-    fn note(&self, note: &str, neighbour: Json<'_>) -> Bytes {
-        let mut item = json!({"role": "assistant", "content": note});
-        if neighbour.get("reasoning_content").is_string() {
+    fn prefers_plain_text(&self) -> bool {
+        true
+    }
+
+    fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
+        turns::note_in_result(item, "content", note, self.text_type())
+    }
+
+    fn reply(&self, text: &str, like: Json<'_>) -> Bytes {
+        let mut item = json!({"role": "assistant", "content": text});
+        if like.get("reasoning_content").is_string() {
             item["reasoning_content"] = "".into();
         }
         item.to_string().into()

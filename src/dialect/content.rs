@@ -56,7 +56,13 @@ fn read_block(message: &mut Message, block: Json<'_>, call: Option<&Arc<str>>) {
             message.sealed_bytes += fields.get("signature").or(fields.get("data")).bytes.len().max(1);
         }
         "tool_use" if call.is_none() => message.push_call(fields.get("id"), fields.get("name"), fields.get("input")),
-        "tool_result" if call.is_none() => read_result(message, fields.get("content"), fields.get("tool_use_id")),
+        "tool_result" if call.is_none() => {
+            let first_block = message.blocks.len();
+            read_result(message, fields.get("content"), fields.get("tool_use_id"));
+            if fields.get("is_error").is_true() {
+                message.mark_failed(first_block);
+            }
+        }
         "document" if fields.get("source").get("type").text() == "text" => {
             message.push_text(fields.get("source").get("data"), call);
         }
@@ -78,23 +84,23 @@ fn is_reasoning(block: Json<'_>) -> bool {
     REASONING_TYPES.contains(&&*block.get("type").text())
 }
 
-fn text_block(text: &str) -> String {
-    format!("{{\"type\":\"text\",\"text\":{}}}", quoted(text))
+pub(super) fn text_block(text_type: &str, text: &str) -> String {
+    format!("{{\"type\":\"{text_type}\",\"text\":{}}}", quoted(text))
 }
 
-/// The note goes after the leading reasoning, which has to stay first.
-pub(super) fn with_note(item: &Bytes, note: &str) -> Bytes {
+/// The text goes after the leading reasoning, which has to stay first.
+pub(super) fn with_opening(item: &Bytes, text: &str) -> Bytes {
     let content = Json::new(item).get("content");
     let splice = if content.is_array() {
-        let (blocks, note) = (content.elements(), text_block(note));
+        let (blocks, opening) = (content.elements(), text_block("text", text));
         let place = blocks.iter().take_while(|&&block| is_reasoning(block)).count();
         let mut blocks: Vec<&[u8]> = blocks.iter().map(|block| block.bytes).collect();
-        blocks.insert(place, note.as_bytes());
+        blocks.insert(place, opening.as_bytes());
         Splice::new(content.span(), array(blocks))
     } else if content.text().is_empty() {
-        Splice::set(Json::new(item), "content", &quoted(note))
+        Splice::set(Json::new(item), "content", &quoted(text))
     } else {
-        let opening = quoted(&format!("{note}\n\n"));
+        let opening = quoted(&format!("{text}\n\n"));
         Splice::new(content.span().start..content.span().start + 1, opening[..opening.len() - 1].to_owned())
     };
     Splice::apply(item, vec![splice])
@@ -104,9 +110,13 @@ pub(super) fn without_reasoning(item: &Bytes) -> Bytes {
     without_blocks(item, is_reasoning)
 }
 
+pub fn without_empty_text(item: &Bytes) -> Bytes {
+    without_blocks(item, |block| block.get("text").or(block).bytes == b"\"\"")
+}
+
 pub(super) fn without_blocks(item: &Bytes, goes: impl Fn(Json<'_>) -> bool) -> Bytes {
     let content = Json::new(item).get("content");
-    let (blocks, stand_in) = (content.elements(), text_block("[pleat: reasoning omitted]"));
+    let (blocks, stand_in) = (content.elements(), text_block("text", "[pleat: reasoning omitted]"));
     let mut kept: Vec<&[u8]> = blocks.iter().filter(|&&block| !goes(block)).map(|block| block.bytes).collect();
     if kept.len() == blocks.len() {
         return item.clone();

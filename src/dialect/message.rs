@@ -3,6 +3,7 @@
 //! Stored plans address blocks by index and text by offset, and find their history by [`Message::meaning`]. So how an
 //! item is split into blocks and hashed is a stored format: it may grow for new kinds of block, but never change.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,6 +16,8 @@ use super::{Attachment, Dialect};
 /// Past this many strings in one call's arguments, only the long ones get a block of their own.
 const MANY_ARGUMENTS: usize = 64;
 const LONG_ARGUMENT_BYTES: usize = 256;
+/// The types of block through which the model learns of a deferred tool.
+const TOOL_LOADERS: [&str; 3] = ["tool_reference", "tool_search_tool_result", "tool_search_output"];
 /// One grey pixel.
 const BLANK_SCREENSHOT: &str = concat!(
     r#"{"type":"computer_screenshot","image_url":"data:image/png;base64,"#,
@@ -43,6 +46,10 @@ pub struct Block {
     pub text: Arc<str>,
     pub call: Option<Arc<str>>,
     pub detail: Detail,
+    /// The name of an argument's field.
+    pub field: Option<Arc<str>>,
+    pub is_error: bool,
+    pub loads_tools: bool,
     site: Site,
 }
 
@@ -184,6 +191,10 @@ impl Message {
         }
     }
 
+    pub(super) fn mark_failed(&mut self, first_block: usize) {
+        self.blocks[first_block..].iter_mut().for_each(|block| block.is_error = true);
+    }
+
     pub(super) fn push_call(&mut self, id: Json<'_>, name: Json<'_>, arguments: Json<'_>) {
         let id: Arc<str> = id.or(name).text().into();
         let decoded = if arguments.is_string() { arguments.text() } else { arguments.raw() };
@@ -194,19 +205,20 @@ impl Message {
         self.push(Kind::Call, &name.text(), Some(&id), detail, site);
         if !is_structured {
             let site = if arguments.is_string() { Site::String(arguments.span()) } else { Site::None };
-            return self.push(Kind::Argument, &decoded, Some(&id), Detail::None, site);
+            self.push(Kind::Argument, &decoded, Some(&id), Detail::None, site);
+            return;
         }
         self.identify(parsed);
         let mut strings = Vec::new();
-        collect_strings(parsed, 0, &mut strings);
-        for (index, string) in strings.into_iter().enumerate() {
+        collect_strings(parsed, &Cow::default(), 0, &mut strings);
+        for (index, (field, string)) in strings.into_iter().enumerate() {
             let text = string.text();
             if index < MANY_ARGUMENTS || text.len() >= LONG_ARGUMENT_BYTES {
                 let site = match arguments.is_string() {
                     true => Site::Nested { outer: arguments.span(), inner: string.span() },
                     false => Site::String(string.span()),
                 };
-                self.push(Kind::Argument, &text, Some(&id), Detail::None, site);
+                self.push(Kind::Argument, &text, Some(&id), Detail::None, site).field = Some(field.into());
             }
         }
     }
@@ -234,7 +246,8 @@ impl Message {
         if memchr::memmem::find(block.bytes, b"\"encrypted_").is_some() {
             self.push(Kind::Opaque, "", call, Detail::Sealed(block.bytes.len()), Site::None);
         } else {
-            self.push(Kind::Opaque, &block.raw(), call, Detail::None, Site::None);
+            let loads_tools = TOOL_LOADERS.contains(&&*block.get("type").text());
+            self.push(Kind::Opaque, &block.raw(), call, Detail::None, Site::None).loads_tools = loads_tools;
         }
     }
 
@@ -271,17 +284,24 @@ impl Message {
         self.identity.extend(hasher.finalize().as_bytes());
     }
 
-    fn push(&mut self, kind: Kind, text: &str, call: Option<&Arc<str>>, detail: Detail, site: Site) {
-        self.blocks.push(Block { kind, text: text.into(), call: call.cloned(), detail, site });
+    fn push(&mut self, kind: Kind, text: &str, call: Option<&Arc<str>>, detail: Detail, site: Site) -> &mut Block {
+        let (text, call) = (text.into(), call.cloned());
+        self.blocks.push_mut(Block { kind, text, call, detail, field: None, is_error: false, loads_tools: false, site })
     }
 }
 
-/// In the order of the keys' names, so that a harness which reorders them does not move the blocks.
-fn collect_strings<'a>(value: Json<'a>, depth: usize, strings: &mut Vec<Json<'a>>) {
+/// Each with the name of the nearest field around it. They come in the order of those names, so that a harness which
+/// reorders them does not move the blocks.
+fn collect_strings<'a>(
+    value: Json<'a>,
+    field: &Cow<'a, str>,
+    depth: usize,
+    strings: &mut Vec<(Cow<'a, str>, Json<'a>)>,
+) {
     if value.is_string() {
-        strings.push(value);
+        strings.push((field.clone(), value));
     } else if depth < DEEPEST_WALK {
-        let members = value.object().sorted().into_iter().map(|field| field.value).chain(value.elements());
-        members.for_each(|member| collect_strings(member, depth + 1, strings));
+        value.object().sorted().iter().for_each(|it| collect_strings(it.value, &it.name, depth + 1, strings));
+        value.elements().into_iter().for_each(|element| collect_strings(element, field, depth + 1, strings));
     }
 }

@@ -5,7 +5,7 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::{Cap, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content};
+use super::{Cap, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns};
 
 const SMALLEST_THINKING_BUDGET: Tokens = 1024;
 
@@ -28,6 +28,7 @@ impl Dialect for Messages {
         if message.role == Role::User && only_results {
             message.role = Role::Tool;
         }
+        message.pinned |= message.role == Role::System && fields.get("output_config").is_present();
         message
     }
 
@@ -45,6 +46,11 @@ impl Dialect for Messages {
             session: (!session.is_empty()).then(|| session.into_owned()),
             ..Options::common(request, &["max_tokens"])
         }
+    }
+
+    fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
+        let result = item.get("content").elements().pop().filter(|block| block.get("type").text() == "tool_result")?;
+        turns::note_in_result(result, "content", note, self.text_type())
     }
 
     fn without_reasoning(&self, item: &Bytes) -> Bytes {

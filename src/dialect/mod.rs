@@ -15,12 +15,14 @@ mod splice;
 pub mod sse;
 pub mod template;
 pub mod transcript;
+pub mod turns;
 
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde::{Deserialize, Serialize};
 
 pub use attachment::{Attachment, Media};
+pub use content::without_empty_text;
 use json::{Json, Object, Span};
 pub use message::{Block, Detail, Message, Tool};
 pub use refusal::{Overflow, Refusal};
@@ -122,14 +124,31 @@ pub trait Dialect: Sync {
         "text"
     }
 
-    /// An assistant's item that says only `note`, modelled on `neighbour`, one of those that it replaces.
-    fn note(&self, note: &str, _neighbour: Json<'_>) -> Bytes {
-        serde_json::json!({"role": "assistant", "content": note}).to_string().into()
+    /// Whether the history is a list of turns, in which the system may speak only right before a reply.
+    fn has_turns(&self) -> bool {
+        true
     }
 
-    /// An assistant's item with `note` ahead of what it says.
-    fn with_note(&self, item: &Bytes, note: &str) -> Bytes {
-        content::with_note(item, note)
+    /// Whether joined texts become one string, as some servers of this API take no list of blocks.
+    fn prefers_plain_text(&self) -> bool {
+        false
+    }
+
+    fn user_turn(&self, text: &str) -> Bytes {
+        serde_json::json!({"role": "user", "content": text}).to_string().into()
+    }
+
+    /// Adds a note to the last result of an item, if that can hold text.
+    fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice>;
+
+    /// An assistant's item that says only `text`, modelled on `like`, one of those that it replaces.
+    fn reply(&self, text: &str, _like: Json<'_>) -> Bytes {
+        serde_json::json!({"role": "assistant", "content": text}).to_string().into()
+    }
+
+    /// An assistant's item with `text` ahead of what it says.
+    fn with_opening(&self, item: &Bytes, text: &str) -> Bytes {
+        content::with_opening(item, text)
     }
 
     fn without_reasoning(&self, item: &Bytes) -> Bytes;

@@ -7,7 +7,7 @@ use pleat_strategies::Role;
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::{Attachment, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content};
+use super::{Attachment, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
 pub struct Responses;
 
@@ -50,14 +50,28 @@ impl Dialect for Responses {
         "input_text"
     }
 
-    fn note(&self, note: &str, _neighbour: Json<'_>) -> Bytes {
-        let content = [json!({"type": "output_text", "text": note})];
+    fn has_turns(&self) -> bool {
+        false
+    }
+
+    fn user_turn(&self, text: &str) -> Bytes {
+        let content = [json!({"type": "input_text", "text": text})];
+        json!({"type": "message", "role": "user", "content": content}).to_string().into()
+    }
+
+    fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
+        let holds_text = matches!(&*item.get("type").text(), "function_call_output" | "custom_tool_call_output");
+        holds_text.then(|| turns::note_in_result(item, "output", note, self.text_type())).flatten()
+    }
+
+    fn reply(&self, text: &str, _like: Json<'_>) -> Bytes {
+        let content = [json!({"type": "output_text", "text": text})];
         json!({"type": "message", "role": "assistant", "content": content}).to_string().into()
     }
 
-    /// The note is an item of its own, since nothing may come between reasoning and what follows from it.
-    fn with_note(&self, item: &Bytes, note: &str) -> Bytes {
-        [&self.note(note, Json::default()), &b","[..], item].concat().into()
+    /// The text is an item of its own, since nothing may come between reasoning and what follows from it.
+    fn with_opening(&self, item: &Bytes, text: &str) -> Bytes {
+        [&self.reply(text, Json::default()), &b","[..], item].concat().into()
     }
 
     /// Reasoning here is bound to the items after it, not to those before, so a cut never voids it.
@@ -140,7 +154,13 @@ fn read_element(element: Json<'_>, message: &mut Message) {
         }
         kind if kind.ends_with("_output") || kind.ends_with("_response") => {
             message.role = Role::Tool;
+            let first_block = message.blocks.len();
             read_output(element, fields.get("output"), id, message);
+            let outcomes = fields.get("output").elements().into_iter().map(|stream| stream.get("outcome"));
+            let has_bad_status = outcomes.filter_map(|outcome| outcome.get("exit_code").count()).any(|code| code > 0);
+            if has_bad_status || fields.get("status").text() == "failed" {
+                message.mark_failed(first_block);
+            }
         }
         kind if kind.ends_with("_call") || kind.ends_with("_request") => {
             message.push_opaque(element, Some(&link).filter(|_| id.is_present()));

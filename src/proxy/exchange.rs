@@ -104,7 +104,9 @@ pub async fn open(
         strategy: call.strategy.clone(),
         experiment: call.chose_strategy.then(|| call.strategy.name.clone()),
         trigger: call.trigger,
+        thresholds: proxy.config.thresholds,
         budget: proxy.config.budget,
+        conventions: proxy.config.conventions.clone(),
         is_preview,
         now: now(),
     };

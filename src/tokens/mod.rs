@@ -114,6 +114,9 @@ impl Counter {
                 sections[Section::of(message.role, block.kind, block.call.is_some())] += tokens;
                 let mut part = Part::new(block.kind, block.text.clone(), tokens);
                 part.call.clone_from(&block.call);
+                part.field.clone_from(&block.field);
+                part.is_error = block.is_error;
+                part.loads_tools = block.loads_tools;
                 if let Detail::Attachment(attachment) = &block.detail {
                     part.bytes = attachment.bytes;
                 }

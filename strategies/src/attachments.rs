@@ -47,7 +47,7 @@ pub fn shed_attachments(
     for &(at, part) in sent.iter().rev() {
         load = load + AttachmentLoad { count: 1, bytes: part.bytes };
         if load.exceeds(if Some(at.item) > last_reply { limit } else { target }) {
-            plan.edits.push(Edit { item: at.item, part: at.part, text: excerpt(at, part, false, &[]) });
+            plan.edits.push(Edit { item: at.item, part: at.part, text: excerpt(at, part, &[]) });
         }
     }
     plan.edits.sort_by_key(Edit::at);

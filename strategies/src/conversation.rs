@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Conventions;
+
 /// A number of tokens, by pleat's own count.
 pub type Tokens = u64;
 
@@ -15,6 +17,7 @@ pub struct Conversation<'a> {
     pub reasoning: Reasoning,
     /// The newest summary of this history, if one was written.
     pub summary: Option<&'a Summary>,
+    pub conventions: &'a Conventions,
 }
 
 /// One message.
@@ -27,14 +30,14 @@ pub struct Item {
     pub framing: Tokens,
     /// Reasoning is no part: it is never edited, and harnesses remove it at will, which would move the parts.
     pub reasoning: Tokens,
-    /// The provider needs this item, so its step stays.
+    /// The provider needs this item, so its step stays. Of such system items, which change a setting, the newest does.
     pub pinned: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Never edited or removed, wherever it stands.
+    /// Never edited. In mid-history it is a note, and goes when a newer one replaces it.
     System,
     /// May open with tool results, in APIs that carry them in the user's turn.
     User,
@@ -56,6 +59,15 @@ pub struct Part {
     /// The size on the wire of an attachment; 0 for other kinds.
     #[serde(skip)]
     pub bytes: u64,
+    /// The name of an argument's field.
+    #[serde(skip)]
+    pub field: Option<Arc<str>>,
+    /// The harness has marked this result as a failure.
+    #[serde(skip)]
+    pub is_error: bool,
+    /// The model knows of a deferred tool only through this opaque block.
+    #[serde(skip)]
+    pub loads_tools: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -144,11 +156,20 @@ impl Item {
 
 impl Part {
     pub fn new(kind: Kind, text: impl Into<Arc<str>>, tokens: Tokens) -> Self {
-        Self { kind, text: text.into(), call: None, tokens, bytes: 0 }
+        Self { kind, text: text.into(), call: None, tokens, bytes: 0, field: None, is_error: false, loads_tools: false }
     }
 
     /// The share of this part's tokens that `bytes` of its text stand for.
     pub(crate) fn tokens_in(&self, bytes: usize) -> Tokens {
-        (self.tokens * bytes as u64).div_ceil(self.text.len().max(1) as u64)
+        if bytes >= self.text.len() {
+            self.tokens
+        } else {
+            (self.tokens * bytes as u64).div_ceil(self.text.len() as u64)
+        }
+    }
+
+    /// About how many bytes of this part's text make `tokens`.
+    pub(crate) fn bytes_in(&self, tokens: Tokens) -> usize {
+        (self.text.len() as u64 * tokens.min(self.tokens) / self.tokens.max(1)) as usize
     }
 }

@@ -1,36 +1,49 @@
-//! A plan in the making. Whatever a strategy does to it, the outcome is valid and keeps what must be kept.
+//! A plan in the making. Whatever a strategy does to it, the outcome is valid, keeps the standing context, and shows
+//! the model a true past.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::excerpt::{excerpt, head_and_tail};
-use crate::note::{NOTE_TOKENS, Note, trace};
-use crate::outline::{Outline, Rank};
+use crate::excerpt::{MARKER_TOKENS, STUB_TOKENS, excerpt, head_and_tail};
+use crate::exchanges::{Exchange, exchanges};
+use crate::gaps::{NOTE_TOKENS, longest_record};
+use crate::outline::{ABRIDGED_TOKENS, Outline, Rank};
 use crate::plan::prose_tokens;
-use crate::{At, Budget, Conversation, Edit, Gap, Kind, Part, Piece, Plan, Reasoning, Role, Summary, Tokens};
+use crate::{At, Budget, Conversation, Edit, Kind, Part, Piece, Plan, Reasoning, Role, Side, Summary, Tokens};
 
 /// A call's name and punctuation are not worth an edit; a table of numbers among its arguments is.
 const BULKY_CALL: Tokens = 200;
 
-/// Starts as the whole conversation. Shrink it until [`Draft::is_over`] is false, then call [`Draft::finish`].
+/// Starts as the whole conversation, less the notes that newer ones replace. Shrink it until [`Draft::is_over`] is
+/// false, then call [`Draft::finish`].
+#[derive(Clone)]
 pub struct Draft<'a> {
     pub(crate) conversation: &'a Conversation<'a>,
-    pub(crate) outline: Outline,
+    pub(crate) outline: Arc<Outline<'a>>,
     pub(crate) budget: Budget,
+    /// The list in the record if all old steps were dropped, and the size of that record.
+    pub(crate) longest_list: Vec<Piece>,
+    record_tokens: Tokens,
+    /// What a strategy adds to the record.
+    pub(crate) own_note: Vec<Piece>,
+    pub(crate) summary: Option<&'a Summary>,
+    pub(crate) shortened_replies: usize,
     steps: Vec<StepState>,
+    exchanges: Vec<Exchange<'a>>,
     edits: BTreeMap<At, (Vec<Piece>, Tokens)>,
-    summary: Option<&'a Summary>,
-    size: Tokens,
-    goal: Tokens,
+    /// The size without the record, and what dropping steps has taken off it.
+    sent_tokens: Tokens,
+    dropped_tokens: Tokens,
+    pub(crate) goal: Tokens,
 }
 
-#[derive(Default)]
+#[derive(Clone)]
 struct StepState {
+    exchange: usize,
     /// The tokens that go when the step is dropped.
     removable: Tokens,
-    dropped: bool,
-    trace: Vec<Piece>,
-    trace_tokens: Tokens,
+    is_dropped: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -41,25 +54,40 @@ impl<'a> Draft<'a> {
     }
 
     pub(crate) fn whole(conversation: &'a Conversation<'a>, budget: Budget) -> Self {
-        let outline = Outline::new(conversation, budget);
-        let mut steps: Vec<StepState> = outline.steps.iter().map(|_| StepState::default()).collect();
-        let mut size = 0;
-        for (index, item) in conversation.items.iter().enumerate() {
-            let voided = if conversation.reasoning == Reasoning::BoundToPrefix { item.reasoning } else { 0 };
-            size += item.tokens() - voided;
-            let Some(step) = outline.step_of(index).filter(|_| item.role != Role::System) else { continue };
-            steps[step].removable += if index < outline.steps[step].gap_end {
-                item.tokens() - voided
-            } else {
-                item.parts.iter().filter(|part| part.call.is_some()).map(|part| part.tokens).sum()
-            };
+        let outline = Arc::new(Outline::new(conversation, budget));
+        let (exchanges, by_step) = exchanges(&outline);
+        let (longest_list, record_tokens) = longest_record(&outline, budget);
+        let mut draft = Self {
+            conversation,
+            outline: outline.clone(),
+            budget,
+            longest_list,
+            record_tokens,
+            own_note: Vec::new(),
+            summary: None,
+            shortened_replies: 0,
+            steps: by_step
+                .into_iter()
+                .map(|exchange| StepState { exchange, removable: 0, is_dropped: false })
+                .collect(),
+            exchanges,
+            edits: BTreeMap::new(),
+            sent_tokens: 0,
+            dropped_tokens: 0,
+            goal: budget.target,
+        };
+        (0..conversation.items.len()).for_each(|item| draft.count(item));
+        outline.without_old_notes.keys().for_each(|&at| draft.restore(at));
+        for &step in &outline.abridged_steps {
+            let own = draft.ranked(outline.steps[step].items.clone(), Rank::Own);
+            own.into_iter().for_each(|(at, _)| draft.shorten_up_to(Rank::Own, at, ABRIDGED_TOKENS));
         }
-        Self { conversation, outline, budget, steps, edits: BTreeMap::new(), summary: None, size, goal: budget.target }
+        draft
     }
 
     /// The estimated size of the history as drafted.
     pub fn size(&self) -> Tokens {
-        self.size
+        self.sent_tokens + self.record_tokens.min(self.dropped_tokens)
     }
 
     /// The budget's target, or more if what must be kept leaves little of it.
@@ -68,7 +96,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn is_over(&self) -> bool {
-        self.size > self.goal
+        self.size() > self.goal
     }
 
     /// The indexes of all steps but the newest, oldest first. A step is a reply of the model and what answered it.
@@ -76,7 +104,7 @@ impl<'a> Draft<'a> {
         0..self.steps.len().saturating_sub(1)
     }
 
-    /// The parts of a step that are the strategy's to shorten.
+    /// The parts of a step that are the strategy's to shorten. The model's own words and calls never are.
     pub fn parts(&self, step: usize) -> Vec<(At, &'a Part)> {
         let items = self.outline.steps.get(step).map_or(0..0, |step| step.items.clone());
         self.ranked(items, Rank::Ordinary)
@@ -89,40 +117,24 @@ impl<'a> Draft<'a> {
 
     /// Keeps about `tokens` of a part, from its start and its end. Does nothing to a part that is smaller already.
     pub fn shorten(&mut self, at: At, tokens: Tokens) {
-        if let Some(part) = self.conversation.part(at).filter(|_| self.tokens(at) > tokens) {
-            self.keep_only(at, &head_and_tail(part, tokens));
-        }
+        self.shorten_up_to(Rank::Current, at, tokens);
     }
 
-    /// Keeps these byte ranges of a part's original text, given in order, and marks the holes between them.
-    /// The part stays whole if that is no longer.
+    /// Keeps these byte ranges of a part's original text, with any standing context in it, and marks the holes between
+    /// them. The part stays whole if that saves next to nothing, or if it is the model's own.
     pub fn keep_only(&mut self, at: At, kept: &[Range<usize>]) {
-        let Some(part) = self.conversation.part(at).filter(|part| is_editable(part)) else { return };
-        let pieces = excerpt(at, part, self.is_output(at), kept);
-        let (before, after) = (self.tokens(at), Piece::tokens(&pieces, self.conversation).min(part.tokens));
-        if after < part.tokens {
-            self.edits.insert(at, (pieces, after));
-        } else {
-            self.edits.remove(&at);
-        }
-        let role = self.conversation.items[at.item].role;
-        match self.outline.step_of(at.item).filter(|_| !self.outline.outlasts_step(role, at, part)) {
-            Some(step) => self.update(step, |state| state.removable = state.removable + after - before),
-            None => self.size = self.size + after - before,
-        }
+        self.keep_only_up_to(Rank::Current, at, kept);
     }
 
-    /// Removes a step, except for the user's words in it. A step that has to stay is left with markers alone.
+    /// Removes a step, except for the user's words in it. A step that has to stay is left with markers for its results.
     pub fn drop_step(&mut self, step: usize) {
-        let Some(shape) = self.outline.steps.get(step) else { return };
-        let stands_alone = shape.gap_end < shape.items.end && !self.gap_runs_into(step);
-        let goes = shape.droppable && !(stands_alone && self.steps[step].removable <= NOTE_TOKENS);
+        let Some(goes) = self.outline.steps.get(step).map(|shape| shape.is_droppable()) else { return };
         for (at, part) in self.parts(step) {
-            if !goes || self.outline.outlasts_step(self.conversation.items[at.item].role, at, part) {
+            if !goes || self.outline.outlasts_step(at, part) {
                 self.shorten(at, 0);
             }
         }
-        self.update(step, |state| state.dropped = goes);
+        self.update(step, |state| state.is_dropped = goes);
     }
 
     /// Drops steps, oldest first, until the draft is small enough.
@@ -137,57 +149,78 @@ impl<'a> Draft<'a> {
 
     pub fn finish(mut self) -> Plan {
         self.squeeze(Rank::Ordinary..=Rank::Ordinary, self.goal);
-        let mut plan = Plan { gaps: self.gaps(), edits: Vec::new() };
-        let edits = self.edits.into_iter().filter(|(at, _)| !plan.removes(self.conversation, *at));
-        plan.edits = edits.map(|(at, (text, _))| Edit { item: at.item, part: at.part, text }).collect();
+        if self.dropped_tokens <= self.record_tokens && self.summary.is_none() {
+            self.old_steps().for_each(|step| self.restore_step(step));
+        }
+        self.restore_bridges();
+        let (gaps, summary) = self.gaps();
+        let mut plan = Plan { gaps, edits: Vec::new(), notes: Side::User, summary };
+        for (at, part) in self.conversation.parts(0..self.conversation.items.len()) {
+            let text = match self.edits.get(&at) {
+                _ if plan.removes(self.conversation, at) => continue,
+                _ if !self.is_sent(at, part) => Vec::new(),
+                Some((text, _)) => text.clone(),
+                None => continue,
+            };
+            plan.edits.push(Edit { item: at.item, part: at.part, text });
+        }
         plan
     }
 
     pub(crate) fn restore_step(&mut self, step: usize) {
-        self.update(step, |state| state.dropped = false);
+        self.update(step, |state| state.is_dropped = false);
+    }
+
+    /// What [`Draft::restore_step`] would add to the size, and whether it is the first of its exchange to come back.
+    pub(crate) fn cost_to_restore(&self, step: usize) -> (Tokens, bool) {
+        let exchange = &self.exchanges[self.steps[step].exchange];
+        let is_first = exchange.kept_steps == 0;
+        let bridge = exchange.bridge.filter(|&bridge| self.is_dropped(bridge));
+        let tokens = match bridge {
+            Some(bridge) if bridge == step && !is_first => exchange.saving,
+            Some(bridge) if bridge != step && is_first => {
+                self.removable(step) + self.removable(bridge) - exchange.saving
+            }
+            _ => self.removable(step),
+        };
+        (tokens + if is_first { NOTE_TOKENS } else { 0 }, is_first)
     }
 
     pub(crate) fn is_dropped(&self, step: usize) -> bool {
-        self.steps[step].dropped
+        self.steps[step].is_dropped
     }
 
-    pub(crate) fn is_edited(&self, at: At) -> bool {
-        self.edits.contains_key(&at)
+    /// Whether a marker stands in it.
+    pub(crate) fn is_shortened(&self, at: At) -> bool {
+        self.edits.get(&at).is_some_and(|(text, _)| text.iter().any(|piece| piece.source().is_none()))
     }
 
     pub(crate) fn removable(&self, step: usize) -> Tokens {
         self.steps[step].removable
     }
 
-    /// Gives the step a line in its gap's note, for as long as it is dropped.
-    pub(crate) fn trace(&mut self, step: usize) {
-        let line = trace(self.conversation, self.outline.steps[step].items.clone());
-        let tokens = Piece::tokens(&line, self.conversation);
-        self.update(step, |state| (state.trace, state.trace_tokens) = (line, tokens));
-    }
-
     /// Drops the steps that the conversation's summary covers, and puts it in their place.
     pub(crate) fn use_summary(&mut self) {
         let Some(summary) = self.conversation.summary else { return };
-        let tokens = prose_tokens(&summary.text) + NOTE_TOKENS;
+        let tokens = prose_tokens(&summary.text) + 2 * NOTE_TOKENS;
         for step in self.old_steps().take(self.outline.steps.partition_point(|step| step.items.end <= summary.covers)) {
             self.drop_step(step);
         }
         if self.floor() + tokens <= self.budget.limit {
-            self.size += tokens;
+            self.sent_tokens += tokens;
             self.summary = Some(summary);
         }
     }
 
-    /// The editable parts of one rank that are still sent.
+    /// The editable parts of one rank.
     pub(crate) fn ranked(&self, items: Range<usize>, rank: Rank) -> Vec<(At, &'a Part)> {
-        let has_rank = |at: At, part: &Part| self.outline.rank(self.conversation.items[at.item].role, at, part) == rank;
-        self.conversation.parts(items).filter(|&(at, part)| is_editable(part) && has_rank(at, part)).collect()
+        let parts = self.conversation.parts(items);
+        parts.filter(|&(at, part)| is_editable(part) && self.outline.rank(at, part) == rank).collect()
     }
 
     pub(crate) fn is_sent(&self, at: At, part: &Part) -> bool {
-        let dropped = self.outline.step_of(at.item).is_some_and(|step| self.steps[step].dropped);
-        !dropped || self.outline.outlasts_step(self.conversation.items[at.item].role, at, part)
+        let is_dropped = self.outline.step_of(at.item).is_some_and(|step| self.is_dropped(step));
+        !is_dropped || self.outline.outlasts_step(at, part)
     }
 
     pub(crate) fn tokens(&self, at: At) -> Tokens {
@@ -199,58 +232,109 @@ impl<'a> Draft<'a> {
 
     /// The size with everything ordinary gone, and the rest as it stands in this draft.
     pub(crate) fn floor(&self) -> Tokens {
-        let mut bare = Self::whole(self.conversation, self.budget);
+        let mut bare = self.clone();
         bare.goal = 0;
         bare.drop_oldest();
         bare.squeeze(Rank::Ordinary..=Rank::Ordinary, 0);
-        let saved =
-            self.edits.iter().filter(|(at, _)| !bare.edits.contains_key(at)).filter_map(|(&at, (_, tokens))| {
-                self.conversation.part(at).filter(|part| bare.is_sent(at, part)).map(|part| part.tokens - tokens)
-            });
-        bare.size.saturating_sub(saved.sum())
+        bare.size()
     }
 
-    /// Changes a step and keeps the size right, which the next step's note is also part of.
+    /// Like [`Draft::shorten`], where all ranks up to `yielding` give way.
+    pub(crate) fn shorten_up_to(&mut self, yielding: Rank, at: At, tokens: Tokens) {
+        if let Some(part) = self.conversation.part(at).filter(|_| self.tokens(at) > tokens) {
+            self.keep_only_up_to(yielding, at, &head_and_tail(part, 0..part.text.len(), tokens));
+        }
+    }
+
+    fn keep_only_up_to(&mut self, yielding: Rank, at: At, kept: &[Range<usize>]) {
+        let may_yield = |part: &&Part| is_editable(part) && self.outline.rank(at, part) <= yielding;
+        let Some(part) = self.conversation.part(at).filter(may_yield) else { return };
+        // What is only favoured was granted out of spare room, so it never has to yield.
+        let hold = self.outline.holds.get(&at).filter(|hold| hold.rank > yielding || hold.rank == Rank::Favoured);
+        let kept: Vec<Range<usize>> = kept.iter().chain(hold.iter().flat_map(|hold| &hold.bytes)).cloned().collect();
+        let text = excerpt(at, part, &kept);
+        self.restore(at);
+        let is_worth_a_marker = Piece::tokens(&text, self.conversation) + STUB_TOKENS - MARKER_TOKENS < self.tokens(at);
+        if is_worth_a_marker {
+            self.edit(at, Some(text));
+        }
+    }
+
+    /// Makes a part whole again, but for its old notes.
+    fn restore(&mut self, at: At) {
+        let left = self.outline.without_old_notes.get(&at);
+        self.edit(at, left.map(|left| left.iter().map(|bytes| Piece::quote(at, bytes.clone())).collect()));
+    }
+
+    /// Sets or removes the edit of a part, and keeps the size right.
+    pub(crate) fn edit(&mut self, at: At, text: Option<Vec<Piece>>) {
+        let Some(part) = self.conversation.part(at) else { return };
+        let before = self.tokens(at);
+        match text.map(|text| (Piece::tokens(&text, self.conversation), text)) {
+            Some((tokens, text)) => drop(self.edits.insert(at, (text, tokens))),
+            None => drop(self.edits.remove(&at)),
+        }
+        let after = self.tokens(at);
+        match self.outline.step_of(at.item).filter(|_| !self.outline.outlasts_step(at, part)) {
+            Some(step) => self.update(step, |state| state.removable = state.removable + after - before),
+            None => self.sent_tokens = self.sent_tokens + after - before,
+        }
+    }
+
+    /// Adds an item to the size, and to what goes with its step.
+    fn count(&mut self, index: usize) {
+        let item = self.conversation.items[index];
+        let voided = if self.conversation.reasoning == Reasoning::BoundToPrefix { item.reasoning } else { 0 };
+        let tokens = item.tokens() - voided;
+        self.sent_tokens += tokens;
+        let Some(step) = self.outline.step_of(index) else { return };
+        let parts = self.conversation.parts(index..index + 1);
+        let (staying, going): (Vec<_>, Vec<_>) = parts.partition(|&(at, part)| self.outline.outlasts_step(at, part));
+        let stays = !staying.is_empty() || (item.role == Role::System && self.outline.is_fixed(index));
+        self.steps[step].removable += if stays { going.iter().map(|(_, part)| part.tokens).sum() } else { tokens };
+    }
+
+    /// Changes a step and keeps the size right, which the note and the bridge of its exchange are also part of.
     fn update(&mut self, step: usize, change: impl FnOnce(&mut StepState)) {
-        let cost = |draft: &Self| (step..draft.steps.len()).take(2).map(|step| draft.cost(step)).sum::<Tokens>();
-        let before = cost(self);
+        let (sent_before, dropped_before) = self.weigh(step);
+        let was_dropped = self.is_dropped(step);
         change(&mut self.steps[step]);
-        self.size = self.size + cost(self) - before;
+        let (is_dropped, exchange) = (self.is_dropped(step), &mut self.exchanges[self.steps[step].exchange]);
+        exchange.dropped_steps = exchange.dropped_steps + usize::from(is_dropped) - usize::from(was_dropped);
+        exchange.kept_steps = exchange.kept_steps + usize::from(was_dropped) - usize::from(is_dropped);
+        let (sent, dropped) = self.weigh(step);
+        self.sent_tokens = self.sent_tokens + sent - sent_before;
+        self.dropped_tokens = self.dropped_tokens + dropped - dropped_before;
     }
 
-    fn cost(&self, step: usize) -> Tokens {
-        match &self.steps[step] {
-            state if !state.dropped => state.removable,
-            state if self.gap_runs_into(step) => state.trace_tokens,
-            state => state.trace_tokens + NOTE_TOKENS,
+    /// What a step and its exchange add to the size, and what the step has taken off it.
+    fn weigh(&self, step: usize) -> (Tokens, Tokens) {
+        let exchange = &self.exchanges[self.steps[step].exchange];
+        let note = if exchange.kept_steps > 0 && exchange.dropped_steps > 0 { NOTE_TOKENS } else { 0 };
+        let bridge = self.needed_bridge(exchange).map_or(0, |bridge| self.removable(bridge) - exchange.saving);
+        match self.is_dropped(step) {
+            true => (note + bridge, self.removable(step)),
+            false => (note + bridge + self.removable(step), 0),
         }
     }
 
-    fn gap_runs_into(&self, step: usize) -> bool {
-        step.checked_sub(1).is_some_and(|before| {
-            self.steps[before].dropped && self.outline.steps[before].gap_end == self.outline.steps[before].items.end
-        })
+    fn needed_bridge(&self, exchange: &Exchange<'_>) -> Option<usize> {
+        exchange.bridge.filter(|&bridge| self.is_dropped(bridge) && exchange.kept_steps > 0)
     }
 
-    fn gaps(&self) -> Vec<Gap> {
-        let mut notes: Vec<Note<'_>> = Vec::new();
-        for (step, state) in self.steps.iter().enumerate().filter(|(_, state)| state.dropped) {
-            let shape = &self.outline.steps[step];
-            if !self.gap_runs_into(step) {
-                notes.push(Note { items: shape.items.clone(), steps: 0, traces: Vec::new(), summary: None });
+    /// The record is what says that a reply was cut to its start, so without a gap they stay whole.
+    fn restore_bridges(&mut self) {
+        let bridged = self.exchanges.iter().filter_map(|it| Some((self.needed_bridge(it)?, it.openings.clone())));
+        let (bridges, openings): (Vec<usize>, Vec<_>) = bridged.unzip();
+        bridges.into_iter().for_each(|bridge| self.restore_step(bridge));
+        let has_gap = self.steps.iter().any(|step| step.is_dropped);
+        for opening in openings.into_iter().flatten().filter(|_| has_gap) {
+            let text = self.conversation.part(opening.at).map_or("", |part| part.text.trim());
+            if opening.text.len() < text.len() {
+                self.edits.insert(opening.at, (vec![opening.piece()], 0));
+                self.shortened_replies += 1;
             }
-            if let Some(note) = notes.last_mut() {
-                note.items.end = shape.gap_end;
-                note.steps += 1;
-                note.traces.extend_from_slice(&state.trace);
-            }
         }
-        if let Some(last) = notes.iter_mut().rfind(|note| self.summary.is_some_and(|it| note.items.start < it.covers)) {
-            last.summary = self.summary;
-        }
-        let gap =
-            |note: Note<'_>| Gap { from: note.items.start, to: note.items.end, note: note.pieces(self.conversation) };
-        notes.into_iter().map(gap).collect()
     }
 }
 

@@ -1,58 +1,77 @@
-//! Shortens one part, with a marker at each hole that says what was there and how to get it again.
+//! Shortens one part to runs of whole lines, with a marker for what is left out.
 
 use std::ops::Range;
 
+use crate::ranges::{complement, union};
 use crate::{At, Kind, Part, Piece, Tokens};
 
-/// About what a part costs when only its marker is left.
-pub(crate) const MARKER_TOKENS: Tokens = 20;
+/// About what a marker costs.
+pub(crate) const MARKER_TOKENS: Tokens = 10;
+/// A part of this size is not worth a marker, so it is also about the most that a shortened one takes.
+pub(crate) const STUB_TOKENS: Tokens = 36;
 
-/// The byte ranges of about `tokens` of the text: its start and, since errors and totals come last, its end.
-pub(crate) fn head_and_tail(part: &Part, tokens: Tokens) -> Vec<Range<usize>> {
-    let text = &*part.text;
-    let bytes = (text.len() as u64 * tokens.saturating_sub(MARKER_TOKENS) / part.tokens.max(1)) as usize;
-    let bytes = bytes.min(text.len());
-    let head = text.floor_char_boundary(bytes * 2 / 3);
-    let tail = text.ceil_char_boundary(text.len() - bytes / 3);
-    // Whole lines read better, unless that gives up more than half of the share.
-    let head = text[..head].rfind('\n').map(|at| at + 1).filter(|at| at * 2 >= head).unwrap_or(head);
-    let tail = text[tail..].find('\n').filter(|at| at * 2 <= text.len() - tail).map_or(tail, |at| tail + at + 1);
-    vec![0..head, tail..text.len()]
+/// About `tokens` of the text `within` a part: its start and, since errors and totals come last, its end.
+pub(crate) fn head_and_tail(part: &Part, within: Range<usize>, tokens: Tokens) -> Vec<Range<usize>> {
+    let text = &part.text[within.clone()];
+    if part.tokens_in(text.len()) <= tokens {
+        return vec![within];
+    }
+    let share = part.bytes_in(tokens.saturating_sub(MARKER_TOKENS)).min(text.len());
+    let head = text.floor_char_boundary(share * 2 / 3);
+    let tail = text.ceil_char_boundary(text.len() - share / 3);
+    let whole_head = text[..head].rfind('\n').map_or(0, |end| end + 1);
+    let whole_tail = text[tail..].find('\n').map_or(text.len(), |end| tail + end + 1);
+    // A line is torn only where whole ones would leave most of an ample share unused, as in minified JSON.
+    let is_one_long_line = tokens > 2 * STUB_TOKENS && (whole_head + text.len() - whole_tail) * 4 < share;
+    let (head, tail) = if is_one_long_line { (head, tail) } else { (whole_head, whole_tail) };
+    vec![within.start..within.start + head, within.start + tail..within.end]
 }
 
-/// The part with only the `kept` byte ranges left, which must be in order.
-pub(crate) fn excerpt(at: At, part: &Part, is_output: bool, kept: &[Range<usize>]) -> Vec<Piece> {
-    let remedy = match part.kind {
-        Kind::Argument | Kind::Call => "; the call was made in full",
-        _ if is_output || part.call.is_some() => "; rerun to see",
-        _ => "; ask if needed",
+/// About `tokens` of whole lines, from a little before the line that starts at `offset`.
+pub(crate) fn lines_around(part: &Part, offset: usize, tokens: Tokens) -> Range<usize> {
+    let (text, share) = (&*part.text, part.bytes_in(tokens));
+    if part.tokens <= tokens + STUB_TOKENS {
+        return 0..text.len();
+    }
+    let earliest = text.floor_char_boundary(offset.saturating_sub(share / 4).min(text.len() - share));
+    let start = match earliest {
+        0 => 0,
+        _ => text[earliest..offset].find('\n').map_or(offset, |end| earliest + end + 1),
     };
+    let reach = text.floor_char_boundary(start + share).max(offset);
+    let last_line_end = text[offset..reach].rfind('\n').filter(|_| reach < text.len());
+    start..last_line_end.map_or(reach, |end| offset + end + 1)
+}
+
+/// The part with only the `kept` byte ranges left. The last marker also speaks for a hole at the end.
+pub(crate) fn excerpt(at: At, part: &Part, kept: &[Range<usize>]) -> Vec<Piece> {
     match part.kind {
-        Kind::Call => return vec![format!("[pleat: arguments omitted{remedy}]").into()],
-        Kind::Attachment => {
-            return vec!["[pleat: ".into(), Piece::quote(at, 0..part.text.len()), format!(" omitted{remedy}]").into()];
-        }
+        Kind::Call => return vec!["[pleat: arguments omitted; the call was made in full]".into()],
+        Kind::Attachment => return vec!["[pleat: ".into(), Piece::quote(at, 0..part.text.len()), " omitted]".into()],
         _ => {}
     }
     let text = &*part.text;
+    let mut holes =
+        complement(&union(kept.iter().filter(|bytes| text.get((*bytes).clone()).is_some()).cloned()), text.len());
+    holes.retain(|hole| !text[hole.clone()].trim().is_empty());
+    let has_several = holes.len() > 1;
+    let at_end = holes.pop_if(|last| has_several && last.end == text.len());
     let mut pieces = Vec::new();
-    let (mut position, mut explained) = (0, false);
-    let end = text.len()..text.len();
-    for range in kept.iter().filter(|range| !range.is_empty()).chain([&end]) {
-        if let Some(hole) = text.get(position..range.start).filter(|hole| !hole.is_empty()) {
-            let open = if position == 0 || text[..position].ends_with('\n') { "" } else { "\n" };
-            let close = if range.is_empty() { "" } else { "\n" };
-            let (who, remedy) = if explained { ("", "") } else { ("pleat: ", remedy) };
-            pieces.push(format!("{open}[{who}{} omitted{remedy}]{close}", extent(hole)).into());
-            explained = true;
-        }
-        match pieces.last_mut() {
-            _ if range.is_empty() => {}
-            Some(Piece::Quote { end, .. }) => *end = range.end,
-            _ => pieces.push(Piece::quote(at, range.clone())),
-        }
-        position = range.end;
+    let mut position = 0;
+    for (number, hole) in holes.iter().enumerate() {
+        pieces.extend((position < hole.start).then(|| Piece::quote(at, position..hole.start)));
+        let open = if hole.start == 0 || text[..hole.start].ends_with('\n') { "" } else { "\n" };
+        let close = if hole.end == text.len() { "" } else { "\n" };
+        let more = match at_end.clone().filter(|_| number + 1 == holes.len()) {
+            Some(end) => format!(" here, and {} at the end", extent(&text[end])),
+            None if part.kind == Kind::Argument => "; the call was made in full".to_owned(),
+            None => String::new(),
+        };
+        pieces.push(format!("{open}[pleat: {} omitted{more}]{close}", extent(&text[hole.clone()])).into());
+        position = hole.end;
     }
+    let end = at_end.map_or(text.len(), |hole| hole.start);
+    pieces.extend((position < end).then(|| Piece::quote(at, position..end)));
     pieces
 }
 

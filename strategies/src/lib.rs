@@ -1,35 +1,47 @@
 //! What to keep of a conversation that has outgrown its budget.
 //!
 //! A [`Conversation`] and a [`Budget`] go into a [`Strategy`], and a [`Plan`] comes out. This crate has no I/O, clock,
-//! async or JSON dialect. To write a strategy, start from a [`Draft`], which keeps the rules that [`validate`] checks.
+//! async or JSON dialect. To write a strategy, start from a [`Draft`], which keeps all the rules for you.
 
+mod actions;
 mod attachments;
+mod changes;
+mod choices;
+mod conventions;
 mod conversation;
 mod draft;
 mod drop;
 mod excerpt;
+mod exchanges;
 mod fold;
+mod gaps;
 mod mask;
-mod note;
 mod outline;
+mod pattern;
 mod plan;
+mod quote;
+mod ranges;
 mod squeeze;
 mod summarize;
+mod survey;
 mod trigger;
 mod truncate;
 mod validate;
 
 pub use attachments::{AttachmentLoad, shed_attachments};
+pub use choices::Choices;
+pub use conventions::{Conventions, InvalidConvention};
 pub use conversation::{At, Conversation, Item, Kind, Part, Reasoning, Role, Summary, Tokens};
 pub use draft::Draft;
 pub use drop::DropOldest;
 pub use fold::Fold;
 pub use mask::Mask;
-pub use plan::{Edit, Gap, Piece, Plan};
+pub use plan::{Edit, Gap, Piece, Plan, Side, SummaryTurn};
 pub use summarize::{Summarize, SummaryRequest};
-pub use trigger::{Budget, CacheTerms, Pressure, Trigger};
+pub use survey::{ItemTerms, StepBounds, item_terms, protected_items, steps, user_words};
+pub use trigger::{Budget, CacheTerms, Pressure, Thresholds, Trigger};
 pub use truncate::Truncate;
-pub use validate::{InvalidPlan, StepBounds, protected_items, steps, validate};
+pub use validate::{InvalidPlan, validate};
 
 /// Why a strategy has no plan. The proxy logs it and lets a plainer strategy take over.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;

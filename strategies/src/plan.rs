@@ -12,11 +12,39 @@ pub struct Plan {
     pub gaps: Vec<Gap>,
     /// In order, at most one to a part.
     pub edits: Vec<Edit>,
+    pub notes: Side,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub summary: Option<SummaryTurn>,
 }
 
-/// Removes `items[from..to]` and has the assistant say `note` in their place.
+/// Whose turns carry the notes of a plan.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Side {
+    /// The assistant says each note, and models copy that. It is what a plan that is put together by hand means.
+    #[default]
+    Assistant,
+    /// A note joins the user turn or the result before its gap, and can be empty. User turns that a gap leaves side by
+    /// side become one, and an edit with no text removes its part. A [`Draft`](crate::Draft) makes such plans.
+    User,
+}
+
+/// A summary that the assistant says after the note of a gap.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SummaryTurn {
+    /// The [`Gap::from`] of that gap.
+    pub gap: usize,
+    pub text: String,
+    /// What follows on the user's side. If that is empty, the summary opens the next reply.
+    pub fence: String,
+}
+
+/// Removes `items[from..to]` and puts `note` in their place.
 ///
-/// System items inside a gap stay. If `items[to]` is a user turn that opens with results, those go with their calls.
+/// System items inside a gap stay, unless an edit removes them. If `items[to]` is a user turn that opens with results, those go with their calls.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gap {
@@ -62,7 +90,10 @@ impl Plan {
             ours.get(shared).into_iter().chain(theirs.get(shared)).map(position).min()
         }
         let gap = first(&self.gaps, &other.gaps, |gap| gap.from);
-        gap.into_iter().chain(first(&self.edits, &other.edits, |edit| edit.item)).min()
+        let edit = first(&self.edits, &other.edits, |edit| edit.item);
+        let summary = first(self.summary.as_slice(), other.summary.as_slice(), |summary| summary.gap);
+        let side = self.gaps.first().filter(|_| self.notes != other.notes).map(|gap| gap.from);
+        [gap, edit, summary, side].into_iter().flatten().min()
     }
 
     /// Whether a gap takes this part away.
@@ -76,6 +107,16 @@ impl Plan {
                 at.item >= gap.from && item.role != crate::Role::System
             }
         })
+    }
+
+    /// In how many places pleat speaks: each note, and each hole in a part.
+    pub fn markers(&self) -> usize {
+        let is_worded = |piece: &&Piece| matches!(piece, Piece::Literal(text) if text.contains(char::is_alphabetic));
+        let notes = self.gaps.iter().filter(|gap| gap.note.iter().any(|piece| is_worded(&piece))).count();
+        // The marker of an attachment is two literals around its name.
+        let opens = |piece: &&Piece| !matches!(piece, Piece::Literal(text) if text.starts_with(' '));
+        let holes = self.edits.iter().flat_map(|edit| &edit.text).filter(is_worded).filter(opens).count();
+        notes + holes + usize::from(self.summary.as_ref().is_some_and(|summary| !summary.fence.is_empty()))
     }
 
     pub fn edit(&self, at: At) -> Option<&Edit> {
@@ -129,6 +170,18 @@ impl Piece {
 /// Markers and notes are dense with numbers and brackets: about 3.5 bytes to a token.
 pub(crate) fn prose_tokens(text: &str) -> Tokens {
     (text.len() as u64 * 2).div_ceil(7)
+}
+
+/// Joins neighbouring literals, which keeps a stored plan small.
+pub(crate) fn merge_literals(pieces: Vec<Piece>) -> Vec<Piece> {
+    let mut merged: Vec<Piece> = Vec::with_capacity(pieces.len());
+    for piece in pieces {
+        match (merged.last_mut(), piece) {
+            (Some(Piece::Literal(text)), Piece::Literal(more)) => text.push_str(&more),
+            (_, piece) => merged.push(piece),
+        }
+    }
+    merged
 }
 
 impl From<&str> for Piece {

@@ -2,11 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use crate::excerpt::MARKER_TOKENS;
+use crate::excerpt::{MARKER_TOKENS, STUB_TOKENS};
 use crate::outline::Rank;
 use crate::{At, Draft, Tokens};
 
-const PROTECTED: [Rank; 3] = [Rank::Current, Rank::Instruction, Rank::Essential];
+const PROTECTED: [Rank; 5] = [Rank::Current, Rank::Own, Rank::Standing, Rank::Instruction, Rank::Essential];
 
 impl Draft<'_> {
     /// Shortens protected parts if they alone pass the limit, and returns the size that a strategy should aim for.
@@ -20,11 +20,11 @@ impl Draft<'_> {
             let last = PROTECTED.into_iter().find(|&rank| least(self, rank) <= limit).unwrap_or(Rank::Essential);
             // Filling the limit would force another cut on the very next request.
             let aim = (target.midpoint(limit) - context).max(least(self, last).midpoint(limit));
-            // When the user's own words must yield anyway, they need not starve the newest result first.
-            if last == Rank::Instruction {
-                floor -= self.shed(Rank::Current..=Rank::Current, floor);
+            // Standing context gives no more than it must. Only where the task itself is too long do all share the loss.
+            if matches!(last, Rank::Standing | Rank::Instruction) {
+                floor -= self.shed(Rank::Current..=Rank::Own, floor).min(floor);
             }
-            floor -= self.shed(Rank::Current..=last, floor.saturating_sub(aim));
+            floor -= self.shed(Rank::Current..=last, floor.saturating_sub(aim)).min(floor);
         }
         target.max((floor + context).min(floor.midpoint(limit.max(floor))))
     }
@@ -38,7 +38,7 @@ impl Draft<'_> {
 
     /// Takes about `excess` tokens off by giving all parts of these ranks one cap. Returns how many it took.
     fn shed(&mut self, ranks: RangeInclusive<Rank>, excess: Tokens) -> Tokens {
-        let parts = self.sizes(ranks);
+        let parts = self.sizes(ranks.clone());
         let (mut cap, mut too_high) = (MARKER_TOKENS, parts.iter().map(|(_, tokens)| tokens + 1).max().unwrap_or(0));
         while cap + 1 < too_high {
             let middle = cap.midpoint(too_high);
@@ -46,7 +46,7 @@ impl Draft<'_> {
         }
         let before = self.size();
         for (at, _) in parts {
-            self.shorten(at, cap);
+            self.shorten_up_to(*ranks.end(), at, cap);
         }
         before.saturating_sub(self.size())
     }
@@ -58,7 +58,8 @@ impl Draft<'_> {
     }
 }
 
-/// What capping each part at `cap` tokens would save.
+/// What capping each part at `cap` tokens would save. A part that is only a little longer stays whole.
 fn slack(parts: &[(At, Tokens)], cap: Tokens) -> Tokens {
-    parts.iter().map(|(_, tokens)| tokens.saturating_sub(cap)).sum()
+    let savings = parts.iter().map(|(_, tokens)| tokens.saturating_sub(cap));
+    savings.filter(|&saving| saving > STUB_TOKENS - MARKER_TOKENS).sum()
 }

@@ -4,11 +4,6 @@ use serde::Serialize;
 
 use crate::Tokens;
 
-/// Harnesses start their own compaction at about 90% of the window.
-const CUT_AT_PERCENT: Tokens = 80;
-const CUT_TO_PERCENT: Tokens = 40;
-/// What a cut for cost keeps, where the window allows it.
-const COST_TARGET: Tokens = 19_000;
 /// A cut for cost waits until carrying the excess has cost this many rewrites.
 const REWRITES_OF_RENT: f64 = 1.6;
 
@@ -39,6 +34,24 @@ pub enum Trigger {
     Off,
 }
 
+/// When a cut is due, and what it keeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Thresholds {
+    /// The share of the room at which a cut for the window is due, and the share that it keeps, in percent.
+    pub cut_at: u64,
+    pub cut_to: u64,
+    /// What a cut for cost keeps, where the window allows it.
+    pub keep: Tokens,
+}
+
+impl Default for Thresholds {
+    /// Harnesses start their own compaction at about 90% of the window.
+    fn default() -> Self {
+        Self { cut_at: 80, cut_to: 40, keep: 19_000 }
+    }
+}
+
 /// What a trigger goes by.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
@@ -52,6 +65,7 @@ pub struct Pressure {
     pub cache: CacheTerms,
     /// The provider no longer holds this history, so the next request pays for all of it anyway.
     pub cache_expired: bool,
+    pub thresholds: Thresholds,
 }
 
 /// The prices of a cached and of a newly cached token, as multiples of the input price.
@@ -78,7 +92,7 @@ impl Trigger {
 
     /// The budget for a cut, if one is due.
     pub fn due(self, pressure: &Pressure) -> Option<Budget> {
-        let nears_window = pressure.room.is_some_and(|room| pressure.history > room * CUT_AT_PERCENT / 100);
+        let nears_window = pressure.room.is_some_and(|room| pressure.history > room * pressure.thresholds.cut_at / 100);
         let is_due = match self {
             Self::Window => nears_window,
             Self::Cost => nears_window || pressure.cut_pays(),
@@ -89,8 +103,9 @@ impl Trigger {
 
     /// The budget that a cut would have now, due or not.
     pub fn budget(self, pressure: &Pressure) -> Budget {
-        let for_window = pressure.room.map_or(COST_TARGET, |room| room * CUT_TO_PERCENT / 100);
-        let target = if self == Self::Cost { for_window.min(COST_TARGET) } else { for_window };
+        let Thresholds { cut_to, keep, .. } = pressure.thresholds;
+        let for_window = pressure.room.map_or(keep, |room| room * cut_to / 100);
+        let target = if self == Self::Cost { for_window.min(keep) } else { for_window };
         Budget::new(target, pressure.room.unwrap_or(Tokens::from(u32::MAX)))
     }
 }
@@ -98,14 +113,14 @@ impl Trigger {
 impl Pressure {
     /// The tokens that a cut for cost would save on this request.
     pub fn excess(&self) -> Tokens {
-        self.history.saturating_sub(COST_TARGET)
+        self.history.saturating_sub(self.thresholds.keep)
     }
 
     /// Rent or buy: nobody knows how long the conversation will go on, but cutting once the rent has matched the
     /// price of a rewrite is never much worse than knowing.
     fn cut_pays(&self) -> bool {
         let rent = (self.carried + self.excess()) as f64 * self.cache.read;
-        let rewrite = COST_TARGET as f64 * (self.cache.write - self.cache.read).max(0.0);
-        self.excess() >= COST_TARGET / 2 && (self.cache_expired || rent >= REWRITES_OF_RENT * rewrite)
+        let rewrite = self.thresholds.keep as f64 * (self.cache.write - self.cache.read).max(0.0);
+        self.excess() >= self.thresholds.keep / 2 && (self.cache_expired || rent >= REWRITES_OF_RENT * rewrite)
     }
 }

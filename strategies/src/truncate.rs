@@ -1,9 +1,9 @@
 use crate::{Budget, Conversation, Draft, Failure, Plan, Strategy, Tokens};
 
-/// What an old result or argument is shortened to, where the budget is ample.
+/// What an old result is shortened to, where the budget is ample.
 const OLD_PART_TOKENS: Tokens = 200;
 
-/// `truncate`: shortens old results and long arguments, oldest first, then drops steps.
+/// `truncate`: shortens old results, oldest first, then drops steps.
 ///
 /// It is also what other strategies fall back to, so it carries a summary on if there is one.
 #[derive(Debug, Clone, Copy)]

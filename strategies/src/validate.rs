@@ -1,7 +1,7 @@
-//! The rules that every plan must keep, whoever wrote it.
+//! The rules that every plan must keep, whoever wrote it. A [`Draft`] keeps more.
 
-use crate::outline::{Outline, Rank};
-use crate::{At, Budget, Conversation, Draft, Edit, Gap, Kind, Piece, Plan, Role};
+use crate::outline::{Content, Outline, Rank};
+use crate::{At, Budget, Conversation, Draft, Edit, Gap, Kind, Piece, Plan, Role, Side};
 
 /// The rule that a plan broke. The messages quote no part of the conversation, so they can be logged.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -31,31 +31,12 @@ pub enum InvalidPlan {
         "an edit may quote only its own part, and a note only the assistant; one at item {0} quotes something else"
     )]
     QuoteSource(usize),
-}
-
-/// By item: whether it holds words of the user that a plan for this budget must keep.
-pub fn protected_items(conversation: &Conversation<'_>, budget: Budget) -> Vec<bool> {
-    Outline::new(conversation, budget).speech.iter().map(|&rank| rank > Rank::Ordinary).collect()
-}
-
-/// A reply of the model and what answered it.
-#[derive(Debug, Clone, Copy, serde::Serialize)]
-#[non_exhaustive]
-pub struct StepBounds {
-    /// A gap can start here.
-    pub from: usize,
-    /// A gap can run to here: the end of the step, or the user's words in it.
-    pub gap_to: usize,
-    pub to: usize,
-    pub droppable: bool,
-}
-
-/// The steps of a conversation, for a strategy that does not use a [`Draft`].
-pub fn steps(conversation: &Conversation<'_>, budget: Budget) -> Vec<StepBounds> {
-    let steps = Outline::new(conversation, budget).steps.into_iter();
-    steps
-        .map(|it| StepBounds { from: it.items.start, gap_to: it.gap_end, to: it.items.end, droppable: it.droppable })
-        .collect()
+    #[error("`drop` may name only steps that are `droppable`, and step {0} is not")]
+    NotDroppable(usize),
+    #[error("an edit may name only parts that are `editable`, and item {0} part {1} is not")]
+    NotOffered(usize, usize),
+    #[error("a note may not close the record that it stands in")]
+    ClosesRecord,
 }
 
 pub fn validate(plan: &Plan, conversation: &Conversation<'_>, budget: Budget) -> Result<(), InvalidPlan> {
@@ -66,24 +47,26 @@ pub fn validate(plan: &Plan, conversation: &Conversation<'_>, budget: Budget) ->
             return Err(InvalidPlan::GapOrder(gap.from, gap.to));
         }
         kept_until = gap.to;
-        check_gap(gap, conversation, &draft.outline)?;
+        check_gap(gap, &draft.outline)?;
+        check_note(gap, plan.notes, &draft.outline)?;
     }
     if let Some(pair) = plan.edits.windows(2).find(|pair| pair[0].at() >= pair[1].at()) {
         return Err(InvalidPlan::EditOrder(pair[1].item));
     }
     let must_yield = std::cell::LazyCell::new(|| draft.floor() > budget.limit);
     for edit in &plan.edits {
-        if check_edit(edit, plan, conversation, &draft.outline)? >= Rank::Instruction && !*must_yield {
+        check_edit(edit, plan, &draft.outline)?;
+        if loses_instruction(edit, &draft.outline) && !*must_yield {
             return Err(InvalidPlan::Instruction(edit.item));
         }
     }
     Ok(())
 }
 
-fn check_gap(gap: &Gap, conversation: &Conversation<'_>, outline: &Outline) -> Result<(), InvalidPlan> {
+fn check_gap(gap: &Gap, outline: &Outline<'_>) -> Result<(), InvalidPlan> {
     let first = outline.steps.binary_search_by_key(&gap.from, |step| step.items.start);
     let first = first.map_err(|_| InvalidPlan::GapStart(gap.from))?;
-    let next = conversation.items.get(gap.to).ok_or(InvalidPlan::GapEnd(gap.to))?;
+    let next = outline.conversation.items.get(gap.to).ok_or(InvalidPlan::GapEnd(gap.to))?;
     for step in outline.steps[first..].iter().take_while(|step| step.items.start < gap.to) {
         if gap.to < step.items.end && (gap.to < step.settled || next.role != Role::User) {
             return Err(InvalidPlan::GapEnd(gap.to));
@@ -91,26 +74,54 @@ fn check_gap(gap: &Gap, conversation: &Conversation<'_>, outline: &Outline) -> R
         if step.gap_end < gap.to.min(step.items.end) {
             return Err(InvalidPlan::Instruction(step.gap_end));
         }
-        if !step.droppable {
+        if step.is_needed {
             return Err(InvalidPlan::StepNeeded(step.items.start));
         }
     }
-    check_pieces(&gap.note, gap.from, conversation, |source| conversation.items[source.item].role == Role::Assistant)
+    Ok(())
 }
 
-/// Returns the rank of the edited part.
-fn check_edit(
-    edit: &Edit,
-    plan: &Plan,
-    conversation: &Conversation<'_>,
-    outline: &Outline,
-) -> Result<Rank, InvalidPlan> {
-    let at = edit.at();
+fn check_note(gap: &Gap, side: Side, outline: &Outline<'_>) -> Result<(), InvalidPlan> {
+    if side == Side::User && gap.note.is_empty() {
+        return Ok(());
+    }
+    let is_typed = |source: At| {
+        let from_there = &outline.remarks[outline.remarks.partition_point(|remark| remark.at < source)..];
+        from_there.iter().take_while(|remark| remark.at == source).any(|remark| remark.content == Content::Typed)
+    };
+    let is_own = |source: At| outline.conversation.items[source.item].role == Role::Assistant;
+    check_pieces(&gap.note, gap.from, outline.conversation, |it| is_own(it) || (side == Side::User && is_typed(it)))
+}
+
+fn check_edit(edit: &Edit, plan: &Plan, outline: &Outline<'_>) -> Result<(), InvalidPlan> {
+    let (at, conversation) = (edit.at(), outline.conversation);
     let part = conversation.part(at).filter(|part| part.kind != Kind::Opaque && !plan.removes(conversation, at));
-    let rank = part.map(|part| outline.rank(conversation.items[at.item].role, at, part));
-    let rank = rank.filter(|&rank| rank != Rank::Fixed).ok_or(InvalidPlan::NotEditable(at.item, at.part))?;
-    check_pieces(&edit.text, at.item, conversation, |source| source == at)?;
-    Ok(rank)
+    let part = part.ok_or(InvalidPlan::NotEditable(at.item, at.part))?;
+    let quotes_the_rest =
+        |rest: &Vec<_>| edit.text.iter().cloned().eq(rest.iter().cloned().map(|it| Piece::quote(at, it)));
+    let removes_old_notes = outline.without_old_notes.get(&at).is_some_and(quotes_the_rest);
+    let is_in_dropped_step = outline.step_of(at.item).is_some_and(|step| {
+        let start = outline.steps[step].items.start;
+        plan.gaps.get(plan.gaps.partition_point(|gap| gap.to <= start)).is_some_and(|gap| gap.from <= start)
+    });
+    let goes_with_step = edit.text.is_empty() && is_in_dropped_step && !outline.outlasts_step(at, part);
+    if plan.notes == Side::User && (removes_old_notes || goes_with_step) {
+        return Ok(());
+    }
+    if conversation.items[at.item].role == Role::System {
+        return Err(InvalidPlan::NotEditable(at.item, at.part));
+    }
+    check_pieces(&edit.text, at.item, conversation, |source| source == at)
+}
+
+/// Whether the edit fails to quote words that the user typed in a turn of their own.
+fn loses_instruction(edit: &Edit, outline: &Outline<'_>) -> bool {
+    let hold = outline.holds.get(&edit.at()).filter(|hold| hold.rank >= Rank::Instruction);
+    let is_quoted = |held: &std::ops::Range<usize>| {
+        let covers = |piece: &Piece| matches!(piece, Piece::Quote { start, end, .. } if *start <= held.start && held.end <= *end);
+        edit.text.iter().any(covers)
+    };
+    hold.is_some_and(|hold| !outline.is_result(edit.at()) && !hold.bytes.iter().all(is_quoted))
 }
 
 fn check_pieces(

@@ -31,28 +31,11 @@ fn drop_removes_whole_steps_and_truncate_shortens_them_first() {
         provider.last().json()
     };
     let dropped = sent("drop");
-    assert_has(&said_by("assistant", &dropped), &["4 finished steps omitted (read x4); rerun"]);
+    assert_has(&said_by("user", &dropped), &["Omitted above to save room: 4 steps."]);
     assert_eq!(said_by("tool", &dropped), format!("{}\n{}\n", words(54, 600), words(55, 600)));
-    let truncated = turns(&sent("truncate"));
-    let arguments: Value = serde_json::from_str(&truncated[2].calls[0].1).unwrap();
-    assert_eq!(arguments["path"], "a.rs");
-    assert_has(arguments["text"].as_str().unwrap(), &["\"é\\", "lines omitted; the call was made in full"]);
-    assert_has(&truncated[3].text, &["lines omitted; rerun to see"]);
-}
-
-#[test]
-fn finished_instructions_stay_with_a_sign_that_they_were_answered() {
-    let provider = Strict::new(3000).start();
-    let (pleat, mut agent) = (Pleat::new(&provider, &["--strategy", "drop"]), Agent::new(Api::Chat));
-    for round in 0..4 {
-        agent.step(700).step(700).say("That is done.").user(&format!("Now do part {round}."));
-    }
-    pleat.ok(Api::Chat, &agent.request());
-    let sent = turns(&provider.last().json());
-    let roles: Vec<&str> = sent.iter().take(7).map(|turn| turn.role.as_str()).collect();
-    assert_eq!(roles, ["system", "user", "assistant", "user", "assistant", "user", "assistant"]);
-    assert_eq!([&sent[1].text, &sent[3].text, &sent[5].text], [TASK, "Now do part 0.", "Now do part 1."]);
-    assert_has(&sent[2].text, &["3 finished steps"]);
+    let (truncated, whole) = (turns(&sent("truncate")), turns(&agent.request()));
+    assert!(truncated.iter().filter(|turn| turn.role == "assistant").all(|turn| whole.contains(turn)));
+    assert_has(&truncated[3].text, &["\n[pleat: ", " lines omitted]\n"]);
 }
 
 #[test]
@@ -61,10 +44,7 @@ fn the_newest_result_is_cut_within_when_nothing_else_will_do() {
         let provider = Strict::new(8000).start();
         let one_line = format!("[\"first\",{}\"last\"]", "{\"id\":12345,\"name\":\"日本\"},".repeat(24_000));
         Pleat::new(&provider, &[]).ok(api, &Agent::new(api).calls(&[(json!({}), one_line.into())]).request());
-        assert_has(
-            &said_by("tool", &provider.last().json()),
-            &["[\"first\"", "characters omitted; rerun to see", "\"last\"]"],
-        );
+        assert_has(&said_by("tool", &provider.last().json()), &["[\"first\"", "characters omitted]", "\"last\"]"]);
         assert!(size(&provider.last().json()) > 3000 && provider.posts().len() == 1);
     }
 }
@@ -149,7 +129,7 @@ fn system_turns_and_opaque_items_stay_wherever_they_stand() {
             agent.step(300);
         }
         Pleat::new(&provider, &["--strategy", "drop"]).ok(api, &agent.request());
-        assert_has(&provider.last().text(), &[&item.to_string(), "steps omitted"]);
+        assert_has(&provider.last().text(), &[&item.to_string(), "<pleat_record>"]);
     }
 }
 

@@ -34,7 +34,7 @@ fn fold_keeps_the_line_that_is_needed_under_its_call_where_the_baselines_lose_it
     let kept =
         turns.iter().position(|turn| turn.role == "tool" && turn.text.contains("RETRY_LIMIT_MS: u64 = 2500")).unwrap();
     assert_has(&turns[kept - 1].calls[0].1, &["src/net.rs"]);
-    assert_has(&said_by("assistant", &sent[0]), &["\n- read src/file_"]);
+    assert_has(&sent[0].to_string(), &["files read, latest first: src/file_"]);
 }
 
 #[test]
@@ -113,6 +113,22 @@ fn the_cost_trigger_cuts_without_a_window_once_that_pays() {
 }
 
 #[test]
+fn the_thresholds_set_when_a_cut_is_due_and_what_it_keeps() {
+    let sizes = |flags: &[&str]| {
+        let provider = Strict::new(20_000).start();
+        let (pleat, mut agent) = (Pleat::new(&provider, flags), Agent::new(Api::Chat));
+        while pleat.cuts() == 0 {
+            pleat.ok(Api::Chat, &agent.step(500).request());
+        }
+        [size(&agent.request()), size(&provider.last().json())].map(|tokens| (tokens + 1000) / 2000 * 2000)
+    };
+    assert_eq!(sizes(&[]), [16_000, 8000]);
+    assert_eq!(sizes(&["--cut-at", "60%", "--cut-to", "20"]), [12_000, 4000]);
+    assert_eq!(sizes(&["--trigger", "cost", "--keep", "2k"])[1], 2000);
+    Home::new().run(&["serve", "--cut-to", "70"]).fails_with(&["--cut-to", "at most 60", "--cut-at"]);
+}
+
+#[test]
 fn the_cost_trigger_cuts_at_once_when_the_cache_has_expired() {
     let pleat = Pleat::new(&Strict::new(1_000_000).start(), &["--trigger", "cost"]);
     let mut agent = Agent::after(Api::Chat, 30, 1200);
@@ -129,7 +145,9 @@ fn an_own_strategy_runs_only_when_a_cut_is_due_and_a_bad_plan_names_its_rule() {
     let gap = |from: u32, to: u32, note: Value| {
         json!({"version": 1, "gaps": [{"from": from, "to": to, "note": note}]}).to_string()
     };
-    let edit = |item: u32| json!({"version": 1, "edits": [{"item": item, "part": 0, "text": ["x"]}]}).to_string();
+    let edit = |version: u32, item: u32| {
+        json!({"version": version, "edits": [{"item": item, "part": 0, "text": ["x"]}]}).to_string()
+    };
     let scripts = [
         (format!("echo '{}'", gap(1, 39, json!(["MY NOTE"]))), ""),
         (format!("echo '{}'", gap(2, 39, json!(["x"]))), "a call must stay with its results"),
@@ -138,9 +156,12 @@ fn an_own_strategy_runs_only_when_a_cut_is_due_and_a_bad_plan_names_its_rule() {
             format!("echo '{}'", gap(1, 39, json!([{"item": 2, "part": 0, "start": 0, "end": 9}]))),
             "a note only the assistant",
         ),
-        (format!("echo '{}'", edit(0)), "instructions must stay word for word"),
-        (format!("echo '{}'", edit(2)), "too_large"),
-        ("echo '{\"version\": 2}'".to_owned(), "version 2"),
+        (format!("echo '{}'", edit(1, 0)), "instructions must stay word for word"),
+        (format!("echo '{}'", edit(1, 2)), "too_large"),
+        ("echo '{\"version\": 3}'".to_owned(), "version 3"),
+        (format!("echo '{}'", json!({"version": 2, "drop": Vec::from_iter(0..19), "note": ["MY NOTE"]})), ""),
+        (format!("echo '{}'", json!({"version": 2, "drop": [19]})), "step 19 is not"),
+        (format!("echo '{}'", edit(2, 1)), "item 1 part 0 is not"),
         ("echo nonsense".to_owned(), "it must print"),
         ("exit 3".to_owned(), "exit status: 3"),
         ("sleep 600".to_owned(), "no plan within"),
@@ -159,7 +180,8 @@ fn an_own_strategy_runs_only_when_a_cut_is_due_and_a_bad_plan_names_its_rule() {
             [&json!(1), &json!(true), &json!(1)]
         );
         eventually(complaint, || pleat.log().contains(complaint));
-        assert_eq!(provider.last().text().contains("MY NOTE"), complaint.is_empty());
+        let speaker = if script.contains("\"drop\"") { "user" } else { "assistant" };
+        assert_eq!(said_by(speaker, &provider.last().json()).contains("MY NOTE"), complaint.is_empty());
     }
 }
 
@@ -173,7 +195,9 @@ fn a_header_picks_among_the_configured_strategies_and_never_a_command() {
     assert_eq!([with("baseline").status(), with("drop").status()], [200, 200]);
     assert_ne!(provider.posts()[0].body, provider.posts()[1].body, "two runs of one task do not share their cuts");
     let rows = pleat.report(&["--by", "strategy"])["rows"].take();
-    assert_eq!([&rows[0]["name"], &rows[1]["name"]], ["baseline", "drop"]);
+    let names: std::collections::BTreeSet<_> =
+        rows.as_array().unwrap().iter().map(|row| row["name"].as_str()).collect();
+    assert_eq!(Vec::from_iter(names), [Some("baseline"), Some("drop")]);
 }
 
 #[test]

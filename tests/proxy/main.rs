@@ -10,6 +10,7 @@ mod faults;
 mod lab;
 mod metering;
 mod properties;
+mod reading;
 mod reasoning;
 mod recovery;
 #[cfg(unix)]

@@ -186,7 +186,7 @@ fn no_prompt_text_or_credential_reaches_disk_logs_or_metrics() {
         let metrics = pleat.call("GET /metrics", &[], "").text();
         pleat.kill();
         let kept = pleat.home.contents("") + &metrics;
-        assert!(kept.contains("omitted"), "the cuts must be among what is searched");
+        assert!(kept.contains("<pleat_record>"), "the cuts must be among what is searched");
         assert!(!["SECRET", "sk-secret", "vendor folder"].iter().any(|secret| kept.contains(secret)), "{strategy}");
     }
 }

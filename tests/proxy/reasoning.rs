@@ -39,7 +39,8 @@ fn a_model_that_does_not_bind_keeps_its_thinking_through_a_cut() {
     let replies: Vec<&Value> =
         sent["messages"].as_array().unwrap().iter().filter(|turn| turn["role"] == "assistant").collect();
     assert!(
-        sent.to_string().contains("omitted") && replies.iter().all(|turn| turn["content"][0]["type"] == "thinking")
+        sent.to_string().contains("<pleat_record>")
+            && replies.iter().all(|turn| turn["content"][0]["type"] == "thinking")
     );
 }
 

@@ -18,19 +18,21 @@ function spell(pieces) {
   });
 }
 
-/** @param {{gaps: object[], edits: object[]}} plan @param {number} count */
+/** @param {{gaps: object[], edits: object[], notes?: string}} plan @param {number} count */
 function historyUnder(plan, count) {
   const edits = new Map(plan.edits.map((edit) => [`${edit.item} ${edit.part}`, edit.text]));
   return data.items.slice(0, count).flatMap((item, index) => {
     if (item.role !== "system" && plan.gaps.some((gap) => gap.from <= index && index < gap.to)) return [];
     const gap = plan.gaps.find((gap) => gap.to === index);
     const parts = item.parts.flatMap((part, number) => {
-      if (gap && item.role === "user" && part.call) return [];
       const edit = edits.get(`${index} ${number}`);
+      if (edit?.length === 0 || (gap && item.role === "user" && part.call)) return [];
       return [element("pre", part.kind, ...(edit ? spell(edit) : [part.text]))];
     });
-    const note = gap ? [element("div", "turn by-assistant", element("pre", "", ...spell(gap.note)))] : [];
-    return [...note, element("div", `turn by-${item.role}`, element("small", "", `${index} ${item.role}`), ...parts)];
+    const note = gap?.note.length ? [element("div", `turn by-${plan.notes}`, element("pre", "", ...spell(gap.note)))] : [];
+    const isRemoved = parts.length === 0 && item.parts.length > 0;
+    const turn = element("div", `turn by-${item.role}`, element("small", "", `${index} ${item.role}`), ...parts);
+    return isRemoved ? note : [...note, turn];
   });
 }
 

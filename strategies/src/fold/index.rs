@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::terms::{Class, Term, each_term};
+use super::terms::{Class, Term, each_term, without_gutter};
 use crate::{At, Draft, Kind, Part, Role};
 
-const PASSAGE_LINES: usize = 8;
+/// A passage ends at the first blank line between these sizes, or else at the last line end.
+const SHORTEST_PASSAGE: usize = 200;
 const PASSAGE_BYTES: usize = 440;
+const LONGEST_LINE: usize = 2000;
 /// Bounds the work of one cut. What is older than this much text can only be dropped.
 const REACH_BYTES: usize = 4 << 20;
 
@@ -130,17 +132,22 @@ impl Usage<'_> {
 
 /// Runs of whole lines. Only a very long line, such as minified JSON, is split, after a comma or a space.
 fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let mut start = 0;
+    let (mut start, mut is_in_long_line) = (0, false);
     std::iter::from_fn(move || {
-        let reach = &text[start..text.floor_char_boundary(start + 2 * PASSAGE_BYTES)];
+        let reach = if is_in_long_line { 2 * PASSAGE_BYTES } else { LONGEST_LINE };
+        let reach = &text[start..text.floor_char_boundary(start + reach)];
         let mut length = 0;
-        for line in reach.split_inclusive('\n').take(PASSAGE_LINES) {
+        for line in reach.split_inclusive('\n') {
             if length > 0 && length + line.len() > PASSAGE_BYTES {
                 break;
             }
             length += line.len();
+            if length >= SHORTEST_PASSAGE && without_gutter(line).is_empty() {
+                break;
+            }
         }
-        if start + length < text.len() && !reach[..length].ends_with('\n') {
+        is_in_long_line = start + length < text.len() && !reach[..length].ends_with('\n');
+        if is_in_long_line {
             let head = &reach[..reach.floor_char_boundary(PASSAGE_BYTES)];
             length = head.rfind([',', ' ']).filter(|&at| at > PASSAGE_BYTES / 2).map_or(head.len(), |at| at + 1);
         }

@@ -9,8 +9,8 @@ use crate::{Budget, Conversation, Draft, Failure, Plan, Strategy};
 use index::Index;
 use selection::Selection;
 
-/// `fold`: keeps the user's words, the last steps whole and a one-line trace of older ones, and spends the rest of the
-/// budget on the passages that the agent is most likely to need again, each in its place. It calls no model.
+/// `fold`: keeps the last steps whole, and spends the rest of the budget on the steps and the runs of lines that the
+/// agent is most likely to need again, each in its place. It calls no model.
 #[derive(Debug, Clone, Copy)]
 pub struct Fold;
 

@@ -1,35 +1,57 @@
 //! Fills the budget, greedily, with whatever covers the most need per token. A term counts only until something
 //! that is kept shows it, so repeats and superseded copies lose their worth by themselves.
+//!
+//! Markers are rationed and priced like tokens, so whole steps and long runs of lines win over scraps.
 
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::index::{Index, Passage, Source};
 use super::terms::Class;
-use crate::note::{NOTE_TOKENS, trace};
+use crate::actions::Effect;
+use crate::excerpt::MARKER_TOKENS;
 use crate::outline::Rank;
-use crate::{At, Draft, Kind, Piece, Tokens};
+use crate::{At, Draft, Piece, Tokens};
 
 const WHOLE_STEPS: usize = 3;
-/// The shares of the budget for the last whole steps, and for the traces of the latest steps before them.
+/// The share of the budget for the last whole steps.
 const WHOLE_PERCENT: Tokens = 15;
-const TRACE_PERCENT: Tokens = 4;
-/// The marker that a passage in the middle of a hole adds.
-const HOLE_TOKENS: Tokens = 8;
+/// A cut may have this many markers, or one to this many tokens if that is more.
+const MOST_MARKERS: i64 = 24;
+const TOKENS_PER_MARKER: Tokens = 1000;
+/// What a marker and a further gap cost a reader, in tokens.
+const PRICE_OF_A_MARKER: i64 = 120;
+const PRICE_OF_A_GAP: i64 = 60;
 /// Recent text is worth something even without a term in it: the thread of the work is there.
-const WORTH_OF_A_RECENT_TOKEN: f32 = 0.0002;
-/// "Yes, do the second" means nothing without the reply that it answers.
-const WORTH_OF_AN_ANSWERED_TOKEN: f32 = 0.0005;
+const WORTH_OF_A_RECENT_TOKEN: f32 = 0.0001;
+/// The reply that closes a request is the model's own summary of it.
+const WORTH_OF_A_CLOSING_TOKEN: f32 = 0.00003;
+/// The lengths of the runs that are tried, in passages.
+const RUN_LENGTHS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 /// By who has named what the passage holds.
 const WORTH_OF_A_TOPICAL_TOKEN: [(Source, f32); 2] = [(Source::User, 0.02), (Source::Prose, 0.0005)];
 const TOPIC_STEPS: usize = 4;
-/// A reply this short is kept whole. A marker would save little, and teach the model to write markers.
-const SHORT_REPLY: Tokens = 45;
 
+/// Passages to show, which bring back their step if it was dropped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Candidate {
-    Trace(usize),
-    Passage(usize),
+struct Candidate {
+    step: Option<usize>,
+    first: usize,
+    end: usize,
+}
+
+#[derive(Default)]
+struct Price {
+    tokens: i64,
+    markers: i64,
+}
+
+/// A part that stands as a marker until passages of it are chosen.
+struct Shortened {
+    at: At,
+    passages: Range<usize>,
+    /// The runs of its passages that are not shown.
+    holes: i64,
 }
 
 pub(super) struct Selection<'s, 'a> {
@@ -37,91 +59,62 @@ pub(super) struct Selection<'s, 'a> {
     index: &'s Index<'a>,
     /// By term; 0 once it is shown.
     need: Vec<f32>,
-    /// By passage: whether it is shown as long as its step is.
+    /// By term: the last rating that counted it.
+    counted_in: Vec<u32>,
+    ratings: u32,
+    /// By passage: whether it is shown as long as its step is, its size, and its worth apart from its terms.
     is_kept: Vec<bool>,
-    steps: Vec<Step>,
-    latest_instruction: Option<usize>,
+    tokens: Vec<Tokens>,
+    own_worth: Vec<f32>,
+    /// In order.
+    shortened: Vec<Shortened>,
+    /// What is left to spend.
+    left: Price,
     /// By worth per token, as it was when last looked at. Positive floats are ordered as their bits are.
     queue: BinaryHeap<(u32, Candidate)>,
-}
-
-#[derive(Default)]
-struct Step {
-    passages: Range<usize>,
-    /// The terms that restoring the step shows, and those that its trace shows.
-    terms: Vec<u32>,
-    trace_terms: Vec<u32>,
-    trace_tokens: Tokens,
-    is_traced: bool,
 }
 
 impl<'s, 'a> Selection<'s, 'a> {
     /// Starts from the least that is worth sending.
     pub fn new(draft: &'s mut Draft<'a>, index: &'s Index<'a>, need: Vec<f32>) -> Self {
-        let steps = draft.old_steps().map(|step| {
-            let line = trace(draft.conversation, draft.outline.steps[step].items.clone());
-            let bound = |step: usize| index.passages.partition_point(|passage| passage.step < Some(step));
-            let trace_terms = index.terms_in(&Piece::join(&line, draft.conversation));
-            Step {
-                passages: bound(step)..bound(step + 1),
-                trace_terms,
-                trace_tokens: Piece::tokens(&line, draft.conversation),
-                ..Step::default()
+        strip(draft);
+        let size = |it: &Passage| draft.conversation.part(it.at).map_or(0, |part| part.tokens_in(it.bytes.len()));
+        let mut selection = Self {
+            counted_in: vec![0; need.len()],
+            ratings: 0,
+            need,
+            is_kept: index.passages.iter().map(|passage| !draft.is_shortened(passage.at)).collect(),
+            tokens: index.passages.iter().map(size).collect(),
+            own_worth: Vec::new(),
+            shortened: Vec::new(),
+            left: Price {
+                tokens: (draft.goal() - draft.goal() / 100) as i64 - draft.size() as i64,
+                markers: MOST_MARKERS.max((draft.goal() / TOKENS_PER_MARKER) as i64)
+                    - draft.clone().finish().markers() as i64,
+            },
+            queue: BinaryHeap::new(),
+            draft,
+            index,
+        };
+        let worths = index.passages.iter().zip(&selection.tokens);
+        selection.own_worth = worths.map(|(it, &tokens)| selection.worth_per_token(it) * tokens as f32).collect();
+        let mut first = 0;
+        for part in index.passages.chunk_by(|a, b| a.at == b.at) {
+            let (at, passages) = (part[0].at, first..first + part.len());
+            first = passages.end;
+            if selection.draft.is_shortened(at) {
+                selection.shortened.push(Shortened { at, passages, holes: 1 });
+            } else if selection.is_sent(&part[0]) {
+                part.iter().for_each(|passage| selection.show(&passage.terms));
             }
-        });
-        let (steps, is_kept) = (steps.collect(), vec![false; index.passages.len()]);
-        let latest_instruction = draft.outline.speech.iter().rposition(|&rank| rank == Rank::Essential);
-        let mut selection = Self { latest_instruction, draft, index, need, is_kept, steps, queue: BinaryHeap::new() };
-        selection.strip();
-        selection.trace_latest();
+        }
+        selection.show(&index.terms_in(&Piece::join(&selection.draft.longest_list, selection.draft.conversation)));
         selection
     }
 
-    fn strip(&mut self) {
-        let (draft, old) = (&mut *self.draft, self.steps.len());
-        // Beside a huge newest result little is free, and whole steps may not take all of that.
-        let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * WHOLE_PERCENT / 100);
-        let sums = (0..old).rev().take(WHOLE_STEPS).scan(0, |sum, step| {
-            *sum += draft.removable(step);
-            Some(*sum)
-        });
-        let first_whole = old - sums.take_while(|&sum| sum <= spare).count();
-        let end = draft.outline.steps.get(first_whole).map_or(draft.conversation.items.len(), |step| step.items.start);
-        (0..first_whole).for_each(|step| draft.drop_step(step));
-        let yielding: Vec<At> = draft.ranked(0..end, Rank::Ordinary).into_iter().map(|(at, _)| at).collect();
-        yielding.iter().for_each(|&at| draft.keep_only(at, &[]));
-
-        let index = self.index;
-        for (number, passage) in index.passages.iter().enumerate() {
-            if yielding.binary_search(&passage.at).is_err() || !self.draft.is_edited(passage.at) {
-                self.is_kept[number] = true;
-            } else if self.is_heading(passage) {
-                self.keep(number);
-            }
-            match self.closed_step(passage) {
-                _ if !self.is_kept[number] => {}
-                Some(step) => self.steps[step].terms.extend(&passage.terms),
-                None => self.show(&passage.terms),
-            }
-        }
-    }
-
-    fn trace_latest(&mut self) {
-        let mut allowance = self.draft.goal() * TRACE_PERCENT / 100;
-        for step in (0..self.steps.len()).rev() {
-            let tokens = self.steps[step].trace_tokens;
-            if tokens > allowance.min(self.room()) {
-                return;
-            } else if self.draft.is_dropped(step) {
-                allowance -= tokens;
-                self.take(Candidate::Trace(step));
-            }
-        }
-    }
-
     pub fn fill(mut self) {
-        (0..self.steps.len()).for_each(|step| self.offer(Candidate::Trace(step)));
-        (0..self.index.passages.len()).for_each(|number| self.offer(Candidate::Passage(number)));
+        self.offer_step(None);
+        self.draft.old_steps().for_each(|step| self.offer_step(Some(step)));
         while let Some((then, candidate)) = self.queue.pop() {
             match self.rate(candidate) {
                 Some(now) if now >= then => self.take(candidate),
@@ -129,46 +122,138 @@ impl<'s, 'a> Selection<'s, 'a> {
                 None => {}
             }
         }
+        for part in &self.shortened {
+            let kept = part.passages.clone().filter(|&number| self.is_kept[number]);
+            let kept: Vec<Range<usize>> = kept.map(|number| self.index.passages[number].bytes.clone()).collect();
+            self.draft.keep_only(part.at, &kept);
+        }
     }
 
-    fn offer(&mut self, candidate: Candidate) {
-        self.queue.extend(self.rate(candidate).map(|rate| (rate, candidate)));
+    /// The step with stubs, the whole step, and each result's runs.
+    fn offer_step(&mut self, step: Option<usize>) {
+        let all = self.passages_of(step);
+        // A read says nothing without its result, and the record names the file.
+        if step.is_some_and(|step| self.draft.outline.actions_of(step).iter().any(|it| it.effect != Effect::Reads)) {
+            self.offer(step, all.start..all.start);
+        }
+        self.offer(step, all.clone());
+        for part in self.parts_in(&all) {
+            let passages = self.shortened[part].passages.clone();
+            self.offer(step, passages.clone());
+            for length in RUN_LENGTHS.into_iter().filter(|&length| length < passages.len()) {
+                for first in passages.clone().step_by(length.div_ceil(2)) {
+                    self.offer(step, first..passages.end.min(first + length));
+                }
+            }
+        }
+    }
+
+    /// The runs that touch a new one need no marker of their own.
+    fn offer_neighbours(&mut self, taken: Candidate) {
+        for part in self.parts_in(&(taken.first..taken.end)) {
+            let passages = self.shortened[part].passages.clone();
+            for length in RUN_LENGTHS.into_iter().chain([passages.len()]) {
+                self.offer(taken.step, taken.first.saturating_sub(length).max(passages.start)..taken.first);
+                self.offer(taken.step, taken.end..passages.end.min(taken.end + length));
+            }
+        }
+    }
+
+    fn offer(&mut self, step: Option<usize>, passages: Range<usize>) {
+        let candidate = Candidate { step, first: passages.start, end: passages.end.max(passages.start) };
+        let rate = self.rate(candidate);
+        self.queue.extend(rate.map(|rate| (rate, candidate)));
     }
 
     /// `None` for what is shown already, or does not fit.
-    fn rate(&self, candidate: Candidate) -> Option<u32> {
-        let need = |terms: &[u32]| terms.iter().map(|&term| self.need[term as usize]).sum::<f32>();
-        let (worth, tokens) = match candidate {
-            Candidate::Trace(step) if self.steps[step].is_traced || !self.draft.is_dropped(step) => return None,
-            Candidate::Trace(step) => (need(&self.steps[step].trace_terms), self.steps[step].trace_tokens),
-            Candidate::Passage(number) => {
-                let passage = &self.index.passages[number];
-                let own = self.draft.conversation.part(passage.at)?.tokens_in(passage.bytes.len());
-                let worth = need(&passage.terms) + self.worth_per_token(passage) * own as f32;
-                let is_alone = !self.neighbours(number).any(|neighbour| self.is_kept[neighbour]);
-                let own = (!self.is_kept[number]).then_some((worth, own + if is_alone { HOLE_TOKENS } else { 0 }));
-                match self.closed_step(passage) {
-                    None => own?,
-                    Some(step) => {
-                        let (worth, tokens) = own.unwrap_or_default();
-                        (worth + need(&self.steps[step].terms), tokens + self.draft.removable(step) + NOTE_TOKENS / 2)
-                    }
+    fn rate(&mut self, candidate: Candidate) -> Option<u32> {
+        let price = self.price(candidate);
+        if price.tokens > self.left.tokens || price.markers > self.left.markers.max(0) {
+            return None;
+        }
+        self.ratings += 1;
+        let mut worth = 0.0;
+        for number in self.newly_shown(candidate) {
+            worth += self.own_worth[number];
+            for &term in &self.index.passages[number].terms {
+                if self.counted_in[term as usize] != self.ratings {
+                    self.counted_in[term as usize] = self.ratings;
+                    worth += self.need[term as usize];
                 }
             }
-        };
-        (tokens + NOTE_TOKENS / 2 <= self.room() && worth > 0.0).then(|| (worth / tokens.max(1) as f32).to_bits())
+        }
+        let stands_alone = |&step: &usize| self.neighbour_steps(step).all(|it| self.draft.is_dropped(it));
+        let new_gaps = self.dropped_step(candidate).filter(stands_alone).map_or(0, |_| 1);
+        let weight = price.tokens + price.markers.max(0) * PRICE_OF_A_MARKER + new_gaps * PRICE_OF_A_GAP;
+        (worth > 0.0).then(|| (worth / weight.max(1) as f32).to_bits())
+    }
+
+    fn price(&self, candidate: Candidate) -> Price {
+        let run = candidate.first..candidate.end;
+        let mut price = Price::default();
+        if let Some(step) = self.dropped_step(candidate) {
+            let (tokens, needs_note) = self.draft.cost_to_restore(step);
+            let stubs = self.parts_in(&self.passages_of(Some(step))).len();
+            price = Price { tokens: tokens as i64, markers: stubs as i64 + i64::from(needs_note) };
+        }
+        for part in &self.shortened[self.parts_in(&run)] {
+            let ends_in_hole = !self.is_kept[part.passages.end - 1];
+            let after = markers(self.holes_with(part, &run), ends_in_hole && run.end < part.passages.end);
+            let added = after - markers(part.holes, ends_in_hole);
+            price.markers += added;
+            price.tokens += added * MARKER_TOKENS as i64 + if after > 0 { MARKER_TOKENS as i64 / 2 } else { 0 };
+        }
+        price.tokens +=
+            run.filter(|&number| !self.is_kept[number]).map(|number| self.tokens[number] as i64).sum::<i64>();
+        price
+    }
+
+    fn take(&mut self, candidate: Candidate) {
+        let (price, run) = (self.price(candidate), candidate.first..candidate.end);
+        self.left.tokens -= price.tokens;
+        self.left.markers -= price.markers;
+        let index = self.index;
+        self.newly_shown(candidate).into_iter().for_each(|number| self.show(&index.passages[number].terms));
+        for part in self.parts_in(&run) {
+            self.shortened[part].holes = self.holes_with(&self.shortened[part], &run);
+        }
+        self.is_kept[run].fill(true);
+        if let Some(step) = self.dropped_step(candidate) {
+            self.draft.restore_step(step);
+            self.offer_step(Some(step));
+            for neighbour in self.neighbour_steps(step).filter(|&it| self.draft.is_dropped(it)).collect::<Vec<_>>() {
+                self.offer_step(Some(neighbour));
+            }
+        }
+        self.offer_neighbours(candidate);
+    }
+
+    /// How many holes a part has once `run` is shown.
+    fn holes_with(&self, part: &Shortened, run: &Range<usize>) -> i64 {
+        let run = run.start.max(part.passages.start)..run.end.min(part.passages.end);
+        let around = run.start.saturating_sub(1).max(part.passages.start)..part.passages.end.min(run.end + 1);
+        let before = self.is_kept[around.clone()].chunk_by(|a, b| a == b).filter(|same| !same[0]).count();
+        let after = around.filter(|number| !run.contains(number) && !self.is_kept[*number]).count();
+        part.holes + after as i64 - before as i64
+    }
+
+    fn newly_shown(&self, candidate: Candidate) -> Vec<usize> {
+        let with_step = self.dropped_step(candidate).map_or(0..0, |step| self.passages_of(Some(step)));
+        let with_step = with_step.filter(|&number| self.is_kept[number] && !self.is_sent(&self.index.passages[number]));
+        with_step.chain((candidate.first..candidate.end).filter(|&number| !self.is_kept[number])).collect()
     }
 
     fn worth_per_token(&self, passage: &Passage) -> f32 {
-        if passage.source == Source::Prose && Some(passage.at.item + 1) == self.latest_instruction {
-            return WORTH_OF_AN_ANSWERED_TOKEN;
+        let for_age = WORTH_OF_A_RECENT_TOKEN / (1 + self.index.newest_step - passage.step.unwrap_or(0)) as f32;
+        if passage.source == Source::Prose && passage.step.is_some_and(|step| self.draft.outline.is_closing(step)) {
+            return for_age + WORTH_OF_A_CLOSING_TOKEN;
         }
         for (speaker, worth) in WORTH_OF_A_TOPICAL_TOKEN.into_iter().filter(|_| passage.source == Source::Output) {
             if passage.terms.iter().any(|&term| self.is_topic(term, speaker)) {
                 return worth;
             }
         }
-        WORTH_OF_A_RECENT_TOKEN / (1 + self.index.newest_step - passage.step.unwrap_or(0)) as f32
+        for_age
     }
 
     /// A name that was just spoken of, and that few results have shown: the agent is about to work on that place.
@@ -179,66 +264,51 @@ impl<'s, 'a> Selection<'s, 'a> {
         usage.term.class == Class::Name && is_spoken_of && usage.by(Source::Output).times <= 2 && usage.passages <= 6
     }
 
-    fn take(&mut self, candidate: Candidate) {
-        match candidate {
-            Candidate::Trace(step) => {
-                self.draft.trace(step);
-                self.steps[step].is_traced = true;
-                self.show(&self.steps[step].trace_terms.clone());
-            }
-            Candidate::Passage(number) => {
-                let passage = &self.index.passages[number];
-                let mut cheaper: Vec<usize> = self.neighbours(number).collect();
-                if let Some(step) = self.closed_step(passage) {
-                    self.draft.restore_step(step);
-                    self.show(&self.steps[step].terms.clone());
-                    cheaper = self.steps[step].passages.clone().collect();
-                }
-                self.keep(number);
-                self.show(&passage.terms);
-                cheaper.into_iter().for_each(|number| self.offer(Candidate::Passage(number)));
-            }
-        }
-    }
-
-    fn keep(&mut self, number: usize) {
-        let (passages, at) = (&self.index.passages, self.index.passages[number].at);
-        if !std::mem::replace(&mut self.is_kept[number], true) {
-            let part = passages.partition_point(|it| it.at < at)..passages.partition_point(|it| it.at <= at);
-            let kept: Vec<Range<usize>> =
-                part.filter(|&it| self.is_kept[it]).map(|it| passages[it].bytes.clone()).collect();
-            self.draft.keep_only(at, &kept);
-        }
-    }
-
     fn show(&mut self, terms: &[u32]) {
         terms.iter().for_each(|&term| self.need[term as usize] = 0.0);
     }
 
-    fn neighbours(&self, number: usize) -> impl Iterator<Item = usize> + use<'s, 'a> {
-        let (passages, at) = (&self.index.passages, self.index.passages[number].at);
-        [number.wrapping_sub(1), number + 1]
-            .into_iter()
-            .filter(move |&it| passages.get(it).is_some_and(|it| it.at == at))
+    fn is_sent(&self, passage: &Passage) -> bool {
+        self.draft.conversation.part(passage.at).is_some_and(|part| self.draft.is_sent(passage.at, part))
     }
 
-    /// The dropped step that has to come back for this passage to be shown.
-    fn closed_step(&self, passage: &Passage) -> Option<usize> {
-        passage.step.filter(|_| {
-            self.draft.conversation.part(passage.at).is_some_and(|part| !self.draft.is_sent(passage.at, part))
-        })
+    fn dropped_step(&self, candidate: Candidate) -> Option<usize> {
+        candidate.step.filter(|&step| self.draft.is_dropped(step))
     }
 
-    /// A kept result has to stand under a call that says what it was: the path, the command, or a short remark.
-    fn is_heading(&self, passage: &Passage) -> bool {
-        self.draft.conversation.part(passage.at).is_some_and(|part| match (passage.source, part.kind) {
-            (Source::Action, Kind::Text) => passage.bytes.end == part.text.len(),
-            (Source::Action, _) => passage.bytes.len() == part.text.len() && !part.text.contains('\n'),
-            (source, _) => source == Source::Prose && part.tokens <= SHORT_REPLY,
-        })
+    fn neighbour_steps(&self, step: usize) -> impl Iterator<Item = usize> + use<> {
+        step.checked_sub(1).into_iter().chain([step + 1])
     }
 
-    fn room(&self) -> Tokens {
-        self.draft.goal().saturating_sub(self.draft.size())
+    fn passages_of(&self, step: Option<usize>) -> Range<usize> {
+        let passages = &self.index.passages;
+        passages.partition_point(|it| it.step < step)..passages.partition_point(|it| it.step <= step)
     }
+
+    /// The indexes of the shortened parts that have any of these passages.
+    fn parts_in(&self, passages: &Range<usize>) -> Range<usize> {
+        let first = self.shortened.partition_point(|part| part.passages.end <= passages.start);
+        let end = self.shortened.partition_point(|part| part.passages.start < passages.end);
+        first..if passages.is_empty() { first } else { end.max(first) }
+    }
+}
+
+/// Leaves the last steps whole, drops all others, and turns their results into stubs.
+fn strip(draft: &mut Draft<'_>) {
+    let old = draft.old_steps().end;
+    // Beside a huge newest result little is free, and whole steps may not take all of that.
+    let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * WHOLE_PERCENT / 100);
+    let sums = (0..old).rev().take(WHOLE_STEPS).scan(0, |sum, step| {
+        *sum += draft.removable(step);
+        Some(*sum)
+    });
+    let first_whole = old - sums.take_while(|&sum| sum <= spare).count();
+    let end = draft.outline.steps.get(first_whole).map_or(draft.conversation.items.len(), |step| step.items.start);
+    (0..first_whole).for_each(|step| draft.drop_step(step));
+    draft.ranked(0..end, Rank::Ordinary).into_iter().for_each(|(at, _)| draft.keep_only(at, &[]));
+}
+
+/// The last marker of a part also speaks for a hole at its end.
+fn markers(holes: i64, ends_in_hole: bool) -> i64 {
+    holes - i64::from(ends_in_hole && holes > 1)
 }

@@ -70,7 +70,7 @@ fn is_name(word: &str) -> bool {
 }
 
 /// The line as it stands in its file: without the number, path or sign that a viewer, `grep` or `diff` puts before it.
-fn without_gutter(line: &str) -> &str {
+pub(super) fn without_gutter(line: &str) -> &str {
     fn after_number(text: &str) -> Option<&str> {
         let rest = text.trim_start_matches(|letter: char| letter.is_ascii_digit());
         rest.strip_prefix(['\t', '→', ':', '|', '-']).filter(|_| rest.len() < text.len())

@@ -1,144 +1,213 @@
 //! The structure of a conversation: where it may be cut, and what must yield last.
 
-mod speech;
+mod authors;
+mod claims;
+mod holds;
+mod outputs;
+mod steps;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+pub(crate) use authors::{Content, Remark};
+pub(crate) use holds::{ABRIDGED_TOKENS, Hold};
+pub(crate) use steps::Step;
 
+use crate::actions::Action;
+use crate::ranges::complement;
 use crate::{At, Budget, Conversation, Kind, Part, Reasoning, Role};
-
-/// A run of user messages longer than this is a feed, not one turn, and may be cut within.
-const LONGEST_USER_TURN: usize = 8;
 
 /// How firmly a part holds its place. Lower ranks yield first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
     /// The strategy's to keep or cut.
     Ordinary,
+    /// Recent closing replies and open errors. They are held only where there is room to spare.
+    Favoured,
     /// The newest step, and files that the harness has just supplied.
     Current,
-    /// Something that the user typed.
+    /// The model's own words and calls, in a step that cannot be dropped.
+    Own,
+    /// What the agent works under: rules, skills, its plan, the newest notes.
+    Standing,
+    /// Something that the user said.
     Instruction,
     /// The first and the latest thing that the user typed.
     Essential,
-    /// System text and opaque blocks.
+    /// Never shortened: system text, opaque blocks, and the model's own in a step that can be dropped.
     Fixed,
 }
 
-/// One reply of the model, with its results and whatever the user said next.
-#[derive(Debug)]
-pub(crate) struct Step {
-    pub items: Range<usize>,
-    /// Dropping the step removes `items.start..gap_end`. The user's words start there.
-    pub gap_end: usize,
-    /// The first item at which a gap may end, as every call has its result by then.
-    pub settled: usize,
-    pub droppable: bool,
-}
-
-pub(crate) struct Outline {
-    /// The items before the first step are the opening, which no gap can take.
+pub(crate) struct Outline<'a> {
+    pub conversation: &'a Conversation<'a>,
     pub steps: Vec<Step>,
-    /// By item: the rank of what the user put there.
-    pub speech: Vec<Rank>,
     /// By item: whether the harness speaks there as the user, to report a command's output.
     pub is_output: Vec<bool>,
+    pub actions: Vec<Action<'a>>,
+    pub remarks: Vec<Remark>,
+    pub holds: BTreeMap<At, Hold>,
+    /// What is left of each part that has notes which newer ones replace.
+    pub without_old_notes: BTreeMap<At, Vec<Range<usize>>>,
+    /// Held steps whose calls are too long to stay whole.
+    pub abridged_steps: Vec<usize>,
+    /// The newest system item that changes a setting.
+    newest_setting: Option<usize>,
 }
 
-impl Outline {
-    pub fn new(conversation: &Conversation<'_>, budget: Budget) -> Self {
-        let is_output = speech::outputs(&conversation.items);
-        let speech = speech::ranks(&conversation.items, &is_output, budget);
-        let starts = step_starts(conversation);
-        let ends = starts.iter().skip(1).copied().chain([conversation.items.len()]);
-        let steps = starts.iter().zip(ends).map(|(&start, end)| Step::new(conversation, &speech, start..end));
-        let mut outline = Self { steps: steps.collect(), speech, is_output };
-        if let Some(newest) = outline.steps.last_mut() {
-            newest.droppable = false;
+impl<'a> Outline<'a> {
+    pub fn new(conversation: &'a Conversation<'a>, budget: Budget) -> Self {
+        let mut outline = Self::with_nothing_held(conversation);
+        outline.grant_claims(budget);
+        outline.find_old_notes();
+        for step in &mut outline.steps {
+            step.is_needed |= step.gap_end < step.settled || step.gap_end == step.items.start;
         }
         if conversation.reasoning == Reasoning::LeadsOpenTurn {
-            outline.pin_leading_reasoning(conversation);
+            outline.keep_leading_reasoning();
         }
         outline
     }
 
-    pub fn step_of(&self, item: usize) -> Option<usize> {
-        self.steps.partition_point(|step| step.items.start <= item).checked_sub(1)
+    pub fn with_nothing_held(conversation: &'a Conversation<'a>) -> Self {
+        let (steps, is_output) = (steps::steps(conversation), outputs::outputs(&conversation.items));
+        let in_step =
+            |(step, shape): (usize, &Step)| Action::all_in(conversation, step, shape.items.clone(), &is_output);
+        Self {
+            conversation,
+            actions: steps.iter().enumerate().flat_map(in_step).collect(),
+            remarks: authors::remarks(conversation, &steps, &is_output),
+            holds: BTreeMap::new(),
+            without_old_notes: BTreeMap::new(),
+            abridged_steps: Vec::new(),
+            newest_setting: conversation.items.iter().rposition(|item| item.role == Role::System && item.pinned),
+            steps,
+            is_output,
+        }
     }
 
-    pub fn rank(&self, role: Role, at: At, part: &Part) -> Rank {
+    /// All that the user said, in user turns and in results, in order.
+    pub fn user_words(&self) -> Vec<(At, Range<usize>)> {
+        let mut words: Vec<_> = self.typed().into_iter().chain(self.answers()).flat_map(|it| it.stretches).collect();
+        words.sort_by_key(|(at, bytes)| (*at, bytes.start));
+        words
+    }
+
+    pub fn step_of(&self, item: usize) -> Option<usize> {
+        step_of(&self.steps, item)
+    }
+
+    pub fn actions_of(&self, step: usize) -> &[Action<'a>] {
+        let from_there = &self.actions[self.actions.partition_point(|action| action.step < step)..];
+        &from_there[..from_there.partition_point(|action| action.step == step)]
+    }
+
+    /// Whether this is a tool's result, also one that the harness sends as the user.
+    pub fn is_result(&self, at: At) -> bool {
+        let is_answer = |part: &Part| part.call.is_some() && self.conversation.items[at.item].role != Role::Assistant;
+        self.conversation.part(at).is_some_and(|part| is_answer(part) || self.is_output[at.item])
+    }
+
+    /// Whether the model ends its turn in this step, with no call or command.
+    pub fn is_closing(&self, step: usize) -> bool {
+        let items = self.steps[step].items.clone();
+        let opens_with_reply = self.conversation.items[items.start].role == Role::Assistant;
+        opens_with_reply && !self.steps[step].has_results && !self.is_output[items].contains(&true)
+    }
+
+    /// The rank of the part as a whole. A stretch of it can be held with a higher one.
+    pub fn rank(&self, at: At, part: &Part) -> Rank {
+        let (role, step) = (self.conversation.items[at.item].role, self.step_of(at.item));
         if role == Role::System || part.kind == Kind::Opaque {
             return Rank::Fixed;
         }
-        let is_newest = self.steps.last().is_some_and(|step| at.item >= step.items.start);
-        let by_age = if is_newest { Rank::Current } else { Rank::Ordinary };
-        match self.speech[at.item] {
-            _ if part.call.is_some() => by_age,
-            // Old screenshots are not worth what the words beside them are.
-            Rank::Instruction if part.kind == Kind::Attachment => by_age,
-            spoken => spoken.max(by_age),
+        if role == Role::Assistant && part.kind != Kind::Attachment {
+            return if step.is_some_and(|step| self.steps[step].is_droppable()) { Rank::Fixed } else { Rank::Own };
         }
+        let is_newest = step.is_some_and(|step| step + 1 == self.steps.len());
+        let by_age = if is_newest { Rank::Current } else { Rank::Ordinary };
+        // Old screenshots are not worth what the words beside them are, unless those are the task.
+        if part.kind == Kind::Attachment && part.call.is_none() && self.item_rank(at.item) == Rank::Essential {
+            return Rank::Essential;
+        }
+        self.holds.get(&at).filter(|hold| self.is_all_of(at, part, hold)).map_or(by_age, |hold| hold.rank.max(by_age))
+    }
+
+    /// The highest rank that is held in an item.
+    pub fn item_rank(&self, item: usize) -> Rank {
+        let holds = self.holds.range(At { item, part: 0 }..At { item: item + 1, part: 0 });
+        holds.map(|(_, hold)| hold.rank).max().unwrap_or(Rank::Ordinary)
     }
 
     /// Whether the part is still sent when its step is dropped.
-    pub fn outlasts_step(&self, role: Role, at: At, part: &Part) -> bool {
+    pub fn outlasts_step(&self, at: At, part: &Part) -> bool {
         let Some(step) = self.step_of(at.item).map(|step| &self.steps[step]) else { return true };
-        role == Role::System || (at.item >= step.gap_end && part.call.is_none())
-    }
-
-    /// The open turn must start with reasoning. It starts after the last user turn that carries no results, and
-    /// dropping a step strips the results from the user turn that ends it.
-    fn pin_leading_reasoning(&mut self, conversation: &Conversation<'_>) {
-        let items = &conversation.items;
-        let turn = items.iter().rposition(|item| item.role == Role::User && !item.has(Kind::Result)).unwrap_or(0);
-        let lead = self.steps.partition_point(|step| step.items.start <= turn);
-        let reasons = |item: usize| items.get(item).is_some_and(|item| item.reasoning > 0);
-        let Some((lead, rest)) = self.steps[lead..].split_first_mut() else { return };
-        if reasons(lead.items.start) {
-            lead.droppable = false;
-            for step in rest.iter_mut().filter(|step| step.gap_end < step.items.end) {
-                step.droppable = false;
-            }
+        if self.conversation.items[at.item].role == Role::System {
+            return self.is_fixed(at.item) || self.holds.contains_key(&at);
         }
+        at.item >= step.gap_end && part.call.is_none() && (part.kind != Kind::Text || self.holds.contains_key(&at))
     }
-}
 
-impl Step {
-    fn new(conversation: &Conversation<'_>, speech: &[Rank], items: Range<usize>) -> Self {
-        let all = &conversation.items;
-        let is_work = |&i: &usize| all[i].role == Role::Assistant || all[i].parts.iter().any(|p| p.call.is_some());
-        let settled = match items.clone().rfind(is_work) {
-            Some(last) if all[last].role == Role::User => last,
-            Some(last) => last + 1,
-            None => items.start,
+    /// Whether a system item carries more than words, such as tools or a setting.
+    pub fn is_fixed(&self, item: usize) -> bool {
+        let parts = &self.conversation.items[item].parts;
+        parts.is_empty() || parts.iter().any(|part| part.kind != Kind::Text) || self.newest_setting == Some(item)
+    }
+
+    /// White space and old notes aside.
+    fn is_all_of(&self, at: At, part: &Part, hold: &Hold) -> bool {
+        let is_gone = |bytes: &Range<usize>| {
+            let left = self.without_old_notes.get(&at);
+            left.is_some_and(|left| left.iter().all(|it| it.end <= bytes.start || bytes.end <= it.start))
         };
-        let gap_end = items.clone().find(|&i| speech[i] > Rank::Ordinary).unwrap_or(items.end);
-        let pinned = items.clone().any(|i| all[i].pinned);
-        Self { droppable: !pinned && gap_end >= settled && gap_end > items.start, items, gap_end, settled }
+        let others = complement(&hold.bytes, part.text.len());
+        others.iter().all(|bytes| part.text[bytes.clone()].trim().is_empty() || is_gone(bytes))
+    }
+
+    fn find_old_notes(&mut self) {
+        let old_steps = self.steps.first().zip(self.steps.last()).map_or(0..0, |(a, b)| a.items.start..b.items.start);
+        let is_old = |remark: &&Remark| {
+            let is_fixed =
+                self.conversation.items[remark.at.item].role == Role::System && self.is_fixed(remark.at.item);
+            remark.is_replaced && old_steps.contains(&remark.at.item) && !is_fixed
+        };
+        let old: Vec<&Remark> = self.remarks.iter().filter(is_old).collect();
+        let mut left = BTreeMap::new();
+        for notes in old.chunk_by(|a, b| a.at == b.at) {
+            let text = self.conversation.part(notes[0].at).map_or("", |part| &part.text);
+            let noted: Vec<Range<usize>> = notes.iter().map(|note| note.bytes.clone()).collect();
+            let mut rest = complement(&noted, text.len());
+            rest.retain(|bytes| !text[bytes.clone()].trim().is_empty());
+            left.insert(notes[0].at, rest);
+        }
+        // Two replies may not meet, so a note that is all that stands between them stays with its step.
+        for step in self.steps.iter().filter(|step| !step.has_results) {
+            let is_users = |(at, _): &(At, &Part)| self.conversation.items[at.item].role == Role::User;
+            let parts: Vec<At> =
+                self.conversation.parts(step.items.clone()).filter(is_users).map(|(at, _)| at).collect();
+            if parts.iter().all(|at| left.get(at).is_some_and(Vec::is_empty)) {
+                parts.iter().for_each(|at| drop(left.remove(at)));
+            }
+        }
+        self.without_old_notes = left;
+    }
+
+    /// The open turn must start with reasoning. Dropping a step strips the results from the user turn that ends it,
+    /// and the open turn would then start there.
+    fn keep_leading_reasoning(&mut self) {
+        let Some(lead) = steps::leading_reasoning(self.conversation, &self.steps) else { return };
+        for (index, step) in self.steps[lead..].iter_mut().enumerate() {
+            step.is_needed |= index == 0 || step.keeps_user_turn();
+        }
+    }
+
+    /// Whether a new user turn before this item would leave the open turn without its leading reasoning.
+    pub fn is_in_reasoned_turn(&self, item: usize) -> bool {
+        let lead = steps::leading_reasoning(self.conversation, &self.steps);
+        self.conversation.reasoning == Reasoning::LeadsOpenTurn
+            && lead.is_some_and(|lead| self.steps[lead].items.start < item)
     }
 }
 
-/// A step starts where the model takes the turn and no earlier call still waits for its result.
-fn step_starts(conversation: &Conversation<'_>) -> Vec<usize> {
-    let mut made_at: FxHashMap<&str, usize> = FxHashMap::default();
-    let mut starts: Vec<usize> = Vec::new();
-    let (mut previous, mut run) = (None, 0);
-    for (index, item) in conversation.items.iter().enumerate().filter(|(_, item)| item.role != Role::System) {
-        run = if previous == Some(item.role) { run + 1 } else { 0 };
-        let takes_turn = item.role == Role::Assistant && run == 0 && previous.is_some();
-        if takes_turn || (item.role == Role::User && run >= LONGEST_USER_TURN) {
-            starts.push(index);
-        }
-        previous = Some(item.role);
-        for part in &item.parts {
-            let Some(id) = part.call.as_deref() else { continue };
-            match made_at.get(id) {
-                // Some models give every call the same id, so a result belongs to the latest one.
-                Some(&call) if part.kind != Kind::Call => starts.truncate(starts.partition_point(|&s| s <= call)),
-                _ => drop(made_at.insert(id, index)),
-            }
-        }
-    }
-    starts
+fn step_of(steps: &[Step], item: usize) -> Option<usize> {
+    steps.partition_point(|step| step.items.start <= item).checked_sub(1)
 }

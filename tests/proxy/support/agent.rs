@@ -32,6 +32,8 @@ pub struct Agent {
     pub frame: Value,
     /// Opens the next assistant turn, in Messages.
     pub thinking: Option<Value>,
+    /// The name in the next calls.
+    pub tool: &'static str,
     calls: usize,
 }
 
@@ -68,7 +70,7 @@ impl Agent {
         };
         let history =
             if api == Api::Chat { vec![json!({"role": "system", "content": "Be careful."})] } else { Vec::new() };
-        let mut agent = Self { api, history, frame, thinking: None, calls: 0 };
+        let mut agent = Self { api, history, frame, thinking: None, tool: "read", calls: 0 };
         agent.frame["model"] = "m".into();
         agent.user(TASK);
         agent
@@ -112,7 +114,7 @@ impl Agent {
 
     /// Parallel calls, each with its arguments and its result.
     pub fn calls(&mut self, calls: &[(Value, Value)]) -> &mut Self {
-        let first = self.calls;
+        let (first, tool) = (self.calls, self.tool);
         self.calls += calls.len();
         let each = |write: &dyn Fn(String, &Value, &Value) -> Value| -> Vec<Value> {
             calls
@@ -124,14 +126,14 @@ impl Agent {
         match self.api {
             Api::Chat => {
                 let made = each(
-                    &|id, it, _| json!({"id": id, "type": "function", "function": {"name": "read", "arguments": it.to_string()}}),
+                    &|id, it, _| json!({"id": id, "type": "function", "function": {"name": tool, "arguments": it.to_string()}}),
                 );
                 self.history.push(json!({"role": "assistant", "content": null, "tool_calls": made}));
                 self.history
                     .extend(each(&|id, _, result| json!({"role": "tool", "tool_call_id": id, "content": result})));
             }
             Api::Messages => {
-                let made = each(&|id, input, _| json!({"type": "tool_use", "id": id, "name": "read", "input": input}));
+                let made = each(&|id, input, _| json!({"type": "tool_use", "id": id, "name": tool, "input": input}));
                 self.history.push(json!({"role": "assistant", "content": self.thinking.take().into_iter().chain(made).collect::<Value>()}));
                 let results =
                     each(&|id, _, result| json!({"type": "tool_result", "tool_use_id": id, "content": result}));
@@ -140,7 +142,7 @@ impl Agent {
             Api::Responses => {
                 self.history.push(json!({"type": "reasoning", "id": format!("rs_{first}"), "summary": [], "encrypted_content": "gAAAA"}));
                 let item = format!("fc_{first}");
-                self.history.extend(each(&|id, it, _| json!({"type": "function_call", "id": item, "call_id": id, "name": "read", "arguments": it.to_string()})));
+                self.history.extend(each(&|id, it, _| json!({"type": "function_call", "id": item, "call_id": id, "name": tool, "arguments": it.to_string()})));
                 self.history.extend(each(
                     &|id, _, result| json!({"type": "function_call_output", "call_id": id, "output": result}),
                 ));

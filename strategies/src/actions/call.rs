@@ -1,0 +1,111 @@
+//! Reads a call, in each of the ways that harnesses have models write one.
+
+use regex::Regex;
+
+use crate::pattern::pattern;
+use crate::quote::Quote;
+use crate::{At, Kind, Part};
+
+/// The fields that say what a call is aimed at, where its arguments are raw JSON or a script.
+fn quoted_fields() -> &'static Regex {
+    pattern!(r#"\b(?<field>cmd|commands?|keystrokes|path|query)"?\s*:\s*\[?\s*"(?<value>(?:[^"\\]|\\.)*)""#)
+}
+
+#[derive(Default)]
+pub(crate) struct Call<'a> {
+    pub id: Option<&'a str>,
+    /// `None` for a command in a code fence.
+    pub tool: Option<Quote<'a>>,
+    /// The tools that the call's script goes on to call.
+    pub inner_tools: Vec<&'a str>,
+    /// Each with the name of its field, if it has one.
+    pub arguments: Vec<(&'a str, Quote<'a>)>,
+}
+
+impl<'a> Call<'a> {
+    /// The calls among the parts of a reply.
+    pub fn all_in(parts: &[(At, &'a Part)]) -> Vec<Self> {
+        let runs = parts.chunk_by(|_, (_, next)| next.kind == Kind::Argument);
+        let read = |run: &[(At, &'a Part)]| match run {
+            [(at, part), arguments @ ..] if part.kind == Kind::Call => Some(Self::of_tool(*at, part, arguments)),
+            [(at, part), ..] if part.kind == Kind::Opaque && part.call.is_some() => Self::of_opaque(*at, part),
+            _ => None,
+        };
+        runs.filter_map(read).collect()
+    }
+
+    /// The command in a reply to a harness that has no tool calls: in tags, in the last code fence, or in JSON.
+    pub fn in_prose(reply: Quote<'a>) -> Self {
+        let tagged = pattern!(r"(?m)^<(?<tool>\w+)>\s*<\w+>").captures_iter(reply.text).last();
+        if let Some(tool) = tagged.and_then(|groups| groups.name("tool")) {
+            let fields = pattern!(r"(?s)<(?<field>path|command)>(?<value>.*?)</(path|command)>");
+            let arguments = fields_in(reply.slice(tool.end()..reply.text.len()), fields);
+            return Self { tool: Some(reply.slice(tool.range())), arguments, ..Self::default() };
+        }
+        let fenced = pattern!(r"(?s)```[^\n]*\n(?<command>.*?)```").captures_iter(reply.text).last();
+        let mut arguments = match fenced.and_then(|groups| groups.name("command")) {
+            Some(command) if !command.as_str().starts_with('{') => vec![("command", reply.slice(command.range()))],
+            _ => fields_in(reply, quoted_fields()),
+        };
+        if arguments.is_empty() {
+            arguments.push(("", reply));
+        }
+        Self { arguments, ..Self::default() }
+    }
+
+    /// The tools that do the work.
+    pub fn tools(&self) -> impl Iterator<Item = &'a str> {
+        let own = self.tool.filter(|_| self.inner_tools.is_empty());
+        own.map(|tool| tool.text).into_iter().chain(self.inner_tools.iter().copied())
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = Quote<'a>> {
+        self.fields(pattern!(r"(?i)(path|file|file_?name)s?\z"))
+    }
+
+    pub fn commands(&self) -> impl Iterator<Item = Quote<'a>> {
+        self.fields(pattern!(r"(?i)\A(cmd|commands?|keystrokes)\z"))
+    }
+
+    fn fields(&self, names: &'static Regex) -> impl Iterator<Item = Quote<'a>> {
+        self.arguments.iter().filter(|(field, _)| names.is_match(field)).map(|(_, value)| *value)
+    }
+
+    fn of_tool(at: At, part: &'a Part, arguments: &[(At, &'a Part)]) -> Self {
+        let named = |&(at, part): &(At, &'a Part)| (part.field.as_deref().unwrap_or_default(), Quote::whole(at, part));
+        let mut call = Self {
+            id: part.call.as_deref(),
+            tool: Some(Quote::whole(at, part)),
+            inner_tools: Vec::new(),
+            arguments: arguments.iter().map(named).collect(),
+        };
+        if let [("", script)] = call.arguments[..] {
+            let inner = pattern!(r"\btools\.(?<tool>\w+)\(").captures_iter(script.text);
+            call.inner_tools = inner.filter_map(|groups| Some(groups.name("tool")?.as_str())).collect();
+            if !call.inner_tools.is_empty() {
+                call.arguments.extend(fields_in(script, quoted_fields()));
+            }
+        }
+        call
+    }
+
+    /// A call of a tool that the provider defines. `None` for the result of one, which stands beside it.
+    fn of_opaque(at: At, part: &'a Part) -> Option<Self> {
+        let block = Quote::whole(at, part);
+        let kind = pattern!(r#""type"\s*:\s*"(?<value>\w+_(call|use))""#).captures(block.text)?;
+        let name = pattern!(r#""name"\s*:\s*"(?<value>[\w.-]+)""#).captures(block.text).unwrap_or(kind);
+        Some(Self {
+            id: part.call.as_deref(),
+            tool: Some(block.slice(name.name("value")?.range())),
+            inner_tools: Vec::new(),
+            arguments: fields_in(block, quoted_fields()),
+        })
+    }
+}
+
+/// `fields` has the groups `field` and `value`.
+fn fields_in<'a>(text: Quote<'a>, fields: &Regex) -> Vec<(&'a str, Quote<'a>)> {
+    let field =
+        |groups: regex::Captures<'a>| Some((groups.name("field")?.as_str(), text.slice(groups.name("value")?.range())));
+    fields.captures_iter(text.text).filter_map(field).collect()
+}

@@ -1,0 +1,104 @@
+//! Tells what a shell command does, as far as its words show. In doubt, it may have changed something.
+
+use super::Effect;
+use crate::conventions::{Convention, Conventions};
+use crate::pattern::pattern;
+use crate::quote::Quote;
+
+/// What the record shows from the first command that changes something, and of each later one.
+const FIRST_BYTES: usize = 90;
+const LATER_BYTES: usize = 44;
+const MOST_SHOWN: usize = 3;
+
+/// One command of a list or pipeline.
+struct Command<'a> {
+    text: Quote<'a>,
+    /// Its output goes to a file.
+    redirects: bool,
+}
+
+/// The effect of a script, and the stretches of it that show that best. For a read, that is the file.
+pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
+    let commands = commands(script);
+    let changing: Vec<&Command<'a>> = commands.iter().filter(|command| !only_reads(command, conventions)).collect();
+    let Some(first) = changing.first() else {
+        return (Effect::Reads, commands.iter().find_map(file_shown).into_iter().collect());
+    };
+    let from_first = script.slice(first.text.start - script.start..script.text.len());
+    let mut shown = vec![from_first.first_line(FIRST_BYTES)];
+    for command in &changing[1..] {
+        let opening = command.text.first_line(LATER_BYTES / 4);
+        let is_shown = shown.last().is_some_and(|last| opening.end() <= last.end());
+        if !is_shown && shown.len() < MOST_SHOWN {
+            shown.push(command.text.first_line(LATER_BYTES));
+        }
+    }
+    let checks = pattern!(r"\A(\S+ ){0,3}(\S*pytest|test|check|lint|build|vet|tsc|clippy|mypy)(:\S+)?(\s|\z)");
+    let is_check = |command: &&Command<'_>| {
+        let words = without_prefix(command.text.text);
+        !command.redirects && checks.is_match(words) && !pattern!(r"\A(git|rm|mv|cp|mkdir|docker)\s").is_match(words)
+    };
+    (if changing.iter().all(is_check) { Effect::Checks } else { Effect::Runs }, shown)
+}
+
+fn only_reads(command: &Command<'_>, conventions: &Conventions) -> bool {
+    let words = without_prefix(command.text.text);
+    let writing_options = pattern!(
+        r"\A(sed|awk)\s(.*\s)?(-[a-zA-Z]*i|--in-place)|\Afind\s.*\s-(delete|(exec|execdir|ok) )|\Asort\s(.*\s)?-o"
+    );
+    let searches_each = pattern!(r"\Afind\s.*\s-exec (grep|cat|wc|ls|head) ").is_match(words);
+    let may_write = command.redirects || words.contains("$(") || (writing_options.is_match(words) && !searches_each);
+    !may_write && (words.is_empty() || words.starts_with('#') || conventions.matches(Convention::ReadCommands, words))
+}
+
+/// Without the assignments and keywords before the program.
+fn without_prefix(command: &str) -> &str {
+    let prefix = pattern!(r"\A([({]\s*|(\w+=[^\s$]*|sudo|time|timeout \d+\w?|if|then|else|do|!)(\s+|\z))+");
+    &command[prefix.find(command).map_or(0, |found| found.end())..]
+}
+
+fn file_shown<'a>(command: &Command<'a>) -> Option<Quote<'a>> {
+    let shows = pattern!(r#"\A(cat|head|tail|nl|sed|open)\s(.*[\s"'])?(?<file>[\w./~@+-]+\.\w+)"#);
+    Some(command.text.slice(shows.captures(command.text.text)?.name("file")?.range()))
+}
+
+/// Splits at the operators outside quotes and here-documents.
+fn commands(script: Quote<'_>) -> Vec<Command<'_>> {
+    let tokens = pattern!(
+        r#"(?sx) '[^']*' | "(?:[^"\\]|\\.)*" | \\.
+        | <<-?\s*['"]?(?<delimiter>\w+)['"]?
+        | >>?\s*(?<target>&?[^\s;|&]+)
+        | (?<end>&&|[;|\n]|\z)"#
+    );
+    let mut commands = Vec::new();
+    let (mut start, mut position, mut redirects, mut delimiter) = (0, 0, false, None);
+    while let Some(groups) = tokens.captures_at(script.text, position) {
+        position = groups.get_match().end();
+        delimiter = groups.name("delimiter").or(delimiter);
+        redirects |=
+            groups.name("target").is_some_and(|it| !it.as_str().starts_with('&') && it.as_str() != "/dev/null");
+        let Some(end) = groups.name("end") else { continue };
+        commands.push(Command { text: script.slice(start..end.start()).trimmed(), redirects });
+        if end.is_empty() {
+            break;
+        }
+        if let Some(delimiter) = delimiter.take_if(|_| end.as_str() == "\n") {
+            position += document_length(&script.text[position..], delimiter.as_str());
+        }
+        start = position;
+        redirects = false;
+    }
+    commands
+}
+
+/// Up to the end of the line that closes a here-document.
+fn document_length(text: &str, delimiter: &str) -> usize {
+    let mut length = 0;
+    for line in text.split_inclusive('\n') {
+        length += line.len();
+        if line.trim() == delimiter {
+            break;
+        }
+    }
+    length
+}

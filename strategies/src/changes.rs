@@ -1,0 +1,257 @@
+//! The list in a cut's record: the calls that may have changed something, with their outcome, and the files read.
+//!
+//! It quotes the model's calls and the user's words, and never a tool's output.
+
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::actions::{Action, Effect, Outcome};
+use crate::outline::{Content, Outline};
+use crate::quote::Quote;
+use crate::{Piece, Tokens};
+
+pub(crate) const FENCE_END: &str = "</pleat_record>";
+const REQUEST_BYTES: usize = 48;
+const LATEST_CHECKS: usize = 4;
+const MOST_SUBJECTS: usize = 8;
+/// What a condensed line shows of each command.
+const SHORT_COMMAND: usize = 48;
+/// In a list that is too long, this share goes to the latest calls in order. The older ones are condensed.
+const IN_ORDER_PERCENT: Tokens = 50;
+
+/// One or more calls with one aim.
+struct Line<'o, 'a> {
+    /// The last of them.
+    action: &'o Action<'a>,
+    times: usize,
+}
+
+struct Writer<'o, 'a> {
+    outline: &'o Outline<'a>,
+    /// By file name: how many different paths end in it.
+    paths: FxHashMap<&'a str, FxHashSet<&'a str>>,
+    named: FxHashSet<&'a str>,
+}
+
+/// About `allowance` tokens at most, on the actions of these steps.
+pub(crate) fn list(outline: &Outline<'_>, steps: Range<usize>, allowance: Tokens) -> Vec<Piece> {
+    let actions: Vec<&Action<'_>> = outline.actions.iter().filter(|action| steps.contains(&action.step)).collect();
+    let (reads, mut changes): (Vec<_>, Vec<_>) = actions.into_iter().partition(|action| action.effect == Effect::Reads);
+    let all_changes = changes.len();
+    let mut writer = Writer::new(outline);
+    let mut lines = lines_for(&changes);
+    let mut split = 0;
+    if writer.latest_within(&lines, allowance) > 0 {
+        keep_latest_checks(&mut changes);
+        lines = lines_for(&changes);
+    }
+    if writer.latest_within(&lines, allowance) > 0 {
+        split = writer.latest_within(&lines, allowance * IN_ORDER_PERCENT / 100);
+    }
+    let in_order = writer.in_order(&lines[split..]);
+    let mut pieces = writer.condensed(&lines[..split], allowance.saturating_sub(writer.tokens(&in_order)));
+    pieces.extend((changes.len() < all_changes).then(|| "\nOlder builds and tests are not listed.".into()));
+    pieces.extend(in_order);
+    let left = allowance.saturating_sub(writer.tokens(&pieces));
+    pieces.extend(writer.files_read(&reads, left.min(allowance / 3)));
+    pieces
+}
+
+fn lines_for<'o, 'a>(actions: &[&'o Action<'a>]) -> Vec<Line<'o, 'a>> {
+    let runs = actions.chunk_by(|a, b| a.aim() == b.aim() && a.outcome == b.outcome);
+    runs.map(|run| Line { action: run[run.len() - 1], times: run.len() }).collect()
+}
+
+/// Of builds and tests, the last few say all that still holds.
+fn keep_latest_checks(actions: &mut Vec<&Action<'_>>) {
+    let mut checks = FxHashSet::default();
+    actions.reverse();
+    actions.retain(|action| {
+        let is_routine = action.effect == Effect::Checks && action.outcome != Outcome::Refused;
+        !is_routine || (checks.len() < LATEST_CHECKS && checks.insert(action.aim()))
+    });
+    actions.reverse();
+}
+
+impl<'o, 'a> Writer<'o, 'a> {
+    fn new(outline: &'o Outline<'a>) -> Self {
+        let mut paths: FxHashMap<&str, FxHashSet<&str>> = FxHashMap::default();
+        let on_files = outline.actions.iter().filter(|action| matches!(action.effect, Effect::Reads | Effect::Writes));
+        for path in on_files.flat_map(|action| &action.subjects) {
+            paths.entry(file_name(*path).text).or_default().insert(path.text);
+        }
+        Self { outline, paths, named: FxHashSet::default() }
+    }
+
+    /// Where the lines start that fit `allowance`, taken from the end.
+    fn latest_within(&mut self, lines: &[Line<'o, 'a>], allowance: Tokens) -> usize {
+        let (mut start, mut spent) = (lines.len(), 0);
+        while let Some(line) = start.checked_sub(1).map(|before| &lines[before]) {
+            let next = lines.get(start).and_then(|next| self.request_before(next));
+            let heading = next.filter(|next| Some(next.at) != self.request_before(line).map(|own| own.at));
+            let pieces = [heading.map(heading_for).unwrap_or_default(), self.line(line, usize::MAX)].concat();
+            spent += self.tokens(&pieces);
+            if spent > allowance {
+                break;
+            }
+            start -= 1;
+        }
+        self.named.clear();
+        start
+    }
+
+    fn in_order(&mut self, lines: &[Line<'o, 'a>]) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        pieces.extend((!lines.is_empty()).then(|| "\nCalls that may have changed something, in order:".into()));
+        let mut request = lines.first().and_then(|line| self.request_before(line)).map(|request| request.at);
+        for line in lines {
+            if let Some(own) = self.request_before(line).filter(|own| Some(own.at) != request) {
+                pieces.extend(heading_for(own));
+                request = Some(own.at);
+            }
+            pieces.extend(self.line(line, usize::MAX));
+        }
+        pieces
+    }
+
+    /// Each file or command once, in the order of its last call. Where even that is too much the oldest go, with room
+    /// for both files and commands.
+    fn condensed(&mut self, lines: &[Line<'o, 'a>], allowance: Tokens) -> Vec<Piece> {
+        let mut places: FxHashMap<Vec<&str>, usize> = FxHashMap::default();
+        let mut newest_first: Vec<Line<'o, 'a>> = Vec::new();
+        for line in lines.iter().rev() {
+            let mut aim = line.action.aim();
+            // A file counts once, whichever tool changed it.
+            aim.drain(..usize::from(line.action.effect == Effect::Writes));
+            let place = *places.entry(aim).or_insert(newest_first.len());
+            match newest_first.get_mut(place) {
+                Some(known) => known.times += line.times,
+                None => newest_first.push(Line { ..*line }),
+            }
+        }
+        let mut written: Vec<Option<Vec<Piece>>> = vec![None; newest_first.len()];
+        let mut spent = 0;
+        let shares = [(Effect::Writes, 50), (Effect::Runs, 90), (Effect::Writes, 90), (Effect::Checks, 90)];
+        for (effect, percent) in shares {
+            for (line, slot) in newest_first.iter().zip(&mut written) {
+                if slot.is_some() || line.action.effect != effect {
+                    continue;
+                }
+                let pieces =
+                    if effect == Effect::Writes { self.file_entry(line) } else { self.line(line, SHORT_COMMAND) };
+                if spent + self.tokens(&pieces) > allowance * percent / 100 {
+                    break;
+                }
+                spent += self.tokens(&pieces);
+                *slot = Some(pieces);
+            }
+        }
+        let (mut files, mut commands, mut unlisted) = (Vec::new(), Vec::new(), 0);
+        for (line, slot) in newest_first.iter().zip(written).rev() {
+            match slot {
+                Some(pieces) if line.action.effect == Effect::Writes => files.extend(pieces),
+                Some(pieces) => commands.extend(pieces),
+                None => unlisted += line.times,
+            }
+        }
+        if let Some(first_comma) = files.first_mut() {
+            *first_comma = "\nFiles changed earlier: ".into();
+        }
+        let mut pieces: Vec<Piece> = Vec::new();
+        pieces.extend(
+            (unlisted > 0)
+                .then(|| format!("\nEarly calls that may have changed something, not listed: {unlisted}.").into()),
+        );
+        pieces.extend(files);
+        pieces.extend((!commands.is_empty()).then(|| "\nOther earlier calls, each with its last outcome:".into()));
+        pieces.extend(commands);
+        pieces
+    }
+
+    fn file_entry(&mut self, line: &Line<'o, 'a>) -> Vec<Piece> {
+        let files = line.action.subjects.iter().take(MOST_SUBJECTS);
+        let mut pieces: Vec<Piece> = files.flat_map(|&file| [", ".into(), safe(self.path(file))]).collect();
+        match (line.times, line.action.outcome) {
+            (1, Outcome::Done) => {}
+            (1, outcome) => pieces.push(format!(" ({})", outcome.name()).into()),
+            (times, Outcome::Done) => pieces.push(format!(" ({times} times)").into()),
+            (times, outcome) => pieces.push(format!(" ({times} times, the last {})", outcome.name()).into()),
+        }
+        pieces
+    }
+
+    fn files_read(&mut self, reads: &[&Action<'a>], allowance: Tokens) -> Vec<Piece> {
+        let files = reads.iter().rev().filter(|read| read.outcome == Outcome::Done).flat_map(|read| &read.subjects);
+        let mut pieces: Vec<Piece> = Vec::new();
+        let mut spent = 0;
+        for &file in files.filter(|file| self.named.insert(file.text)) {
+            let entry =
+                [if pieces.is_empty() { "\nOther files read, latest first: " } else { ", " }.into(), safe(file)];
+            spent += Piece::tokens(&entry, self.outline.conversation);
+            if spent > allowance {
+                break;
+            }
+            pieces.extend(entry);
+        }
+        pieces
+    }
+
+    /// Shows up to `bytes` of each command.
+    fn line(&mut self, line: &Line<'o, 'a>, bytes: usize) -> Vec<Piece> {
+        let action = line.action;
+        let mut pieces = vec!["\n-".into()];
+        pieces.extend(action.call.tool.iter().flat_map(|tool| [" ".into(), safe(tool.first_line(REQUEST_BYTES))]));
+        for (number, &subject) in action.subjects.iter().take(MOST_SUBJECTS).enumerate() {
+            if action.effect == Effect::Writes {
+                pieces.extend([if number == 0 { " " } else { ", " }.into(), safe(self.path(subject))]);
+                continue;
+            }
+            let shown = subject.first_line(bytes);
+            pieces.extend([" `".into(), safe(shown), if self.goes_on(shown) { "…`" } else { "`" }.into()]);
+        }
+        pieces.extend((action.subjects.len() > MOST_SUBJECTS).then(|| " and more".into()));
+        pieces.extend((line.times > 1).then(|| format!(" ({} times)", line.times).into()));
+        pieces.push(format!(": {}", action.outcome.name()).into());
+        pieces
+    }
+
+    /// A path is written out once, unless its last part is not enough to tell it.
+    fn path(&mut self, path: Quote<'a>) -> Quote<'a> {
+        let is_unique = self.paths.get(file_name(path).text).is_some_and(|paths| paths.len() == 1);
+        if self.named.insert(path.text) || !is_unique { path } else { file_name(path) }
+    }
+
+    fn goes_on(&self, quote: Quote<'_>) -> bool {
+        let rest = self.outline.conversation.part(quote.at).map_or("", |part| &part.text[quote.end()..]);
+        let rest = rest.trim_start();
+        !(rest.is_empty() || ["```", "</", "\"}", "\"]"].iter().any(|end| rest.starts_with(end)))
+    }
+
+    /// The user's last message before the line's call.
+    fn request_before(&self, line: &Line<'_, '_>) -> Option<Quote<'a>> {
+        let (remarks, start) = (&self.outline.remarks, self.outline.steps[line.action.step].items.start);
+        let earlier = &remarks[..remarks.partition_point(|remark| remark.at.item < start)];
+        let typed = earlier.iter().rfind(|remark| remark.content == Content::Typed)?;
+        Some(Quote::whole(typed.at, self.outline.conversation.part(typed.at)?).slice(typed.bytes.clone()))
+    }
+
+    fn tokens(&self, pieces: &[Piece]) -> Tokens {
+        Piece::tokens(pieces, self.outline.conversation)
+    }
+}
+
+fn heading_for(request: Quote<'_>) -> Vec<Piece> {
+    let start = request.first_line(REQUEST_BYTES);
+    let end = if start.text.len() < request.trimmed().text.len() { "…\":" } else { "\":" };
+    vec!["\nAfter the user's \"".into(), safe(start), end.into()]
+}
+
+fn file_name(path: Quote<'_>) -> Quote<'_> {
+    path.slice(path.text.rfind(['/', '\\']).map_or(0, |slash| slash + 1)..path.text.len())
+}
+
+/// Up to any attempt to close the record's fence.
+fn safe(quote: Quote<'_>) -> Piece {
+    quote.slice(0..quote.text.find(FENCE_END.trim_end_matches('>')).unwrap_or(quote.text.len())).piece()
+}

@@ -1,0 +1,131 @@
+//! Tells what a person typed from what a harness sends in the user's name, or as the system.
+
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::steps::Step;
+use crate::conventions::Convention;
+use crate::pattern::pattern;
+use crate::ranges::complement;
+use crate::{At, Conversation, Kind, Part, Role};
+
+/// Two notes are of one kind if they open with the same words, numbers aside.
+const KIND_WORDS: usize = 10;
+/// A person seldom speaks in the middle of a tool loop. Text that comes there this often is a harness's note: in tags,
+const TAGGED_HABIT: usize = 3;
+/// or without them, and then in two of every five steps.
+const PLAIN_HABIT: usize = 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Content {
+    Typed,
+    Rules,
+    /// A harness's reminder, or what the operator says as the system.
+    Note,
+}
+
+/// A stretch of a user's or system's text. Output has none.
+pub(crate) struct Remark {
+    pub at: At,
+    pub bytes: Range<usize>,
+    pub content: Content,
+    /// The same for remarks of which a newer one repeats or replaces the older.
+    pub kind: String,
+    /// It is a note or a copy of rules, and there is a newer one of its kind.
+    pub is_replaced: bool,
+}
+
+/// In order.
+pub(super) fn remarks(conversation: &Conversation<'_>, steps: &[Step], is_output: &[bool]) -> Vec<Remark> {
+    let mut remarks = Vec::new();
+    for (at, part) in conversation.parts(0..conversation.items.len()).filter(|(_, part)| part.kind == Kind::Text) {
+        let rest = match conversation.items[at.item].role {
+            Role::System => Some(Content::Note),
+            Role::User if is_output[at.item] => None,
+            Role::User => Some(Content::Typed),
+            Role::Assistant | Role::Tool => continue,
+        };
+        remarks.extend(remarks_in(conversation, at, part, rest));
+    }
+    mark_habits(&mut remarks, conversation, steps);
+    merge_kinds(&mut remarks);
+    let mut newer = FxHashSet::default();
+    for remark in remarks.iter_mut().rev().filter(|remark| remark.content != Content::Typed) {
+        remark.is_replaced = !newer.insert(remark.kind.clone());
+    }
+    remarks
+}
+
+/// `rest` is what the text counts as where no convention speaks for it.
+fn remarks_in(conversation: &Conversation<'_>, at: At, part: &Part, rest: Option<Content>) -> Vec<Remark> {
+    let (conventions, text) = (conversation.conventions, &*part.text);
+    if conventions.matches(Convention::OutputPatterns, text) {
+        return Vec::new();
+    }
+    let remark = |bytes: Range<usize>, otherwise: Content, kind: Option<&str>| {
+        let own = &text[bytes.clone()];
+        let (content, kind) = if conventions.matches(Convention::RulePatterns, own) {
+            (Content::Rules, own.to_owned())
+        } else if conventions.matches(Convention::AnswerPatterns, own) {
+            (Content::Typed, own.to_owned())
+        } else {
+            (otherwise, kind.map_or_else(|| kind_of(own), str::to_owned))
+        };
+        Remark { at, bytes, content, kind, is_replaced: false }
+    };
+    let notes = conventions.find(Convention::NotePatterns, text);
+    let mut remarks: Vec<Remark> = notes.iter().map(|it| remark(it.bytes.clone(), Content::Note, it.kind)).collect();
+    if let Some(rest) = rest {
+        let noted: Vec<Range<usize>> = notes.into_iter().map(|note| note.bytes).collect();
+        let between = complement(&noted, text.len()).into_iter().filter(|bytes| !text[bytes.clone()].trim().is_empty());
+        remarks.extend(between.map(|bytes| remark(bytes, rest, None)));
+    }
+    remarks.sort_by_key(|remark| remark.bytes.start);
+    remarks
+}
+
+/// The opening words of the first line that is more than the tag of a reminder.
+fn kind_of(text: &str) -> String {
+    let text = &text[pattern!(r"\A\s*(<system[-_]reminder>\s*)?").find(text).map_or(0, |tag| tag.end())..];
+    let words = text.lines().next().unwrap_or_default().split_whitespace().take(KIND_WORDS);
+    words.flat_map(|word| word.chars().filter(|letter| !letter.is_ascii_digit()).chain([' '])).collect()
+}
+
+/// Notes that differ only in a file's name are of one kind, once there are too many of them to be the operator's.
+fn merge_kinds(remarks: &mut [Remark]) {
+    let mut families: FxHashMap<String, Vec<&mut Remark>> = FxHashMap::default();
+    for note in remarks.iter_mut().filter(|remark| remark.content == Content::Note) {
+        let family = pattern!(r"\S*[/\\.]\w\S*").replace_all(&note.kind, "").into_owned();
+        families.entry(family).or_default().push(note);
+    }
+    for (family, notes) in families.into_iter().filter(|(_, notes)| notes.len() >= PLAIN_HABIT) {
+        notes.into_iter().for_each(|note| note.kind.clone_from(&family));
+    }
+}
+
+/// Finds the notes of a harness that no convention names, by how they recur.
+fn mark_habits(remarks: &mut [Remark], conversation: &Conversation<'_>, steps: &[Step]) {
+    let mut habits: FxHashMap<String, Vec<(usize, usize)>> = FxHashMap::default();
+    for (number, remark) in remarks.iter().enumerate().filter(|(_, remark)| remark.content == Content::Typed) {
+        let Some(step) = super::step_of(steps, remark.at.item).filter(|&step| steps[step].has_results) else {
+            continue;
+        };
+        let text = conversation.part(remark.at).map_or("", |part| part.text[remark.bytes.clone()].trim());
+        let tag = pattern!(r"(?s)\A(?<tag><[\w-]+)[^>]*>.*</[\w-]+>\z").captures(text).and_then(|it| it.name("tag"));
+        // These tags hold what the user typed or did.
+        let tag = tag.filter(|tag| !pattern!(r"user|human|message|command|bash|query|task").is_match(tag.as_str()));
+        habits.entry(tag.map_or(&*remark.kind, |tag| tag.as_str()).to_owned()).or_default().push((number, step));
+    }
+    for (kind, seen) in habits {
+        let steps_spanned = seen.last().zip(seen.first()).map_or(0, |(last, first)| last.1 - first.1);
+        let is_tag = kind.starts_with('<') && !kind.ends_with(' ');
+        let is_dense = seen.len() >= PLAIN_HABIT && seen.len() * 5 >= steps_spanned * 2;
+        if is_dense || (is_tag && seen.len() >= TAGGED_HABIT) {
+            for (number, _) in seen {
+                remarks[number].content = Content::Note;
+                remarks[number].kind.clone_from(&kind);
+            }
+        }
+    }
+}

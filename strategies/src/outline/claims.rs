@@ -1,0 +1,225 @@
+//! Finds what should outlive a cut: the standing context, and what is merely favoured.
+
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::authors::{Content, Remark};
+use super::{Outline, Rank};
+use crate::actions::{Action, Effect, Outcome, first_error};
+use crate::conventions::Convention;
+use crate::excerpt::lines_around;
+use crate::pattern::pattern;
+use crate::{At, Conventions, Kind, Part, Role, Tokens};
+
+/// Supplied files are looked for among this many final items.
+const SUPPLY_REACH: usize = 6;
+const SMALLEST_SUPPLY: Tokens = 200;
+const LONGEST_ACKNOWLEDGEMENT: Tokens = 40;
+const ERROR_TOKENS: Tokens = 250;
+const MOST_ERRORS: usize = 2;
+
+/// Text that stays or yields as one.
+#[derive(Debug, Clone)]
+pub(super) struct Claim {
+    pub rank: Rank,
+    pub stretches: Vec<(At, Range<usize>)>,
+    /// The step that has to stay for it: a result cannot stand without its call.
+    pub step: Option<usize>,
+    /// A newer claim says much the same.
+    pub is_repeated: bool,
+}
+
+impl Claim {
+    fn of_remarks<'r>(rank: Rank, remarks: impl IntoIterator<Item = &'r Remark>) -> Self {
+        let stretches = remarks.into_iter().map(|remark| (remark.at, remark.bytes.clone())).collect();
+        Self { rank, stretches, step: None, is_repeated: false }
+    }
+
+    fn of_step(rank: Rank, step: usize, stretches: Vec<(At, Range<usize>)>) -> Self {
+        Self { rank, stretches, step: Some(step), is_repeated: false }
+    }
+}
+
+fn whole(parts: &[(At, &Part)]) -> Vec<(At, Range<usize>)> {
+    parts.iter().map(|(at, part)| (*at, 0..part.text.len())).collect()
+}
+
+/// What the patterns of a convention mean in the results of an action.
+fn found(action: &Action<'_>, patterns: Convention, conventions: &Conventions) -> Vec<(At, Range<usize>)> {
+    let in_result = |&(at, part): &(At, &Part)| {
+        conventions.find(patterns, &part.text).into_iter().map(move |found| (at, found.bytes)).collect::<Vec<_>>()
+    };
+    action.results.iter().filter(|(_, part)| part.kind != Kind::Opaque).flat_map(in_result).collect()
+}
+
+/// Each list is newest first.
+impl Outline<'_> {
+    /// One claim to each message that the user typed.
+    pub(super) fn typed(&self) -> Vec<Claim> {
+        let typed: Vec<&Remark> = self.remarks.iter().filter(|remark| remark.content == Content::Typed).collect();
+        let mut kinds = FxHashSet::default();
+        let claim = |message: &[&'_ Remark]| {
+            let kind: String = message.iter().map(|remark| &*remark.kind).collect();
+            Claim { is_repeated: !kinds.insert(kind), ..Claim::of_remarks(Rank::Instruction, message.iter().copied()) }
+        };
+        typed.chunk_by(|a, b| a.at.item == b.at.item).rev().map(claim).collect()
+    }
+
+    /// The user's answers, refusals and approvals in results.
+    pub(super) fn answers(&self) -> Vec<Claim> {
+        let conventions = self.conversation.conventions;
+        let claim = |action: &Action<'_>| {
+            let is_answer = action.outcome != Outcome::Failed && action.uses(Convention::AnswerTools, conventions);
+            let stretches = match is_answer || action.outcome == Outcome::Refused {
+                true => whole(&action.results),
+                false => found(action, Convention::AnswerPatterns, conventions),
+            };
+            (!stretches.is_empty()).then(|| Claim::of_step(Rank::Instruction, action.step, stretches))
+        };
+        self.actions.iter().rev().filter_map(claim).collect()
+    }
+
+    /// The steps in which the model ended its turn and the user spoke.
+    pub(super) fn closing_replies(&self, rank: Rank) -> Vec<Claim> {
+        let answered = self.remarks.iter().rev().filter(|remark| remark.content == Content::Typed);
+        let mut steps: Vec<usize> = answered.filter_map(|remark| self.step_of(remark.at.item)).collect();
+        steps.dedup();
+        steps.retain(|&step| self.is_closing(step));
+        steps.into_iter().map(|step| Claim::of_step(rank, step, Vec::new())).collect()
+    }
+
+    /// The references that load deferred tools, each once.
+    pub(super) fn loaded_tools(&self) -> Vec<Claim> {
+        let mut seen = FxHashSet::default();
+        let mut claims = Vec::new();
+        for (step, shape) in self.steps.iter().enumerate().rev() {
+            let mut references: Vec<_> = self.conversation.parts(shape.items.clone()).collect();
+            references.retain(|(_, part)| part.loads_tools && seen.insert(&*part.text));
+            claims.extend((!references.is_empty()).then(|| Claim::of_step(Rank::Standing, step, whole(&references))));
+        }
+        claims
+    }
+
+    /// The newest call of each tool that keeps a plan or a task list.
+    pub(super) fn plans(&self) -> Vec<Claim> {
+        let conventions = self.conversation.conventions;
+        let mut seen = FxHashSet::default();
+        let mut claims = Vec::new();
+        for action in self.actions.iter().rev().filter(|action| action.outcome == Outcome::Done) {
+            let tool = action.call.tools().find(|tool| conventions.matches(Convention::PlanTools, tool));
+            if tool.is_some_and(|tool| seen.insert(tool)) {
+                claims.push(Claim::of_step(Rank::Standing, action.step, whole(&action.results)));
+            }
+        }
+        claims
+    }
+
+    /// Skills and rule files, each in its newest copy, and what the operator has said once as the system.
+    pub(super) fn rules(&self) -> Vec<Claim> {
+        let mut copies: FxHashMap<&str, usize> = FxHashMap::default();
+        self.remarks.iter().for_each(|remark| *copies.entry(&remark.kind).or_default() += 1);
+        let is_rule = |remark: &&Remark| {
+            let is_system = self.conversation.items[remark.at.item].role == Role::System;
+            remark.content == Content::Rules || (is_system && copies[&*remark.kind] == 1)
+        };
+        let in_turns = self.newest_remarks().filter(is_rule).map(|remark| {
+            // Beside a result, it is what that step's call loaded.
+            let is_loaded = |&step: &usize| remark.content == Content::Rules && self.steps[step].has_results;
+            Claim {
+                step: self.step_of(remark.at.item).filter(is_loaded),
+                ..Claim::of_remarks(Rank::Standing, [remark])
+            }
+        });
+        let mut seen = FxHashSet::default();
+        let in_results = self.actions.iter().rev().filter_map(|action| {
+            let stretches = self.rules_in(action);
+            let arguments = || action.call.arguments.iter().map(|(_, value)| value.text).collect::<Vec<_>>();
+            let is_new = !stretches.is_empty() && seen.insert(arguments());
+            is_new.then(|| Claim::of_step(Rank::Standing, action.step, stretches))
+        });
+        let mut claims: Vec<Claim> = in_turns.chain(in_results).collect();
+        claims.sort_by_key(|claim| std::cmp::Reverse(claim.stretches.first().map(|(at, _)| *at)));
+        claims
+    }
+
+    fn rules_in(&self, action: &Action<'_>) -> Vec<(At, Range<usize>)> {
+        let conventions = self.conversation.conventions;
+        let names_rules = |text: &str| conventions.matches(Convention::RuleFiles, text);
+        let shows_rules = |script: &str| {
+            let shown = pattern!(r"\b(cat|sed -n|head|nl|bat|less|type|Get-Content)\s[^;|&>\n]*").find_iter(script);
+            shown.map(|command| command.as_str()).any(names_rules)
+        };
+        let reads_file = action.effect == Effect::Reads && action.subjects.iter().any(|file| names_rules(file.text));
+        let prints_file = action.effect != Effect::Writes && action.call.commands().any(|it| shows_rules(it.text));
+        // A command that prints several files fails if one is missing.
+        let has_loaded = action.outcome != Outcome::Failed || prints_file;
+        match has_loaded && (reads_file || prints_file || action.uses(Convention::RuleTools, conventions)) {
+            true => whole(&action.results),
+            false => found(action, Convention::RulePatterns, conventions),
+        }
+    }
+
+    /// The newest note of each kind.
+    pub(super) fn notes(&self) -> Vec<Claim> {
+        let notes = self.newest_remarks().filter(|remark| remark.content == Content::Note);
+        notes.map(|note| Claim::of_remarks(Rank::Standing, [note])).collect()
+    }
+
+    /// All that the harness put before the model's first reply.
+    pub(super) fn opening(&self) -> Claim {
+        let is_opening = |remark: &&Remark| remark.content != Content::Typed && self.step_of(remark.at.item).is_none();
+        Claim::of_remarks(Rank::Standing, self.remarks.iter().filter(is_opening))
+    }
+
+    /// The latest errors that nothing has put right or repeated.
+    pub(super) fn open_errors(&self) -> Vec<Claim> {
+        let (mut tried_later, mut passes_later) = (FxHashSet::default(), false);
+        let mut claims = Vec::new();
+        for action in self.actions.iter().rev().filter(|action| action.effect != Effect::Reads) {
+            let is_last_try = tried_later.insert(action.aim());
+            let is_check = action.effect == Effect::Checks;
+            if action.outcome.is_error() && is_last_try && !(is_check && passes_later) {
+                let around_error = |&(at, part): &(At, &Part)| {
+                    (at, lines_around(part, first_error(&part.text).unwrap_or(0), ERROR_TOKENS))
+                };
+                let texts = action.results.iter().filter(|(_, part)| matches!(part.kind, Kind::Result | Kind::Text));
+                claims.push(Claim::of_step(Rank::Favoured, action.step, texts.take(1).map(around_error).collect()));
+            }
+            passes_later |= is_check && action.outcome == Outcome::Done;
+            if claims.len() == MOST_ERRORS {
+                break;
+            }
+        }
+        claims
+    }
+
+    /// aider sends the files that it is about to rewrite as an unusually long user message, followed by a canned
+    /// acknowledgement. A shortened copy would make the model's edits miss. The message stands near the end, or else
+    /// before the questions that were asked since the last edit.
+    pub(super) fn supplied_files(&self, typed: &[Claim]) -> Vec<Claim> {
+        let items = &self.conversation.items;
+        let item = |claim: &Claim| claim.stretches.first().map_or(0, |(at, _)| at.item);
+        let mut sizes: Vec<Tokens> = typed.iter().map(|claim| items[item(claim)].text_tokens()).collect();
+        let latest = sizes.first().copied().unwrap_or(0);
+        sizes.sort_unstable();
+        let usual = sizes.get(sizes.len() / 2).copied().unwrap_or(0).min(latest);
+        let is_supply = |claim: &&Claim| {
+            let is_acknowledged = items.get(item(claim) + 1).is_some_and(|reply| {
+                reply.role == Role::Assistant
+                    && !reply.has(Kind::Call)
+                    && reply.text_tokens() <= LONGEST_ACKNOWLEDGEMENT
+            });
+            is_acknowledged && items[item(claim)].text_tokens() >= SMALLEST_SUPPLY.max(3 * usual)
+        };
+        let has_calls = items.iter().any(|item| item.has(Kind::Call));
+        let is_current =
+            |(newer, claim): &(usize, &Claim)| item(claim) + SUPPLY_REACH >= items.len() || (*newer == 0 && !has_calls);
+        let supplies = typed.iter().filter(is_supply).enumerate().filter(is_current);
+        supplies.map(|(_, claim)| Claim { rank: Rank::Current, ..claim.clone() }).collect()
+    }
+
+    fn newest_remarks(&self) -> impl Iterator<Item = &Remark> {
+        self.remarks.iter().rev().filter(|remark| remark.content != Content::Typed && !remark.is_replaced)
+    }
+}

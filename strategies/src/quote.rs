@@ -1,0 +1,43 @@
+//! A stretch of one part's text, which a plan can point to without holding it.
+
+use std::ops::Range;
+
+use crate::{At, Part, Piece};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Quote<'a> {
+    pub at: At,
+    pub start: usize,
+    pub text: &'a str,
+}
+
+impl<'a> Quote<'a> {
+    pub fn whole(at: At, part: &'a Part) -> Self {
+        Self { at, start: 0, text: &part.text }
+    }
+
+    /// `bytes` count from the start of this quote.
+    pub fn slice(self, bytes: Range<usize>) -> Self {
+        Self { at: self.at, start: self.start + bytes.start, text: self.text.get(bytes).unwrap_or_default() }
+    }
+
+    pub fn trimmed(self) -> Self {
+        let start = self.text.len() - self.text.trim_start().len();
+        self.slice(start..start + self.text.trim().len())
+    }
+
+    /// Up to `bytes` of the first line that has any text.
+    pub fn first_line(self, bytes: usize) -> Self {
+        let rest = self.trimmed();
+        let line = rest.text.lines().next().unwrap_or_default();
+        rest.slice(0..line.floor_char_boundary(bytes)).trimmed()
+    }
+
+    pub fn end(self) -> usize {
+        self.start + self.text.len()
+    }
+
+    pub fn piece(self) -> Piece {
+        Piece::quote(self.at, self.start..self.end())
+    }
+}
