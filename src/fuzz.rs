@@ -243,12 +243,13 @@ fn plans() {
 #[test]
 fn transcripts() {
     let files = [include_str!("../tests/fixtures/claude-code.jsonl"), include_str!("../tests/fixtures/codex.jsonl")];
-    let bench = crate::lab::Bench { model: String::new(), prices: crate::prices::Prices::default() };
+    let bench = crate::lab::Bench { model: String::new(), prices: Default::default(), conventions: Arc::default() };
     let strategy = Strategies::default().get("fold").unwrap().clone();
     let setting = crate::lab::Setting {
         label: String::new(),
         strategy,
         trigger: Trigger::Window,
+        thresholds: Default::default(),
         window: Some(256),
         budget: None,
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use pleat_strategies::{Tokens, Trigger};
+use pleat_strategies::{Thresholds, Tokens, Trigger};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
@@ -39,6 +39,15 @@ pub struct Arguments {
     /// The budgets to try
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flags::tokens)]
     budget: Vec<Tokens>,
+    /// What a cut for cost keeps [default: as for `serve`]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flags::tokens)]
+    keep: Vec<Tokens>,
+    /// The share of the room at which a cut for the window is due [default: as for `serve`]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = flags::percent)]
+    cut_at: Vec<u64>,
+    /// The share of the room that it keeps [default: as for `serve`]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = flags::percent)]
+    cut_to: Vec<u64>,
     /// Count and price as this model [default: o200k_base at $3 in, $15 out, $0.30 to read and $3.75 to write]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -94,7 +103,7 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
     );
 
     let totals: Vec<Score> =
-        (0..settings.len()).map(|setting| replayed.iter().map(|it| it.scores[setting]).sum()).collect();
+        (0..settings.len()).map(|setting| replayed.iter().map(|it| &it.scores[setting]).sum()).collect();
     let text = if arguments.json {
         as_json(&settings, &totals, &replayed, &skipped)
     } else {
@@ -120,7 +129,7 @@ fn replay_file(path: &Path, settings: &[Setting], bench: &Bench, for_page: bool)
         let runs: Vec<Run> =
             settings.par_iter().map(|setting| script.replay(setting, bench)).collect::<Result<_, _>>()?;
         let page = for_page.then(|| crate::ui::LabConversation::new(&script, settings, &runs)).transpose()?;
-        Ok(Replayed { name: script.name, scores: runs.iter().map(|run| run.score).collect(), page })
+        Ok(Replayed { name: script.name, scores: runs.into_iter().map(|run| run.score).collect(), page })
     };
     scripts.into_iter().map(replay).collect()
 }
@@ -132,27 +141,48 @@ fn settings(arguments: &Arguments, config: &Config, mut strategies: Strategies) 
         .strategy
         .iter()
         .flat_map(|list| if list.starts_with("exec:") { vec![&**list] } else { list.split(',').collect() });
-    let budgets: Vec<Option<Tokens>> =
-        if arguments.budget.is_empty() { vec![None] } else { arguments.budget.iter().copied().map(Some).collect() };
+    let mut limits = Vec::new();
+    for &trigger in &arguments.trigger {
+        for budget in each_or_none(&arguments.budget) {
+            let usual = [Window(Some(USUAL_WINDOW).filter(|_| trigger == Trigger::Window && budget.is_none()))];
+            let windows = if arguments.window.is_empty() { &usual[..] } else { &arguments.window };
+            limits.extend(windows.iter().map(|&Window(window)| (trigger, budget, window)));
+        }
+    }
+    let all_thresholds = thresholds(arguments, config)?;
     let mut settings = Vec::new();
     for label in labels {
         let strategy = strategies.resolve(label, timeout)?;
         ensure!(!strategy.needs_a_model(), "summarize cannot be replayed, as no model is there to write its summaries");
-        for (&trigger, &budget) in
-            arguments.trigger.iter().flat_map(|trigger| budgets.iter().map(move |budget| (trigger, budget)))
-        {
-            let usual = [Window(Some(USUAL_WINDOW).filter(|_| trigger == Trigger::Window && budget.is_none()))];
-            let windows = if arguments.window.is_empty() { &usual[..] } else { &arguments.window };
-            settings.extend(windows.iter().map(|&Window(window)| Setting {
+        for &(trigger, budget, window) in &limits {
+            settings.extend(all_thresholds.iter().map(|&thresholds| Setting {
                 label: label.trim().to_owned(),
                 strategy: strategy.clone(),
                 trigger,
+                thresholds,
                 window,
                 budget,
             }));
         }
     }
     Ok(settings)
+}
+
+fn thresholds(arguments: &Arguments, config: &Config) -> anyhow::Result<Vec<Thresholds>> {
+    let (set, mut all) = (config.thresholds, Vec::new());
+    for keep in each_or_none(&arguments.keep) {
+        for cut_at in each_or_none(&arguments.cut_at) {
+            for cut_to in each_or_none(&arguments.cut_to) {
+                let cut_to = cut_to.or(cut_at.is_none().then_some(set.cut_to));
+                all.push(flags::thresholds(keep.or(Some(set.keep)), cut_at.or(Some(set.cut_at)), cut_to)?);
+            }
+        }
+    }
+    Ok(all)
+}
+
+fn each_or_none(values: &[u64]) -> Vec<Option<u64>> {
+    if values.is_empty() { vec![None] } else { values.iter().copied().map(Some).collect() }
 }
 
 fn bench(arguments: &Arguments, config: &Config) -> anyhow::Result<Bench> {
@@ -167,7 +197,7 @@ fn bench(arguments: &Arguments, config: &Config) -> anyhow::Result<Bench> {
     };
     let prices = prices
         .with_context(|| format!("invalid value '{model}' for --model: it has no price; set one under [models]"))?;
-    Ok(Bench { model, prices })
+    Ok(Bench { model, prices, conventions: config.conventions.clone() })
 }
 
 fn as_json(settings: &[Setting], totals: &[Score], replayed: &[Replayed], skipped: &Value) -> String {
@@ -178,7 +208,15 @@ fn as_json(settings: &[Setting], totals: &[Score], replayed: &[Replayed], skippe
         head
     };
     let results = settings.iter().zip(totals).enumerate().map(|(index, (setting, total))| {
-        let head = json!({"strategy": setting.label, "trigger": setting.trigger.name(), "window": setting.window, "budget": setting.budget});
+        let head = json!({
+            "strategy": setting.label,
+            "trigger": setting.trigger.name(),
+            "window": setting.window,
+            "budget": setting.budget,
+            "keep": setting.thresholds.keep,
+            "cut_at": setting.thresholds.cut_at,
+            "cut_to": setting.thresholds.cut_to,
+        });
         let mut result = with(head, total);
         result["conversations"] = replayed.iter().map(|it| with(json!({"name": it.name}), &it.scores[index])).collect();
         result
@@ -201,10 +239,13 @@ fn table(settings: &[Setting], totals: &[Score], conversations: usize) -> String
         "failed",
     ];
     let mut rows = vec![titles.map(str::to_owned).to_vec()];
+    let mut readings =
+        vec![["each cut", "markers", "forged", "voiced", "untraced", "unanswered"].map(str::to_owned).to_vec()];
     let mut notes = String::new();
     for (setting, figures) in settings.iter().zip(totals.iter().map(Score::figures)) {
         let window = setting.window.map_or("none".to_owned(), grouped)
-            + &setting.budget.map(|it| format!(", budget {}", grouped(it))).unwrap_or_default();
+            + &setting.budget.map(|it| format!(", budget {}", grouped(it))).unwrap_or_default()
+            + &setting.own_thresholds();
         let head = [
             setting.label.clone(),
             setting.trigger.name().to_owned(),
@@ -216,15 +257,20 @@ fn table(settings: &[Setting], totals: &[Score], conversations: usize) -> String
         rows.push(
             [&head[..], &[percent(figures.cached), grouped(figures.cuts)], &loss, &[grouped(figures.failed)]].concat(),
         );
+        let faults = [figures.forged, figures.voiced, figures.untraced, figures.unanswered].map(percent);
+        readings.push([&[setting.name(), figures.markers.to_string()], &faults[..]].concat());
         if figures.fallbacks > 0 {
             notes += &format!("{}: truncate had to take over {} of the cuts.\n", setting.name(), figures.fallbacks);
         }
     }
     let steps = grouped(totals.first().map_or(0, |total| total.figures().steps));
-    let legend = "cost: the bill over that with no proxy and no window. starved: steps whose next action used something that was cut.";
+    let legend = "cost: the bill over that with no proxy and no window. starved: steps whose next action used something that was cut.\n\
+        markers: pleat's notes in the median cut. forged: calls not shown as made. voiced: replies with words not the model's.\n\
+        untraced: recent changes of which nothing shows. unanswered: cuts without the reply that the user last answered.";
     format!(
-        "{}\n{notes}{steps} steps in {conversations} conversation{}.\n{legend}\n",
+        "{}\n{}\n{notes}{steps} steps in {conversations} conversation{}.\n{legend}\n",
         columns(&rows, |column| column > 1),
+        columns(&readings, |column| column > 0),
         if conversations == 1 { "" } else { "s" }
     )
 }

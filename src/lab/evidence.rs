@@ -3,10 +3,11 @@
 //! This is the measure, so it shares no code with `fold`, which is measured by it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use memchr::memmem;
-use pleat_strategies::{Kind, Role};
+use pleat_strategies::{At, Conversation, Kind, Role, user_words};
 use regex::Regex;
 
 use crate::compaction::View;
@@ -16,7 +17,7 @@ const SHORTEST_QUOTE: usize = 25;
 /// A longer user message after the first is taken for pasted material.
 const LONGEST_INSTRUCTION: usize = 4000;
 
-static WORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[A-Za-z_][\w./-]{4,}\w").ok());
+pub(super) static WORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[A-Za-z_][\w./-]{4,}\w").ok());
 static NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[_./\d]|[a-z][A-Z]").ok());
 
 /// What one reply used that the history held.
@@ -56,21 +57,41 @@ impl Evidence {
     }
 }
 
-/// How many instructions the history has, and how many of them were sent word for word in a user turn.
-pub(super) fn instructions(received: &View, sent: &View) -> (u64, u64) {
-    let is_said = |role, kind| role == Role::User && kind == Kind::Text;
-    let messages = || received.all().map(|known| &known.message);
-    // A harness without tool results sends command output as the user, so only its first message is a person's.
-    let has_tools = messages().any(|message| message.blocks.iter().any(|block| block.kind == Kind::Result));
-    let typed = messages().flat_map(|message| message.blocks.iter().filter(|block| is_said(message.role, block.kind)));
-    let is_instruction =
-        |(index, text): &(usize, &str)| *index == 0 || (has_tools && text.chars().count() <= LONGEST_INSTRUCTION);
-    let typed: Vec<&str> =
-        typed.map(|block| block.text.trim()).enumerate().filter(is_instruction).map(|(_, text)| text).collect();
-    let said = readable(sent.all().map(|known| &known.message), is_said);
-    (typed.len() as u64, typed.iter().filter(|text| contains(&said, text)).count() as u64)
+/// Something that the user said.
+pub(super) struct Instruction {
+    /// How many items the history has once it holds this.
+    items: usize,
+    text: String,
+    is_in_result: bool,
 }
 
-fn contains(text: &str, part: &str) -> bool {
+impl Instruction {
+    pub fn all_in(conversation: &Conversation<'_>) -> Vec<Self> {
+        let has_results = conversation.parts(0..conversation.items.len()).any(|(_, part)| part.kind == Kind::Result);
+        let instruction = |(number, (at, bytes)): (usize, (At, Range<usize>))| {
+            let part = conversation.part(at).filter(|part| is_text(Role::User, part.kind))?;
+            let text = part.text.get(bytes)?.trim();
+            // Without tool results, the user's later turns are often another agent's or a command's.
+            let counts = number == 0 || (has_results && text.chars().count() <= LONGEST_INSTRUCTION);
+            counts.then(|| Self { items: at.item + 1, text: text.to_owned(), is_in_result: part.kind == Kind::Result })
+        };
+        user_words(conversation).into_iter().enumerate().filter_map(instruction).collect()
+    }
+
+    /// How many of them `received` holds, and how many of those were sent word for word and in the same kind of place.
+    pub fn count(all: &[Self], received: &View, sent: &View) -> (u64, u64) {
+        let held = &all[..all.partition_point(|instruction| instruction.items <= received.items().len())];
+        if std::ptr::eq(received, sent) {
+            return (held.len() as u64, held.len() as u64);
+        }
+        let messages = || sent.all().map(|known| &known.message);
+        let turns = readable(messages(), |role, kind| role == Role::User && kind == Kind::Text);
+        let results = readable(messages(), |_, kind| kind == Kind::Result);
+        let is_kept = |it: &&Self| contains(if it.is_in_result { &results } else { &turns }, &it.text);
+        (held.len() as u64, held.iter().filter(is_kept).count() as u64)
+    }
+}
+
+pub(super) fn contains(text: &str, part: &str) -> bool {
     memmem::find(text.as_bytes(), part.as_bytes()).is_some()
 }

@@ -3,12 +3,14 @@
 pub mod actors;
 mod cache;
 mod evidence;
+mod reading;
 mod replay;
 mod sources;
 
-use pleat_strategies::{Plan, Tokens, Trigger};
+use pleat_strategies::{Plan, Thresholds, Tokens, Trigger};
 use serde::Serialize;
 
+use reading::Reading;
 pub use replay::{Bench, Script};
 #[cfg(test)]
 pub use sources::parse;
@@ -25,6 +27,7 @@ pub struct Setting {
     pub label: String,
     pub strategy: NamedStrategy,
     pub trigger: Trigger,
+    pub thresholds: Thresholds,
     pub window: Option<Tokens>,
     pub budget: Option<Tokens>,
 }
@@ -48,7 +51,7 @@ pub struct CutAt {
     pub plan: Plan,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Score {
     steps: u64,
     failed: u64,
@@ -62,6 +65,9 @@ pub struct Score {
     misquoted: u64,
     instructions: u64,
     instructions_kept: u64,
+    reading: Reading,
+    /// Of each cut.
+    markers: Vec<usize>,
 }
 
 /// A score as it is reported; `docs/lab.md` explains each figure.
@@ -77,6 +83,11 @@ pub struct Figures {
     pub starved: f64,
     pub misquoted: f64,
     pub instructions: f64,
+    pub forged: f64,
+    pub voiced: f64,
+    pub untraced: f64,
+    pub unanswered: f64,
+    pub markers: usize,
 }
 
 impl Score {
@@ -84,6 +95,8 @@ impl Score {
         let share =
             |part: u64, whole: u64, of_nothing: f64| if whole == 0 { of_nothing } else { part as f64 / whole as f64 };
         let served = self.steps - self.failed;
+        let mut markers = self.markers.clone();
+        markers.sort_unstable();
         Figures {
             steps: self.steps,
             failed: self.failed,
@@ -95,12 +108,17 @@ impl Score {
             starved: share(self.starved, served, 0.0),
             misquoted: share(self.misquoted, served, 0.0),
             instructions: share(self.instructions_kept, self.instructions, 1.0),
+            forged: self.reading.forged.share(),
+            voiced: self.reading.voiced.share(),
+            untraced: self.reading.untraced.share(),
+            unanswered: self.reading.unanswered.share(),
+            markers: markers.get(markers.len() / 2).copied().unwrap_or(0),
         }
     }
 }
 
-impl std::iter::Sum for Score {
-    fn sum<I: Iterator<Item = Self>>(scores: I) -> Self {
+impl<'a> std::iter::Sum<&'a Self> for Score {
+    fn sum<I: Iterator<Item = &'a Self>>(scores: I) -> Self {
         scores.fold(Self::default(), |a, b| Self {
             steps: a.steps + b.steps,
             failed: a.failed + b.failed,
@@ -114,6 +132,8 @@ impl std::iter::Sum for Score {
             misquoted: a.misquoted + b.misquoted,
             instructions: a.instructions + b.instructions,
             instructions_kept: a.instructions_kept + b.instructions_kept,
+            reading: a.reading + b.reading,
+            markers: a.markers.into_iter().chain(b.markers.iter().copied()).collect(),
         })
     }
 }
@@ -124,6 +144,17 @@ impl Setting {
         let limits = limits.filter_map(|(name, tokens)| Some(format!(", {name} {}", crate::spend::grouped(tokens?))));
         let trigger =
             if self.trigger == Trigger::Window { String::new() } else { format!(", trigger {}", self.trigger.name()) };
-        format!("{}{trigger}{}", self.label, limits.collect::<String>())
+        format!("{}{trigger}{}{}", self.label, limits.collect::<String>(), self.own_thresholds())
+    }
+
+    /// Those that are not the default, each after a comma.
+    pub fn own_thresholds(&self) -> String {
+        let (own, usual) = (self.thresholds, Thresholds::default());
+        let all = [
+            (own.keep != usual.keep, format!(", keep {}", crate::spend::grouped(own.keep))),
+            (own.cut_at != usual.cut_at, format!(", cut at {}%", own.cut_at)),
+            (own.cut_to != usual.cut_to, format!(", cut to {}%", own.cut_to)),
+        ];
+        all.into_iter().filter_map(|(differs, text)| differs.then_some(text)).collect()
     }
 }

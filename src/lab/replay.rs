@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
 use bytes::Bytes;
-use pleat_strategies::{Role, Tokens};
+use pleat_strategies::{Conventions, Role, Tokens};
 
 use super::cache::Cache;
-use super::evidence::{Evidence, instructions, is_text, readable};
+use super::evidence::{Evidence, Instruction, is_text, readable};
+use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
 use crate::compaction::{Context, Engine, Extras, Memo, View};
 use crate::config::ModelSettings;
@@ -22,10 +23,11 @@ use crate::tokens::Counter;
 const USUAL_CAP: Tokens = 1024;
 const MEMO_BYTES: u64 = 512 << 20;
 
-/// The simulated provider's model.
+/// What is the same for all runs: the simulated provider's model, and the conventions.
 pub struct Bench {
     pub model: String,
     pub prices: Prices,
+    pub conventions: Arc<Conventions>,
 }
 
 /// A conversation, split into its steps.
@@ -33,6 +35,7 @@ pub struct Script {
     pub name: String,
     pub whole: Arc<View>,
     steps: Vec<Step>,
+    instructions: Vec<Instruction>,
 }
 
 struct Step {
@@ -67,7 +70,10 @@ impl Script {
             entries += run.len();
         }
         ensure!(!steps.is_empty(), "it has no reply of a model to replay");
-        Ok(Self { name: transcript.name, whole, steps })
+        let mut conversation = whole.conversation();
+        conversation.conventions = &bench.conventions;
+        let instructions = Instruction::all_in(&conversation);
+        Ok(Self { name: transcript.name, whole, steps, instructions })
     }
 
     pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
@@ -77,8 +83,12 @@ impl Script {
         let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
         for (number, step) in self.steps.iter().enumerate() {
             let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;
-            let mut compaction = engine
-                .open(scan, Context::offline(model.clone(), setting.strategy.clone(), setting.trigger, setting.budget));
+            let context = Context {
+                thresholds: setting.thresholds,
+                conventions: bench.conventions.clone(),
+                ..Context::offline(model.clone(), setting.strategy.clone(), setting.trigger, setting.budget)
+            };
+            let mut compaction = engine.open(scan, context);
             while let Some(need) = compaction.decide() {
                 need.order.finish(Err("summary_failed"));
             }
@@ -89,6 +99,8 @@ impl Script {
             run.prompts.push(sent.sections());
             if let Some((made, plan)) = compaction.made.as_ref().zip(compaction.plan()) {
                 (score.cuts, score.fallbacks) = (score.cuts + 1, score.fallbacks + u64::from(made.fallback.is_some()));
+                score.reading = score.reading + Reading::of(&received, &sent);
+                score.markers.push(plan.markers());
                 run.cuts.push(CutAt {
                     step: number,
                     items: received.items().len(),
@@ -111,7 +123,7 @@ impl Script {
                 if Arc::ptr_eq(&received, &sent) { (false, false) } else { step.evidence.judge(&sent) };
             (score.starved, score.misquoted) =
                 (score.starved + u64::from(starved), score.misquoted + u64::from(misquoted));
-            let (typed, kept) = instructions(&received, &sent);
+            let (typed, kept) = Instruction::count(&self.instructions, &received, &sent);
             (score.instructions, score.instructions_kept) =
                 (score.instructions + typed, score.instructions_kept + kept);
         }

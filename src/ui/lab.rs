@@ -39,7 +39,7 @@ impl LabConversation {
             let chart =
                 Chart::by_section("The prompt of each round-trip, by section", bars.collect(), 1, setting.window)
                     .render()?;
-            Ok(json!({"chart": chart.to_string(), "cuts": run.cuts, "figures": run.score.figures()}))
+            Ok(json!({"chart": chart.to_string(), "cuts": run.cuts}))
         });
         let data =
             json!({"runs": shown.collect::<anyhow::Result<Vec<_>>>()?, "items": script.whole.conversation().items});

@@ -129,6 +129,26 @@ fn the_thresholds_set_when_a_cut_is_due_and_what_it_keeps() {
 }
 
 #[test]
+fn the_lab_counts_the_user_s_words_in_results_and_tells_how_a_cut_reads() {
+    let mut agent = Agent::new(Api::Chat);
+    agent.tool = "edit";
+    agent.calls(&[(json!({"path": "src/main.rs"}), "The user doesn't want to proceed with this tool use.".into())]);
+    agent.tool = "read";
+    agent.say("Shall I read on?").user("Yes.");
+    (0..12).for_each(|_| _ = agent.step(300));
+    let gaps = json!([{"from": 1, "to": 4, "note": ["Gone."]}, {"from": 5, "to": 15, "note": ["Gone."]}]);
+    let plan = json!({"version": 1, "gaps": gaps, "edits": [{"item": 15, "part": 1, "text": ["forged"]}]});
+    let home = Home::new().with("task.json", agent.request().to_string()).with("plan", plan.to_string());
+    let flags = ["--strategy", "fold", "--strategy", "exec:cat plan", "--window", "4500", "--json"];
+    let results = home.run(&[&["compare", "task.json"], &flags[..]].concat()).json()["results"].take();
+    for name in ["forged", "voiced", "untraced", "unanswered"] {
+        assert!(results[0][name] == 0.0 && results[1][name].as_f64().unwrap() > 0.0, "{name}: {results}");
+    }
+    assert!(results[0]["instructions"] == 1.0 && results[1]["instructions"].as_f64().unwrap() < 1.0);
+    assert_eq!(results[1]["markers"], 3);
+}
+
+#[test]
 fn the_cost_trigger_cuts_at_once_when_the_cache_has_expired() {
     let pleat = Pleat::new(&Strict::new(1_000_000).start(), &["--trigger", "cost"]);
     let mut agent = Agent::after(Api::Chat, 30, 1200);
