@@ -29,7 +29,8 @@ def read(request):
                 ("result", item.get("tool_call_id") or item["call_id"], text_of(content or item.get("output")))
             )
         elif kind.endswith("_call"):
-            prompt.append(("call", item["call_id"], item["arguments"]))
+            arguments = item["arguments"]
+            prompt.append(("call", item["call_id"], arguments if isinstance(arguments, str) else json.dumps(arguments)))
         elif kind != "message":
             prompt.append(("system", "", json.dumps(item)))
         else:
@@ -111,8 +112,12 @@ def messages(request, text, call, usage):
 
 def responses(request, text, call, usage):
     items = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]
-    if call:
-        items = [{"type": "function_call", "call_id": call[0], "name": call[1], "arguments": json.dumps(call[2])}]
+    if call and call[1] == "tool_search":
+        items = [{"type": "tool_search_call", "call_id": call[0], "execution": "client", "arguments": call[2]}]
+    elif call:
+        namespace, _, name = call[1].rpartition(".")
+        items = [{"type": "function_call", "call_id": call[0], "name": name, "arguments": json.dumps(call[2])}]
+        items[0] |= {"namespace": namespace} if namespace else {}
     totals = {"input_tokens": usage[0], "output_tokens": 20, "total_tokens": usage[0] + 20}
     done = {"id": "r", "usage": totals | {"input_tokens_details": {"cached_tokens": usage[1]}}}
     events = [{"type": "response.output_item.done", "item": item} for item in items]
@@ -152,6 +157,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         listing = {"data": [{"id": "m", "context_length": self.server.window, "pricing": PRICING}]}
+        listing["data"].append(listing["data"][0] | {"id": "gpt-5.5"})
         self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
 
     def do_POST(self):

@@ -4,14 +4,24 @@ import json
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 from provider import Provider, read
-from support import PLEAT, TOOLS, pleat_json
+from support import PLEAT, ROOT, TOOLS, pleat_json
+from users import CLAUDE_CODE, at_claude_code, at_codex, started
 
 WINDOW = 32_000
 TASK = "Read every chapter, and never delete the index."
 STEPS = 48
+RULE = "Amounts are whole cents and never floating point."
+ANSWER = "Keep the old columns until the auditors have signed."
+REFUSED = "git push --force origin release"
+QUESTION = {
+    "question": "May I remove the old columns?",
+    "header": "Columns",
+    "options": [{"label": "Yes", "description": "Remove them"}, {"label": "No", "description": "Keep them"}],
+}
 
 
 @pytest.fixture
@@ -29,32 +39,39 @@ def project(tmp_path):
     return folder
 
 
-def tool_loop(tool, arguments, last_command=None):
+def tool_loop(tool, arguments, last_command=None, first_calls=()):
     """Has the harness print each chapter. Requests without tools are side jobs, such as titles."""
-    commands = iter([*(f"cat chapter_{step}.txt" for step in range(STEPS)), last_command])
+    commands = [*(f"cat chapter_{step}.txt" for step in range(STEPS)), *filter(None, [last_command])]
+    calls = enumerate([*first_calls, *((tool, arguments(command)) for command in commands)])
 
     def script(request):
-        command = next(commands, None) if request.get("tools") else None
-        if not command:
-            return "All chapters are read.", None
-        return "Reading on.", (f"call_{abs(hash(command))}", tool, arguments(command))
+        number, call = next(calls, (0, None)) if request.get("tools") else (0, None)
+        return ("Reading on.", (f"call_{number}", *call)) if call else ("All chapters are read.", None)
 
     return script
 
 
-def run(project, command, variables, text=""):
-    """Returns the ledger's total."""
+def under_pleat(project, command, variables):
     folders = [TOOLS / "npm/node_modules/.bin", TOOLS / "aider/bin", TOOLS / "mini/bin", *os.get_exec_path()]
     variables |= {"HOME": project.parent / "home", "PATH": os.pathsep.join(map(str, folders))}
     clean = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
-    data = project.parent / "data"
-    launch = [*clean, PLEAT, "run", "--data-dir", data, "--record", project.parent / "recorded", "--", *command]
+    places = ["--data-dir", project.parent / "data", "--record", project.parent / "recorded"]
+    return [*clean, PLEAT, "run", *places, "--", *command]
+
+
+def ledger_total(project):
+    total = pleat_json("report", "--data-dir", project.parent / "data")["total"]
+    assert total["failed"] == 0, (project.parent / "data/run.log").read_text()
+    return total
+
+
+def run(project, command, variables, text=""):
+    """Returns the ledger's total."""
+    launch = under_pleat(project, command, variables)
     done = subprocess.run(launch, cwd=project, input=text, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     assert "round-trips" in done.stderr
-    total = pleat_json("report", "--data-dir", data)["total"]
-    assert total["failed"] == 0, (data / "run.log").read_text()
-    return total
+    return ledger_total(project)
 
 
 def assert_outgrew(project, provider, total, harness):
@@ -81,6 +98,70 @@ def test_codex(project):
         options = ["-m", "m", "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
         total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
     assert_outgrew(project, provider, total, "codex")
+
+
+def add_skill(folder):
+    (folder / "skills/billing").mkdir(parents=True)
+    rules = "".join(f"Rule {number}: {RULE}\n" for number in range(20))
+    (folder / "skills/billing/SKILL.md").write_text(f"---\nname: billing\ndescription: For billing work\n---\n{rules}")
+
+
+def assert_standing_context_is_there(project, provider, refusal, loaded_tool):
+    last = next(request for request in reversed(provider.accepted) if request.get("tools"))
+    prompt = read(last)
+    results = [text for kind, _, text in prompt if kind == "result"]
+    assert ledger_total(project)["cuts"] >= 3
+    assert any(TASK in text for kind, _, text in prompt if kind == "user")
+    assert any(text.count(RULE) == 20 for _, _, text in prompt)
+    assert any(ANSWER in text for text in results)
+    refused_call = next(key for kind, key, text in prompt if kind == "call" and REFUSED in text)
+    assert any(refusal in text for kind, key, text in prompt if (kind, key) == ("result", refused_call))
+    assert sum(text.count("<pleat_record>") for _, _, text in prompt) == 1
+    assert any(f"Chapter {STEPS - 1}, line 149" in text for text in results)
+    assert loaded_tool in json.dumps(last.get("messages") or last["input"])
+    assert not any("pleat" in text for kind, _, text in prompt if kind in ("assistant", "call"))
+
+
+def test_claude_code_keeps_its_standing_context(project):
+    add_skill(project / ".claude")
+    first_calls = [
+        ("Skill", {"skill": "billing"}),
+        ("ToolSearch", {"query": "select:NotebookEdit", "max_results": 1}),
+        ("AskUserQuestion", {"questions": [QUESTION | {"multiSelect": False}]}),
+        ("Bash", {"command": REFUSED}),
+    ]
+    with Provider(WINDOW, tool_loop("Bash", lambda command: {"command": command}, None, first_calls)) as provider:
+        variables = {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "dummy", "ENABLE_TOOL_SEARCH": "true"}
+        # The task tools bring their reminders, as system turns.
+        variables["CLAUDE_CODE_ENABLE_TODO_TOOLS"] = "1"
+        command = [*CLAUDE_CODE, "--model", "m", "--permission-mode", "default"]
+        with started(under_pleat(project, command, variables), project) as harness:
+            at_claude_code(harness, [TASK, "Do not push. Go on."], ANSWER, REFUSED)
+    reference = json.dumps({"type": "tool_reference", "tool_name": "NotebookEdit"})
+    assert_standing_context_is_there(project, provider, "The user doesn't want to proceed", reference)
+
+
+def test_codex_keeps_its_standing_context(project):
+    add_skill(project / ".agents")
+    first_calls = [
+        ("exec_command", {"cmd": "cat .agents/skills/billing/SKILL.md"}),
+        ("tool_search", {"query": "open_ticket"}),
+        ("tool_search", {"query": "request_user_input"}),
+        ("message_user.request_user_input", {"questions": [QUESTION | {"id": "columns"}]}),
+        ("exec_command", {"cmd": REFUSED}),
+    ]
+    with Provider(WINDOW, tool_loop("exec_command", lambda command: {"cmd": command}, None, first_calls)) as provider:
+        settings = [
+            "model=gpt-5.5",
+            "model_provider=p",
+            f'model_providers.p={{name="p",base_url="{provider.url}/v1",env_key="KEY"}}',
+            "features.default_mode_request_user_input=true",
+            f'mcp_servers.desk={{command="{sys.executable}",args=["{ROOT}/e2e/ticket_server.py"]}}',
+        ]
+        command = ["codex", *(word for setting in settings for word in ("-c", setting)), "app-server"]
+        with started(under_pleat(project, command, {"KEY": "dummy"}), project) as harness:
+            at_codex(harness, [TASK], ANSWER, REFUSED)
+    assert_standing_context_is_there(project, provider, "rejected by user", "Opens a ticket.")
 
 
 def test_opencode(project):

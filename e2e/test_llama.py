@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 
 import openai
 import pytest
@@ -85,6 +86,29 @@ def test_a_streamed_conversation_five_times_the_window(strategy, tmp_path):
     assert sum(b.prompt_tokens_details.cached_tokens >= a.prompt_tokens for a, b in grown) >= len(grown) - total["cuts"]
     was_summarised = "This summary is a record" in (tmp_path / "llama.log").read_text(errors="replace")
     assert was_summarised == (total["summaries"] > 0) == (strategy == "summarize")
+
+
+def test_the_model_does_not_take_up_pleat_s_notes(tmp_path):
+    places = ["Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Perth", "Quito", "Riga", "Accra", "Kyoto", "Turin", "Dakar"]
+    advice = (
+        "{0} is a fine place for a week, and spring is the best time to see it. Walk through the old streets in the "
+        "morning, eat where the people of {0} eat, and keep a day free for the country around it. Book your room early, "
+        "carry some cash, and learn a few words before you go, since that opens many doors in {0}."
+    )
+    answers = []
+    with llama(tmp_path) as server, pleat(tmp_path / "data", server) as proxy:
+        client = openai.OpenAI(base_url=f"{proxy}/v1", api_key="dummy", max_retries=0)
+        for trip in range(3):
+            messages = []
+            for place in random.Random(trip).sample(places, len(places)):
+                messages.append({"role": "user", "content": f"Should I visit {place}?"})
+                messages.append({"role": "assistant", "content": advice.format(place)})
+            for seed in range(4):
+                sampling = {"max_tokens": 12, "temperature": 0.7, "seed": seed}
+                reply = client.chat.completions.create(model="smol", messages=messages[:-1], **sampling)
+                answers.append(reply.choices[0].message.content)
+    assert pleat_json("report", "--data-dir", tmp_path / "data")["total"]["cuts"] == 3
+    assert [answer for answer in answers if re.search(r"(?i)pleat|omitted|record|[\[<]", answer)] == []
 
 
 def conversation(seed, with_tools):

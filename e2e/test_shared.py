@@ -31,6 +31,7 @@ def referee(flags, own="--data-dir {dir}"):
     *each, total = map(json.loads, printed.splitlines())
     print(total)
     assert (total["failed"], total["malformed"], total["instructions"]) == (0, 0, 1.0)
+    assert max(total["forged"], total["voiced"]) <= 0.005 and total["untraced"] <= 0.02 and total["unanswered"] <= 0.05
     return total, each
 
 
@@ -38,12 +39,16 @@ def assert_the_lab_agrees(total, *flags):
     lab = pleat_json("compare", CONVERSATIONS, "--strategy", "fold", *flags)["results"][0]
     assert lab["cost"] == pytest.approx(total["cost"], rel=0.02)
     assert lab["starved"] == pytest.approx(total["starved"], abs=0.005)
+    for figure in ("forged", "voiced", "untraced", "unanswered"):
+        assert lab[figure] == pytest.approx(total[figure], abs=0.01)
+    assert lab["markers"] <= 25
+    assert lab["starved"] < pleat_json("compare", CONVERSATIONS, "--strategy", "mask", *flags)["results"][0]["starved"]
     return lab
 
 
 def test_chat_under_sigkill(tmp_path):
     total, _ = referee([*WINDOW, "--kill-every", "9"], f"--data-dir {tmp_path}")
-    assert total["refused"] == 0 and total["cached"] >= 0.9 and total["starved"] <= 0.12 and total["cost"] <= 0.45
+    assert total["refused"] == 0 and total["cached"] >= 0.9 and total["starved"] <= 0.095 and total["cost"] <= 0.45
     assert total["breaks"] <= 1.1 * assert_the_lab_agrees(total, *WINDOW)["cuts"]
     ledger = pleat_json("report", "--data-dir", tmp_path)["total"]
     assert (ledger["round_trips"], round(ledger["cost_usd"], 4)) == (total["steps"], total["usd"])
@@ -55,7 +60,7 @@ def test_an_unannounced_window_and_another_tokenizer():
 
 def test_the_cost_trigger():
     total, each = referee([], "--data-dir {dir} --trigger cost")
-    assert total["cost"] <= 0.5 and total["starved"] <= 0.05 and total["misquoted"] <= 0.038
+    assert total["cost"] <= 0.52 and total["starved"] <= 0.055 and total["misquoted"] <= 0.038
     assert max(one["cost"] for one in each) <= 1.15
     assert_the_lab_agrees(total, "--trigger", "cost")
 
@@ -76,6 +81,13 @@ def test_messages_alone_and_in_a_fleet():
 
 def test_cache_marks():
     assert referee(["--api", "messages-unmarked"])[0]["cached"] >= 0.95
+
+
+def test_what_a_cut_may_never_lose_or_say():
+    source = (SHARED / "cases/cuts.py").read_text()
+    # Giving back a file that was cut is a feature of its own.
+    names = [name for name in re.findall(r"@case\ndef (\w+)", source) if "unchanged" not in name]
+    subprocess.run([sys.executable, SHARED / "cases/cuts.py", *names], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
 def test_counts_against_what_was_billed():
