@@ -92,7 +92,7 @@ def test_the_model_does_not_take_up_pleat_s_notes(tmp_path):
     places = ["Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Perth", "Quito", "Riga", "Accra", "Kyoto", "Turin", "Dakar"]
     advice = (
         "{0} is a fine place for a week, and spring is the best time to see it. Walk through the old streets in the "
-        "morning, eat where the people of {0} eat, and keep a day free for the country around it. Book your room early, "
+        "morning, eat where the people of {0} eat, and keep a day free for the country around it. Book a room early, "
         "carry some cash, and learn a few words before you go, since that opens many doors in {0}."
     )
     answers = []
