@@ -210,7 +210,7 @@ impl Message {
         }
         self.identify(parsed);
         let mut strings = Vec::new();
-        collect_strings(parsed, &Cow::default(), 0, &mut strings);
+        collect_strings(parsed, Cow::default(), 0, &mut strings);
         for (index, (field, string)) in strings.into_iter().enumerate() {
             let text = string.text();
             if index < MANY_ARGUMENTS || text.len() >= LONG_ARGUMENT_BYTES {
@@ -294,14 +294,14 @@ impl Message {
 /// reorders them does not move the blocks.
 fn collect_strings<'a>(
     value: Json<'a>,
-    field: &Cow<'a, str>,
+    field: Cow<'a, str>,
     depth: usize,
     strings: &mut Vec<(Cow<'a, str>, Json<'a>)>,
 ) {
     if value.is_string() {
-        strings.push((field.clone(), value));
+        strings.push((field, value));
     } else if depth < DEEPEST_WALK {
-        value.object().sorted().iter().for_each(|it| collect_strings(it.value, &it.name, depth + 1, strings));
-        value.elements().into_iter().for_each(|element| collect_strings(element, field, depth + 1, strings));
+        value.object().sorted().iter().for_each(|it| collect_strings(it.value, it.name.clone(), depth + 1, strings));
+        value.elements().into_iter().for_each(|element| collect_strings(element, field.clone(), depth + 1, strings));
     }
 }

@@ -186,8 +186,7 @@ impl<'o, 'a> Writer<'o, 'a> {
         let mut pieces: Vec<Piece> = Vec::new();
         let mut spent = 0;
         for &file in files.filter(|file| self.named.insert(file.text)) {
-            let entry =
-                [if pieces.is_empty() { "\nOther files read, latest first: " } else { ", " }.into(), safe(file)];
+            let entry = [if pieces.is_empty() { "\nFiles only read, latest first: " } else { ", " }.into(), safe(file)];
             spent += Piece::tokens(&entry, self.outline.conversation);
             if spent > allowance {
                 break;

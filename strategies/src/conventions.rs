@@ -65,8 +65,13 @@ const TABLE: [(Convention, &str, &[&str]); 12] = [
         RefusalPatterns,
         "refusal_patterns",
         &[
-            r"(?i)\A.{0,80}\buser (has |chose to |explicitly )?(den(y|ied)|reject(ed)?|decline[ds]?|refused|dismissed|cancell?ed|aborted|skip(ped)?|(does|did)( not|n't) (want|allow|approve))\b",
-            r"(?i)\A.{0,100}\b(denied|rejected|declined|refused|cancell?ed|aborted|interrupted|blocked) by (the )?(user|operator|human)\b",
+            // Brackets before the words would make them data, such as an order's status or a commit's subject.
+            r#"(?ix) \A (\{\s*"(error|output|message)":\s*" | \[ (\w+\])? )? [^{}\[\]\n]{0,100} \b(
+                user\ (has\ |chose\ to\ |explicitly\ )?
+                    (den(y|ied)|reject(ed)?|decline[ds]?|refused|dismissed|cancell?ed|aborted|skip(ped)?
+                    | (does|did)(\ not|n't)\ (want|allow|approve))
+                | (denied|rejected|declined|refused|cancell?ed|aborted|interrupted|blocked)\ by\ (the\ )?(user|operator|human)
+            )\b"#,
             r"\A(<tool_use_error>)?Permission (to use|for this) .*(has been|was) denied",
             r#"\A(\{"error":\s*")?\[Operation Cancelled\]|\A\{"status":\s*"denied""#,
         ],
@@ -77,7 +82,8 @@ const TABLE: [(Convention, &str, &[&str]); 12] = [
         &[
             r#"(?i)\A(<tool_use_error>|\{\s*"error":\s*["{]|(\w+ ){0,2}(error|failed|fatal)(:|\s*(\n|\z))|(error|failed) )"#,
             r"\A(Please always provide EXACTLY ONE action|Your proposed edit has introduced|The tool execution failed)",
-            r"\A(Could not find|Found \d+ (matches|occurrences) of) ",
+            r"\A(Could not find|Found \d+ (matches|occurrences) of|oldString not found|Command timed out)\b",
+            r#"\A\{\s*"((success|ok)":\s*false|status":\s*"(error|failed)")|\AHTTP(/\S+)? [45]\d\d\b"#,
         ],
     ),
     (
@@ -129,6 +135,7 @@ const TABLE: [(Convention, &str, &[&str]); 12] = [
             r"(web|file|code|codebase|tool|semantic|google_web|grep)?_?(search|fetch)([_-]\w+)?|\w+_search(_call)?",
             r"(read|view|get|list|find|show|describe|lookup|retrieve|inspect)([_-]?[\w-]+)?",
             r"grep|glob|ls|cat|think|calculate|lsp|todo_?read|task_?(list|get|output)|bash_?output|notebook_?read",
+            r"attempt_completion",
         ],
     ),
     (

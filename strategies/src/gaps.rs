@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::changes::{self, FENCE_END};
 use crate::outline::{Content, Outline};
 use crate::plan::merge_literals;
-use crate::{Budget, Draft, Gap, Piece, Role, SummaryTurn, Tokens};
+use crate::{Budget, Draft, Gap, Kind, Piece, Role, SummaryTurn, Tokens};
 
 /// About what a note costs, and the record without its list.
 pub(crate) const NOTE_TOKENS: Tokens = 20;
@@ -123,9 +123,12 @@ impl Draft<'_> {
         let is_gone = |at| self.conversation.part(at).is_some_and(|part| !self.is_sent(at, part));
         let gone = self.outline.remarks.iter().filter(|remark| remark.is_replaced || is_gone(remark.at));
         let (messages, notes): (Vec<_>, Vec<_>) = gone.partition(|remark| remark.content == Content::Typed);
+        let parts = self.conversation.parts(0..self.conversation.items.len());
+        let attached = parts.filter(|(_, part)| part.kind == Kind::Attachment && part.call.is_none());
         let counts = [
             (runs.iter().map(|run| run.steps.len()).sum(), "step", "steps"),
             (messages.len(), "message of the user", "messages of the user"),
+            (attached.filter(|(at, _)| is_gone(*at)).count(), "attachment", "attachments"),
             (notes.len(), "older reminder", "older reminders"),
             (self.shortened_replies, "long reply's end", "long replies' ends"),
         ];

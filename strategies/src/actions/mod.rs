@@ -9,7 +9,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 pub(crate) use call::Call;
-pub(crate) use outcome::{Outcome, first_error};
+pub(crate) use outcome::{Outcome, first_error, is_flagged};
 
 use crate::conventions::{Convention, Conventions};
 use crate::pattern::pattern;
@@ -85,6 +85,10 @@ fn effect<'a>(call: &Call<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<
         let is_search = call.tools().any(|tool| pattern!(r"(?i)grep|glob|search|find|list|\Als\z").is_match(tool));
         return (Effect::Reads, if is_search { Vec::new() } else { paths });
     }
+    // The path of an HTTP request is no file.
+    if call.arguments.iter().any(|(field, _)| *field == "method") {
+        return (Effect::Runs, details(call));
+    }
     let patched = patched_files(call);
     // A command can come with the folder that it runs in, and an editor's with the file that it changes.
     let has_script = commands.iter().any(|command| command.text.contains(' '));
@@ -94,6 +98,11 @@ fn effect<'a>(call: &Call<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<
     // A list such as ["bash", "-lc", SCRIPT] is one command.
     if commands.get(1).is_some_and(|option| pattern!(r"\A-(l?c|Command)\z").is_match(option.text)) {
         commands.drain(..2);
+    } else if call.arguments.iter().filter(|(field, _)| matches!(*field, "cmd" | "command")).count() > 1 {
+        // So is a program with its arguments.
+        let script = commands.iter().map(|word| word.text).collect::<Vec<_>>().join(" ");
+        let (effect, _) = shell::read(Quote { text: &script, ..commands[0] }, conventions);
+        return (effect, if effect == Effect::Reads { Vec::new() } else { commands });
     }
     let read: Vec<_> = commands.into_iter().map(|command| shell::read(command, conventions)).collect();
     match read.iter().map(|(effect, _)| *effect).max() {
@@ -105,7 +114,7 @@ fn effect<'a>(call: &Call<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<
 /// Questions, skills and task lists are standing context, and change nothing outside the conversation.
 fn changes_nothing(tool: &str, conventions: &Conventions) -> bool {
     use Convention::{AnswerTools, PlanTools, ReadTools, RuleTools};
-    let also_changes = pattern!(r"(?i)replace|_(and|or)_").is_match(tool);
+    let also_changes = pattern!(r"(?i)replace|_(and|or|for)_|_(delete|remove|create|cancel)(_|\z)").is_match(tool);
     !also_changes && [ReadTools, AnswerTools, RuleTools, PlanTools].iter().any(|&it| conventions.matches(it, tool))
 }
 
@@ -122,8 +131,9 @@ fn patched_files<'a>(call: &Call<'a>) -> Vec<Quote<'a>> {
 fn details<'a>(call: &Call<'a>) -> Vec<Quote<'a>> {
     let mut arguments: Vec<_> = call.arguments.iter().filter(|(_, value)| !value.text.trim().is_empty()).collect();
     arguments.sort_by_key(|(field, value)| {
-        let is_name = pattern!(r"(?i)id\z|\A(title|subject|name|description|key)\z").is_match(field);
-        (!is_name, value.text.len() > LONGEST_DETAIL)
+        let is_name = pattern!(r"(?i)id\z|\A(title|subject|name|description|key|method)\z").is_match(field);
+        let is_origin = pattern!(r"(?i)\A(source|src|from|old)").is_match(field);
+        (!is_name, !is_origin, value.text.len() > LONGEST_DETAIL)
     });
     arguments.into_iter().take(MOST_DETAILS).map(|(_, value)| value.first_line(LONGEST_DETAIL)).collect()
 }

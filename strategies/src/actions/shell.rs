@@ -29,7 +29,9 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
     for command in &changing[1..] {
         let opening = command.text.first_line(LATER_BYTES / 4);
         let is_shown = shown.last().is_some_and(|last| opening.end() <= last.end());
-        if !is_shown && shown.len() < MOST_SHOWN {
+        if !is_shown {
+            // Of many, the last says best where the script left things.
+            shown.truncate(MOST_SHOWN - 1);
             shown.push(command.text.first_line(LATER_BYTES));
         }
     }
@@ -44,10 +46,14 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
 fn only_reads(command: &Command<'_>, conventions: &Conventions) -> bool {
     let words = without_prefix(command.text.text);
     let writing_options = pattern!(
-        r"\A(sed|awk)\s(.*\s)?(-[a-zA-Z]*i|--in-place)|\Afind\s.*\s-(delete|(exec|execdir|ok) )|\Asort\s(.*\s)?-o"
+        r#"(?x) \A(sed|awk)\s(.*\s)?(-[a-zA-Z]*i|--in-place) | \Aawk\s.*(>\s*"|system\()
+        | \Afind\s.*\s-delete | \Asort\s(.*\s)?-o"#
     );
-    let searches_each = pattern!(r"\Afind\s.*\s-exec (grep|cat|wc|ls|head) ").is_match(words);
-    let may_write = command.redirects || words.contains("$(") || (writing_options.is_match(words) && !searches_each);
+    let mut run_by_find = pattern!(r"\s-(exec|execdir|ok) (?<program>\S+)").captures_iter(words);
+    let changes_each = run_by_find.any(|it| !["grep", "cat", "wc", "ls", "head"].contains(&&it["program"]));
+    let mut quoted_or_nested = pattern!(r"'[^']*'|\\.|(?<nested>\$\(|`)").captures_iter(words);
+    let has_nested = quoted_or_nested.any(|it| it.name("nested").is_some());
+    let may_write = command.redirects || has_nested || changes_each || writing_options.is_match(words);
     !may_write && (words.is_empty() || words.starts_with('#') || conventions.matches(Convention::ReadCommands, words))
 }
 
@@ -67,8 +73,8 @@ fn commands(script: Quote<'_>) -> Vec<Command<'_>> {
     let tokens = pattern!(
         r#"(?sx) '[^']*' | "(?:[^"\\]|\\.)*" | \\.
         | <<-?\s*['"]?(?<delimiter>\w+)['"]?
-        | >>?\s*(?<target>&?[^\s;|&]+)
-        | (?<end>&&|[;|\n]|\z)"#
+        | &?>>?\s*(?<target>&?[^\s;|&]+)
+        | (?<end>&&|[;|&\n]|\z)"#
     );
     let mut commands = Vec::new();
     let (mut start, mut position, mut redirects, mut delimiter) = (0, 0, false, None);

@@ -10,12 +10,14 @@ use crate::pattern::pattern;
 use crate::ranges::complement;
 use crate::{At, Conversation, Kind, Part, Role};
 
-/// Two notes are of one kind if they open with the same words, numbers aside.
-const KIND_WORDS: usize = 10;
-/// A person seldom speaks in the middle of a tool loop. Text that comes there this often is a harness's note: in tags,
-const TAGGED_HABIT: usize = 3;
-/// or without them, and then in two of every five steps.
-const PLAIN_HABIT: usize = 10;
+/// Texts are of one family if they open with this many of the same words.
+const FAMILY_WORDS: usize = 6;
+/// So many notes of one family are not the operator's.
+const LARGE_FAMILY: usize = 10;
+/// A person seldom speaks in the middle of a tool loop. Text that comes there this often is a harness's note: in one tag,
+const TAGGED_HABIT: usize = 10;
+/// or of one family, and then in two of every five steps.
+const PLAIN_HABIT: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Content {
@@ -85,28 +87,32 @@ fn remarks_in(conversation: &Conversation<'_>, at: At, part: &Part, rest: Option
     remarks
 }
 
-/// The opening words of the first line that is more than the tag of a reminder.
+/// The first line that is more than the tag of a reminder, without its numbers and ids.
 fn kind_of(text: &str) -> String {
     let text = &text[pattern!(r"\A\s*(<system[-_]reminder>\s*)?").find(text).map_or(0, |tag| tag.end())..];
-    let words = text.lines().next().unwrap_or_default().split_whitespace().take(KIND_WORDS);
-    words.flat_map(|word| word.chars().filter(|letter| !letter.is_ascii_digit()).chain([' '])).collect()
+    let line = text.lines().next().unwrap_or_default().trim_end();
+    pattern!(r"[[:alnum:]]*[0-9][[:alnum:]]*|\b[a-f]{7,}\b").replace_all(line, "").into_owned()
 }
 
-/// Notes that differ only in a file's name are of one kind, once there are too many of them to be the operator's.
+/// The opening words of a kind, paths aside. In a script without spaces, each character counts as a word.
+pub(super) fn family_of(kind: &str) -> String {
+    let words = pattern!(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[!-~]+|\w+").find_iter(kind).map(|it| it.as_str());
+    words.filter(|word| !pattern!(r"[/\\.]\w").is_match(word)).take(FAMILY_WORDS).collect::<Vec<_>>().join(" ")
+}
+
 fn merge_kinds(remarks: &mut [Remark]) {
     let mut families: FxHashMap<String, Vec<&mut Remark>> = FxHashMap::default();
     for note in remarks.iter_mut().filter(|remark| remark.content == Content::Note) {
-        let family = pattern!(r"\S*[/\\.]\w\S*").replace_all(&note.kind, "").into_owned();
-        families.entry(family).or_default().push(note);
+        families.entry(family_of(&note.kind)).or_default().push(note);
     }
-    for (family, notes) in families.into_iter().filter(|(_, notes)| notes.len() >= PLAIN_HABIT) {
+    for (family, notes) in families.into_iter().filter(|(_, notes)| notes.len() >= LARGE_FAMILY) {
         notes.into_iter().for_each(|note| note.kind.clone_from(&family));
     }
 }
 
 /// Finds the notes of a harness that no convention names, by how they recur.
 fn mark_habits(remarks: &mut [Remark], conversation: &Conversation<'_>, steps: &[Step]) {
-    let mut habits: FxHashMap<String, Vec<(usize, usize)>> = FxHashMap::default();
+    let mut habits: FxHashMap<(String, bool), Vec<(usize, usize)>> = FxHashMap::default();
     for (number, remark) in remarks.iter().enumerate().filter(|(_, remark)| remark.content == Content::Typed) {
         let Some(step) = super::step_of(steps, remark.at.item).filter(|&step| steps[step].has_results) else {
             continue;
@@ -115,11 +121,11 @@ fn mark_habits(remarks: &mut [Remark], conversation: &Conversation<'_>, steps: &
         let tag = pattern!(r"(?s)\A(?<tag><[\w-]+)[^>]*>.*</[\w-]+>\z").captures(text).and_then(|it| it.name("tag"));
         // These tags hold what the user typed or did.
         let tag = tag.filter(|tag| !pattern!(r"user|human|message|command|bash|query|task").is_match(tag.as_str()));
-        habits.entry(tag.map_or(&*remark.kind, |tag| tag.as_str()).to_owned()).or_default().push((number, step));
+        let habit = tag.map_or_else(|| family_of(&remark.kind), |tag| tag.as_str().to_owned());
+        habits.entry((habit, tag.is_some())).or_default().push((number, step));
     }
-    for (kind, seen) in habits {
+    for ((kind, is_tag), seen) in habits {
         let steps_spanned = seen.last().zip(seen.first()).map_or(0, |(last, first)| last.1 - first.1);
-        let is_tag = kind.starts_with('<') && !kind.ends_with(' ');
         let is_dense = seen.len() >= PLAIN_HABIT && seen.len() * 5 >= steps_spanned * 2;
         if is_dense || (is_tag && seen.len() >= TAGGED_HABIT) {
             for (number, _) in seen {

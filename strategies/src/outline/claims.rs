@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::authors::{Content, Remark};
+use super::authors::{Content, Remark, family_of};
 use super::{Outline, Rank};
-use crate::actions::{Action, Effect, Outcome, first_error};
+use crate::actions::{Action, Effect, Outcome, first_error, is_flagged};
 use crate::conventions::Convention;
 use crate::excerpt::lines_around;
 use crate::pattern::pattern;
@@ -60,7 +60,7 @@ impl Outline<'_> {
         let typed: Vec<&Remark> = self.remarks.iter().filter(|remark| remark.content == Content::Typed).collect();
         let mut kinds = FxHashSet::default();
         let claim = |message: &[&'_ Remark]| {
-            let kind: String = message.iter().map(|remark| &*remark.kind).collect();
+            let kind: String = message.iter().map(|remark| family_of(&remark.kind)).collect();
             Claim { is_repeated: !kinds.insert(kind), ..Claim::of_remarks(Rank::Instruction, message.iter().copied()) }
         };
         typed.chunk_by(|a, b| a.at.item == b.at.item).rev().map(claim).collect()
@@ -70,7 +70,7 @@ impl Outline<'_> {
     pub(super) fn answers(&self) -> Vec<Claim> {
         let conventions = self.conversation.conventions;
         let claim = |action: &Action<'_>| {
-            let is_answer = action.outcome != Outcome::Failed && action.uses(Convention::AnswerTools, conventions);
+            let is_answer = !is_flagged(&action.results) && action.uses(Convention::AnswerTools, conventions);
             let stretches = match is_answer || action.outcome == Outcome::Refused {
                 true => whole(&action.results),
                 false => found(action, Convention::AnswerPatterns, conventions),
@@ -131,12 +131,15 @@ impl Outline<'_> {
                 ..Claim::of_remarks(Rank::Standing, [remark])
             }
         });
-        let mut seen = FxHashSet::default();
+        let mut newer_sizes: FxHashMap<Vec<&str>, usize> = FxHashMap::default();
         let in_results = self.actions.iter().rev().filter_map(|action| {
             let stretches = self.rules_in(action);
-            let arguments = || action.call.arguments.iter().map(|(_, value)| value.text).collect::<Vec<_>>();
-            let is_new = !stretches.is_empty() && seen.insert(arguments());
-            is_new.then(|| Claim::of_step(Rank::Standing, action.step, stretches))
+            let size: usize = stretches.iter().map(|(_, bytes)| bytes.len()).sum();
+            let newer = newer_sizes.entry(action.call.arguments.iter().map(|(_, it)| it.text).collect()).or_default();
+            // A much shorter answer to the same call is no copy: it says "already loaded", or is an error.
+            let is_newest_copy = size > 2 * *newer;
+            *newer = size.max(*newer);
+            is_newest_copy.then(|| Claim::of_step(Rank::Standing, action.step, stretches))
         });
         let mut claims: Vec<Claim> = in_turns.chain(in_results).collect();
         claims.sort_by_key(|claim| std::cmp::Reverse(claim.stretches.first().map(|(at, _)| *at)));
@@ -153,7 +156,7 @@ impl Outline<'_> {
         let reads_file = action.effect == Effect::Reads && action.subjects.iter().any(|file| names_rules(file.text));
         let prints_file = action.effect != Effect::Writes && action.call.commands().any(|it| shows_rules(it.text));
         // A command that prints several files fails if one is missing.
-        let has_loaded = action.outcome != Outcome::Failed || prints_file;
+        let has_loaded = !is_flagged(&action.results) || prints_file;
         match has_loaded && (reads_file || prints_file || action.uses(Convention::RuleTools, conventions)) {
             true => whole(&action.results),
             false => found(action, Convention::RulePatterns, conventions),

@@ -1,33 +1,58 @@
 //! Finds the user turns in which a harness reports a command's output.
 
+use rustc_hash::FxHashMap;
+
+use crate::pattern::pattern;
 use crate::{Item, Kind, Role};
 
-/// By item. One such turn could be a person pasting a log, so it takes a habit: a harness with no tool calls, most of
-/// whose turns answer a command with something shaped like output.
+/// One turn that looks like output could be a person pasting a log.
+const SHORTEST_HABIT: usize = 3;
+
+/// By item. It takes a harness with no tool calls, most of whose turns answer a command with something like output.
 pub(super) fn outputs(items: &[&Item]) -> Vec<bool> {
     let mut marks = vec![false; items.len()];
     if items.iter().any(|item| item.has(Kind::Call)) {
         return marks;
     }
-    let (mut answers, mut outputs) = (0, 0);
-    for (index, pair) in items.windows(2).enumerate() {
-        if (pair[0].role, pair[1].role) == (Role::Assistant, Role::User) {
-            marks[index + 1] = gives_command(pair[0]) && is_shaped_like_output(pair[1]);
-            answers += 1;
-            outputs += usize::from(marks[index + 1]);
-        }
-    }
-    if outputs < 3 || outputs * 3 < answers * 2 {
-        marks.fill(false);
+    let is_answer = |&index: &usize| (items[index - 1].role, items[index].role) == (Role::Assistant, Role::User);
+    let answers: Vec<usize> = (1..items.len()).filter(is_answer).collect();
+    let with_text = answers.iter().filter_map(|&index| Some((index, items[index].texts().next()?.text.trim())));
+    let outputs: Vec<(usize, &str)> =
+        with_text.filter(|&(index, text)| looks_like_output(items[index - 1], text)).collect();
+    if is_habit(outputs.len(), answers.len()) {
+        // Where the harness frames its output, what comes without the frame is a person's.
+        let framed = framed(&outputs);
+        let is_framing = is_habit(framed.len(), outputs.len());
+        let found = if is_framing { framed } else { outputs.iter().map(|(index, _)| *index).collect() };
+        found.into_iter().for_each(|index| marks[index] = true);
     }
     marks
 }
 
-fn gives_command(reply: &Item) -> bool {
-    reply.texts().any(|part| part.text.contains("```") || part.text.contains("</") || part.text.starts_with('{'))
+fn is_habit(times: usize, chances: usize) -> bool {
+    times >= SHORTEST_HABIT && times * 3 >= chances * 2
 }
 
-fn is_shaped_like_output(message: &Item) -> bool {
-    let shaped = |text: &str| text.trim_start().starts_with(['<', '[', '{']) || text.lines().nth(4).is_some();
-    message.texts().next().is_some_and(|part| shaped(&part.text))
+fn looks_like_output(reply: &Item, text: &str) -> bool {
+    // A person also answers code with a few lines, so plain lines count only after a command that ends the reply.
+    let command = match is_marked_up(text) {
+        true => pattern!(r"```|</|\A\{"),
+        false => pattern!(r"(?s)```(\w*(sh|shell|command)|json)?[ \r]*\n(`?[^`])*```\s*\z|</\w+>\s*\z|\A\s*\{"),
+    };
+    (is_marked_up(text) || text.lines().nth(4).is_some()) && reply.texts().any(|part| command.is_match(&part.text))
+}
+
+fn is_marked_up(text: &str) -> bool {
+    pattern!(r"(?i)\A([<\[{]|exit ?code)").is_match(text)
+}
+
+/// Those that are marked up, or share their first or last line with others, as they would a heading or a prompt.
+fn framed(outputs: &[(usize, &str)]) -> Vec<usize> {
+    fn edges(text: &str) -> impl Iterator<Item = &str> {
+        text.lines().next().into_iter().chain(text.lines().next_back())
+    }
+    let mut counts: FxHashMap<&str, usize> = FxHashMap::default();
+    outputs.iter().flat_map(|(_, text)| edges(text)).for_each(|line| *counts.entry(line).or_default() += 1);
+    let has_frame = |text: &str| is_marked_up(text) || edges(text).any(|line| counts[line] >= SHORTEST_HABIT);
+    outputs.iter().filter(|(_, text)| has_frame(text)).map(|(index, _)| *index).collect()
 }

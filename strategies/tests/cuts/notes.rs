@@ -17,7 +17,9 @@ fn the_newest_of_each_kind_stays() {
 
 #[test]
 fn the_floor_does_not_grow_with_age() {
-    let notes: [&dyn Fn(Talk, usize) -> Talk; 5] = [
+    let notes: [&dyn Fn(Talk, usize) -> Talk; 7] = [
+        &|talk, n| talk.user(&format!("Checkpoint {:x} saved.", (n + 9).pow(5) * 7919)),
+        &|talk, n| talk.system(&format!("提醒:当前文件是{}模块。", char::from_u32(0x4e00 + n as u32).unwrap())),
         &|talk, n| talk.system(&format!("<system-reminder>Tokens used so far: {n}.</system-reminder>")),
         &|talk, n| talk.user(&format!("<system-reminder>\nThe date is now day {n}.\n</system-reminder>")),
         &|talk, n| talk.user(&format!("<editor_state>cursor in file_{} of many</editor_state>", "x".repeat(n % 9))),
@@ -60,4 +62,15 @@ fn a_subagent_s_report_is_output_and_no_newer_one_replaces_it() {
     let talk = Talk::new("Go.").searches(9).go_on().system(&report("Ada")).go_on().system(&report("Bo")).go_on();
     assert!(["Ada found", "Bo found"].iter().all(|text| talk.cut(&DropOldest, 1000).contains(text)));
     assert!(!talk.searches(9).cut(&DropOldest, 1000).contains("found the cause"));
+}
+
+#[test]
+fn instructions_that_look_alike_are_no_reminders() {
+    let tagged = ["Never touch prod.", "Use tabs.", "Name it export."].map(|it| format!("<steer>{it}</steer>"));
+    let said: Vec<String> = tagged.into_iter().chain((0..12).map(|n| format!("Also fix ticket 41{n:02}"))).collect();
+    let set = ["no sudo", "answer in French"]
+        .map(|it| format!("The user has changed a setting for this whole session: {it}"));
+    let talk = said.iter().fold(Talk::new("Go."), |talk, words| talk.go_on().user(words));
+    let talk = set.iter().fold(talk, |talk, setting| talk.go_on().system(setting)).searches(60).go_on();
+    talk.assert_cuts(2000, &said.iter().chain(&set).map(String::as_str).collect::<Vec<_>>(), &[]);
 }

@@ -49,6 +49,10 @@ fn commands_are_told_apart_by_what_they_may_change() {
         "find . -name '*.o' -delete",
         "cat <<'EOF' >> notes\nls\nEOF",
         "echo $(./reset)",
+        "echo `touch made`",
+        "sleep 1 & rm -r cache",
+        r"find . -exec ls {} \; -delete",
+        r#"awk '{print > "copy"}' list"#,
         "git branch -D old",
         "./anything",
     ];
@@ -66,6 +70,9 @@ fn calls_are_read_however_a_harness_has_them_written() {
     let talk = Talk::new("Go.")
         .call("apply_patch", &[("", "*** Begin Patch\n*** Update File: a.py\n-x\n+y\n*** Add File: b.py\n+z")], "Done")
         .call("shell", &[("command", "bash"), ("command", "-lc"), ("command", "mv a b")], r#"{"exit_code": 1}"#)
+        .call("shell", &[("command", "cat"), ("command", "README")], "Hello.")
+        .call("move_file", &[("destination", "new.py"), ("source", "old.py")], "Moved.")
+        .call("http", &[("method", "DELETE"), ("path", "/users/4")], "HTTP 403 Forbidden")
         .call("exec", &[("", r#"text(await tools.exec_command({cmd:"cat seen.py"}))"#)], "x = 1")
         .call("exec", &[("", r#"text(await tools.exec_command({cmd:"rm old.py"}))"#)], "")
         .call("str_replace_editor", &[("command", "view"), ("path", "viewed.py")], "x = 1")
@@ -118,4 +125,42 @@ fn recent_closing_replies_outlast_the_work_that_they_sum_up() {
     let request = |talk: Talk, part: usize| talk.searches(8).say(&format!("Part {part} is done.")).user("Next.");
     let talk = (0..4).fold(Talk::new("Begin."), request).searches(8).go_on();
     talk.assert_cuts(1500, &["Part 0 is done.", "Part 1 is done.", "Part 2 is done.", "Part 3 is done."], &[]);
+}
+
+#[test]
+fn an_outcome_comes_from_the_harness_s_words_and_not_from_data() {
+    let outcomes = [
+        ("Output: (empty)\nError: (none)\nExit Code: 0", "done"),
+        ("[main 1a2b3c] Handle user cancelled checkout", "done"),
+        ("[main 1a2b3d] Retry on exit code 7", "done"),
+        (r#"{"order":"A17","status":"cancelled by user"}"#, "done"),
+        ("[Request interrupted by user for tool use]", "refused"),
+        (r#"{"error": "The user denied this operation."}"#, "refused"),
+        ("Built.\n[Command finished with exit code 2]", "failed"),
+        ("Wall time: 1 second\nProcess exited with code 1", "failed"),
+        (r#"{"success": false}"#, "failed"),
+        ("Command timed out after 2m", "failed"),
+        ("To origin\n ! [rejected] main -> main", "may have failed"),
+        ("mv: cannot stat 'a': No such file or directory", "may have failed"),
+        ("..F\n1 failed, 2 passed", "may have failed"),
+        ("Wall time: 10 seconds\nProcess running with session ID 3", "started"),
+    ];
+    for (result, outcome) in outcomes {
+        let listed = record(&Talk::new("Go.").searches(1).run("./job", result).searches(12).go_on(), 2000);
+        assert!(listed.contains(&format!("`./job`: {outcome}\n")), "{result}: {listed}");
+    }
+}
+
+#[test]
+fn a_result_counts_although_its_label_is_a_block_of_its_own() {
+    let step = |talk: Talk, command: &str, result: &str| {
+        let blocks = vec![part(Kind::Text, "[execute_command] Result:"), part(Kind::Text, result)];
+        talk.say(&format!("<execute_command>\n<command>{command}</command>\n</execute_command>"))
+            .turn(Role::User, blocks)
+    };
+    let refused =
+        step(step(Talk::new("Go."), "ls", &listing("entry", 30)), "rm -r data", "The user denied this operation.");
+    let talk = (0..20).fold(refused, |talk, _| step(talk, "ls", &listing("entry", 30)));
+    talk.assert_cuts(1500, &["The user denied this operation."], &[]);
+    assert!(record(&talk, 1500).contains("`rm -r data`: refused"));
 }

@@ -126,3 +126,29 @@ fn conventions_can_be_added() {
     talk.conventions.add("rule_files", "STYLE.txt").unwrap();
     talk.assert_cuts(1500, &[&answer, &rules], &[]);
 }
+
+#[test]
+fn words_and_rules_that_speak_of_a_failure_are_no_failure() {
+    let said = ["Error: 500 on login too. Fix that first.", "It ended with\nexit code 1. Do not deploy."];
+    let rules = format!("Error handling guide\n{}", listing("rule", 20));
+    let talk = Talk::new("Go.").call("ask_user", &[], said[0]).call("ask_human", &[], said[1]);
+    long_after(talk.call("skill", &[("name", "errors")], &rules)).assert_cuts(1500, &[said[0], said[1], &rules], &[]);
+}
+
+#[test]
+fn already_loaded_does_not_replace_the_rules() {
+    let rules = listing("rule", 30);
+    let load = |talk: Talk, result: &str| talk.call("skill", &[("name", "pdf")], result).searches(2);
+    long_after(load(load(Talk::new("Go."), &rules), "It is already loaded.")).assert_cuts(1500, &[&rules], &[]);
+}
+
+#[test]
+fn a_person_s_lines_are_not_taken_for_output() {
+    let wish = |n: usize| format!("Thanks.\n\nNext:\n- call it name_{n}\n- keep the rest");
+    let code = |talk: Talk, n| talk.say(&format!("```python\n{}```", listing("code", 40))).user(&wish(n));
+    (0..12).fold(Talk::new("Write it."), code).assert_cuts(1500, &[&wish(0), &wish(5)], &[]);
+
+    let command = "```bash\nls\n```";
+    let run = |talk: Talk, _| talk.say(command).user(&format!("<output>\n{}</output>", listing("entry", 30)));
+    (0..20).fold(Talk::new("Go.").say(command).user(&wish(0)), run).assert_cuts(1500, &[&wish(0)], &[]);
+}
