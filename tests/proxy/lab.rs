@@ -34,7 +34,7 @@ fn fold_keeps_the_line_that_is_needed_under_its_call_where_the_baselines_lose_it
     let kept =
         turns.iter().position(|turn| turn.role == "tool" && turn.text.contains("RETRY_LIMIT_MS: u64 = 2500")).unwrap();
     assert_has(&turns[kept - 1].calls[0].1, &["src/net.rs"]);
-    assert_has(&sent[0].to_string(), &["files read, latest first: src/file_"]);
+    assert_has(&sent[0].to_string(), &["Files only read, latest first: src/file_"]);
 }
 
 #[test]

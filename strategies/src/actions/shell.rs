@@ -54,7 +54,7 @@ fn only_reads(command: &Command<'_>, conventions: &Conventions) -> bool {
     let mut quoted_or_nested = pattern!(r"'[^']*'|\\.|(?<nested>\$\(|`)").captures_iter(words);
     let has_nested = quoted_or_nested.any(|it| it.name("nested").is_some());
     let may_write = command.redirects || has_nested || changes_each || writing_options.is_match(words);
-    !may_write && (words.is_empty() || words.starts_with('#') || conventions.matches(Convention::ReadCommands, words))
+    words.starts_with('#') || (!may_write && (words.is_empty() || conventions.matches(Convention::ReadCommands, words)))
 }
 
 /// Without the assignments and keywords before the program.
