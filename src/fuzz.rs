@@ -194,7 +194,7 @@ fn event_streams() {
                 dialect.read_document(Json::new(&data), &mut Reply::default());
             }
             assert_eq!(frames.iter().flat_map(|frame| frame.bytes.to_vec()).collect::<Vec<u8>>(), stream);
-            (reply.usage, reply.text, reply.error.map(|error| Refusal::read(200, &error)))
+            (Refusal::read(200, &reply, None), reply.usage, reply.text)
         };
         assert_eq!(read(1 + fuzzer.below(40)), read(stream.len()));
     });

@@ -9,6 +9,7 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
+use regex::{Regex, RegexBuilder};
 
 use crate::upstream::BaseUrl;
 
@@ -84,6 +85,10 @@ pub struct Flags {
     /// The share of that room that such a cut keeps [default: 40, or half of --cut-at if that is less]
     #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
     pub cut_to: Option<u64>,
+
+    /// A regular expression for the upstream's way of saying that a prompt is too long, if pleat does not know it
+    #[arg(long, env = "PLEAT_OVERFLOW_PATTERN", value_name = "REGEX", value_parser = wording, help_heading = "Compaction")]
+    pub overflow_pattern: Option<Regex>,
 
     /// The time that an exec: strategy has for a plan [default: 10s]
     #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
@@ -186,6 +191,11 @@ pub fn thresholds(keep: Option<Tokens>, cut_at: Option<u64>, cut_to: Option<u64>
         thresholds.cut_at
     );
     Ok(thresholds)
+}
+
+fn wording(text: &str) -> Result<Regex, String> {
+    let pattern = RegexBuilder::new(text).case_insensitive(true).build().ok().filter(|pattern| !pattern.is_match(""));
+    pattern.ok_or_else(|| "use some words of the error, with a backslash before any of ()[]*+?".to_owned())
 }
 
 pub fn trigger(text: &str) -> Result<Trigger, String> {

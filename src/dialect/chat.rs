@@ -113,6 +113,7 @@ impl Dialect for Chat {
         match read_choices(&chunk, "delta", reply) {
             _ if chunk.get("error").is_present() => Event::Last,
             0 if chunk.get("usage").is_present() => Event::UsageOnly,
+            _ if says_nothing(&chunk) && !reply.finished => Event::Prelude,
             0 => Event::Prelude,
             _ => Event::Content,
         }
@@ -130,6 +131,12 @@ fn function(call: Json<'_>) -> (Json<'_>, Object<'_>) {
     (fields.get("id"), fields.get("function").or(fields.get("custom")).or(call).object())
 }
 
+/// Many servers open a stream with a chunk that only names the role.
+fn says_nothing(chunk: &Object<'_>) -> bool {
+    let mut fields = chunk.get("choices").elements().into_iter().flat_map(|choice| choice.get("delta").object().fields);
+    fields.all(|field| field.name == "role" || matches!(field.value.bytes, b"null" | b"\"\"" | b"[]"))
+}
+
 /// Returns how many choices there were.
 fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
     let choices = fields.get("choices").elements();
@@ -143,6 +150,7 @@ fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
             reply.work(function.get("arguments"));
         }
         reply.finished |= !choice.get("finish_reason").text().is_empty();
+        reply.stop(choice.get("finish_reason"));
         reply.fail(choice.get("error"));
         reply.read_inclusive_usage(choice.get("usage"));
     }

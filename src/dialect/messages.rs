@@ -107,7 +107,10 @@ impl Dialect for Messages {
         let event = data.object();
         match &*event.get("type").text() {
             "ping" => return Event::Prelude,
-            "message_start" => read_usage(&event.get("message").object(), reply),
+            "message_start" => {
+                read_usage(&event.get("message").object(), reply);
+                return Event::Prelude;
+            }
             "message_delta" => read_usage(&event, reply),
             "content_block_start" | "content_block_delta" => {
                 read_block(event.get("content_block").or(event.get("delta")), reply);
@@ -153,8 +156,7 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
 fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let edits = holder.get("context_management").get("applied_edits").or(holder.get("input_transformations"));
     reply.prompt_was_changed |= !edits.elements().is_empty();
-    let stop_reason = holder.get("stop_reason").or(holder.get("delta").get("stop_reason"));
-    reply.filled_window |= stop_reason.text() == "model_context_window_exceeded";
+    reply.stop(holder.get("stop_reason").or(holder.get("delta").get("stop_reason")));
     let figures = holder.get("usage").object();
     if figures.fields.is_empty() {
         return;

@@ -60,6 +60,17 @@ impl Usage {
 }
 
 impl Reply {
+    /// The prompt alone filled the window, so the model wrote nothing.
+    pub fn is_empty_overflow(&self) -> bool {
+        let has_output = self.output_bytes > 0 || !self.calls.is_empty() || self.usage.is_some_and(|it| it.output > 1);
+        self.filled_window && !has_output
+    }
+
+    pub(super) fn stop(&mut self, reason: Json<'_>) {
+        let full_window = ["model_context_window_exceeded", "context_length_exceeded", "model_length"];
+        self.filled_window |= full_window.contains(&&*reason.text());
+    }
+
     pub(super) fn say(&mut self, text: Json<'_>) {
         let text = text.text();
         self.output_bytes += text.len();

@@ -199,6 +199,7 @@ fn read_outcome(response: &Object<'_>, reply: &mut Reply) {
     reply.read_inclusive_usage(response.get("usage"));
     reply.tier(response.get("service_tier"));
     reply.fail(response.get("error"));
+    reply.stop(response.get("incomplete_details").get("reason"));
     reply.prompt_was_changed |= response.get("truncation").text() == "auto";
     reply.finished = true;
 }

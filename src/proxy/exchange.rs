@@ -153,7 +153,11 @@ async fn prepare(proxy: &Arc<Proxy>, call: &Call, compaction: &mut Compaction) -
 
 /// Learns from a refusal that the client has not seen. Returns whether there is now a different request to try.
 async fn recover(proxy: &Arc<Proxy>, call: &Call, trip: &mut Trip) -> bool {
-    let refusal = trip.relay.as_ref().filter(|relay| relay.reply.output_bytes == 0).and_then(|relay| relay.refusal());
+    let refusal = trip
+        .relay
+        .as_ref()
+        .filter(|relay| relay.reply.output_bytes == 0)
+        .and_then(|relay| relay.refusal(proxy.config.overflow_pattern.as_ref()));
     let (Some(refusal), Some(compaction)) = (refusal, &mut trip.compaction) else { return false };
     trip.has_learned = true;
     if !compaction.learn(refusal, &trip.outgoing) {

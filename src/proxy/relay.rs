@@ -94,8 +94,8 @@ impl Relay {
         self.saw_last || self.end.is_some()
     }
 
-    pub fn refusal(&self) -> Option<Refusal> {
-        Refusal::read(self.status.as_u16(), self.reply.error.as_ref()?)
+    pub fn refusal(&self, overflow_pattern: Option<&regex::Regex>) -> Option<Refusal> {
+        Refusal::read(self.status.as_u16(), &self.reply, overflow_pattern)
     }
 
     /// What can go to the client now.
@@ -152,6 +152,7 @@ impl Relay {
             .data()
             .map_or(Event::Prelude, |data| self.api.dialect().read_event(Json::new(&data), &mut self.reply));
         match event {
+            Event::Content if self.reply.is_empty_overflow() => {}
             Event::Content => drop(self.first_content.get_or_insert_with(Instant::now)),
             Event::Last => self.saw_last = true,
             Event::Prelude | Event::UsageOnly => {}

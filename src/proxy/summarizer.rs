@@ -142,7 +142,7 @@ impl Job {
             relay.take();
             relay.pump().await;
         }
-        if let Some(Refusal::Overflow(overflow)) = relay.refusal() {
+        if let Some(Refusal::Overflow(overflow)) = relay.refusal(self.proxy.config.overflow_pattern.as_ref()) {
             overflow.limit.inspect(|&window| {
                 model.learn(|learned| learned.told_window(&self.call.betas(), window, now()), now())
             });

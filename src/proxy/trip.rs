@@ -208,9 +208,10 @@ impl Trip {
             Some(_) => Outcome::Interrupted,
             None => Outcome::Abandoned,
         };
-        record.refusal = relay.refusal().map(|refusal| <&str>::from(refusal).to_owned());
+        let refusal = relay.refusal(self.proxy.config.overflow_pattern.as_ref());
+        record.refusal = refusal.map(|refusal| <&str>::from(refusal).to_owned());
         // It came too late for a retry, but the harness's own retry can profit.
-        if let (Some(refusal), Some(compaction), false) = (relay.refusal(), &mut self.compaction, self.has_learned) {
+        if let (Some(refusal), Some(compaction), false) = (refusal, &mut self.compaction, self.has_learned) {
             compaction.learn(refusal, &self.outgoing);
         }
     }

@@ -9,7 +9,20 @@ fn refusal(message: String) -> (u16, String) {
 }
 
 /// With whether it tells the window.
-const WORDINGS: [(Wording, bool); 16] = [
+const WORDINGS: [(Wording, bool); 23] = [
+    (|n, _, m| refusal(format!("prompt token count of {n} exceeds the limit of {m}")), true),
+    (|_, _, m| refusal(format!("Range of input length should be [1, {m}]")), true),
+    (|n, _, m| refusal(format!("Input length {n} exceeds the maximum allowed input length of {m} tokens.")), true),
+    (|_, _, _| refusal("invalid params, context window exceeds limit".into()), false),
+    (|_, _, _| (400, "capability_rejected: prompt_too_long".into()), false),
+    (
+        |n, _, m| {
+            let raw = refusal(format!("prompt is too long: {n} tokens > {m} maximum")).1;
+            (400, json!({"error": {"message": "Provider returned error", "metadata": {"raw": raw}}}).to_string())
+        },
+        true,
+    ),
+    (|_, _, _| (200, json!({"choices": [{"finish_reason": "model_context_window_exceeded"}]}).to_string()), false),
     (|_, _, _| (400, json!({"error": {"code": "context_length_exceeded", "message": "No."}}).to_string()), false),
     (|_, _, _| refusal("Your input exceeds the context window of this model.".into()), false),
     (
@@ -110,13 +123,16 @@ fn every_wording_of_an_overflow_is_recovered_from_and_remembered() {
 }
 
 #[test]
-fn a_rate_limit_is_never_an_overflow() {
+fn other_limits_are_never_an_overflow() {
     let limits = [
         (429, "Rate limit reached: reduce the length of the messages"),
         (
             413,
             "Request too large on tokens per minute (TPM): Limit 6000, Requested 9000, please reduce your message size",
         ),
+        (400, "max_tokens exceeds the token limit of 8192 for a reply"),
+        (400, "Your daily token limit was exceeded; ask for more quota"),
+        (422, "1 validation error: {'msg': 'Extra field', 'input': 'Why is the maximum context length 4097 tokens?'}"),
         (400, "Too many tokens, please wait before trying again."),
     ];
     for (status, message) in limits {
@@ -145,6 +161,12 @@ fn an_overflow_at_the_start_of_a_stream_is_recovered_unseen() {
         ),
         (Api::Messages, events(&[json!({"type": "ping"}), json!({"type": "error", "error": error})])),
         (Api::Chat, format!(": PROCESSING\n\n{}", events(&[json!({"error": error})]))),
+        (Api::Messages, events(&[json!({"type": "message_start"}), json!({"type": "error", "error": error})])),
+        (
+            Api::Chat,
+            events(&[json!({"choices": [{"delta": {"role": "assistant", "content": ""}}]}), json!({"error": error})]),
+        ),
+        (Api::Chat, events(&[json!({"choices": [{"delta": {}, "finish_reason": "model_context_window_exceeded"}]})])),
         (Api::Chat, format!("error: {error}\n\n")),
     ];
     for (api, failure) in cases {
@@ -157,7 +179,8 @@ fn an_overflow_at_the_start_of_a_stream_is_recovered_unseen() {
 
 #[test]
 fn retries_are_bounded_and_the_last_refusal_is_relayed() {
-    let provider = Provider::new(None, |_, wire| wire.reply(400, "", WORDINGS[1].0(0, 0, 0).1));
+    let provider =
+        Provider::new(None, |_, wire| wire.reply(400, "", refusal("Your input exceeds the context window.".into()).1));
     let pleat = Pleat::new(&provider, &[]);
     assert_has(
         &pleat.post(Api::Chat, &Agent::after(Api::Chat, 100, 400).request()).text(),
@@ -282,4 +305,15 @@ fn a_reply_that_filled_the_window_teaches_its_size() {
     let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::after(Api::Messages, 15, 300));
     pleat.ok(Api::Messages, &agent.request());
     assert!(pleat.ok(Api::Messages, &agent.step(300).request()).number("x-pleat-tokens-sent") < 2500);
+}
+
+#[test]
+fn the_config_adds_a_wording() {
+    let provider = Strict::new(4000)
+        .with(|strict| (strict.announces, strict.overflow) = (false, |_, _, _| refusal("Anfrage zu lang".into())))
+        .start();
+    let request = Agent::after(Api::Chat, 30, 400).request();
+    assert_eq!(Pleat::new(&provider, &[]).post(Api::Chat, &request).status(), 400);
+    Pleat::configured(&provider, "upstream = 'URL'\noverflow_pattern = 'Anfrage zu (lang|gross)'")
+        .ok(Api::Chat, &request);
 }
