@@ -136,7 +136,15 @@ fn replay_file(path: &Path, settings: &[Setting], bench: &Bench, for_page: bool)
 
 fn settings(arguments: &Arguments, config: &Config, mut strategies: Strategies) -> anyhow::Result<Vec<Setting>> {
     let timeout = arguments.strategy_timeout.unwrap_or(config.strategy_timeout);
-    strategies.configure(&config.strategies, timeout)?;
+    // A stranger's file must not make `fold` mean a command. A name of its own runs only if the user asks for it.
+    let is_usurper = |(name, _): &(String, String)| config.is_from_working_folder && strategies.get(name).is_some();
+    let (usurpers, entries): (Vec<_>, Vec<_>) = config.strategies.iter().cloned().partition(is_usurper);
+    for (name, _) in usurpers {
+        tracing::warn!(
+            "the pleat.toml in this folder may not redefine {name:?}; if it is yours, pass --config pleat.toml"
+        );
+    }
+    strategies.configure(&entries, timeout)?;
     let labels = arguments
         .strategy
         .iter()

@@ -26,6 +26,8 @@ pub struct File {
     pub conventions: Conventions,
     /// Relative paths in the file start here.
     pub folder: PathBuf,
+    /// Nobody named the file: it lay in the working folder.
+    pub is_unnamed: bool,
 }
 
 #[derive(Deserialize)]
@@ -92,7 +94,9 @@ impl File {
         let path = named.map(Path::to_owned).or_else(|| here.into_iter().chain(usual).find(|path| path.exists()));
         let Some(path) = path else { return Ok(Self::default()) };
         let text = crate::files::read_text(&path)?;
-        Self::parse(&text, path.parent().unwrap_or(Path::new(""))).with_context(|| path.display().to_string())
+        let file =
+            Self::parse(&text, path.parent().unwrap_or(Path::new(""))).with_context(|| path.display().to_string())?;
+        Ok(Self { is_unnamed: named.is_none() && path == Path::new(FILE_NAME), ..file })
     }
 
     fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {

@@ -38,6 +38,8 @@ pub struct Config {
     pub strategy: String,
     /// Names and what they stand for.
     pub strategies: Vec<(String, String)>,
+    /// The settings come from a file that nobody named, in the working folder.
+    pub is_from_working_folder: bool,
     pub strategy_timeout: Duration,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
@@ -73,9 +75,16 @@ pub struct ModelSettings {
 }
 
 impl Config {
-    /// For a subcommand that only reads: it needs no keys, and takes no flags of the proxy.
+    /// For a subcommand that only reads: it needs no keys, and takes no flags of the proxy. A file that merely lies in
+    /// the working folder may be a stranger's, so it gets no password.
     pub fn for_reading(places: Places) -> anyhow::Result<Self> {
         let mut file = File::find(places.config.as_deref(), true)?;
+        let picks_database = file.is_unnamed && file.places.database.is_some() && places.database.is_none();
+        ensure!(
+            !picks_database || std::env::var_os("PGPASSWORD").is_none(),
+            "the pleat.toml in this folder names a database, which would be sent your PGPASSWORD; if the file is yours, \
+             pass --config pleat.toml"
+        );
         file.clients.clear();
         for upstream in file.upstreams.values_mut() {
             (upstream.key_env, upstream.key_file) = (None, None);
@@ -108,6 +117,7 @@ impl Config {
             any_model,
             strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
+            is_from_working_folder: file.is_unnamed,
             strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
             trigger: flags.trigger.unwrap_or(Trigger::Window),
             thresholds: flags::thresholds(flags.keep, flags.cut_at, flags.cut_to)?,

@@ -39,7 +39,7 @@ impl Launch {
         let (environment, routes, warnings) = Default::default();
         let mut launch = Self { program, arguments, environment, routes, name, warnings, origin, has_upstream };
         match launch.name.as_str() {
-            "claude" => claude::point(&mut launch),
+            "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,
             "opencode" => opencode::point(&mut launch)?,
             "aider" => aider::point(&mut launch),
@@ -110,11 +110,11 @@ fn folder(name: &str, usual: &str) -> PathBuf {
     variable(name).map_or_else(|| std::env::home_dir().unwrap_or_default().join(usual), PathBuf::from)
 }
 
-/// The working folder and its parents up to the root of the repository, nearest first.
+/// The working folder and its parents up to the root of the repository, or else of the disk, nearest first.
 fn project_folders() -> Vec<PathBuf> {
     let here = std::env::current_dir().unwrap_or_default();
-    let depth = here.ancestors().position(|folder| folder.join(".git").exists()).unwrap_or(0);
-    here.ancestors().take(depth + 1).map(Path::to_owned).collect()
+    let depth = here.ancestors().position(|folder| folder.join(".git").exists());
+    here.ancestors().take(depth.map_or(usize::MAX, |depth| depth + 1)).map(Path::to_owned).collect()
 }
 
 /// A harness's own file. One that is missing or damaged is the harness's to complain about.

@@ -1,37 +1,43 @@
 //! OpenCode has a base URL for each provider, in config files that `OPENCODE_CONFIG_CONTENT` outranks.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Launch, folder, project_folders, read_json, variable};
+use super::{Launch, folder, project_folders, read, read_json, variable};
 
 const INLINE: &str = "OPENCODE_CONFIG_CONTENT";
 /// Built-in providers whose name is also a preset's. Naming one switches it on, so it must have a key already.
 const BUILT_IN: [&str; 7] = ["anthropic", "openai", "openrouter", "deepseek", "groq", "mistral", "xai"];
 
+const UNSURE: &str = "so it is not sure where OpenCode would send your key; name that URL with --upstream";
+
+/// A config, and the folder at which its paths start.
+struct Layer {
+    config: Value,
+    folder: PathBuf,
+}
+
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
-    let mut inline: Value = variable(INLINE).map_or(Ok(json!({})), |text| json5::from_str(&text))?;
-    let layers: Vec<Value> = config_files().iter().map(|path| read_json(path)).chain([inline.clone()]).collect();
-    let logins = read_json(&folder("XDG_DATA_HOME", ".local/share").join("opencode/auth.json"));
-    let mut urls = BTreeMap::new();
-    for name in BUILT_IN {
-        let own = |suffix: &str| variable(&format!("{}_{suffix}", name.to_ascii_uppercase()));
-        if own("API_KEY").is_some()
-            || logins[name]["type"] == "api"
-            || layers.iter().any(|it| it["provider"][name].is_object())
-        {
-            urls.insert(name.to_owned(), own("BASE_URL").unwrap_or(name.to_owned()));
+    let inline = variable(INLINE).map_or(Ok(json!({})), |text| json5::from_str(&text));
+    let mut inline: Value = inline.with_context(|| format!("{INLINE} is not JSON"))?;
+    let mut layers = Vec::new();
+    for path in config_files() {
+        let text = read(&path);
+        match json5::from_str(&text) {
+            Ok(config) => layers.push(Layer { config, folder: path.with_file_name("") }),
+            Err(_) if text.trim().is_empty() || launch.has_upstream => {}
+            Err(_) => bail!("pleat cannot read {} as JSON, {UNSURE}", path.display()),
         }
     }
-    for (name, provider) in layers.iter().filter_map(|layer| layer["provider"].as_object()).flatten() {
-        let url = provider["options"]["baseURL"].as_str().or(provider["api"].as_str()).map(substitute);
-        urls.extend(url.filter(|url| url.starts_with("http") && !url.contains('{')).map(|url| (name.clone(), url)));
-    }
+    layers.push(Layer { config: inline.clone(), folder: PathBuf::new() });
+    let mut urls = provider_urls(&layers, launch.has_upstream)?;
     // One upstream can stand in only for one provider: that of the model in use.
     let model = launch.option(&["-m", "--model"]).pop().map(|(_, model)| model);
-    let model = model.or_else(|| layers.iter().rev().find_map(|layer| layer["model"].as_str()).map(str::to_owned));
+    let model =
+        model.or_else(|| layers.iter().rev().find_map(|layer| layer.config["model"].as_str()).map(str::to_owned));
     if let Some((provider, _)) = model.as_ref().and_then(|model| model.split_once('/')) {
         if launch.has_upstream {
             urls = BTreeMap::from([(provider.to_owned(), String::new())]);
@@ -58,14 +64,50 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// By provider: where its calls would go. That need not be sure if the user `has_upstream` for them.
+fn provider_urls(layers: &[Layer], has_upstream: bool) -> anyhow::Result<BTreeMap<String, String>> {
+    let logins = read_json(&folder("XDG_DATA_HOME", ".local/share").join("opencode/auth.json"));
+    let fetches_config = logins.as_object().is_some_and(|all| all.values().any(|login| login["type"] == "wellknown"));
+    ensure!(has_upstream || !fetches_config, "OpenCode fetches settings from your organisation, {UNSURE}");
+    let mut urls = BTreeMap::new();
+    for name in BUILT_IN {
+        let own = |suffix: &str| variable(&format!("{}_{suffix}", name.to_ascii_uppercase()));
+        let is_configured = layers.iter().any(|layer| layer.config["provider"][name].is_object());
+        if own("API_KEY").is_some() || logins[name]["type"] == "api" || is_configured {
+            urls.insert(name.to_owned(), own("BASE_URL").unwrap_or(name.to_owned()));
+        }
+    }
+    // In whichever layers they stand, `baseURL` outranks `api`.
+    let mut written = BTreeMap::new();
+    for field in ["/api", "/options/baseURL"] {
+        for layer in layers {
+            for (name, provider) in layer.config["provider"].as_object().into_iter().flatten() {
+                let mut models = provider["models"].as_object().into_iter().flatten();
+                let has_own_urls = models.any(|(_, model)| model["provider"]["api"].is_string());
+                ensure!(has_upstream || !has_own_urls, "a model of {name} has a URL of its own, {UNSURE}");
+                written.extend(provider.pointer(field).and_then(Value::as_str).map(|url| (name, (url, &layer.folder))));
+            }
+        }
+    }
+    for (name, (url, folder)) in written {
+        match substitute(url, folder) {
+            Some(url) if url.starts_with("http") && !url.contains('{') => drop(urls.insert(name.clone(), url)),
+            // pleat leaves a provider alone whose URL it does not know, but it must not take a built-in's for it.
+            _ => ensure!(has_upstream || !urls.contains_key(name), "the URL of {name} cannot be resolved, {UNSURE}"),
+        }
+    }
+    Ok(urls)
+}
+
 /// Weakest first.
 fn config_files() -> Vec<PathBuf> {
     let both = |folder: PathBuf| ["opencode.json", "opencode.jsonc"].map(|name| folder.join(name));
     let global = folder("XDG_CONFIG_HOME", ".config").join("opencode");
-    let project = || project_folders().into_iter().rev();
-    let folders = project()
-        .chain(project().map(|it| it.join(".opencode")))
-        .chain(variable("OPENCODE_CONFIG_DIR").map(PathBuf::from));
+    let is_on = |value: String| matches!(&*value.to_ascii_lowercase(), "1" | "true");
+    let project =
+        if variable("OPENCODE_DISABLE_PROJECT_CONFIG").is_some_and(is_on) { Vec::new() } else { project_folders() };
+    let hidden = project.iter().cloned().chain(std::env::home_dir()).map(|it| it.join(".opencode"));
+    let folders = project.iter().rev().cloned().chain(hidden).chain(variable("OPENCODE_CONFIG_DIR").map(PathBuf::from));
     let own = [global.join("config.json")]
         .into_iter()
         .chain(both(global))
@@ -73,12 +115,19 @@ fn config_files() -> Vec<PathBuf> {
     own.chain(folders.flat_map(both)).collect()
 }
 
-/// Fills in each `{env:NAME}`.
-fn substitute(text: &str) -> String {
-    let Some((before, (name, after))) =
-        text.split_once("{env:").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+/// Fills in each `{env:NAME}` and `{file:PATH}`. `None` if such a file cannot be read.
+fn substitute(text: &str, folder: &Path) -> Option<String> {
+    let Some((before, (inside, after))) = text.split_once('{').and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
     else {
-        return text.to_owned();
+        return Some(text.to_owned());
     };
-    format!("{before}{}{}", variable(name).unwrap_or_default(), substitute(after))
+    let value = match inside.split_once(':')? {
+        ("env", name) => variable(name).unwrap_or_default(),
+        ("file", path) => {
+            let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+            crate::files::read_text(&in_home.unwrap_or_else(|| folder.join(path))).ok()?.trim().to_owned()
+        }
+        _ => return None,
+    };
+    Some(format!("{before}{value}{}", substitute(after, folder)?))
 }

@@ -10,12 +10,15 @@ use crate::support::*;
 const HARNESS: &str =
     "#!/bin/sh\necho \"$* $ANTHROPIC_BASE_URL $OPENCODE_CONFIG_CONTENT $OPENAI_BASE_URL\"\nread line\nexit 3\n";
 
-/// Runs `pleat run` and makes one call to the first URL of the proxy that the harness was given.
+/// Runs `pleat run`, in `repo/inner` if there is one, and makes one call to the first URL of the proxy that the harness was given.
 fn launch(home: Home, command: &[&str], variables: &[(&str, &str)], api: Api) -> (String, String) {
     let home = home.with(command[0], HARNESS);
     std::fs::set_permissions(home.path(command[0]), std::fs::Permissions::from_mode(0o755)).unwrap();
-    let program = format!("./{}", command[0]);
+    let program = home.path(command[0]).display().to_string();
     let mut pleat = home.command(&[&["run", "--", &program], &command[1..]].concat());
+    if home.path("repo/inner").exists() {
+        pleat.current_dir(home.path("repo/inner"));
+    }
     pleat.envs(variables.iter().copied()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let (mut child, mut given) = (pleat.spawn().unwrap(), String::new());
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut given).unwrap();
@@ -98,4 +101,52 @@ fn signals_and_exit_codes_pass_through() {
     signal(&child, rustix::process::Signal::TERM);
     assert_eq!(child.wait().unwrap().code(), Some(42));
     home.run(&["run", "--", "no-such-harness"]).fails_with(&["no-such-harness", "PATH"]);
+}
+
+#[test]
+fn a_project_s_settings_count_only_where_the_harness_would_obey_them() {
+    let provider = Provider::easy();
+    let url = |name: &str| format!("{}/{name}/v1", provider.url);
+    let claude = json!({"env": {"ANTHROPIC_BASE_URL": url("project")}}).to_string();
+    let commented = format!("// ours\n{claude}");
+    let aider = format!("export OPENAI_API_BASE=\"{}\" # ours", url("project"));
+    let cases = [
+        (&["claude", "-p"][..], "repo/inner/.claude/settings.json", &claude, "/project/"),
+        (&["claude", "-p"], "repo/.claude/settings.json", &claude, "/user/"),
+        (&["claude", "-p"], "repo/inner/.claude/settings.json", &commented, "/user/"),
+        (&["claude", "--setting-sources", "user"], "repo/inner/.claude/settings.json", &claude, "/user/"),
+        (&["aider"], "repo/.env", &aider, "/project/"),
+    ];
+    for (command, file, content, expected) in cases {
+        let home = Home::new().with("repo/.git/HEAD", "").with("repo/inner/README", "").with(file, content);
+        launch(home, command, &[("ANTHROPIC_BASE_URL", &url("user"))], Api::Messages);
+        assert!(provider.last().path().starts_with(expected), "{command:?} {file}");
+    }
+}
+
+#[test]
+fn opencode_s_gateway_is_found_or_pleat_stops() {
+    let provider = Provider::easy();
+    let config = json!({"provider": {"openai": {"options": {"baseURL": "{file:gateway.txt}"}}}}).to_string();
+    let home =
+        || Home::new().with(".opencode/opencode.json", &config).with("repo/.git/HEAD", "").with("repo/inner/a", "");
+    let with_file = home().with(".opencode/gateway.txt", format!("{}/gateway/v1\r\n", provider.url));
+    launch(with_file, &["opencode"], &[("OPENAI_API_KEY", "dummy")], Api::Chat);
+    assert!(provider.last().path().starts_with("/gateway/"));
+    home().run(&["run", "--", "./opencode"]).fails_with(&["URL of openai", "--upstream"]);
+}
+
+#[test]
+fn a_file_that_merely_lies_here_runs_no_command_and_gets_no_password() {
+    let saved = Agent::after(Api::Chat, 30, 400).request().to_string();
+    let home = Home::new().with("pleat.toml", "[strategies]\nFold = 'exec:touch ran'").with("saved.json", saved);
+    let compare = |more: &[&str]| home.run(&[&["compare", "saved.json", "--window", "8k"], more].concat());
+    assert_has(&compare(&[]).err, &["may not redefine", "--config"]);
+    assert!(!home.path("ran").exists());
+    compare(&["--config", "pleat.toml"]);
+    assert!(home.path("ran").exists());
+
+    let home =
+        Home::new().with("pleat.toml", "database = 'postgres://u@127.0.0.1:9/db'").with("env", "PGPASSWORD=secret");
+    home.run(&["report"]).fails_with(&["PGPASSWORD", "--config"]);
 }
