@@ -28,20 +28,12 @@ pub fn decode(mut bytes: Vec<u8>) -> anyhow::Result<String> {
         anyhow::ensure!(unpacked.len() as u64 <= LARGEST_FILE, "it unpacks to more than 1 GiB");
         bytes = unpacked;
     }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-            .context("it is damaged UTF-16")
-    };
-    match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => return utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => return utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
-        _ => {}
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    if is_damaged {
+        let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+        anyhow::bail!("line {line} is not UTF-8 text; save the file as UTF-8");
     }
-    String::from_utf8(bytes).map_err(|error| {
-        let line = memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count() + 1;
-        anyhow::anyhow!("line {line} is not UTF-8 text; save the file as UTF-8")
-    })
+    Ok(text.into_owned())
 }
 
 /// Writes the whole file or leaves the old one, so that no reader ever sees half.

@@ -1,5 +1,7 @@
 //! Tables and bars for the terminal.
 
+use unicode_width::UnicodeWidthStr;
+
 use crate::spend::grouped;
 use crate::tokens::Sections;
 
@@ -10,17 +12,14 @@ pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String 
     // Names come from clients and files, and must not drive the terminal.
     let plain =
         |cell: &String| cell.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).collect::<String>();
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
-    };
+    let width = |column: usize| rows.iter().filter_map(|row| Some(plain(row.get(column)?).width())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
     let line = |row: &Vec<String>| {
         let cells = row.iter().map(plain).zip(&widths).enumerate();
-        let cells = cells.map(
-            |(column, (cell, &width))| {
-                if numeric(column) { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
-            },
-        );
+        let cells = cells.map(|(column, (cell, width))| {
+            let padding = " ".repeat(width - cell.width());
+            if numeric(column) { padding + &cell } else { cell + &padding }
+        });
         format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
     };
     rows.iter().map(line).collect()
