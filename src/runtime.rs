@@ -43,3 +43,8 @@ pub fn timestamp(at: Millis) -> jiff::Timestamp {
 pub fn midnight(date: jiff::civil::Date) -> Millis {
     date.duration_since(jiff::civil::date(1970, 1, 1)).as_secs() * SECOND
 }
+
+/// `None` if `work` panics. A bug or a damaged file may cost a saving or a count, but not a request.
+pub fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
+}

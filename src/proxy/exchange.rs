@@ -16,7 +16,7 @@ use super::{Proxy, recorder, summarizer};
 use crate::compaction::{Compaction, Context, Extras, Outgoing};
 use crate::dialect::listing::Server;
 use crate::dialect::{Api, Refusal, Usage};
-use crate::runtime::now;
+use crate::runtime::{now, survive};
 use crate::spend::{Denial, Hold, RoundTrip};
 
 /// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
@@ -111,11 +111,6 @@ pub async fn open(
         now: now(),
     };
     survive(|| proxy.engine.open(scan, context)).ok_or("internal_error")
-}
-
-/// A bug in the engine may cost the saving, but not the request.
-fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
 }
 
 /// Reserves the most that the request could cost.

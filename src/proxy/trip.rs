@@ -243,7 +243,7 @@ impl Drop for LogLine {
 
 impl Drop for Trip {
     fn drop(&mut self) {
-        self.finish();
+        crate::runtime::survive(|| self.finish());
     }
 }
 

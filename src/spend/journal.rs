@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
@@ -68,9 +68,12 @@ impl Journal {
                 it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() < 10))
             });
             let is_closed = !is_new && file.try_lock().is_ok();
-            let is_stored = (is_closed || with_open) && drain_file(&file, &mut store)?;
-            if is_stored && is_closed {
-                let _ = std::fs::remove_file(path);
+            if !is_closed && !with_open {
+                continue;
+            }
+            let unreadable = drain_file(&file, &mut store)?;
+            if let Some(unreadable) = unreadable.filter(|_| is_closed) {
+                retire(path, &unreadable);
             }
         }
         let unwritten = std::mem::take(&mut *self.unwritten.lock());
@@ -79,12 +82,33 @@ impl Journal {
     }
 }
 
-/// Returns whether the file could be read to its end. A line that is not a record is half of one, from a failed write.
-fn drain_file<E>(file: &File, store: &mut impl FnMut(&[Entry]) -> Result<(), E>) -> Result<bool, E> {
+/// Returns the lines that are not records, or `None` if the file could not be read to its end.
+fn drain_file<E>(file: &File, store: &mut impl FnMut(&[Entry]) -> Result<(), E>) -> Result<Option<Vec<u8>>, E> {
     let mut lines = BufReader::new(file).split(b'\n').peekable();
+    let mut unreadable = Vec::new();
     while lines.peek().is_some() {
-        let Ok(batch) = lines.by_ref().take(BATCH).collect::<io::Result<Vec<_>>>() else { return Ok(false) };
-        store(&batch.iter().filter_map(|line| serde_json::from_slice(line).ok()).collect::<Vec<_>>())?;
+        let mut batch = Vec::new();
+        for line in lines.by_ref().take(BATCH) {
+            let Ok(line) = line else { return Ok(None) };
+            match serde_json::from_slice::<Entry>(&line) {
+                Ok(entry) if !entry.trip.id.is_empty() => batch.push(entry),
+                _ if line.trim_ascii().is_empty() => {}
+                _ => unreadable.extend(line.into_iter().chain([b'\n'])),
+            }
+        }
+        store(&batch)?;
     }
-    Ok(true)
+    Ok(Some(unreadable))
+}
+
+/// Deletes a file whose records are stored, once its other lines are safe in a file of their own.
+fn retire(path: &Path, unreadable: &[u8]) {
+    if !unreadable.is_empty() {
+        let aside = path.with_extension("unreadable");
+        if let Err(error) = crate::files::write_whole(&aside, unreadable) {
+            return tracing::error!("{} has lines that cannot be read, and stays: {error:#}", path.display());
+        }
+        tracing::error!("some lines of the journal cannot be read, and are in no sum; see {}", aside.display());
+    }
+    let _ = std::fs::remove_file(path);
 }

@@ -18,6 +18,7 @@ use crate::dialect::template::TemplateInput;
 const CHUNK_BYTES: usize = 32 * 1024;
 /// A template comes from the network, so it may not run for ever.
 const TEMPLATE_STEPS: u64 = 50_000_000;
+const PROBE: &str = "A first try: 1, 2.";
 
 pub struct OpenModel {
     pub name: String,
@@ -27,6 +28,11 @@ pub struct OpenModel {
     eos: String,
 }
 
+/// The tokenizer library panics on some damaged files, as it loads them or only at some text.
+fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> anyhow::Result<T> {
+    crate::runtime::survive(work).context("the tokenizer library gave up")?.map_err(|error| anyhow!(error))
+}
+
 impl OpenModel {
     /// The files that [`OpenModel::load`] reads. Only the first must exist.
     pub const FILES: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
@@ -34,10 +40,11 @@ impl OpenModel {
     pub fn load(name: &str, folder: &Path, template: Option<&Path>) -> anyhow::Result<Self> {
         let [tokenizer, config, own_template] = Self::FILES.map(|file| folder.join(file));
         let read = |path: &Path| crate::files::read_text(path);
-        let mut tokenizer: tokenizers::Tokenizer = read(&tokenizer)?
-            .parse()
-            .map_err(|error| anyhow!("{} is not a tokenizer: {error}", tokenizer.display()))?;
+        let text_of_tokenizer = read(&tokenizer)?;
+        let parsed = guarded(|| text_of_tokenizer.parse::<tokenizers::Tokenizer>());
+        let mut tokenizer = parsed.with_context(|| format!("{} is not a tokenizer", tokenizer.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        guarded(|| tokenizer.encode(PROBE, true)).with_context(|| format!("the tokenizer of {name} is damaged"))?;
         let config: Value = match config.exists() {
             true => {
                 serde_json::from_str(&read(&config)?).with_context(|| format!("{} is not JSON", config.display()))?
@@ -65,7 +72,7 @@ impl OpenModel {
     }
 
     pub(super) fn count(&self, text: &str) -> Tokens {
-        let count = |chunk: Range<usize>| match self.tokenizer.encode_fast(&text[chunk.clone()], false) {
+        let count = |chunk: Range<usize>| match guarded(|| self.tokenizer.encode_fast(&text[chunk.clone()], false)) {
             Ok(encoding) => encoding.len(),
             Err(_) => chunk.len() / 3,
         };
@@ -94,7 +101,7 @@ impl OpenModel {
         }
         let mut sections = Sections::default();
         for chunk in chunks(&prompt) {
-            let encoding = self.tokenizer.encode(&prompt[chunk.clone()], false).map_err(|error| anyhow!(error))?;
+            let encoding = guarded(|| self.tokenizer.encode(&prompt[chunk.clone()], false))?;
             for &(start, end) in encoding.get_offsets() {
                 let owner = owners.get(chunk.start + start.midpoint(end));
                 sections[owner.copied().unwrap_or(Section::Framing)] += 1;
@@ -103,7 +110,7 @@ impl OpenModel {
         // A server adds the tokenizer's opening token unless the template has written it.
         if self.bos.is_empty() || !prompt.starts_with(&self.bos) {
             sections[Section::Framing] +=
-                self.tokenizer.encode_fast("", true).map_or(0, |special| special.len() as u64);
+                guarded(|| self.tokenizer.encode_fast("", true)).map_or(0, |special| special.len() as u64);
         }
         Ok(sections)
     }

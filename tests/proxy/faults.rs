@@ -218,3 +218,41 @@ fn forty_thousand_messages_are_compacted() {
     }
     assert_eq!(provider.posts().len(), 2);
 }
+
+#[test]
+fn a_tokenizer_that_panics_ends_nothing() {
+    // A post-processor that names a token which it lacks, and an empty map of characters.
+    let template = json!({"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}], "pair": [], "special_tokens": {}});
+    let damages = [
+        ("post_processor", template),
+        ("normalizer", json!({"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="})),
+    ];
+    for (field, damage) in damages {
+        let mut tokenizer = json!({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}});
+        tokenizer[field] = damage;
+        let home = Home::new().with("open/tokenizer.json", tokenizer.to_string()).with("open/chat_template.jinja", "x");
+        let provider = Strict::new(3000).start();
+        let (pleat, mut agent) =
+            (Pleat::at(home, &["--upstream", &provider.url, "--tokenizer", "open"]), Agent::new(Api::Chat));
+        for _ in 0..20 {
+            pleat.ok(Api::Chat, &agent.step(300).request());
+        }
+        eventually("the warning", || pleat.log().contains("are estimates"));
+        assert_has(&pleat.log(), &["panicked", "gave up"]);
+        assert_eq!(pleat.total()["round_trips"], 20);
+        std::fs::remove_file(pleat.home.path("log")).unwrap();
+    }
+}
+
+#[test]
+fn a_journal_line_that_cannot_be_read_is_set_aside() {
+    let good = json!({"trip": {"id": "1", "at": 1_700_000_000_000_u64, "outcome": "completed"}});
+    let odd = r#"{"trip": {"id": "2", "at": "yesterday"}}"#;
+    // The journal's folder is named after the store.
+    let home =
+        Home::new().with("env", "").with("data/journal/1-a.v1-jsonl", format!("{odd}\n{good}\n{{\"trip\": {{\"id"));
+    let report = home.run(&["report", "--json"]);
+    assert_eq!(report.json()["total"]["round_trips"], 1);
+    assert_has(&report.err, &["1-a.unreadable"]);
+    assert_eq!(home.contents("data/journal"), format!("{odd}\n{{\"trip\": {{\"id\n"));
+}
