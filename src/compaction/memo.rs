@@ -12,7 +12,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use pleat_strategies::Role;
 
-use super::view::{self, Digest, Entry, Known, LITTLE_WORK, View, digest, link};
+use super::view::{self, Digest, Entry, Essence, Known, LITTLE_WORK, UNSETTLED_ITEMS, View, digest, link};
 use crate::dialect::json::{Cursor, Json, Span, SyntaxError, count_values};
 use crate::dialect::{Api, Message, Options};
 use crate::runtime::blocking_if;
@@ -21,9 +21,8 @@ use crate::tokens::{Counter, Sections};
 /// Past these a request is forwarded unread, since tiny values take far more memory decoded than on the wire.
 const MOST_ITEMS: usize = 200_000;
 const MOST_VALUES: usize = 2_000_000;
-/// Cache marks move within the last few items.
-const UNSETTLED_ITEMS: usize = 3;
 const SAMPLE_BYTES: usize = 256;
+const ESSENCE_BYTES: u64 = 360;
 const WEIGHT_STEP: usize = 32 * 1024;
 
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
@@ -45,8 +44,13 @@ impl Unreadable {
 
 pub struct Memo {
     requests: Cache<u64, Arc<Slot>>,
-    items: Cache<(Digest, u64, Api), Arc<Known>>,
+    items: Cache<ItemKey, Arc<Known>>,
+    /// These outlive the items, so that a team whose histories outgrow the memo is not counted afresh each time.
+    essences: Cache<ItemKey, Arc<Essence>>,
 }
+
+/// An item's spelling, its counter and its API.
+type ItemKey = (Digest, u64, Api);
 
 /// The cache frees what it replaces only after a while. A request that takes its predecessor's slot frees that at
 /// once, and the next body is then read into memory that is still warm.
@@ -76,16 +80,20 @@ impl Memo {
     pub fn new(bytes: u64) -> Self {
         let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
         let of_request = move |_: &u64, slot: &Arc<Slot>| weight(slot.lock().as_deref().map_or(0, View::weight));
-        let of_item = move |_: &(Digest, u64, Api), known: &Arc<Known>| weight(known.bytes * 3 / 2 + 900);
+        let of_item = move |_: &ItemKey, known: &Arc<Known>| weight(known.bytes * 3 / 2 + 900);
         Self {
             requests: Cache::builder()
-                .max_capacity(bytes / 4 * 3)
+                .max_capacity(bytes / 8 * 5)
                 .weigher(of_request)
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
             items: Cache::builder()
-                .max_capacity(bytes / 4)
+                .max_capacity(bytes / 16 * 3)
                 .weigher(of_item)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            essences: Cache::builder()
+                .max_capacity(bytes / 16 * 3 / ESSENCE_BYTES)
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
         }
@@ -248,7 +256,7 @@ impl Memo {
         }
     }
 
-    /// Also tells whether it had to be decoded.
+    /// Also tells whether it is new.
     fn known(
         &self,
         api: Api,
@@ -263,10 +271,19 @@ impl Memo {
             return (known, false);
         }
         let message = blocking_if(bytes.len() > 4 * LITTLE_WORK, || read(Json::new(bytes)));
-        let (meaning, counted) = (digest(message.meaning()), OnceLock::new());
-        let known = Arc::new(Known { message, meaning, spelling, bytes: bytes.len(), counted });
-        self.items.insert(key, known.clone());
-        (known, true)
+        let remembered = self.essences.get(&key);
+        let is_new = remembered.is_none();
+        let essence = remembered.unwrap_or_else(|| {
+            let essence = Arc::new(Essence { meaning: digest(message.meaning()), tokenised: OnceLock::new() });
+            self.essences.insert(key, essence.clone());
+            essence
+        });
+        let known = Arc::new(Known { message, essence, spelling, bytes: bytes.len(), counted: OnceLock::new() });
+        // An item that has been pushed out once would only push others out in its turn. Preamble fields are few.
+        if is_new || !field.is_empty() {
+            self.items.insert(key, known.clone());
+        }
+        (known, is_new)
     }
 }
 
@@ -274,7 +291,7 @@ impl Entry {
     fn after(previous: Option<&Self>, span: Span, known: Arc<Known>) -> Self {
         let (chain, spelling, load) = previous.map(|it| (it.chain, it.spelling, it.load)).unwrap_or_default();
         let is_lead = chain == 0 && known.message.role == Role::System;
-        let chain = if is_lead { 0 } else { link(chain, known.meaning) };
+        let chain = if is_lead { 0 } else { link(chain, known.essence.meaning) };
         Self { span, chain, spelling: link(spelling, known.spelling), load: load.with(&known.message), known }
     }
 }

@@ -32,7 +32,7 @@ pub use strategies::{NamedStrategy, Strategies};
 pub use summaries::Order;
 use thread::{Thread, Tip};
 use view::Digest;
-pub use view::{Entry, Known, View};
+pub use view::{Entry, Known, Settled, View};
 
 use crate::models::{Facts, Model};
 use crate::runtime::Millis;

@@ -8,10 +8,12 @@ use pleat_strategies::{AttachmentLoad, Conversation, Tokens};
 use crate::dialect::json::{Field, Json, Object, Span};
 use crate::dialect::{Api, Message, Options};
 use crate::runtime::blocking_if;
-use crate::tokens::{Counted, Counter, Sections};
+use crate::tokens::{Counted, Counter, Sections, Tokenised};
 
 /// More new bytes than this are read and counted off the I/O threads.
 pub(super) const LITTLE_WORK: usize = 48 * 1024;
+/// Cache marks move within the last few items.
+pub(super) const UNSETTLED_ITEMS: usize = 3;
 /// No provider charges more for one image or one message's framing.
 const DEAREST_ATTACHMENT: Tokens = 50_000;
 const DEAREST_FRAMING: Tokens = 64;
@@ -30,10 +32,16 @@ pub(super) fn link(chain: Digest, next: Digest) -> Digest {
 /// An item or preamble field that has been decoded. It is shared by all requests that spell it the same way.
 pub struct Known {
     pub message: Message,
-    pub(super) meaning: Digest,
+    pub(super) essence: Arc<Essence>,
     pub(super) spelling: Digest,
     pub(super) bytes: usize,
     pub(super) counted: OnceLock<Counted>,
+}
+
+/// What is dear to work out of an item, and small to keep.
+pub(super) struct Essence {
+    pub meaning: Digest,
+    pub tokenised: OnceLock<Tokenised>,
 }
 
 #[derive(Clone)]
@@ -54,6 +62,13 @@ pub struct Load {
     pub attachments: AttachmentLoad,
     pub marks: usize,
     pub cache_lifetime_secs: Option<u64>,
+}
+
+/// The items at the start of a history that the next request will most likely spell alike.
+#[derive(Clone, Copy)]
+pub struct Settled {
+    last: usize,
+    spelling: Digest,
 }
 
 pub struct View {
@@ -79,7 +94,8 @@ pub struct View {
 
 impl Known {
     pub fn counted(&self, counter: &Counter) -> &Counted {
-        self.counted.get_or_init(|| counter.count(&self.message))
+        let tokenised = || self.essence.tokenised.get_or_init(|| counter.tokenise(&self.message));
+        self.counted.get_or_init(|| counter.count(&self.message, tokenised()))
     }
 
     fn tokens_at_most(&self) -> Tokens {
@@ -125,6 +141,16 @@ impl View {
         self.history_start + entry.span.start..self.history_start + entry.span.end
     }
 
+    pub fn settled(&self) -> Option<Settled> {
+        let last = self.entries.len().checked_sub(UNSETTLED_ITEMS + 1)?;
+        Some(Settled { last, spelling: self.entries[last].spelling })
+    }
+
+    /// Where those items end in this body, if it has them.
+    pub fn end_of(&self, settled: Settled) -> Option<usize> {
+        self.entries.get(settled.last).filter(|it| it.spelling == settled.spelling).map(|it| self.span(it).end)
+    }
+
     /// Everything in the order of the prompt.
     pub fn all(&self) -> impl Iterator<Item = &Known> {
         self.preamble.iter().chain(self.entries.iter().map(|entry| &entry.known)).map(Arc::as_ref)
@@ -138,7 +164,7 @@ impl View {
     /// The hash of the tools, or of the system prompt.
     pub fn fixed_digest(&self, of_tools: bool) -> u64 {
         let chosen = self.fixed().filter(|known| known.message.tools.is_empty() != of_tools);
-        chosen.fold(0, |chain, known| link(chain, known.meaning)) as u64
+        chosen.fold(0, |chain, known| link(chain, known.essence.meaning)) as u64
     }
 
     pub fn load(&self) -> Load {

@@ -118,11 +118,11 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_RETENTION_DAYS", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub retention_days: Option<u64>,
 
-    /// The memory for remembered requests, in MiB [default: 256]
+    /// The memory for remembered requests, in MiB [default: 256, or a quarter of a memory limit]
     #[arg(long, env = "PLEAT_MEMO_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub memo_mib: Option<u64>,
 
-    /// The request bodies in flight at once, in MiB; more get status 503 [default: 512]
+    /// The request bodies in flight at once, in MiB; more get status 503 [default: 512, or a sixteenth of a memory limit]
     #[arg(long, env = "PLEAT_IN_FLIGHT_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub in_flight_mib: Option<u64>,
 

@@ -3,6 +3,7 @@
 mod file;
 pub mod flags;
 mod keys;
+mod memory;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -134,8 +135,8 @@ impl Config {
             drain_timeout: flags.drain_timeout.unwrap_or(Duration::from_mins(2)),
             record: flags.record.clone(),
             retention_days: flags.retention_days.unwrap_or(90),
-            memo_bytes: flags.memo_mib.unwrap_or(256) << 20,
-            in_flight_bytes: flags.in_flight_mib.unwrap_or(512) << 20,
+            memo_bytes: flags.memo_mib.unwrap_or_else(memory::usual_memo_mib) << 20,
+            in_flight_bytes: flags.in_flight_mib.unwrap_or_else(memory::usual_in_flight_mib) << 20,
             max_connections: flags.max_connections.unwrap_or(8192),
             clients: keys::clients(&file, flags.session_usd.map(Money::from_usd))?,
             admin_token: flags.admin_token.as_deref().map(|token| Secret::new("--admin-token", token)).transpose()?,

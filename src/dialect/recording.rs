@@ -10,12 +10,15 @@ use super::splice::{array, without_fields};
 const TOOL_SECRETS: [&str; 3] = ["authorization", "headers", "server_url"];
 
 impl Api {
-    /// Holds only what a replay needs, since a request's other fields can carry credentials.
-    pub fn recording(self, request: &Object<'_>) -> Vec<u8> {
+    /// What follows the history.
+    pub const RECORDING_END: &[u8] = b"}}\n";
+
+    /// A recording up to the value of the history, which comes last so that it can grow in place. It holds only what a
+    /// replay needs, since a request's other fields can carry credentials.
+    pub fn recording_head(self, request: &Object<'_>) -> Vec<u8> {
         let dialect = self.dialect();
         let cap = dialect.read_options(request).cap.map(|cap| cap.field);
-        let names =
-            ["model", dialect.history_field()].into_iter().chain(cap).chain(dialect.preamble_fields().iter().copied());
+        let names = ["model"].into_iter().chain(cap).chain(dialect.preamble_fields().iter().copied());
         let fields = names.filter(|name| request.get(name).is_present()).map(|name| {
             let value = if name == "tools" {
                 let tools = request.get(name).elements().into_iter().map(|tool| without_fields(tool, &TOOL_SECRETS));
@@ -23,10 +26,11 @@ impl Api {
             } else {
                 request.get(name).bytes.to_vec()
             };
-            [format!("\"{name}\":").into_bytes(), value].concat()
+            [format!("\"{name}\":").into_bytes(), value, b",".to_vec()].concat()
         });
         let head = format!(r#"{{"pleat_recording":1,"api":"{}","request":{{"#, self.name());
-        [head.as_bytes(), &fields.collect::<Vec<_>>().join(&b','), b"}}\n"].concat()
+        let history = format!("\"{}\":", dialect.history_field());
+        [head.into_bytes()].into_iter().chain(fields).chain([history.into_bytes()]).flatten().collect()
     }
 
     /// The request in a recording, and its API. Any other file is returned as it is.

@@ -67,6 +67,13 @@ pub async fn read(proxy: &Proxy, headers: &HeaderMap, mut incoming: Incoming) ->
     if length > LARGEST_BODY {
         return Err(too_large());
     }
+    if length > LARGEST_BODY / 4 * 3 {
+        tracing::warn!(
+            "a harness's history has grown to {} MiB, and will be refused past {}; compact or clear it in the harness",
+            length >> 20,
+            LARGEST_BODY >> 20
+        );
+    }
     share.grow(proxy, length.saturating_sub(wire.len()))?;
     Ok(Received { wire, decoded, _share: share })
 }
@@ -110,7 +117,8 @@ pub fn discard(mut incoming: Incoming) {
 
 fn too_large() -> Rejection {
     let message = format!(
-        "the request's body is over {} MiB, decompressed; send fewer or smaller attachments",
+        "the request's body is over {} MiB, decompressed. The harness sends its whole history each time, with every \
+         image, whatever pleat cuts; compact or clear the conversation in the harness, or attach less",
         LARGEST_BODY >> 20
     );
     Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)

@@ -12,7 +12,7 @@ use super::call::{Call, label};
 use super::error::Rejection;
 use super::relay::End;
 use super::trip::Trip;
-use super::{Proxy, recorder, summarizer};
+use super::{Proxy, summarizer};
 use crate::compaction::{Compaction, Context, Extras, Outgoing};
 use crate::dialect::listing::Server;
 use crate::dialect::{Api, Refusal, Usage};
@@ -46,7 +46,9 @@ pub async fn run(
             trip.record.model.clone_from(&compaction.context.model.name);
             trip.record.conversation.clone_from(&compaction.conversation);
             trip.record.session.clone_from(&compaction.context.session);
-            proxy.config.record.as_ref().inspect(|folder| recorder::save(folder, &compaction));
+            if let Some(recorder) = &proxy.recorder {
+                recorder.save(&compaction.conversation, &compaction.received);
+            }
             trip.compaction = Some(compaction);
         }
         Err(reason) => trip.record.bypass = Some(reason.to_owned()),

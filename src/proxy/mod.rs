@@ -46,6 +46,7 @@ pub struct Proxy {
     ledger: Arc<Ledger>,
     budgets: Budgets,
     metrics: Metrics,
+    recorder: Option<recorder::Recorder>,
     bytes_in_flight: Arc<AtomicU64>,
 }
 
@@ -55,9 +56,7 @@ impl Proxy {
         strategies.configure(&config.strategies, config.strategy_timeout)?;
         let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
         strategies.put(default_strategy.clone());
-        if let Some(folder) = &config.record {
-            recorder::prepare(folder)?;
-        }
+        let recorder = config.record.as_deref().map(recorder::Recorder::new).transpose()?;
         std::thread::Builder::new().spawn(crate::tokens::load_vocabulary)?;
         let (store, config) = (Arc::new(config.store()), Arc::new(config));
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
@@ -70,6 +69,7 @@ impl Proxy {
             models: Arc::new(Models::new(config.clone(), store)),
             budgets: Budgets::new(ledger.clone(), config.store_outage),
             ledger,
+            recorder,
             metrics: Metrics::new()?,
             bytes_in_flight: Arc::default(),
             config,

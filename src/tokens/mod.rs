@@ -39,6 +39,13 @@ pub struct Counted {
     pub tools: Vec<(Arc<str>, Tokens)>,
 }
 
+/// What tokenising a message gave. It holds no text, so it is cheap to keep for longer than the message.
+pub struct Tokenised {
+    blocks: Box<[Tokens]>,
+    tools: Box<[Tokens]>,
+    reasoning: Tokens,
+}
+
 /// Unpacks the vocabulary that most models are counted with.
 pub fn load_vocabulary() {
     bpe_openai::o200k_base();
@@ -106,30 +113,38 @@ impl Counter {
         }
     }
 
-    pub fn count(&self, message: &Message) -> Counted {
+    pub fn tokenise(&self, message: &Message) -> Tokenised {
+        let runs = message.blocks.chunk_by(|_, next| next.kind == Kind::Argument);
+        let sealed = message.sealed_bytes.div_ceil(SEALED_BYTES_PER_TOKEN) as Tokens;
+        Tokenised {
+            blocks: runs.flat_map(|run| self.count_run(run)).collect(),
+            tools: message.tools.iter().map(|tool| self.tool(tool)).collect(),
+            reasoning: self.text(&message.reasoning).max(sealed),
+        }
+    }
+
+    pub fn count(&self, message: &Message, tokenised: &Tokenised) -> Counted {
         let mut sections = Sections::default();
         let mut item = Item::new(message.role, Vec::with_capacity(message.blocks.len()));
-        for run in message.blocks.chunk_by(|_, next| next.kind == Kind::Argument) {
-            for (block, tokens) in run.iter().zip(self.count_run(run)) {
-                sections[Section::of(message.role, block.kind, block.call.is_some())] += tokens;
-                let mut part = Part::new(block.kind, block.text.clone(), tokens);
-                part.call.clone_from(&block.call);
-                part.field.clone_from(&block.field);
-                part.is_error = block.is_error;
-                part.loads_tools = block.loads_tools;
-                if let Detail::Attachment(attachment) = &block.detail {
-                    part.bytes = attachment.bytes;
-                }
-                item.parts.push(part);
+        for (block, &tokens) in message.blocks.iter().zip(&tokenised.blocks) {
+            sections[Section::of(message.role, block.kind, block.call.is_some())] += tokens;
+            let mut part = Part::new(block.kind, block.text.clone(), tokens);
+            part.call.clone_from(&block.call);
+            part.field.clone_from(&block.field);
+            part.is_error = block.is_error;
+            part.loads_tools = block.loads_tools;
+            if let Detail::Attachment(attachment) = &block.detail {
+                part.bytes = attachment.bytes;
             }
+            item.parts.push(part);
         }
-        let tools: Vec<_> = message.tools.iter().map(|tool| (tool.name.clone(), self.tool(tool))).collect();
+        let names = message.tools.iter().map(|tool| tool.name.clone());
+        let tools: Vec<_> = names.zip(tokenised.tools.iter().copied()).collect();
         item.pinned = message.pinned;
-        item.reasoning =
-            self.text(&message.reasoning).max(message.sealed_bytes.div_ceil(SEALED_BYTES_PER_TOKEN) as u64);
+        item.reasoning = tokenised.reasoning;
         sections[Section::Reasoning] = item.reasoning;
         sections[Section::Framing] = self.message_framing(message);
-        sections[Section::Tools] = tools.iter().map(|(_, tokens)| tokens).sum();
+        sections[Section::Tools] = tokenised.tools.iter().sum();
         item.framing = sections[Section::Framing] + sections[Section::Tools];
         Counted { item, sections, tools }
     }

@@ -224,3 +224,26 @@ fn a_header_picks_among_the_configured_strategies_and_never_a_command() {
 fn the_demo_runs_without_a_key() {
     assert_has(&Home::new().run(&["demo"]).out, &["steady-agent", "cuts, cost $", "tool results"]);
 }
+
+#[test]
+fn a_recording_grows_in_place_and_is_always_the_latest_request() {
+    use std::os::unix::fs::MetadataExt;
+    let provider = Provider::easy();
+    let (pleat, mut agent) = (Pleat::new(&provider, &["--record", "saved"]), Agent::after(Api::Messages, 3, 50));
+    let mut files = Vec::new();
+    for step in 0..12 {
+        if step == 8 {
+            agent.frame["system"] = "Be quick.".into();
+        }
+        let request = agent.step(50).request();
+        let name = format!("saved/{}.json", pleat.ok(Api::Messages, &request).header("x-pleat-conversation").unwrap());
+        let saved: Value = serde_json::from_slice(&std::fs::read(pleat.home.path(&name)).unwrap()).unwrap();
+        assert_eq!(
+            [&saved["request"]["messages"], &saved["request"]["system"]],
+            [&request["messages"], &request["system"]]
+        );
+        files.push(pleat.home.path(&name).metadata().unwrap().ino());
+    }
+    files.dedup();
+    assert_eq!(files.len(), 2, "only the new system prompt takes a new file");
+}

@@ -1,0 +1,26 @@
+//! Fits the defaults to the memory that the process may use.
+
+/// A body in flight is also decoded, counted and cut, which takes several times its size.
+const IN_FLIGHT_DIVISOR: u64 = 16;
+const MEMO_DIVISOR: u64 = 4;
+
+/// At least one body of the largest size has to get in.
+pub(super) fn usual_in_flight_mib() -> u64 {
+    (limit_mib() / IN_FLIGHT_DIVISOR).clamp(65, 512)
+}
+
+pub(super) fn usual_memo_mib() -> u64 {
+    (limit_mib() / MEMO_DIVISOR).clamp(1, 256)
+}
+
+/// The tightest of a container's limit and the process's own.
+fn limit_mib() -> u64 {
+    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = files.into_iter().filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
+    #[cfg(unix)]
+    let limits = {
+        use rustix::process::{Resource, getrlimit};
+        limits.chain([Resource::As, Resource::Data].into_iter().filter_map(|resource| getrlimit(resource).current))
+    };
+    limits.min().unwrap_or(u64::MAX) >> 20
+}
