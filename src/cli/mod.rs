@@ -47,7 +47,7 @@ enum Command {
     Compare(compare::Arguments),
     /// Sum up the ledger
     Report(report::Arguments),
-    /// Show what pleat believes about a model, or refresh the catalogue
+    /// Show what pleat believes about a model, forget a lesson, or refresh the catalogue
     Models(models::Arguments),
     /// Try pleat without a key: scripted agents run through a proxy, and its pages stay up
     Demo(demo::Arguments),

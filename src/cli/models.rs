@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
 
 use super::table::columns;
 use crate::config::{Config, Places};
 use crate::dialect::Api;
-use crate::models::{Catalogue, Facts, Model, Source, litellm};
-use crate::runtime::{date_of, now};
+use crate::models::{Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm};
+use crate::runtime::{date_of, now, timestamp};
 use crate::spend::grouped;
 use crate::upstream::{client_builder, describe, read_body};
 
@@ -28,13 +28,13 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(subcommand)]
-    update: Option<Update>,
+    action: Option<Action>,
     #[command(flatten)]
     places: Places,
 }
 
 #[derive(Subcommand)]
-enum Update {
+enum Action {
     /// Refresh the catalogue of windows and prices
     Update {
         /// A URL or a file, in LiteLLM's format or the catalogue's own
@@ -43,12 +43,25 @@ enum Update {
         #[command(flatten)]
         places: Places,
     },
+    /// Forget what replies have taught about a model
+    Forget {
+        /// The model, as a request names it
+        name: String,
+        /// Forget only the lessons on this [default: all]
+        #[arg(ignore_case = true)]
+        subject: Option<Subject>,
+        #[command(flatten)]
+        places: Places,
+    },
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     super::start_logging("warn", None);
-    match arguments.update {
-        Some(Update::Update { source, places }) => super::block_on(update(&source, &Config::for_reading(places)?)),
+    match arguments.action {
+        Some(Action::Forget { name, subject, places }) => {
+            super::block_on(async { forget(&name, subject, &Config::for_reading(places)?) })
+        }
+        Some(Action::Update { source, places }) => super::block_on(update(&source, &Config::for_reading(places)?)),
         None => super::block_on(async {
             show(&arguments.name.unwrap_or_default(), arguments.json, &Config::for_reading(arguments.places)?)
         }),
@@ -86,24 +99,48 @@ async fn update(source: &str, config: &Config) -> anyhow::Result<()> {
     ))
 }
 
+/// The model at each upstream that has served it, with that upstream's address.
+fn served(name: &str, config: &Config, catalogue: &Catalogue) -> anyhow::Result<Vec<(Option<String>, Model)>> {
+    let store = Arc::new(config.store());
+    let keys = if store.is_shared() || config.data_dir.is_dir() { store.models_with_facts()? } else { Vec::new() };
+    let at = |address: &str| {
+        let host = address.split(['/', ':']).nth(3).unwrap_or_default();
+        let model = Model::new(name, address, config.model(name), catalogue.find(name, host), Some(store.clone()));
+        (Some(address.to_owned()), model)
+    };
+    Ok(keys.iter().filter_map(|key| key.split_once(' ')).filter(|(_, it)| *it == name).map(|(it, _)| at(it)).collect())
+}
+
+fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow::Result<()> {
+    let models = served(name, config, &Catalogue::load(&config.data_dir))?;
+    anyhow::ensure!(
+        !models.is_empty(),
+        "no upstream has served {name}; check the name, and pass the proxy's --data-dir"
+    );
+    let mut forgotten = 0;
+    for (_, model) in models {
+        let before = model.lessons(now()).len();
+        for &each in Subject::value_variants().iter().filter(|&&each| subject.is_none_or(|only| only == each)) {
+            model.forget(each, now());
+        }
+        forgotten += before.saturating_sub(model.lessons(now()).len());
+        model.sync(now());
+    }
+    super::print(&format!("Lessons forgotten: {forgotten}. A running proxy follows within a second.\n"))
+}
+
 /// Shows the model once for each upstream that has served it, or else as any upstream would start out.
 fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
-    let (catalogue, store) = (Catalogue::load(&config.data_dir), Arc::new(config.store()));
-    let known = if store.is_shared() || config.data_dir.is_dir() {
-        store.models_with_facts().unwrap_or_default()
-    } else {
-        Vec::new()
-    };
-    let served = known.iter().filter_map(|key| key.split_once(' ')).filter(|(_, model)| *model == name);
-    let mut addresses: Vec<Option<&str>> = served.map(|(address, _)| Some(address)).collect();
-    addresses.extend(addresses.is_empty().then_some(None));
+    let catalogue = Catalogue::load(&config.data_dir);
+    let mut models = served(name, config, &catalogue).unwrap_or_default();
+    if models.is_empty() {
+        models.push((None, Model::new(name, "", config.model(name), catalogue.find(name, ""), None)));
+    }
     let (mut text, mut described) = (String::new(), Vec::new());
-    for address in addresses {
-        let host = address.and_then(|address| address.split(['/', ':']).nth(3)).unwrap_or_default();
-        let stored = address.map(|_| store.clone());
-        let model =
-            Model::new(name, address.unwrap_or_default(), config.model(name), catalogue.find(name, host), stored);
-        let facts = model.facts(Api::Chat, &model.latest_betas(), now());
+    for (address, model) in &models {
+        let (address, lessons) = (address.as_deref(), model.lessons(now()));
+        let betas = lessons.last().map_or("", |(lesson, _)| &lesson.betas);
+        let facts = model.facts(Api::Chat, Viewpoint { betas, now: now(), ..Viewpoint::default() });
         if address.is_none() && facts.window.is_none() && facts.tariff.is_none() {
             let similar: Vec<&str> =
                 catalogue.names().filter(|other| other.contains(&name.to_ascii_lowercase())).take(8).collect();
@@ -123,7 +160,11 @@ fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
         };
         let _ = writeln!(text, "{name}{}", address.map(|address| format!(" at {address}")).unwrap_or_default());
         text += &beliefs(&facts, origin);
-        described.push(json_of(name, address, &facts));
+        for (client, ratio) in model.ratios(&facts.counter).into_iter().filter(|(_, it)| (it - 1.0).abs() > 0.005) {
+            let _ = writeln!(text, "    times {ratio:.2} for the client {client}, as the upstream's usage shows");
+        }
+        text.extend(lessons.iter().map(|(lesson, reach)| lesson_text(lesson, *reach)));
+        described.push(json_of(name, address, &facts, &lessons));
     }
     super::print(&if as_json { format!("{:#}\n", Value::from(described)) } else { text })
 }
@@ -152,15 +193,28 @@ fn beliefs(facts: &Facts, origin: impl Fn(Source) -> String) -> String {
         );
     }
     let prices = if prices.len() > 1 { columns(&prices, |column| column > 0) } else { String::new() };
-    let ratio = if (facts.ratio - 1.0).abs() > 0.005 {
-        format!(", times {:.2} as the upstream's usage shows", facts.ratio)
-    } else {
-        String::new()
-    };
-    format!("{}{prices}  counted with {}{ratio}\n", columns(&lines, |_| false), facts.counter.method())
+    format!("{}{prices}  counted with {}\n", columns(&lines, |_| false), facts.counter.method())
 }
 
-fn json_of(name: &str, upstream: Option<&str>, facts: &Facts) -> Value {
+fn lesson_text(lesson: &Lesson, reach: Reach) -> String {
+    let mut evidence = format!("seen {:.0}", timestamp(lesson.at));
+    if lesson.sign != Sign::Unrecorded {
+        let _ = write!(evidence, " in conversation {} of the client {}", lesson.conversation, lesson.client);
+    }
+    let proof = match (lesson.is_void, lesson.is_confirmed) {
+        (true, _) => "disproved since",
+        (false, true) => "confirmed",
+        (false, false) => "not confirmed",
+    };
+    let holds_for = match reach {
+        Reach::Conversation => "that conversation only",
+        Reach::Client => "that client",
+        Reach::Everyone => "everyone",
+    };
+    format!("  lesson on {}: {lesson}\n    {evidence}, {proof}; holds for {holds_for}\n", <&str>::from(lesson.subject))
+}
+
+fn json_of(name: &str, upstream: Option<&str>, facts: &Facts, lessons: &[(Lesson, Reach)]) -> Value {
     let tokens = |fact: Option<(u64, Source)>| {
         fact.map(|(tokens, source)| json!({"tokens": tokens, "source": <&str>::from(source)}))
     };
@@ -171,5 +225,13 @@ fn json_of(name: &str, upstream: Option<&str>, facts: &Facts) -> Value {
         });
         json!({"tiers": tiers.collect::<Value>(), "source": <&str>::from(*source)})
     });
-    json!({"model": name, "upstream": upstream, "window": tokens(facts.window), "max_output": tokens(facts.max_output), "prices": prices})
+    let lesson = |(lesson, reach): &(Lesson, Reach)| {
+        json!({
+            "subject": lesson.subject, "limit": lesson.limit, "sign": lesson.sign, "sent": lesson.sent,
+            "confirmed": lesson.is_confirmed, "void": lesson.is_void, "reach": <&str>::from(*reach),
+            "client": lesson.client, "conversation": lesson.conversation, "at": timestamp(lesson.at).to_string(),
+        })
+    };
+    let lessons: Value = lessons.iter().map(lesson).collect();
+    json!({"model": name, "upstream": upstream, "window": tokens(facts.window), "max_output": tokens(facts.max_output), "prices": prices, "lessons": lessons})
 }

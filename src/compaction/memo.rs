@@ -234,6 +234,7 @@ impl Memo {
             inherited,
             history_sections: OnceLock::new(),
             overhead: OnceLock::new(),
+            open_reasoning: OnceLock::new(),
             body,
         });
         if let Some(&(_, key)) = history.keys.iter().rfind(|(offset, _)| *offset <= settled_bytes) {

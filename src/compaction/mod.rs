@@ -12,6 +12,7 @@ mod outgoing;
 mod render;
 mod settle;
 mod sizing;
+mod stall;
 mod strategies;
 mod summaries;
 mod thread;
@@ -34,7 +35,7 @@ use thread::{Thread, Tip};
 use view::Digest;
 pub use view::{Entry, Known, Settled, View};
 
-use crate::models::{Facts, Model};
+use crate::models::{Facts, Lesson, Model, Viewpoint};
 use crate::runtime::Millis;
 use crate::store::Store;
 
@@ -93,11 +94,17 @@ pub struct Compaction {
     sizing: sizing::Sizing,
     /// The size at which a cut was last tried and found not worth making.
     futile_at: Option<Tokens>,
+    /// What this conversation has seen for itself. Those of this very request are not yet told to the model.
+    lessons: Vec<Lesson>,
     refusals: usize,
     added_marks: bool,
 }
 
 impl Context {
+    fn viewpoint<'a>(&'a self, own_lessons: &'a [Lesson]) -> Viewpoint<'a> {
+        Viewpoint { client: &self.client, betas: &self.betas, own_lessons, now: self.now }
+    }
+
     /// For a request that no client sent, at a time that stands still.
     pub fn offline(model: Arc<Model>, strategy: NamedStrategy, trigger: Trigger, budget: Option<Tokens>) -> Self {
         let (client, session, betas, host, experiment) = Default::default();
@@ -140,7 +147,7 @@ impl Engine {
     /// Views a request, and finds its conversation and the cut in force.
     pub fn open(self: &Arc<Self>, scan: Scan, context: Context) -> Compaction {
         let api = scan.api;
-        let facts = context.model.facts(api, &context.betas, context.now);
+        let facts = context.model.facts(api, context.viewpoint(&[]));
         let received = self.memo.view(scan, &facts.counter);
         let scope = |parts: &[&str]| view::digest(blake3::hash(parts.join("\0").as_bytes()));
         let client_scope = scope(&[&context.client, api.name(), context.experiment.as_deref().unwrap_or_default()]);
@@ -166,6 +173,7 @@ impl Engine {
             sizing: sizing::Sizing::new(facts.ratio),
             facts,
             futile_at: None,
+            lessons: Vec::new(),
             refusals: 0,
             added_marks: false,
         };

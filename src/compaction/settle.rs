@@ -4,10 +4,11 @@ use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
 use super::Compaction;
-use super::sizing::{Anchor, Stall};
+use super::sizing::Anchor;
+use super::stall::{Measurement, Stall};
 use super::thread::Tip;
 use crate::dialect::{Reply, Usage};
-use crate::models::{is_plausible, ratio_of};
+use crate::models::{Lesson, Observation, Sign, Subject, is_plausible, ratio_of};
 use crate::tokens::{Section, Sections};
 
 /// Providers cache nothing shorter, and round what they cache down to blocks.
@@ -51,13 +52,19 @@ impl Compaction {
         let continued = self.tip().filter(|tip| tip.is_extended_by(&self.sent)).cloned();
         let is_whole =
             !self.received.options.server_holds_history && !reply.is_some_and(|reply| reply.prompt_was_changed);
-        let (anchor, stall) = match usage.filter(|_| is_whole) {
-            Some(usage) => self.calibrate(usage.prompt(), continued.as_ref()),
-            None => continued.as_ref().map(|tip| (tip.anchor, tip.stall)).unwrap_or_default(),
+        let is_accepted = reply.is_some_and(|reply| reply.error.is_none() && !reply.is_empty_overflow());
+        self.weigh_refusals(is_accepted);
+        let (anchor, stall) = match (usage.filter(|_| is_whole), &continued) {
+            (Some(usage), _) => self.calibrate(usage.prompt(), continued.as_ref()),
+            (None, Some(tip)) if is_whole => (tip.anchor, tip.stall),
+            (None, _) => (continued.as_ref().and_then(|tip| tip.anchor), Stall::default()),
         };
-        if let Some(usage) = usage.filter(|_| is_whole && reply.is_some_and(|reply| reply.filled_window)) {
-            self.learn_exact_window(usage.prompt() + usage.output);
+        let has_filled_window = is_whole && is_accepted && reply.is_some_and(|reply| reply.filled_window);
+        if let Some(usage) = usage.filter(|_| has_filled_window) {
+            let sent = self.sent.tokens() + usage.output;
+            self.note(Subject::Window, usage.prompt() + usage.output, Sign::FullWindow, sent);
         }
+        self.tell_model(usage.filter(|_| is_whole && is_accepted).map(|usage| usage.prompt()), is_accepted);
         let (size, received) = (self.size(), self.received_size());
         let mut settlement =
             Settlement { sections: self.sent.sections().scaled_to(size), received, ..Settlement::default() };
@@ -87,6 +94,8 @@ impl Compaction {
                 ..tip
             };
         }
+        tip.lessons.clone_from(&self.lessons);
+        tip.lessons_scope = self.scope as u64;
         tip.conversation.clone_from(&self.conversation);
         (tip.items, tip.futile_at) = (self.received.items().len(), self.futile_at);
         tip.streak = tip.streak.saturating_add(self.before.is_some().into());
@@ -94,33 +103,61 @@ impl Compaction {
         settlement
     }
 
+    /// An accepted retry confirms what the refusals before it suggested. If even smaller requests were refused, a
+    /// vague refusal was not about size.
+    fn weigh_refusals(&mut self, is_accepted: bool) {
+        let (now, was_retried) = (self.context.now, self.refusals > 1);
+        for lesson in self.lessons.iter_mut().filter(|lesson| lesson.at == now) {
+            lesson.is_confirmed = is_accepted;
+        }
+        self.lessons.retain(|it| it.at != now || it.sign != Sign::VagueRefusal || is_accepted || !was_retried);
+    }
+
     fn calibrate(&mut self, billed: Tokens, continued: Option<&Tip>) -> (Option<Anchor>, Stall) {
-        let (sections, context) = (self.sent.sections(), &self.context);
+        let sections = self.sent.sections();
         let counted = sections.total();
         let text = counted - sections[Section::Reasoning] - sections[Section::Attachments];
-        let before = continued.filter(|tip| tip.stall.has_started()).map(|tip| tip.stall);
-        let stall = before.map_or(Stall::start(billed, text), |stall| stall.after(billed, text));
-        if let Some(window) = stall.window() {
-            tracing::warn!(
-                "{} seems to cut prompts silently at about {window} tokens; pleat will keep within that",
-                context.model.key
-            );
-            self.learn_exact_window(window);
+        let before = continued.map(|tip| tip.stall).unwrap_or_default();
+        let stall = before.after(Measurement { billed, text, open_reasoning: self.sent.open_reasoning() });
+        if let Some(window) = stall.window(self.context.model.server().cuts_silently()) {
+            self.note(Subject::Window, window, Sign::FlatUsage, counted);
             return (None, Stall::default());
         }
-        if before.is_some_and(|before| stall.has_just_stalled(before)) || !is_plausible(billed, counted) {
+        if stall.has_just_stalled(before) || !is_plausible(billed, counted) {
             return (continued.and_then(|tip| tip.anchor), stall);
         }
-        // An attachment's price is a guess that says nothing about the tokenizer.
-        let ratio = ratio_of(billed, counted).filter(|_| sections[Section::Attachments] * 10 < counted);
-        context.model.observe(&context.betas, billed, ratio, &self.facts.counter, context.now);
         self.sizing.anchor = Some(Anchor { billed, counted });
         (self.sizing.anchor, stall)
     }
 
-    fn learn_exact_window(&self, window: Tokens) {
-        let context = &self.context;
-        context.model.learn(|learned| learned.told_window(&context.betas, window, context.now), context.now);
+    fn tell_model(&self, billed: Option<Tokens>, is_accepted: bool) {
+        let (context, sections) = (&self.context, self.sent.sections());
+        let mut lessons: Vec<Lesson> = self.lessons.iter().filter(|it| it.at == context.now).cloned().collect();
+        for lesson in &mut lessons {
+            let is_own_proof = lesson.sign == Sign::FlatUsage && context.model.server().cuts_silently();
+            lesson.is_confirmed |= is_own_proof || lesson.sign == Sign::FullWindow;
+            tracing::warn!("{}: {lesson}; see `pleat models`", context.model.key.escape_debug());
+        }
+        let accepted = [
+            (Subject::Window, billed.unwrap_or(0)),
+            (Subject::Bytes, self.sent.body.len() as u64),
+            (Subject::Images, self.sent.load().attachments.count),
+            (Subject::CacheMarks, self.added_marks.into()),
+        ];
+        // An attachment's price is a guess that says nothing about the tokenizer.
+        let is_sample =
+            |anchor: &Anchor| Some(anchor.billed) == billed && sections[Section::Attachments] * 10 < anchor.counted;
+        let ratio = self.sizing.anchor.filter(is_sample).and_then(|anchor| ratio_of(anchor.billed, anchor.counted));
+        context.model.observe(&Observation {
+            viewpoint: context.viewpoint(&[]),
+            conversation: &self.conversation,
+            lessons: &lessons,
+            accepted: if is_accepted { &accepted } else { &[] },
+            ratio: ratio.map(|ratio| (ratio, &self.facts.counter)),
+        });
+        if context.model.has_news() {
+            context.model.sync(context.now);
+        }
     }
 
     /// `usage` is `None` if it has no figure for the cache. A changed prefix is a break even then.

@@ -30,18 +30,6 @@ pub(super) struct Sizing {
     pub anchor: Option<Anchor>,
 }
 
-/// Watches for usage that stops growing while the history grows, which is how Ollama shows that it cut the prompt.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Stall {
-    billed: Tokens,
-    /// The count without reasoning and attachments, which a provider may leave out or price in its own way.
-    text: Tokens,
-    peak: Tokens,
-    times: u32,
-    lost: Tokens,
-}
-
 impl Sizing {
     pub fn new(ratio: f64) -> Self {
         Self { ratio, anchor: None }
@@ -61,37 +49,6 @@ impl Sizing {
             Some(anchor) => (anchor.billed + self.scaled(counted)).saturating_sub(self.scaled(anchor.counted)),
             None => self.scaled(counted),
         }
-    }
-}
-
-impl Stall {
-    pub fn start(billed: Tokens, text: Tokens) -> Self {
-        Self { billed, text, peak: billed, times: 0, lost: 0 }
-    }
-
-    pub fn after(self, billed: Tokens, text: Tokens) -> Self {
-        let (grown, gained) = (text.saturating_sub(self.text), billed.saturating_sub(self.billed));
-        if grown >= 32 && gained * 4 < grown {
-            let lost = self.lost + (grown + self.billed).saturating_sub(billed);
-            Self { billed, text, peak: self.peak.max(billed), times: self.times + 1, lost }
-        } else if self.times == 0 || billed > self.peak + self.peak / 10 {
-            Self::start(billed, text)
-        } else {
-            Self { billed, text, ..self }
-        }
-    }
-
-    pub fn has_started(self) -> bool {
-        self.peak > 0
-    }
-
-    pub fn has_just_stalled(self, before: Self) -> bool {
-        self.times > before.times
-    }
-
-    /// The window that the provider seems to cut to. One stall proves nothing: providers also drop old reasoning.
-    pub fn window(self) -> Option<Tokens> {
-        (self.times >= 2 && self.peak >= 1024 && self.lost >= (self.peak / 10).max(256)).then_some(self.peak)
     }
 }
 

@@ -6,9 +6,11 @@ use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
 use super::cut::{Cut, hex};
-use super::sizing::{Anchor, Stall};
+use super::sizing::Anchor;
+use super::stall::Stall;
 use super::view::{Digest, View, digest};
 use super::{Compaction, Order};
+use crate::models::Lesson;
 use crate::runtime::Millis;
 
 pub struct Thread {
@@ -40,6 +42,10 @@ pub struct Tip {
     pub futile_at: Option<Tokens>,
     /// The provider has read from its cache in this conversation, or written to it.
     pub is_cached: bool,
+    /// What this conversation has seen of its model for itself, and the scope of that model.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lessons: Vec<Lesson>,
+    pub lessons_scope: u64,
 }
 
 impl Tip {
@@ -56,6 +62,7 @@ impl Compaction {
         let has_history = !items.is_empty() && !self.received.options.server_holds_history;
         if has_history {
             self.before = items.iter().rev().find_map(|entry| engine.threads.get(&(self.client_scope ^ entry.chain)));
+            self.recall_lessons();
             let wanted = self.before.as_ref().and_then(|thread| thread.cut);
             let cut = wanted.and_then(|id| engine.cuts.get(&id));
             let cut = cut.filter(|cut| cut.applies(&self.received, self.scope, self.ceiling()));
@@ -98,6 +105,13 @@ impl Compaction {
         if let Some(tip) = found.tip.and_then(|body| serde_json::from_str(&body).ok()) {
             let order = self.before.as_ref().and_then(|thread| thread.order.clone());
             self.before = Some(Arc::new(Thread { tip, cut: None, order }));
+            let ceiling = self.ceiling();
+            self.recall_lessons();
+            if self.ceiling() < ceiling && ceiling.is_some() {
+                // Cuts that were made for this smaller window were passed over.
+                self.has_asked_store = false;
+                return self.ask_store();
+            }
         }
         let rank = |cut: &Cut| (cut.covers, cut.generation);
         let stored = found.cut.as_deref().and_then(Cut::parse);

@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use pleat_strategies::{AttachmentLoad, Conversation, Tokens};
+use pleat_strategies::{AttachmentLoad, Conversation, Item, Role, Tokens};
 
 use crate::dialect::json::{Field, Json, Object, Span};
 use crate::dialect::{Api, Message, Options};
 use crate::runtime::blocking_if;
-use crate::tokens::{Counted, Counter, Sections, Tokenised};
+use crate::tokens::{Counted, Counter, Section, Sections, Tokenised};
 
 /// More new bytes than this are read and counted off the I/O threads.
 pub(super) const LITTLE_WORK: usize = 48 * 1024;
@@ -90,6 +90,7 @@ pub struct View {
     pub(super) inherited: (usize, Sections),
     pub(super) history_sections: OnceLock<Sections>,
     pub(super) overhead: OnceLock<Sections>,
+    pub(super) open_reasoning: OnceLock<Tokens>,
 }
 
 impl Known {
@@ -187,10 +188,29 @@ impl View {
             });
             self.preamble.iter().for_each(|known| sections += known.counted(&self.counter).sections);
             sections += self.overhead();
+            if self.counter.forgets_reasoning() {
+                sections[Section::Reasoning] = self.reasoning_since_user(sections);
+            }
             if let Some(newest) = self.items().last() {
                 sections.set_newest_apart(&newest.known.counted(&self.counter).sections);
             }
             sections
+        })
+    }
+
+    /// The tokens of reasoning since the user last spoke.
+    pub fn open_reasoning(&self) -> Tokens {
+        self.reasoning_since_user(self.sections())
+    }
+
+    fn reasoning_since_user(&self, sections: Sections) -> Tokens {
+        if sections[Section::Reasoning] == 0 {
+            return 0;
+        }
+        *self.open_reasoning.get_or_init(|| {
+            let items = self.items().iter().rev().map(|entry| &entry.known.counted(&self.counter).item);
+            let is_user_s = |item: &Item| item.role == Role::User && item.parts.iter().all(|part| part.call.is_none());
+            items.take_while(|item| !is_user_s(item)).map(|item| item.reasoning).sum()
         })
     }
 

@@ -90,3 +90,10 @@ pub fn same_model(listed: &str, asked: &str) -> bool {
 fn positive(value: Json<'_>) -> Option<Tokens> {
     value.count().filter(|&tokens| tokens > 0)
 }
+
+impl Server {
+    /// Whether it answers a prompt that is too long by leaving some of it out.
+    pub fn cuts_silently(self) -> bool {
+        matches!(self, Self::Ollama | Self::LmStudio)
+    }
+}

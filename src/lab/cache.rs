@@ -22,7 +22,7 @@ impl Cache {
         let after = |hit: usize| {
             items[hit + 1..].iter().map(|entry| entry.known.counted(&request.counter).sections.total()).sum::<Tokens>()
         };
-        let cache_read = hit.map_or(0, |hit| prompt - after(hit));
+        let cache_read = hit.map_or(0, |hit| prompt.saturating_sub(after(hit)));
         if prompt < SMALLEST_CACHED {
             return Usage { input: prompt, output, ..Usage::default() };
         }

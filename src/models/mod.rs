@@ -4,9 +4,11 @@
 mod catalogue;
 pub mod hub;
 mod learned;
+mod lessons;
 mod listing;
 pub mod litellm;
 mod model;
+mod ratios;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
@@ -18,8 +20,9 @@ use moka::sync::Cache;
 use tokio::sync::{OnceCell, watch};
 
 pub use catalogue::Catalogue;
-pub use learned::{Learned, Lesson, is_plausible, ratio_of};
-pub use model::{Facts, Model, Source};
+pub use lessons::{Lesson, Reach, Sign, Subject, Viewpoint};
+pub use model::{Facts, Model, Observation, Source};
+pub use ratios::{is_plausible, ratio_of};
 
 use crate::config::Config;
 use crate::dialect::listing::Server;
@@ -47,6 +50,7 @@ pub struct Models {
 struct Known {
     model: Arc<Model>,
     list_again_at: AtomicI64,
+    sync_again_at: AtomicI64,
     times_listed: AtomicI64,
     /// False while a request should wait for the list.
     is_listed: watch::Sender<bool>,
@@ -77,6 +81,13 @@ impl Models {
             let _ = tokio::time::timeout(LIST_WAIT, known.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
             known.is_listed.send_replace(true);
         }
+        // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
+        if now() >= known.sync_again_at.load(Relaxed) {
+            known.sync_again_at.store(now() + SECOND, Relaxed);
+            if !known.model.lessons(now()).is_empty() {
+                known.model.sync(now());
+            }
+        }
         known.model.clone()
     }
 
@@ -87,6 +98,7 @@ impl Models {
         Arc::new(Known {
             model: Arc::new(model),
             list_again_at: AtomicI64::new(0),
+            sync_again_at: AtomicI64::new(0),
             times_listed: AtomicI64::new(0),
             is_listed: watch::Sender::new(false),
         })
@@ -99,16 +111,14 @@ impl Models {
             None => None,
         };
         let has_answered = listed.is_some();
-        match listed {
-            Some(mut listed) => {
-                // A model that was unloaded will most likely come back with the window that it had.
-                if listed.server != Server::Other {
-                    listed.window = listed.window.or(model.listed().window);
-                }
-                model.learn(|learned| learned.relist(listed), now());
+        if let Some(mut listed) = listed {
+            // A model that was unloaded will most likely come back with the window that it had.
+            if listed.server != Server::Other {
+                listed.window = listed.window.or(model.listed().window);
             }
-            None => model.sync(now()),
+            model.relist(listed);
         }
+        model.sync(now());
         known.times_listed.fetch_add(1, Relaxed);
         let pause = match model.listed().server {
             _ if known.is_waiting_for_load() => 0,

@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use pleat_strategies::{AttachmentLoad, Reasoning, Tokens};
 
 use super::catalogue::Row;
-use super::learned::{Learned, Lesson, Listed};
+use super::learned::{Learned, Listed};
+use super::lessons::{Lesson, Reach, Subject, Viewpoint};
 use crate::config::ModelSettings;
 use crate::dialect::Api;
 use crate::dialect::listing::Server;
@@ -27,8 +28,8 @@ pub struct Model {
 
 struct State {
     learned: Learned,
-    /// The ratio when it was last stored.
-    saved_ratio: Option<f64>,
+    /// There is something that the store should have now, and not only at the next listing.
+    has_news: bool,
     counters: [Counter; 3],
     tariff: Option<(Arc<Tariff>, Source)>,
 }
@@ -46,6 +47,8 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Facts {
     pub window: Option<(Tokens, Source)>,
+    /// The window apart from all lessons.
+    pub stated_window: Option<Tokens>,
     pub max_output: Option<(Tokens, Source)>,
     pub tariff: Option<(Arc<Tariff>, Source)>,
     pub counter: Counter,
@@ -58,6 +61,17 @@ pub struct Facts {
     pub takes_cache_marks: bool,
 }
 
+/// What one round-trip has shown of the model.
+pub struct Observation<'a> {
+    pub viewpoint: Viewpoint<'a>,
+    pub conversation: &'a str,
+    pub lessons: &'a [Lesson],
+    /// How much of each subject the upstream took.
+    pub accepted: &'a [(Subject, u64)],
+    /// The provider's count over this counter's.
+    pub ratio: Option<(f64, &'a Counter)>,
+}
+
 impl Model {
     pub fn new(
         name: &str,
@@ -67,11 +81,12 @@ impl Model {
         store: Option<Arc<Store>>,
     ) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
-        let state = Mutex::new(State { learned: Learned::default(), saved_ratio: None, counters, tariff: None });
+        let state = Mutex::new(State { learned: Learned::default(), has_news: false, counters, tariff: None });
         let model =
             Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, store, state };
         let stored = model.stored().unwrap_or_default();
-        model.update(|learned| *learned = stored);
+        model.relist(stored.listed.clone());
+        model.merge(stored, crate::runtime::now());
         model
     }
 
@@ -79,64 +94,82 @@ impl Model {
         self.catalogued.as_ref().map(|row| row.name.as_str())
     }
 
-    pub fn facts(&self, api: Api, betas: &str, now: Millis) -> Facts {
+    pub fn facts(&self, api: Api, viewpoint: Viewpoint<'_>) -> Facts {
         let state = self.state.lock();
-        let (learned, counter) = (&state.learned, state.counters[api as usize].clone());
-        let row = self.row(&learned.listed);
-        let first = |configured: Option<Tokens>, listed: Option<Tokens>, catalogued: Option<Tokens>| {
-            let sources = [(configured, Source::Config), (listed, Source::ModelList), (catalogued, Source::Catalogue)];
-            sources.into_iter().find_map(|(tokens, source)| Some((tokens?, source)))
-        };
-        // A refusal outranks even the config when it shows that less fits.
-        let taught = learned.window(betas, now).filter(|&taught| self.settings.window.is_none_or(|set| taught < set));
-        let stated = first(self.settings.window, learned.listed.window, row.and_then(|row| row.window));
-        let (usual, most_bytes) = (api.dialect().attachment_limit(), Lesson::current(learned.most_bytes, now));
+        let learned = &state.learned;
+        let counter = state.counters[api as usize].clone();
+        let stated = self.stated_window(&learned.listed);
+        let stated_window = stated.map(|(window, _)| window);
+        let limit = |subject| learned.lessons.limit(subject, viewpoint, stated_window);
+        let taught = limit(Subject::Window).filter(|&taught| stated_window.is_none_or(|stated| taught < stated));
+        let catalogued_output = self.row(&learned.listed).and_then(|row| row.max_output);
+        let usual = api.dialect().attachment_limit();
+        let most_bytes = limit(Subject::Bytes);
         Facts {
             window: taught.map(|window| (window, Source::Refusal)).or(stated),
-            max_output: first(self.settings.max_output, learned.listed.max_output, row.and_then(|row| row.max_output)),
+            stated_window,
+            max_output: first_stated(self.settings.max_output, learned.listed.max_output, catalogued_output),
             tariff: state.tariff.clone(),
-            ratio: learned.ratio_for(counter.id()).unwrap_or(1.0),
+            ratio: learned.ratios.get(viewpoint.client, counter.id()),
             counter,
-            reasoning: self.reasoning(api, learned),
+            reasoning: self.reasoning(api, limit(Subject::BoundReasoning).is_some()),
             attachment_limit: AttachmentLoad {
-                count: Lesson::current(learned.most_images, now).unwrap_or(usual.count),
+                count: limit(Subject::Images).unwrap_or(usual.count),
                 bytes: most_bytes.map_or(usual.bytes, |bytes| (bytes / 10 * 9).min(usual.bytes)),
             },
             most_bytes,
-            takes_usage_option: Lesson::current(learned.refuses_usage_option, now).is_none(),
-            takes_cache_marks: Lesson::current(learned.refuses_cache_marks, now).is_none(),
+            takes_usage_option: limit(Subject::UsageOption).is_none(),
+            takes_cache_marks: limit(Subject::CacheMarks).is_none(),
         }
     }
 
-    /// Changes what is known, and stores it at once.
-    pub fn learn(&self, change: impl FnOnce(&mut Learned), now: Millis) {
-        self.update(change);
-        self.sync(now);
-    }
-
-    /// Takes in the size of an accepted prompt. It is stored only when the ratio has moved, which is rare.
-    pub fn observe(&self, betas: &str, prompt: Tokens, ratio: Option<f64>, counter: &Counter, now: Millis) {
+    /// The only way in for what replies show.
+    pub fn observe(&self, observation: &Observation<'_>) {
+        let Viewpoint { client, betas, now, .. } = observation.viewpoint;
         let mut state = self.state.lock();
-        state.learned.accepted(betas, prompt);
-        let Some(seen) = ratio else { return };
-        state.learned.observe_ratio(seen, counter.id());
-        let ratio = state.learned.ratio_for(counter.id()).unwrap_or(1.0);
-        if (ratio / state.saved_ratio.unwrap_or(1.0) - 1.0).abs() > 0.1 {
-            drop(state);
-            self.sync(now);
+        let State { learned, has_news, .. } = &mut *state;
+        for &(subject, amount) in observation.accepted {
+            *has_news |= learned.lessons.accept(subject, betas, amount, now);
         }
+        for lesson in observation.lessons {
+            learned.lessons.add(lesson.clone());
+            *has_news = true;
+        }
+        if let Some((ratio, counter)) = observation.ratio {
+            let before = learned.ratios.get(client, counter.id());
+            learned.ratios.add(client, observation.conversation, counter.id(), ratio);
+            *has_news |= (learned.ratios.get(client, counter.id()) / before - 1.0).abs() > 0.1;
+        }
+    }
+
+    pub fn largest_accepted(&self, subject: Subject, viewpoint: Viewpoint<'_>) -> u64 {
+        self.state.lock().learned.lessons.largest_accepted(subject, viewpoint.betas, viewpoint.now)
+    }
+
+    /// Oldest first.
+    pub fn lessons(&self, now: Millis) -> Vec<(Lesson, Reach)> {
+        let Learned { listed, lessons, .. } = &self.state.lock().learned;
+        let stated_window = self.stated_window(listed).map(|(window, _)| window);
+        lessons.current(stated_window, now).map(|lesson| (lesson.clone(), lessons.reach(lesson, now))).collect()
+    }
+
+    /// Each client's ratio under this counter.
+    pub fn ratios(&self, counter: &Counter) -> Vec<(String, f64)> {
+        let ratios = &self.state.lock().learned.ratios;
+        ratios.clients().map(|client| (client.to_owned(), ratios.get(client, counter.id()))).collect()
+    }
+
+    pub fn forget(&self, subject: Subject, now: Millis) {
+        self.state.lock().learned.lessons.forget(subject, now);
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.state.lock().has_news
     }
 
     pub fn use_open_model(&self, open_model: &Arc<OpenModel>) {
         let counter = Counter::for_open_model(open_model.clone());
         self.state.lock().counters = Api::ALL.map(|_| counter.clone());
-    }
-
-    /// The set of beta headers under which a window was last learned.
-    pub fn latest_betas(&self) -> String {
-        let state = self.state.lock();
-        let latest = state.learned.windows.iter().max_by_key(|(_, lesson)| lesson.window.map(|window| window.at));
-        latest.map(|(betas, _)| betas.clone()).unwrap_or_default()
     }
 
     pub fn server(&self) -> Server {
@@ -148,24 +181,30 @@ impl Model {
     }
 
     /// Exchanges lessons with the store. Without it, what is in memory still holds.
-    pub(super) fn sync(&self, now: Millis) {
+    pub fn sync(&self, now: Millis) {
         let Some(store) = &self.store else { return };
         let theirs = self.stored();
-        let mut state = self.state.lock();
-        state.learned.merge(theirs.clone().unwrap_or_default());
-        state.saved_ratio = state.learned.ratio.map(|(ratio, _)| ratio);
-        let body = serde_json::to_string(&state.learned).ok().filter(|_| theirs.as_ref() != Some(&state.learned));
-        drop(state);
+        let ours = self.merge(theirs.clone().unwrap_or_default(), now);
+        let body = serde_json::to_string(&ours).ok().filter(|_| theirs != Some(ours));
         let _ = body.map(|body| store.save_facts(&self.key, body, now));
+    }
+
+    /// Takes in what is stored, and returns what should be.
+    fn merge(&self, stored: Learned, now: Millis) -> Learned {
+        let mut state = self.state.lock();
+        let stated_window = self.stated_window(&state.learned.listed).map(|(window, _)| window);
+        state.learned.merge(stored, stated_window, now);
+        state.has_news = false;
+        state.learned.clone()
     }
 
     fn stored(&self) -> Option<Learned> {
         serde_json::from_str(&self.store.as_ref()?.facts(&self.key).ok()??).ok()
     }
 
-    fn update(&self, change: impl FnOnce(&mut Learned)) {
+    pub(super) fn relist(&self, listed: Listed) {
         let mut state = self.state.lock();
-        change(&mut state.learned);
+        state.learned.listed = listed;
         let listed = &state.learned.listed;
         let flat = |prices: Option<Prices>, source| Some((Arc::new(Tariff::flat(prices?)), source));
         let catalogued = self.row(listed).filter(|row| !row.tariff.0.is_empty());
@@ -174,21 +213,34 @@ impl Model {
             .or_else(|| catalogued.map(|row| (Arc::new(row.tariff.clone()), Source::Catalogue)));
     }
 
+    fn stated_window(&self, listed: &Listed) -> Option<(Tokens, Source)> {
+        first_stated(self.settings.window, listed.window, self.row(listed).and_then(|row| row.window))
+    }
+
     /// A self-hosted model has neither the window nor the price of a hosted one with the same name.
     fn row(&self, listed: &Listed) -> Option<&Row> {
         self.catalogued.as_ref().filter(|_| listed.server == Server::Other)
     }
 
-    fn reasoning(&self, api: Api, learned: &Learned) -> Reasoning {
+    fn reasoning(&self, api: Api, is_taught_bound: bool) -> Reasoning {
         let is_flagship = self.name.contains("fable") || self.name.contains("mythos");
         match claude_version(&self.name) {
             _ if api == Api::Responses => Reasoning::Free,
-            _ if learned.reasoning_is_bound => Reasoning::BoundToPrefix,
+            _ if is_taught_bound => Reasoning::BoundToPrefix,
             Some(version) if version >= if is_flagship { (5, 1) } else { (5, 5) } => Reasoning::BoundToPrefix,
             None if api == Api::Chat => Reasoning::Free,
             _ => Reasoning::LeadsOpenTurn,
         }
     }
+}
+
+fn first_stated(
+    configured: Option<Tokens>,
+    listed: Option<Tokens>,
+    catalogued: Option<Tokens>,
+) -> Option<(Tokens, Source)> {
+    let sources = [(configured, Source::Config), (listed, Source::ModelList), (catalogued, Source::Catalogue)];
+    sources.into_iter().find_map(|(tokens, source)| Some((tokens?, source)))
 }
 
 impl Facts {

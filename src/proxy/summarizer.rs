@@ -12,7 +12,7 @@ use super::call::Call;
 use super::trip::Trip;
 use crate::compaction::{Compaction, Order, Outgoing};
 use crate::dialect::{Api, OneOff, Options, Refusal};
-use crate::models::Facts;
+use crate::models::{Facts, Viewpoint};
 use crate::runtime::{blocking, now};
 use crate::spend::Purpose;
 
@@ -41,8 +41,8 @@ struct Job {
 }
 
 enum Failure {
-    /// The window is smaller than was thought, and is now known better.
-    Overflow,
+    /// The window is smaller than was thought. The refusal may name it.
+    Overflow(Option<Tokens>),
     Final(&'static str),
 }
 
@@ -87,9 +87,13 @@ impl Job {
         let model = self.proxy.models.get(&self.call.upstream, &self.model, &self.call.headers).await;
         let (mut notes, mut left) = (request.previous.unwrap_or_default(), VecDeque::from(request.transcript));
         let mut overflows = 0;
+        let mut named_window = None;
         while !left.is_empty() {
-            let facts = model.facts(self.api, &self.call.betas(), now());
-            let window = facts.window().unwrap_or(ASSUMED_WINDOW);
+            let facts = model.facts(
+                self.api,
+                Viewpoint { client: &self.call.client.name, betas: &self.call.betas(), own_lessons: &[], now: now() },
+            );
+            let window = named_window.or(facts.window()).unwrap_or(ASSUMED_WINDOW);
             let words = request.tokens.min(window / 8).max(16);
             let cap = (2 * words + REASONING_TOKENS).min(window / 12).max(words);
             let cap = facts.max_output.map_or(cap, |(most, _)| cap.min(most));
@@ -103,27 +107,22 @@ impl Job {
                 "{earlier}<transcript>\n{chunk}</transcript>\nWrite the notes now, in at most {} words.",
                 words * 2 / 3
             );
-            match self.ask(&prompt, cap, facts, &model).await {
+            match self.ask(&prompt, cap, facts).await {
                 // A model that runs on may not take the room that the cut is meant to free.
                 Ok(text) => text[..text.floor_char_boundary(words as usize * 6)].clone_into(&mut notes),
-                Err(Failure::Overflow) if overflows < 4 => {
+                Err(Failure::Overflow(window)) if overflows < 4 => {
+                    named_window = window.or(named_window);
                     overflows += 1;
                     left.push_front(chunk);
                 }
-                Err(Failure::Overflow) => return Err("summary_failed"),
+                Err(Failure::Overflow(_)) => return Err("summary_failed"),
                 Err(Failure::Final(reason)) => return Err(reason),
             }
         }
         Some(notes).filter(|notes| !notes.is_empty()).ok_or("summary_blank")
     }
 
-    async fn ask(
-        &mut self,
-        prompt: &str,
-        cap: Tokens,
-        facts: Facts,
-        model: &crate::models::Model,
-    ) -> Result<String, Failure> {
+    async fn ask(&mut self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Failure> {
         const FAILED: Failure = Failure::Final("summary_failed");
         if self.call.client.has_limits() && facts.tariff.is_none() {
             return Err(Failure::Final("summary_unpriced"));
@@ -143,10 +142,7 @@ impl Job {
             relay.pump().await;
         }
         if let Some(Refusal::Overflow(overflow)) = relay.refusal(self.proxy.config.overflow_pattern.as_ref()) {
-            overflow.limit.inspect(|&window| {
-                model.learn(|learned| learned.told_window(&self.call.betas(), window, now()), now())
-            });
-            return Err(Failure::Overflow);
+            return Err(Failure::Overflow(overflow.limit));
         }
         // Open models served without a reasoning parser think aloud.
         let text = relay.reply.text.rsplit("</think>").next().unwrap_or_default().trim();

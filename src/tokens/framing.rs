@@ -54,6 +54,8 @@ pub(super) struct Framing {
     pub system_and_tools: Tokens,
     /// Whether a schema's titles and bounds are shown, as comments.
     pub annotates: bool,
+    /// Whether reasoning from before the user's last message is left out of the prompt.
+    pub forgets_reasoning: bool,
 }
 
 /// What Claude's tokenizer adds to one of OpenAI's tokens, by what that holds.
@@ -106,7 +108,15 @@ fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
         _ => OpenAiImages::Tiles(85, 170),
     };
     let is_old = name == "gpt-4" || is(&["gpt-3", "gpt-4-"]);
-    let base = Framing { joint: 1, annotates: api == Api::Responses, reply: if reasons { 2 } else { 3 }, ..plain };
+    let minor = name.strip_prefix("gpt-5.").and_then(|rest| rest.split('-').next()?.parse::<u32>().ok());
+    let forgets_reasoning = is(&["o", "gpt-5"]) && minor.is_none_or(|minor| minor < 6);
+    let base = Framing {
+        joint: 1,
+        forgets_reasoning,
+        annotates: api == Api::Responses,
+        reply: if reasons { 2 } else { 3 },
+        ..plain
+    };
     let framing = match (api, reasons) {
         (Api::Responses, false) => Framing { call: 4, format: 5, ..base }.with_tools(10),
         (Api::Responses, true) => Framing { call: 5, result: 5, format: 5, ..base }.with_tools(16),
@@ -132,6 +142,7 @@ fn claude(name: &str) -> (Family, Framing) {
         thinking: 29,
         system_and_tools: 3,
         format: 127,
+        forgets_reasoning: version < (4, 5) || (version == (4, 5) && !name.contains("opus")),
         ..Framing::default()
     };
     let (tools, tools_single, tools_required, tools_named) = match version {

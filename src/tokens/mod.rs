@@ -83,6 +83,11 @@ impl Counter {
         self.family == Family::Other && self.open_model.is_none()
     }
 
+    /// Whether the provider leaves out the reasoning from before the user's last message.
+    pub fn forgets_reasoning(&self) -> bool {
+        self.framing.forgets_reasoning
+    }
+
     /// Whether a few kilobytes are counted in well under a millisecond.
     pub fn is_quick(&self) -> bool {
         self.open_model.is_none() && self.family != Family::OldOpenAi && VOCABULARY_LOADED.load(Ordering::Relaxed)

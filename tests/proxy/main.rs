@@ -8,6 +8,7 @@ mod compaction;
 mod count;
 mod faults;
 mod lab;
+mod lessons;
 mod metering;
 mod properties;
 mod reading;

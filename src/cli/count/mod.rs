@@ -17,7 +17,7 @@ use crate::config::{Config, Places, flags};
 use crate::dialect::json::Json;
 use crate::dialect::template::TemplateInput;
 use crate::dialect::{Api, Usage};
-use crate::models::{Catalogue, Model, hub};
+use crate::models::{Catalogue, Model, Viewpoint, hub};
 use crate::tokens::{Section, Sections};
 use difference::Difference;
 
@@ -116,7 +116,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     })?;
     let (api, name) = (scan.api, arguments.model.clone().unwrap_or(scan.options.model.clone()));
     let model = model(&name, arguments, config).await?;
-    let facts = model.facts(api, "", crate::runtime::now());
+    let facts = model.facts(api, Viewpoint::default());
     let view = memo.view(scan, &facts.counter);
     if let Some(index) = view.entries.iter().position(|entry| !api.has_role(Json::at(&view.body, view.span(entry)))) {
         anyhow::bail!(
@@ -161,7 +161,7 @@ async fn model(name: &str, arguments: &Arguments, config: &Config) -> anyhow::Re
     let settings = config.model(name);
     let model = Model::new(name, "", settings.clone(), Catalogue::load(&config.data_dir).find(name, ""), None);
     let template = arguments.chat_template.as_deref().or(settings.chat_template.as_deref());
-    let is_open = hub::is_repository(name) && model.facts(Api::Chat, "", 0).counter.is_stand_in();
+    let is_open = hub::is_repository(name) && model.facts(Api::Chat, Viewpoint::default()).counter.is_stand_in();
     match (&arguments.tokenizer, settings.tokenizer.as_deref().or(is_open.then_some(name))) {
         (Some(asked), _) => {
             let opened = hub::open(asked, template, &config.data_dir).await;
