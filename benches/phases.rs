@@ -13,12 +13,12 @@ use pleat_proxy::bench::{Phases, read_stream};
 fn request(criterion: &mut Criterion) {
     let body = Bytes::from(Agent::after(Api::Chat, 150, 500).request().to_string());
     let (warm, cold) = (Phases::new(1 << 28), Phases::new(0));
-    let viewed = warm.view(body.clone()).unwrap();
+    let viewed = warm.read(body.clone()).unwrap();
     let mut group = criterion.benchmark_group("request");
     group.throughput(Throughput::Bytes(body.len() as u64));
     group.bench_function("one hash, for comparison", |bencher| bencher.iter(|| blake3::hash(&body)));
-    group.bench_function("recognise", |bencher| bencher.iter(|| warm.view(body.clone())));
-    group.bench_function("view, cold", |bencher| bencher.iter(|| cold.view(body.clone())));
+    group.bench_function("recognise", |bencher| bencher.iter(|| warm.read(body.clone())));
+    group.bench_function("view, cold", |bencher| bencher.iter(|| cold.read(body.clone())));
     group.bench_function("fold", |bencher| bencher.iter(|| viewed.fold()));
 }
 

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pleat_strategies::{Budget, Fold, Plan, Strategy};
 
-use crate::compaction::{Memo, View};
-use crate::dialect::json::Json;
-use crate::dialect::sse::Splitter;
-use crate::dialect::{Api, Reply};
+use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
+use crate::wire::json::Json;
+use crate::wire::sse::Splitter;
+use crate::wire::{Api, Reply};
 
 pub struct Phases(Memo, Counter);
 
-pub struct Request(Arc<View>);
+pub struct Request(Arc<Prompt>);
 
 impl Phases {
     /// With no memory, each request is read as if for the first time.
@@ -22,8 +22,8 @@ impl Phases {
         Self(Memo::new(memory_bytes), Counter::for_model(Api::Chat, "m"))
     }
 
-    pub fn view(&self, body: Bytes) -> Option<Request> {
-        Some(Request(self.0.view(self.0.scan(Api::Chat, body).ok()?, &self.1)))
+    pub fn read(&self, body: Bytes) -> Option<Request> {
+        Some(Request(self.0.read(self.0.scan(Api::Chat, body).ok()?, &self.1)))
     }
 
     pub fn count(&self, text: &str) -> u64 {

@@ -11,14 +11,16 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
-use crate::compaction::{Context, Engine, Extras, Memo, Strategies};
 use crate::config::ModelSettings;
-use crate::dialect::json::Json;
-use crate::dialect::sse::Splitter;
-use crate::dialect::{Api, Refusal, Reply};
+use crate::engine::{Context, Engine, Extras};
 use crate::models::Model;
+use crate::prompt::Memo;
 use crate::store::Store;
+use crate::strategy::Strategies;
 use crate::tokens::Counter;
+use crate::wire::json::Json;
+use crate::wire::sse::Splitter;
+use crate::wire::{Api, Refusal, Reply};
 
 #[path = "../tests/proxy/support/agent.rs"]
 #[allow(dead_code)]
@@ -115,7 +117,7 @@ fn send(
     engine: &Arc<Engine>,
     api: Api,
     body: Bytes,
-    strategy: crate::compaction::NamedStrategy,
+    strategy: crate::strategy::NamedStrategy,
     model: &str,
     window: u64,
 ) -> Option<(Vec<u8>, Option<String>)> {
@@ -141,7 +143,7 @@ fn request_bodies() {
         let body = Bytes::from(fuzzer.mutate(&seeds[api as usize]));
         // What the memo has seen may never change how a request is read.
         let read = |memo: &Memo, body: Bytes| {
-            let view = memo.view(memo.scan(api, body).ok()?, &Counter::for_model(api, "m"));
+            let view = memo.read(memo.scan(api, body).ok()?, &Counter::for_model(api, "m"));
             Some((
                 view.sections(),
                 view.entries.iter().map(|entry| (view.span(entry), entry.chain)).collect::<Vec<_>>(),
@@ -210,7 +212,7 @@ fn plans() {
     }
     let (memo, budget) = (Memo::new(0), Budget::new(1500, 3000));
     let views =
-        Api::ALL.map(|api| memo.view(memo.scan(api, request(api).into()).unwrap(), &Counter::for_model(api, "m")));
+        Api::ALL.map(|api| memo.read(memo.scan(api, request(api).into()).unwrap(), &Counter::for_model(api, "m")));
     fuzz(1000, |fuzzer| {
         let view = &views[fuzzer.below(3)];
         let seed = pleat_strategies::Fold
@@ -225,7 +227,7 @@ fn plans() {
         let (sent, _) =
             send(&engine(), view.api, view.body.clone(), strategies.get("given").unwrap().clone(), "m", 2200).unwrap();
         // Whatever the plan, each call keeps its result and the instructions stay.
-        let sent = memo.view(memo.scan(view.api, sent.into()).unwrap(), &view.counter);
+        let sent = memo.read(memo.scan(view.api, sent.into()).unwrap(), &view.counter);
         let calls = |kind| {
             sent.all()
                 .flat_map(|it| &it.message.blocks)

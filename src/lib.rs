@@ -7,9 +7,8 @@
 #[doc(hidden)]
 pub mod bench;
 mod cli;
-mod compaction;
 mod config;
-mod dialect;
+mod engine;
 mod files;
 #[cfg(test)]
 mod fuzz;
@@ -17,13 +16,16 @@ mod harness;
 mod lab;
 mod models;
 mod prices;
+mod prompt;
 mod proxy;
 mod runtime;
 mod spend;
 mod store;
+mod strategy;
 mod tokens;
 mod ui;
 mod upstream;
+mod wire;
 
 pub use cli::Program;
 pub use pleat_strategies as strategies;

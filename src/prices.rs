@@ -3,7 +3,7 @@
 use pleat_strategies::{CacheTerms, Tokens};
 use serde::{Deserialize, Serialize};
 
-use crate::dialect::Usage;
+use crate::wire::Usage;
 
 /// Billionths of a dollar.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
 
-use crate::dialect::Api;
+use crate::wire::Api;
 
 const PRESETS: [(&str, &str); 13] = [
     ("anthropic", "https://api.anthropic.com"),

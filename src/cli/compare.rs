@@ -10,12 +10,12 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::table::{columns, percent};
-use crate::compaction::Strategies;
 use crate::config::{Config, Places, flags};
 use crate::lab::{self, Bench, Run, Score, Script, Setting};
 use crate::models::{Catalogue, Model, Viewpoint};
 use crate::prices::{Money, Prices, Rate};
 use crate::spend::grouped;
+use crate::strategy::Strategies;
 use crate::ui::LabReport;
 
 /// Input, output, cache read and cache write, in dollars per million tokens, when no model is named.
@@ -200,7 +200,7 @@ fn bench(arguments: &Arguments, config: &Config) -> anyhow::Result<Bench> {
         Some(name) => {
             let known =
                 Model::new(name, "", config.model(name), Catalogue::load(&config.data_dir).find(name, ""), None);
-            known.facts(crate::dialect::Api::Chat, Viewpoint::default()).prices("", 0)
+            known.facts(crate::wire::Api::Chat, Viewpoint::default()).prices("", 0)
         }
     };
     let prices = prices

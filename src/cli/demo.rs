@@ -7,10 +7,10 @@ use clap::Args;
 
 use super::signals::Stops;
 use super::{print, run, serve};
-use crate::compaction::Strategies;
 use crate::config::{Config, File, Places, flags};
 use crate::lab::actors::{Agent, WINDOW, provide};
 use crate::proxy::{self, Proxy};
+use crate::strategy::Strategies;
 
 /// The harness's name, its task, its steps, and whether its system prompt tells the time.
 const AGENTS: [(&str, &str, usize, bool); 3] = [

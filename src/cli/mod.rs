@@ -19,7 +19,7 @@ use pleat_strategies::Strategy;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
-use crate::compaction::Strategies;
+use crate::strategy::Strategies;
 
 /// The `pleat` command, to which a program can add strategies before it runs.
 #[derive(Default)]

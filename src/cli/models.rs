@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 
 use super::table::columns;
 use crate::config::{Config, Places};
-use crate::dialect::Api;
 use crate::models::{Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm};
 use crate::runtime::{date_of, now, timestamp};
 use crate::spend::grouped;
 use crate::upstream::{client_builder, describe, read_body};
+use crate::wire::Api;
 
 const PRICE_NAMES: [&str; 5] = ["input", "output", "cache_read", "cache_write", "cache_write_long"];
 

@@ -11,11 +11,11 @@ use clap::{ArgMatches, Args};
 
 use super::signals::Forwarder;
 use super::{serve, table};
-use crate::compaction::Strategies;
 use crate::config::{Config, Flags, UpstreamEntry};
 use crate::harness::Launch;
 use crate::proxy::{self, Proxy};
 use crate::spend::{Figure, grouped};
+use crate::strategy::Strategies;
 
 const LOG_NAME: &str = "run.log";
 const LONGEST_LOG: u64 = 10 << 20;

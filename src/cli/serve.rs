@@ -7,9 +7,9 @@ use std::sync::Arc;
 use clap::{ArgMatches, Args, FromArgMatches};
 
 use super::signals::Stops;
-use crate::compaction::Strategies;
 use crate::config::{Config, File, Flags, Places};
 use crate::proxy::{self, Proxy};
+use crate::strategy::Strategies;
 
 #[derive(Args)]
 #[group(skip)]

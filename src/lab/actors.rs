@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::cache::Cache;
-use crate::compaction::Memo;
-use crate::dialect::Api;
+use crate::prompt::Memo;
 use crate::tokens::Counter;
+use crate::wire::Api;
 
 const MODEL: &str = "demo-model";
 pub const WINDOW: u64 = 65_536;
@@ -108,7 +108,7 @@ fn answer(memo: &Memo, cache: &Mutex<Cache>, body: Bytes) -> Value {
             json!({"prompt": 3e-6, "completion": 15e-6, "input_cache_read": 0.3e-6, "input_cache_write": 3.75e-6});
         return json!({"data": [{"id": MODEL, "context_length": WINDOW, "pricing": pricing}]});
     };
-    let request = memo.view(scan, &Counter::for_model(Api::Chat, MODEL));
+    let request = memo.read(scan, &Counter::for_model(Api::Chat, MODEL));
     let usage = cache.lock().bill(&request, 80 + request.tokens() % 200);
     let details = json!({"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write});
     let call = json!({"id": "call", "type": "function", "function": {"name": TOOLS[request.items().len() % 3].0, "arguments": "{}"}});

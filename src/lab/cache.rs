@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use pleat_strategies::Tokens;
 
-use crate::compaction::View;
-use crate::dialect::Usage;
+use crate::prompt::Prompt;
+use crate::wire::Usage;
 
 const SMALLEST_CACHED: Tokens = 1024;
 
@@ -15,12 +15,15 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub fn bill(&mut self, request: &View, output: Tokens) -> Usage {
+    pub fn bill(&mut self, request: &Prompt, output: Tokens) -> Usage {
         let (prompt, items) = (request.tokens(), request.items());
         let fixed = request.fixed_digest(true) ^ request.fixed_digest(false);
         let hit = items.iter().rposition(|entry| self.prompts.contains(&(fixed, entry.chain)));
         let after = |hit: usize| {
-            items[hit + 1..].iter().map(|entry| entry.known.counted(&request.counter).sections.total()).sum::<Tokens>()
+            items[hit + 1..]
+                .iter()
+                .map(|entry| entry.decoded.counted(&request.counter).sections.total())
+                .sum::<Tokens>()
         };
         let cache_read = hit.map_or(0, |hit| prompt.saturating_sub(after(hit)));
         if prompt < SMALLEST_CACHED {

@@ -10,8 +10,8 @@ use memchr::memmem;
 use pleat_strategies::{At, Conversation, Kind, Role, user_words};
 use regex::Regex;
 
-use crate::compaction::View;
-use crate::dialect::Message;
+use crate::prompt::Prompt;
+use crate::wire::Message;
 
 const SHORTEST_QUOTE: usize = 25;
 /// A longer user message after the first is taken for pasted material.
@@ -49,7 +49,7 @@ impl Evidence {
     }
 
     /// Whether anything was missing from what the model was shown, and whether a quoted line was.
-    pub fn judge(&self, sent: &View) -> (bool, bool) {
+    pub fn judge(&self, sent: &Prompt) -> (bool, bool) {
         let shown = readable(sent.all().map(|known| &known.message), is_text);
         let lacks = |texts: &[String]| texts.iter().any(|text| !contains(&shown, text));
         let is_misquoted = lacks(&self.lines);
@@ -79,7 +79,7 @@ impl Instruction {
     }
 
     /// How many of them `received` holds, and how many of those were sent word for word and in the same kind of place.
-    pub fn count(all: &[Self], received: &View, sent: &View) -> (u64, u64) {
+    pub fn count(all: &[Self], received: &Prompt, sent: &Prompt) -> (u64, u64) {
         let held = &all[..all.partition_point(|instruction| instruction.items <= received.items().len())];
         if std::ptr::eq(received, sent) {
             return (held.len() as u64, held.len() as u64);

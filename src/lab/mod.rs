@@ -16,8 +16,8 @@ pub use replay::{Bench, Script};
 pub use sources::parse;
 pub use sources::{Transcript, find, read};
 
-use crate::compaction::NamedStrategy;
 use crate::prices::Money;
+use crate::strategy::NamedStrategy;
 use crate::tokens::Sections;
 
 /// One combination to try.

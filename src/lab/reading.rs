@@ -10,9 +10,9 @@ use pleat_strategies::{Kind, Role};
 use regex::Regex;
 
 use super::evidence::{WORD, contains, is_text, readable};
-use crate::compaction::View;
-use crate::dialect::json::Json;
-use crate::dialect::{Detail, Message};
+use crate::prompt::Prompt;
+use crate::wire::json::Json;
+use crate::wire::{Detail, Message};
 
 const RECENT_CHANGES: usize = 20;
 const LONGEST_ANSWERED: usize = 4000;
@@ -40,7 +40,7 @@ pub(super) struct Faults {
 }
 
 impl Reading {
-    pub fn of(received: &View, sent: &View) -> Self {
+    pub fn of(received: &Prompt, sent: &Prompt) -> Self {
         let (held, shown) = (messages(received), messages(sent));
         let prose = |messages: &[&Message]| {
             readable(messages.iter().copied(), |role, kind| role == Role::Assistant && kind == Kind::Text)
@@ -66,8 +66,8 @@ impl Reading {
     }
 }
 
-fn messages(view: &View) -> Vec<&Message> {
-    view.items().iter().map(|entry| &entry.known.message).collect()
+fn messages(view: &Prompt) -> Vec<&Message> {
+    view.items().iter().map(|entry| &entry.decoded.message).collect()
 }
 
 /// Each tool's name, and the arguments as they were written.

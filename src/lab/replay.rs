@@ -10,14 +10,15 @@ use super::cache::Cache;
 use super::evidence::{Evidence, Instruction, is_text, readable};
 use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
-use crate::compaction::{Context, Engine, Extras, Memo, View};
 use crate::config::ModelSettings;
-use crate::dialect::json::Json;
-use crate::dialect::{Reply, Splice};
+use crate::engine::{Context, Engine, Extras};
 use crate::models::Model;
 use crate::prices::Prices;
+use crate::prompt::{Memo, Prompt};
 use crate::store::Store;
 use crate::tokens::Counter;
+use crate::wire::json::Json;
+use crate::wire::{Reply, Splice};
 
 /// For a request that has no cap, as transcripts have not.
 const USUAL_CAP: Tokens = 1024;
@@ -33,12 +34,12 @@ pub struct Bench {
 /// A conversation, split into its steps.
 pub struct Script {
     pub name: String,
-    pub whole: Arc<View>,
-    steps: Vec<Step>,
+    pub whole: Arc<Prompt>,
+    steps: Vec<ReplayStep>,
     instructions: Vec<Instruction>,
 }
 
-struct Step {
+struct ReplayStep {
     /// How many entries the request has.
     entries: usize,
     output: Tokens,
@@ -54,17 +55,17 @@ impl Script {
             let cap = Splice::set(Json::new(&transcript.body), api.dialect().cap_field(), &USUAL_CAP.to_string());
             scan = memo.scan(api, Splice::apply(&transcript.body, vec![cap]))?;
         }
-        let whole = memo.view(scan, &Counter::for_model(api, &bench.model));
-        let mut held = readable(whole.preamble.iter().map(|known| &known.message), is_text);
+        let whole = memo.read(scan, &Counter::for_model(api, &bench.model));
+        let mut held = readable(whole.preamble.iter().map(|decoded| &decoded.message), is_text);
         let (mut steps, mut entries) = (Vec::new(), 0);
-        let is_reply = |entry: &crate::compaction::Entry| entry.known.message.role == Role::Assistant;
+        let is_reply = |entry: &crate::prompt::Entry| entry.decoded.message.role == Role::Assistant;
         for run in whole.entries.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
-            let messages: Vec<_> = run.iter().map(|entry| &entry.known.message).collect();
+            let messages: Vec<_> = run.iter().map(|entry| &entry.decoded.message).collect();
             if entries > whole.lead && is_reply(&run[0]) {
                 // In Chat, a second assistant message in a row is no part of the same reply.
-                let reply = if api == crate::dialect::Api::Chat { 1 } else { run.len() };
-                let output = run[..reply].iter().map(|entry| entry.known.counted(&whole.counter).item.tokens()).sum();
-                steps.push(Step { entries, output, evidence: Evidence::new(&messages[..reply], &held) });
+                let reply = if api == crate::wire::Api::Chat { 1 } else { run.len() };
+                let output = run[..reply].iter().map(|entry| entry.decoded.counted(&whole.counter).item.tokens()).sum();
+                steps.push(ReplayStep { entries, output, evidence: Evidence::new(&messages[..reply], &held) });
             }
             held += &readable(messages.into_iter(), is_text);
             entries += run.len();
@@ -131,7 +132,7 @@ impl Script {
     }
 
     /// The whole request without the entries from this step on.
-    fn request(&self, step: &Step) -> Bytes {
+    fn request(&self, step: &ReplayStep) -> Bytes {
         let end = |entries: usize| self.whole.span(&self.whole.entries[entries - 1]).end;
         Splice::apply(&self.whole.body, vec![Splice::new(end(step.entries)..end(self.whole.entries.len()), "")])
     }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use bytes::Bytes;
 
-use crate::dialect::json::{Cursor, Json};
-use crate::dialect::{Api, transcript};
+use crate::wire::json::{Cursor, Json};
+use crate::wire::{Api, transcript};
 
 /// A conversation's last request, with or without the reply to it.
 pub struct Transcript {

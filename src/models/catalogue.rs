@@ -38,7 +38,7 @@ pub struct Catalogue {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Row {
+pub struct CatalogueRow {
     pub name: String,
     pub window: Option<Tokens>,
     pub max_output: Option<Tokens>,
@@ -78,8 +78,8 @@ impl Catalogue {
             .filter(|it| it.table.starts_with(HEADER) && it.names().next().is_some())
     }
 
-    pub fn from_rows(rows: &[Row], date: &str, credit: &str) -> Self {
-        let lines: String = rows.iter().map(Row::line).collect();
+    pub fn from_rows(rows: &[CatalogueRow], date: &str, credit: &str) -> Self {
+        let lines: String = rows.iter().map(CatalogueRow::line).collect();
         Self { table: format!("{HEADER}{date}\t{credit}\n{lines}").into() }
     }
 
@@ -91,8 +91,8 @@ impl Catalogue {
         self.table.get(HEADER.len()..).and_then(|rest| rest.split(['\t', '\n']).next()).unwrap_or_default()
     }
 
-    pub fn rows(&self) -> Vec<Row> {
-        self.table.lines().skip(1).filter_map(Row::parse).collect()
+    pub fn rows(&self) -> Vec<CatalogueRow> {
+        self.table.lines().skip(1).filter_map(CatalogueRow::parse).collect()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -100,7 +100,7 @@ impl Catalogue {
     }
 
     /// Tries the name as given and then ever plainer: without its provider, its variant and its date.
-    pub fn find(&self, model: &str, host: &str) -> Option<Row> {
+    pub fn find(&self, model: &str, host: &str) -> Option<CatalogueRow> {
         let name = model.trim().trim_start_matches("models/").to_ascii_lowercase();
         let provider = HOSTS.iter().find(|(domain, _)| host == *domain || host.ends_with(&format!(".{domain}")));
         let suffixes = std::iter::successors(Some(name.as_str()), |name| Some(name.split_once('/')?.1)).take(4);
@@ -111,9 +111,9 @@ impl Catalogue {
         exact.chain(MAKERS).find_map(|prefix| spellings.iter().find_map(|name| with(prefix, name)))
     }
 
-    fn row(&self, name: &str) -> Option<Row> {
+    fn row(&self, name: &str) -> Option<CatalogueRow> {
         let start = memchr::memmem::find(self.table.as_bytes(), format!("\n{name}\t").as_bytes())?;
-        Row::parse(self.table[start + 1..].lines().next()?)
+        CatalogueRow::parse(self.table[start + 1..].lines().next()?)
     }
 }
 
@@ -136,7 +136,7 @@ fn spellings(name: &str) -> Vec<String> {
     spellings
 }
 
-impl Row {
+impl CatalogueRow {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split('\t');
         let (name, window, max_output) = (fields.next()?.to_owned(), fields.next()?, fields.next()?);

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::lessons::{Lesson, Lessons, Sign, Subject};
 use super::ratios::Ratios;
-use crate::dialect::listing::Server;
 use crate::prices::Prices;
 use crate::runtime::Millis;
+use crate::wire::listing::Server;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use http::{HeaderMap, header};
 
 use super::learned::Listed;
-use crate::dialect::json::Json;
-use crate::dialect::listing::{Entry, STATUS_ROUTES, Server, read_list, read_status, same_model};
 use crate::prices::{Prices, Rate};
 use crate::upstream::{Upstream, read_body};
+use crate::wire::json::Json;
+use crate::wire::listing::{ListedModel, STATUS_ROUTES, Server, read_list, read_status, same_model};
 
 const FETCH_WAIT: Duration = Duration::from_secs(20);
 const LARGEST_LIST: usize = 32 << 20;
@@ -17,11 +17,11 @@ const LARGEST_LIST: usize = 32 << 20;
 const SHARED_FOR: Duration = Duration::from_secs(10);
 
 /// `None` if the upstream had no list to give.
-type Entries = Option<Arc<Vec<Entry>>>;
+type ListedModels = Option<Arc<Vec<ListedModel>>>;
 
 /// An upstream's last model list, and when it was fetched.
 #[derive(Default)]
-pub(super) struct List(tokio::sync::Mutex<Option<(Instant, Entries)>>);
+pub(super) struct List(tokio::sync::Mutex<Option<(Instant, ListedModels)>>);
 
 impl List {
     /// `None` if the upstream said nothing at all, so that what it said before still stands.
@@ -48,7 +48,7 @@ impl List {
         has_answered.then_some(listed)
     }
 
-    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> Entries {
+    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> ListedModels {
         let mut last = self.0.lock().await;
         if let Some((_, entries)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHARED_FOR) {
             return entries.clone();
@@ -65,7 +65,7 @@ fn is_date_suffix(rest: &str) -> bool {
     rest.strip_prefix('-').is_some_and(|date| date.len() == 8 && date.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-fn listed(entry: &Entry) -> Listed {
+fn listed(entry: &ListedModel) -> Listed {
     Listed {
         server: entry.server,
         window: entry.window,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pleat_strategies::Tokens;
 use serde_json::Value;
 
-use super::catalogue::Row;
+use super::catalogue::CatalogueRow;
 use crate::prices::{Prices, Rate, Tariff, Tier};
 
 pub const URL: &str = "https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json";
@@ -21,7 +21,7 @@ const RATES: [&[&str]; 5] = [
     &["cache_creation_input_token_cost_above_1hr", "cache_creation_input_token_cost_above_12hr"],
 ];
 
-pub fn rows(table: &Value) -> Vec<Row> {
+pub fn rows(table: &Value) -> Vec<CatalogueRow> {
     let is_hosted_chat = |(name, model): &(&String, &Value)| {
         let provider = model["litellm_provider"].as_str().unwrap_or_default();
         // A local server's window is its own setting, and Bedrock's rows by region repeat its others.
@@ -32,9 +32,9 @@ pub fn rows(table: &Value) -> Vec<Row> {
     let rows = table.as_object().into_iter().flatten().filter(is_hosted_chat).map(|(name, model)| {
         let tokens = |key: &str| model[key].as_f64().map(|tokens| tokens as Tokens).filter(|&tokens| tokens > 0);
         let (window, max_output) = (tokens("max_input_tokens"), tokens("max_output_tokens"));
-        Row { name: name.to_ascii_lowercase(), window, max_output, tariff: tariff(model) }
+        CatalogueRow { name: name.to_ascii_lowercase(), window, max_output, tariff: tariff(model) }
     });
-    let by_name: BTreeMap<String, Row> = rows.map(|row| (row.name.clone(), row)).collect();
+    let by_name: BTreeMap<String, CatalogueRow> = rows.map(|row| (row.name.clone(), row)).collect();
     by_name.into_values().filter(|row| row.window.is_some() || !row.tariff.0.is_empty()).collect()
 }
 

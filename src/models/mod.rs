@@ -25,11 +25,11 @@ pub use model::{Facts, Model, Observation, Source};
 pub use ratios::{is_plausible, ratio_of};
 
 use crate::config::Config;
-use crate::dialect::listing::Server;
 use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
 use crate::store::Store;
 use crate::tokens::OpenModel;
 use crate::upstream::Upstream;
+use crate::wire::listing::Server;
 
 /// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
 const MOST_MODELS: u64 = 1024;
@@ -42,12 +42,12 @@ pub struct Models {
     config: Arc<Config>,
     store: Arc<Store>,
     catalogue: OnceLock<Catalogue>,
-    known: Cache<(String, String), Arc<Known>>,
+    tracked: Cache<(String, String), Arc<Tracked>>,
     lists: HashMap<String, listing::List>,
     open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
 }
 
-struct Known {
+struct Tracked {
     model: Arc<Model>,
     list_again_at: AtomicI64,
     sync_again_at: AtomicI64,
@@ -59,43 +59,46 @@ struct Known {
 impl Models {
     pub fn new(config: Arc<Config>, store: Arc<Store>) -> Self {
         let lists = config.upstreams.iter().map(|upstream| (upstream.name.clone(), listing::List::default())).collect();
-        let (known, open_models) = (Cache::new(MOST_MODELS), Cache::new(MOST_TOKENIZERS));
-        Self { config, store, catalogue: OnceLock::new(), known, lists, open_models }
+        let (tracked, open_models) = (Cache::new(MOST_MODELS), Cache::new(MOST_TOKENIZERS));
+        Self { config, store, catalogue: OnceLock::new(), tracked, lists, open_models }
     }
 
     /// `headers` are those of the caller's request, so that the list is fetched with the caller's key.
     pub async fn get(self: &Arc<Self>, upstream: &Arc<Upstream>, name: &str, headers: &HeaderMap) -> Arc<Model> {
         let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
         let key = (upstream.name.clone(), name.to_owned());
-        let known =
-            self.known.get(&key).unwrap_or_else(|| blocking(|| self.known.get_with(key, || self.meet(upstream, name))));
-        let due = known.list_again_at.load(Relaxed);
-        if now() >= due && known.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok() {
+        let tracked = self
+            .tracked
+            .get(&key)
+            .unwrap_or_else(|| blocking(|| self.tracked.get_with(key, || self.meet(upstream, name))));
+        let due = tracked.list_again_at.load(Relaxed);
+        if now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok() {
             // Ollama tells its window only once the model is loaded, and cuts silently past it.
-            if known.is_waiting_for_load() {
-                known.is_listed.send_replace(false);
+            if tracked.is_waiting_for_load() {
+                tracked.is_listed.send_replace(false);
             }
-            tokio::spawn(self.clone().list(known.clone(), upstream.clone(), headers.clone()));
+            tokio::spawn(self.clone().list(tracked.clone(), upstream.clone(), headers.clone()));
         }
-        if !*known.is_listed.borrow() {
-            let _ = tokio::time::timeout(LIST_WAIT, known.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
-            known.is_listed.send_replace(true);
+        if !*tracked.is_listed.borrow() {
+            let _ =
+                tokio::time::timeout(LIST_WAIT, tracked.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
+            tracked.is_listed.send_replace(true);
         }
         // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
-        if now() >= known.sync_again_at.load(Relaxed) {
-            known.sync_again_at.store(now() + SECOND, Relaxed);
-            if !known.model.lessons(now()).is_empty() {
-                known.model.sync(now());
+        if now() >= tracked.sync_again_at.load(Relaxed) {
+            tracked.sync_again_at.store(now() + SECOND, Relaxed);
+            if !tracked.model.lessons(now()).is_empty() {
+                tracked.model.sync(now());
             }
         }
-        known.model.clone()
+        tracked.model.clone()
     }
 
-    fn meet(&self, upstream: &Upstream, name: &str) -> Arc<Known> {
+    fn meet(&self, upstream: &Upstream, name: &str) -> Arc<Tracked> {
         let catalogue = self.catalogue.get_or_init(|| Catalogue::load(&self.config.data_dir));
         let row = catalogue.find(name, upstream.base.host());
         let model = Model::new(name, &upstream.address, self.config.model(name), row, Some(self.store.clone()));
-        Arc::new(Known {
+        Arc::new(Tracked {
             model: Arc::new(model),
             list_again_at: AtomicI64::new(0),
             sync_again_at: AtomicI64::new(0),
@@ -104,8 +107,8 @@ impl Models {
         })
     }
 
-    async fn list(self: Arc<Self>, known: Arc<Known>, upstream: Arc<Upstream>, headers: HeaderMap) {
-        let model = &known.model;
+    async fn list(self: Arc<Self>, tracked: Arc<Tracked>, upstream: Arc<Upstream>, headers: HeaderMap) {
+        let model = &tracked.model;
         let listed = match self.lists.get(&upstream.name) {
             Some(list) => list.describe(&upstream, &headers, &model.name).await,
             None => None,
@@ -119,16 +122,16 @@ impl Models {
             model.relist(listed);
         }
         model.sync(now());
-        known.times_listed.fetch_add(1, Relaxed);
+        tracked.times_listed.fetch_add(1, Relaxed);
         let pause = match model.listed().server {
-            _ if known.is_waiting_for_load() => 0,
+            _ if tracked.is_waiting_for_load() => 0,
             Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
             Server::Other => MINUTE,
             // People restart their own servers with another window.
             _ => 30 * SECOND,
         };
-        known.list_again_at.store(now() + pause, Relaxed);
-        known.is_listed.send_replace(true);
+        tracked.list_again_at.store(now() + pause, Relaxed);
+        tracked.is_listed.send_replace(true);
         self.load_tokenizer(model, &upstream).await;
     }
 
@@ -155,7 +158,7 @@ impl Models {
     }
 }
 
-impl Known {
+impl Tracked {
     /// Some models never show as loaded, so requests wait for that only a few times.
     fn is_waiting_for_load(&self) -> bool {
         let listed = self.model.listed();

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pleat_strategies::{AttachmentLoad, Reasoning, Tokens};
 
-use super::catalogue::Row;
+use super::catalogue::CatalogueRow;
 use super::learned::{Learned, Listed};
 use super::lessons::{Lesson, Reach, Subject, Viewpoint};
 use crate::config::ModelSettings;
-use crate::dialect::Api;
-use crate::dialect::listing::Server;
 use crate::prices::{Prices, Tariff};
 use crate::runtime::Millis;
 use crate::store::Store;
 use crate::tokens::{Counter, OpenModel, claude_version};
+use crate::wire::Api;
+use crate::wire::listing::Server;
 
 pub struct Model {
     pub name: String,
     /// The upstream's address and the name: the model's key in the store.
     pub key: String,
     pub(super) settings: ModelSettings,
-    catalogued: Option<Row>,
+    catalogued: Option<CatalogueRow>,
     store: Option<Arc<Store>>,
     state: Mutex<State>,
 }
@@ -77,7 +77,7 @@ impl Model {
         name: &str,
         address: &str,
         settings: ModelSettings,
-        catalogued: Option<Row>,
+        catalogued: Option<CatalogueRow>,
         store: Option<Arc<Store>>,
     ) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
@@ -218,7 +218,7 @@ impl Model {
     }
 
     /// A self-hosted model has neither the window nor the price of a hosted one with the same name.
-    fn row(&self, listed: &Listed) -> Option<&Row> {
+    fn row(&self, listed: &Listed) -> Option<&CatalogueRow> {
         self.catalogued.as_ref().filter(|_| listed.server == Server::Other)
     }
 

@@ -30,7 +30,7 @@ pub fn respond(proxy: &Proxy, request: &request::Parts) -> Result<Option<Respons
 }
 
 fn metrics(proxy: &Proxy) -> Page {
-    proxy.budgets.publish(&proxy.config.clients, &proxy.metrics);
+    proxy.limits.publish(&proxy.config.clients, &proxy.metrics);
     Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
 }
 

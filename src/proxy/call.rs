@@ -10,8 +10,8 @@ use super::Proxy;
 use super::access::{self, text};
 use super::body::Pieces;
 use super::error::Rejection;
-use crate::compaction::NamedStrategy;
 use crate::config::Client;
+use crate::strategy::NamedStrategy;
 use crate::upstream::{Upstream, describe};
 
 const SESSION_HEADERS: [&str; 6] =

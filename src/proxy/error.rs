@@ -3,8 +3,8 @@
 use http::{HeaderValue, Response, StatusCode, header};
 
 use super::body::{self, Body};
-use crate::dialect::Api;
 use crate::spend::Denial;
+use crate::wire::Api;
 
 pub struct Rejection {
     pub status: StatusCode,

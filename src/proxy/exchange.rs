@@ -13,11 +13,11 @@ use super::error::Rejection;
 use super::relay::End;
 use super::trip::Trip;
 use super::{Proxy, summarizer};
-use crate::compaction::{Compaction, Context, Extras, Outgoing};
-use crate::dialect::listing::Server;
-use crate::dialect::{Api, Refusal, Usage};
+use crate::engine::{Compaction, Context, Extras, Outgoing};
 use crate::runtime::{now, survive};
-use crate::spend::{Denial, Hold, RoundTrip};
+use crate::spend::{Denial, Reservation, RoundTrip};
+use crate::wire::listing::Server;
+use crate::wire::{Api, Refusal, Usage};
 
 /// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
 const MOST_RETRIES: usize = 8;
@@ -121,7 +121,7 @@ async fn reserve(
     call: &Call,
     record: &RoundTrip,
     compaction: Option<&Compaction>,
-) -> Result<Hold, Denial> {
+) -> Result<Reservation, Denial> {
     let compaction = compaction.ok_or(Denial::Unmetered)?;
     let (facts, options) = (&compaction.facts, &compaction.received.options);
     let prompt = compaction.size().min(facts.window().unwrap_or(Tokens::MAX));
@@ -130,7 +130,7 @@ async fn reserve(
     let reply = Usage { output: output.unwrap_or(LONG_REPLY), ..Usage::default() };
     let dearest =
         prices.cost(&Usage { input: prompt, ..reply }).max(prices.cost(&Usage { cache_write: prompt, ..reply }));
-    proxy.budgets.reserve(&call.client, record, dearest).await
+    proxy.limits.reserve(&call.client, record, dearest).await
 }
 
 /// Makes a cut if one is due, with its summary if the strategy wants one, and renders the body.

@@ -55,7 +55,7 @@ pub async fn serve(
     let (mut upkeep, mut connections, graceful) = (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
     let for_budgets = proxy.clone();
     upkeep.spawn(proxy.ledger.clone().keep_up(proxy.config.retention_days));
-    upkeep.spawn(async move { for_budgets.budgets.keep_up().await });
+    upkeep.spawn(async move { for_budgets.limits.keep_up().await });
     let (mut stop, mut lanes, limit) = (pin!(stop), Lanes::default(), proxy.config.max_connections as usize);
     loop {
         let accepted = tokio::select! {

@@ -23,11 +23,12 @@ use parking_lot::Mutex;
 
 pub use listener::{bind, serve};
 
-use crate::compaction::{Engine, NamedStrategy, Strategies};
 use crate::config::Config;
+use crate::engine::Engine;
 use crate::models::Models;
-use crate::spend::{Budgets, Ledger, Metrics, Totals};
+use crate::spend::{Ledger, Metrics, SpendLimits, Totals};
 use crate::store;
+use crate::strategy::{NamedStrategy, Strategies};
 use crate::tokens::Sections;
 
 /// How long the first requests wait for the store to open.
@@ -44,7 +45,7 @@ pub struct Proxy {
     engine: Arc<Engine>,
     models: Arc<Models>,
     ledger: Arc<Ledger>,
-    budgets: Budgets,
+    limits: SpendLimits,
     metrics: Metrics,
     recorder: Option<recorder::Recorder>,
     bytes_in_flight: Arc<AtomicU64>,
@@ -67,7 +68,7 @@ impl Proxy {
             default_strategy,
             engine: Arc::new(Engine::new(store.clone(), config.memo_bytes)),
             models: Arc::new(Models::new(config.clone(), store)),
-            budgets: Budgets::new(ledger.clone(), config.store_outage),
+            limits: SpendLimits::new(ledger.clone(), config.store_outage),
             ledger,
             recorder,
             metrics: Metrics::new()?,

@@ -11,9 +11,9 @@ use super::body::{self, Body};
 use super::call::Call;
 use super::error::Rejection;
 use super::{Proxy, exchange};
-use crate::dialect::Api;
 use crate::spend::Denial;
 use crate::upstream::remove_hop_by_hop;
+use crate::wire::Api;
 
 pub async fn relay(
     proxy: &Proxy,

@@ -9,9 +9,9 @@ use anyhow::Context;
 use moka::sync::Cache;
 use parking_lot::Mutex;
 
-use crate::compaction::{Settled, View};
-use crate::dialect::Api;
 use crate::files::{create_private_folder, write_whole};
+use crate::prompt::{Prompt, Settled};
+use crate::wire::Api;
 
 const MOST_CONVERSATIONS: u64 = 4096;
 
@@ -37,7 +37,7 @@ impl Recorder {
         Ok(Self { folder: folder.to_owned(), files: Cache::new(MOST_CONVERSATIONS) })
     }
 
-    pub fn save(&self, conversation: &str, request: &View) {
+    pub fn save(&self, conversation: &str, request: &Prompt) {
         let path = self.folder.join(format!("{conversation}.json"));
         let slot = self.files.get_with_by_ref(conversation, Arc::default);
         crate::runtime::blocking(|| {
@@ -50,7 +50,7 @@ impl Recorder {
     }
 }
 
-fn write(path: &Path, request: &View, before: Option<Written>) -> anyhow::Result<Option<Written>> {
+fn write(path: &Path, request: &Prompt, before: Option<Written>) -> anyhow::Result<Option<Written>> {
     let fields = request.object();
     let head = request.api.recording_head(&fields);
     let head_hash = blake3::hash(&head);

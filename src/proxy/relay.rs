@@ -6,10 +6,10 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
 use super::body::{LARGEST_BODY, decompress, encoding};
-use crate::dialect::json::Json;
-use crate::dialect::sse::{Frame, Splitter};
-use crate::dialect::{Api, Event, Refusal, Reply};
 use crate::runtime::blocking_if;
+use crate::wire::json::Json;
+use crate::wire::sse::{Frame, Splitter};
+use crate::wire::{Api, Event, Refusal, Reply};
 
 /// Past this much prelude, the reply is passed on without waiting to see whether it is a refusal.
 const LONGEST_PRELUDE: usize = 4 << 20;

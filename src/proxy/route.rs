@@ -10,8 +10,8 @@ use super::body::{self, Body};
 use super::call::Call;
 use super::error::Rejection;
 use super::{Proxy, access, admin, exchange, passthrough};
-use crate::dialect::{Api, Endpoint};
 use crate::upstream::Upstream;
+use crate::wire::{Api, Endpoint};
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
     let is_anthropic =

@@ -10,11 +10,11 @@ use pleat_strategies::{SummaryRequest, Tokens};
 use super::Proxy;
 use super::call::Call;
 use super::trip::Trip;
-use crate::compaction::{Compaction, Order, Outgoing};
-use crate::dialect::{Api, OneOff, Options, Refusal};
+use crate::engine::{Compaction, Outgoing, PendingSummary};
 use crate::models::{Facts, Viewpoint};
 use crate::runtime::{blocking, now};
 use crate::spend::Purpose;
+use crate::wire::{Api, OneOff, Options, Refusal};
 
 const USUAL_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_JOB: Duration = Duration::from_mins(5);
@@ -40,7 +40,7 @@ struct Job {
     conversation: String,
 }
 
-enum Failure {
+enum Setback {
     /// The window is smaller than was thought. The refusal may name it.
     Overflow(Option<Tokens>),
     Final(&'static str),
@@ -55,7 +55,13 @@ pub fn patience(proxy: &Proxy, compaction: &Compaction) -> Duration {
     })
 }
 
-pub fn start(proxy: &Arc<Proxy>, call: &Call, compaction: &Compaction, request: SummaryRequest, order: Arc<Order>) {
+pub fn start(
+    proxy: &Arc<Proxy>,
+    call: &Call,
+    compaction: &Compaction,
+    request: SummaryRequest,
+    order: Arc<PendingSummary>,
+) {
     let (mut call, mut api) = (call.clone(), compaction.received.api);
     call.session.clone_from(&compaction.context.session);
     call.headers.remove("idempotency-key");
@@ -110,22 +116,22 @@ impl Job {
             match self.ask(&prompt, cap, facts).await {
                 // A model that runs on may not take the room that the cut is meant to free.
                 Ok(text) => text[..text.floor_char_boundary(words as usize * 6)].clone_into(&mut notes),
-                Err(Failure::Overflow(window)) if overflows < 4 => {
+                Err(Setback::Overflow(window)) if overflows < 4 => {
                     named_window = window.or(named_window);
                     overflows += 1;
                     left.push_front(chunk);
                 }
-                Err(Failure::Overflow(_)) => return Err("summary_failed"),
-                Err(Failure::Final(reason)) => return Err(reason),
+                Err(Setback::Overflow(_)) => return Err("summary_failed"),
+                Err(Setback::Final(reason)) => return Err(reason),
             }
         }
         Some(notes).filter(|notes| !notes.is_empty()).ok_or("summary_blank")
     }
 
-    async fn ask(&mut self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Failure> {
-        const FAILED: Failure = Failure::Final("summary_failed");
+    async fn ask(&mut self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Setback> {
+        const FAILED: Setback = Setback::Final("summary_failed");
         if self.call.client.has_limits() && facts.tariff.is_none() {
-            return Err(Failure::Final("summary_unpriced"));
+            return Err(Setback::Final("summary_unpriced"));
         }
         self.call.arrived = Instant::now();
         let mut trip = Trip::begin(&self.proxy, &self.call, self.api);
@@ -142,13 +148,13 @@ impl Job {
             relay.pump().await;
         }
         if let Some(Refusal::Overflow(overflow)) = relay.refusal(self.proxy.config.overflow_pattern.as_ref()) {
-            return Err(Failure::Overflow(overflow.limit));
+            return Err(Setback::Overflow(overflow.limit));
         }
         // Open models served without a reasoning parser think aloud.
         let text = relay.reply.text.rsplit("</think>").next().unwrap_or_default().trim();
         match text {
             _ if relay.reply.error.is_some() || !relay.reply.finished => Err(FAILED),
-            "" => Err(Failure::Final("summary_blank")),
+            "" => Err(Setback::Final("summary_blank")),
             _ => Ok(text.to_owned()),
         }
     }

@@ -12,14 +12,14 @@ use super::body::{self, Body, Received};
 use super::call::Call;
 use super::error::Rejection;
 use super::relay::{End, Relay};
-use crate::compaction::{Compaction, Outgoing, Settlement};
 use crate::config::Client;
-use crate::dialect::{Api, Reply, Usage};
+use crate::engine::{Compaction, Outgoing, Settlement};
 use crate::models::Facts;
 use crate::prices::{Money, Prices};
 use crate::runtime::{now, random, short_id};
-use crate::spend::{Entry, Hold, Miss, Outcome, Purpose, RoundTrip, ToolUse, Totals};
+use crate::spend::{JournalLine, Miss, Outcome, Purpose, Reservation, RoundTrip, ToolUse, Totals};
 use crate::upstream::remove_hop_by_hop;
+use crate::wire::{Api, Reply, Usage};
 
 const OUTPUT_BYTES_PER_TOKEN: usize = 4;
 const MOST_TOOLS: usize = 512;
@@ -33,7 +33,7 @@ pub struct Trip {
     pub relay: Option<Relay>,
     /// The refusal in this reply has been learned from.
     pub has_learned: bool,
-    pub hold: Option<Hold>,
+    pub hold: Option<Reservation>,
     pub received: Option<Received>,
     proxy: Arc<Proxy>,
     client: Arc<Client>,
@@ -191,7 +191,7 @@ impl Trip {
         tally.1 += record.sections;
         drop(tally);
         let accounts = self.client.account_keys(&record);
-        self.proxy.ledger.append(Entry { trip: record, tip: settlement.tip.take(), tools, accounts });
+        self.proxy.ledger.append(JournalLine { trip: record, tip: settlement.tip.take(), tools, accounts });
     }
 
     fn note_outcome(&mut self) {

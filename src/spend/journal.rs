@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::Entry;
+use super::JournalLine;
 
 /// The format's version is part of the name, so an older pleat leaves a newer one's files alone.
 const EXTENSION: &str = "v1-jsonl";
@@ -20,7 +20,7 @@ const MOST_IN_MEMORY: usize = 50_000;
 pub(super) struct Journal {
     folder: PathBuf,
     open: Mutex<Option<File>>,
-    unwritten: Mutex<Vec<Entry>>,
+    unwritten: Mutex<Vec<JournalLine>>,
 }
 
 impl Journal {
@@ -28,7 +28,7 @@ impl Journal {
         Self { folder, open: Mutex::default(), unwritten: Mutex::default() }
     }
 
-    pub fn append(&self, entry: Entry) -> io::Result<()> {
+    pub fn append(&self, entry: JournalLine) -> io::Result<()> {
         let mut line = Vec::with_capacity(2048);
         serde_json::to_writer(&mut line, &entry)?;
         line.push(b'\n');
@@ -58,7 +58,7 @@ impl Journal {
     }
 
     /// Hands all waiting records to `store`, in batches. `with_open` includes the files that are still being written.
-    pub fn drain<E>(&self, with_open: bool, mut store: impl FnMut(&[Entry]) -> Result<(), E>) -> Result<(), E> {
+    pub fn drain<E>(&self, with_open: bool, mut store: impl FnMut(&[JournalLine]) -> Result<(), E>) -> Result<(), E> {
         let paths = std::fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut paths: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|it| it == EXTENSION)).collect();
         paths.sort();
@@ -83,14 +83,14 @@ impl Journal {
 }
 
 /// Returns the lines that are not records, or `None` if the file could not be read to its end.
-fn drain_file<E>(file: &File, store: &mut impl FnMut(&[Entry]) -> Result<(), E>) -> Result<Option<Vec<u8>>, E> {
+fn drain_file<E>(file: &File, store: &mut impl FnMut(&[JournalLine]) -> Result<(), E>) -> Result<Option<Vec<u8>>, E> {
     let mut lines = BufReader::new(file).split(b'\n').peekable();
     let mut unreadable = Vec::new();
     while lines.peek().is_some() {
         let mut batch = Vec::new();
         for line in lines.by_ref().take(BATCH) {
             let Ok(line) = line else { return Ok(None) };
-            match serde_json::from_slice::<Entry>(&line) {
+            match serde_json::from_slice::<JournalLine>(&line) {
                 Ok(entry) if !entry.trip.id.is_empty() => batch.push(entry),
                 _ if line.trim_ascii().is_empty() => {}
                 _ => unreadable.extend(line.into_iter().chain([b'\n'])),

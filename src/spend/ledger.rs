@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::journal::Journal;
-use super::{Dimension, Entry, Figure, Totals, budgets};
+use super::{Dimension, Figure, JournalLine, Totals, limits};
 use crate::config::Config;
 use crate::runtime::{DAY, HOUR, Millis, blocking, now};
 use crate::store::{self, Connection, Store, Value, transaction};
@@ -46,7 +46,7 @@ impl Ledger {
         &self.store
     }
 
-    pub fn append(&self, entry: Entry) {
+    pub fn append(&self, entry: JournalLine) {
         if let Err(error) = self.journal.append(entry) {
             self.store.report(&format!("cannot write the ledger's journal, so records wait in memory: {error}"));
         }
@@ -101,7 +101,7 @@ impl Ledger {
                 return Ok(true);
             }
             store::expire(connection, now)?;
-            budgets::expire(connection, now)?;
+            limits::expire(connection, now)?;
             let (sums, hourly) =
                 (Figure::list(|_, name| format!("SUM({name})")), format!("period < $1 AND period % {DAY} <> 0"));
             let day = format!("period - period % {DAY}");
@@ -121,11 +121,11 @@ fn add_to_totals(rows: &str) -> String {
     format!("INSERT INTO totals {rows} ON CONFLICT (dimension, period, name) DO UPDATE SET {sums}")
 }
 
-fn insert(connection: &mut dyn Connection, entries: &[Entry]) -> store::Result<()> {
+fn insert(connection: &mut dyn Connection, entries: &[JournalLine]) -> store::Result<()> {
     transaction(connection, LEDGER_LOCK, |connection| {
         let mut totals: BTreeMap<(Dimension, Millis, &str), Totals> = BTreeMap::new();
         let mut added = Vec::new();
-        for entry @ Entry { trip, .. } in entries {
+        for entry @ JournalLine { trip, .. } in entries {
             let body = serde_json::to_string(trip).unwrap_or_default();
             let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body.into()];
             if connection
@@ -149,6 +149,6 @@ fn insert(connection: &mut dyn Connection, entries: &[Entry]) -> store::Result<(
             connection
                 .query(&add, &key.into_iter().chain(share.iter().map(|(_, sum)| sum.into())).collect::<Vec<Value>>())?;
         }
-        budgets::settle(connection, &added)
+        limits::settle(connection, &added)
     })
 }

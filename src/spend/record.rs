@@ -6,16 +6,16 @@ use std::sync::Arc;
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
-use crate::compaction::{CutMade, MissReason};
-use crate::dialect::Usage;
+use crate::engine::{CutMade, MissReason};
 use crate::prices::Money;
 use crate::runtime::Millis;
 use crate::tokens::Sections;
+use crate::wire::Usage;
 
 /// A record with what else has to reach the store together with it: one line of the journal.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct JournalLine {
     pub trip: RoundTrip,
     /// The key and body of the conversation's new tip.
     pub tip: Option<(String, String)>,

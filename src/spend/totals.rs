@@ -4,7 +4,7 @@ use std::ops::{AddAssign, Index, IndexMut};
 
 use strum::{EnumCount, VariantArray};
 
-use super::{Entry, Outcome, Purpose, RoundTrip, ToolUse};
+use super::{JournalLine, Outcome, Purpose, RoundTrip, ToolUse};
 use crate::prices::Money;
 use crate::store::Row;
 
@@ -94,7 +94,7 @@ impl Totals {
     }
 
     /// What one entry adds, and under which name of which dimension.
-    pub(super) fn shares(entry: &Entry) -> impl Iterator<Item = (Dimension, &str, Self)> {
+    pub(super) fn shares(entry: &JournalLine) -> impl Iterator<Item = (Dimension, &str, Self)> {
         let (trip, mut whole) = (&entry.trip, Self::of(&entry.trip));
         whole[Figure::Calls] = entry.tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
         let names = [

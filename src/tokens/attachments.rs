@@ -3,7 +3,7 @@
 use pleat_strategies::Tokens;
 
 use super::framing::{Family, OpenAiImages};
-use crate::dialect::Media;
+use crate::wire::Media;
 
 /// Assumed for an image behind a link.
 const USUAL_IMAGE: (u64, u64) = (1024, 1024);

@@ -3,13 +3,13 @@
 use pleat_strategies::Tokens;
 
 use super::framing::ClaudeText;
-use super::pieces::Pieces;
+use super::pieces::PieceCounts;
 
 /// Longer words are the first that a smaller vocabulary splits.
 const SHORT_WORD: usize = 7;
 
 pub(super) fn estimate(text: &str, dense: bool) -> Tokens {
-    static HUNDREDTHS: [Pieces; 2] = [const { Pieces::new() }; 2];
+    static HUNDREDTHS: [PieceCounts; 2] = [const { PieceCounts::new() }; 2];
     let (encoding, weights) = (bpe_openai::o200k_base(), if dense { ClaudeText::DENSE } else { ClaudeText::CLASSIC });
     let hundredths = HUNDREDTHS[usize::from(dense)].sum(encoding, text, |piece| {
         let tokens = encoding.bpe.encode_via_backtracking(piece).into_iter();

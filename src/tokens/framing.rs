@@ -2,7 +2,7 @@
 
 use pleat_strategies::Tokens;
 
-use crate::dialect::Api;
+use crate::wire::Api;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Family {

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pleat_strategies::{Item, Kind, Part, Role, Tokens};
 
-use crate::dialect::{Api, Block, Detail, Message, Options, Thinking, Tool, ToolChoice};
+use crate::wire::{Api, Block, Detail, Message, Options, Thinking, Tool, ToolChoice};
 pub use framing::claude_version;
 use framing::{Family, Framing};
 pub use open_model::OpenModel;
@@ -111,7 +111,7 @@ impl Counter {
             (_, Family::OldOpenAi) => bpe_openai::cl100k_base().count(text) as Tokens,
             (_, Family::Claude { dense }) => claude_text::estimate(text, dense),
             _ => {
-                static COUNTS: pieces::Pieces = pieces::Pieces::new();
+                static COUNTS: pieces::PieceCounts = pieces::PieceCounts::new();
                 let encoding = bpe_openai::o200k_base();
                 COUNTS.sum(encoding, text, |piece| encoding.bpe.count(piece) as Tokens)
             }

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::framing::Framing;
 use super::schema::spaced;
 use super::{Section, Sections};
-use crate::dialect::Message;
-use crate::dialect::template::TemplateInput;
+use crate::wire::Message;
+use crate::wire::template::TemplateInput;
 
 /// The tokenizer takes many times the text's size in memory, and more than linear time on one endless word.
 const CHUNK_BYTES: usize = 32 * 1024;

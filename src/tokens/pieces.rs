@@ -11,9 +11,9 @@ const VALUE_BITS: u32 = 16;
 const VALUE_MASK: u64 = (1 << VALUE_BITS) - 1;
 
 /// Remembers a number for each piece. A slot holds part of the piece's hash and the number; the newest piece wins it.
-pub(super) struct Pieces([AtomicU64; 1 << SLOT_BITS]);
+pub(super) struct PieceCounts([AtomicU64; 1 << SLOT_BITS]);
 
-impl Pieces {
+impl PieceCounts {
     pub const fn new() -> Self {
         Self([const { AtomicU64::new(0) }; 1 << SLOT_BITS])
     }

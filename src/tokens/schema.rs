@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::framing::Family;
-use crate::dialect::{Format, Tool};
+use crate::wire::{Format, Tool};
 
 /// A schema can refer to itself.
 const DEEPEST_SCHEMA: usize = 8;

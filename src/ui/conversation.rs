@@ -4,7 +4,7 @@ use minijinja::{Value, context};
 
 use super::chart::{Bar, Chart};
 use super::{render, totals};
-use crate::compaction::MissReason;
+use crate::engine::MissReason;
 use crate::spend::{Purpose, RoundTrip, Totals, report};
 use crate::store::Store;
 use crate::tokens::Sections;

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::actions::{Action, Effect, Outcome};
-use crate::outline::{Content, Outline};
+use crate::actions::{Action, CallOutcome, Effect};
+use crate::outline::{Outline, RemarkRole};
 use crate::quote::Quote;
 use crate::{Piece, Tokens};
 
@@ -68,7 +68,7 @@ fn keep_latest_checks(actions: &mut Vec<&Action<'_>>) {
     let mut checks = FxHashSet::default();
     actions.reverse();
     actions.retain(|action| {
-        let is_routine = action.effect == Effect::Checks && action.outcome != Outcome::Refused;
+        let is_routine = action.effect == Effect::Checks && action.outcome != CallOutcome::Refused;
         !is_routine || (checks.len() < LATEST_CHECKS && checks.insert(action.aim()))
     });
     actions.reverse();
@@ -173,16 +173,16 @@ impl<'o, 'a> Writer<'o, 'a> {
         let files = line.action.subjects.iter().take(MOST_SUBJECTS);
         let mut pieces: Vec<Piece> = files.flat_map(|&file| [", ".into(), safe(self.path(file))]).collect();
         match (line.times, line.action.outcome) {
-            (1, Outcome::Done) => {}
+            (1, CallOutcome::Done) => {}
             (1, outcome) => pieces.push(format!(" ({})", outcome.name()).into()),
-            (times, Outcome::Done) => pieces.push(format!(" ({times} times)").into()),
+            (times, CallOutcome::Done) => pieces.push(format!(" ({times} times)").into()),
             (times, outcome) => pieces.push(format!(" ({times} times, the last {})", outcome.name()).into()),
         }
         pieces
     }
 
     fn files_read(&mut self, reads: &[&Action<'a>], allowance: Tokens) -> Vec<Piece> {
-        let files = reads.iter().rev().filter(|read| read.outcome == Outcome::Done).flat_map(|read| &read.subjects);
+        let files = reads.iter().rev().filter(|read| read.outcome == CallOutcome::Done).flat_map(|read| &read.subjects);
         let mut pieces: Vec<Piece> = Vec::new();
         let mut spent = 0;
         for &file in files.filter(|file| self.named.insert(file.text)) {
@@ -231,7 +231,7 @@ impl<'o, 'a> Writer<'o, 'a> {
     fn request_before(&self, line: &Line<'_, '_>) -> Option<Quote<'a>> {
         let (remarks, start) = (&self.outline.remarks, self.outline.steps[line.action.step].items.start);
         let earlier = &remarks[..remarks.partition_point(|remark| remark.at.item < start)];
-        let typed = earlier.iter().rfind(|remark| remark.content == Content::Typed)?;
+        let typed = earlier.iter().rfind(|remark| remark.content == RemarkRole::Typed)?;
         Some(Quote::whole(typed.at, self.outline.conversation.part(typed.at)?).slice(typed.bytes.clone()))
     }
 

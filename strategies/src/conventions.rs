@@ -174,7 +174,7 @@ pub struct Conventions {
 pub struct InvalidConvention(String);
 
 /// The stretch of a text that a pattern means.
-pub(crate) struct Found<'t> {
+pub(crate) struct Stretch<'t> {
     pub bytes: Range<usize>,
     pub kind: Option<&'t str>,
 }
@@ -215,12 +215,12 @@ impl Conventions {
     }
 
     /// What the patterns mean in `text`, in order and without overlap.
-    pub(crate) fn find<'t>(&self, convention: Convention, text: &'t str) -> Vec<Found<'t>> {
+    pub(crate) fn find<'t>(&self, convention: Convention, text: &'t str) -> Vec<Stretch<'t>> {
         let mut all = Vec::new();
         for groups in self.patterns(convention).flat_map(|pattern| pattern.captures_iter(text)) {
             let bytes = groups.name("text").map_or(0..text.len(), |group| group.range());
             let is_whole = bytes.len() == text.len();
-            all.push(Found { bytes, kind: groups.name("kind").map(|group| group.as_str()) });
+            all.push(Stretch { bytes, kind: groups.name("kind").map(|group| group.as_str()) });
             if is_whole {
                 break;
             }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use crate::changes::{self, FENCE_END};
-use crate::outline::{Content, Outline};
+use crate::outline::{Outline, RemarkRole};
 use crate::plan::merge_literals;
 use crate::{Budget, Draft, Gap, Kind, Piece, Role, SummaryTurn, Tokens};
 
@@ -22,7 +22,7 @@ const SUMMARY_START: &str =
 const SUMMARY_END: &str = "[pleat: end of the summary. The work goes on from here.]";
 
 /// Dropped steps that make one gap.
-struct Run {
+struct DroppedRun {
     steps: Range<usize>,
     items: Range<usize>,
 }
@@ -47,7 +47,7 @@ impl Draft<'_> {
             let fence = if self.outline.is_in_reasoned_turn(run.items.start) { "" } else { SUMMARY_END };
             Some(SummaryTurn { gap: run.items.start, text: summary.text.trim().to_owned(), fence: fence.to_owned() })
         });
-        let is_summarised = |run: &Run| summary.as_ref().is_some_and(|summary| summary.gap == run.items.start);
+        let is_summarised = |run: &DroppedRun| summary.as_ref().is_some_and(|summary| summary.gap == run.items.start);
         let mut gaps = Vec::new();
         // No reply stands between the runs of one turn.
         for turn in runs.chunk_by(|run, next| run.steps.end == next.steps.start && !is_summarised(run)) {
@@ -68,22 +68,22 @@ impl Draft<'_> {
         (gaps, summary)
     }
 
-    fn runs(&self) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
+    fn runs(&self) -> Vec<DroppedRun> {
+        let mut runs: Vec<DroppedRun> = Vec::new();
         for (step, shape) in self.outline.steps.iter().enumerate().filter(|(step, _)| self.is_dropped(*step)) {
             match runs.last_mut().filter(|run| run.items.end == shape.items.start) {
                 Some(run) => {
                     run.steps.end = step + 1;
                     run.items.end = shape.gap_end;
                 }
-                None => runs.push(Run { steps: step..step + 1, items: shape.items.start..shape.gap_end }),
+                None => runs.push(DroppedRun { steps: step..step + 1, items: shape.items.start..shape.gap_end }),
             }
         }
         runs
     }
 
     /// What has to be said at the end of the runs that lie between two replies.
-    fn note(&self, turn: &[Run], dropped: &Range<usize>) -> Option<String> {
+    fn note(&self, turn: &[DroppedRun], dropped: &Range<usize>) -> Option<String> {
         let (first, last) = (&turn[0], &turn[turn.len() - 1]);
         let follows_user = self.has_typed(self.turn_before(first.steps.start));
         let ends_with_user = self.has_typed(self.turn_before(last.steps.end));
@@ -119,10 +119,10 @@ impl Draft<'_> {
     }
 
     /// Says once what is gone.
-    fn record(&self, runs: &[Run], dropped: Range<usize>) -> Vec<Piece> {
+    fn record(&self, runs: &[DroppedRun], dropped: Range<usize>) -> Vec<Piece> {
         let is_gone = |at| self.conversation.part(at).is_some_and(|part| !self.is_sent(at, part));
         let gone = self.outline.remarks.iter().filter(|remark| remark.is_replaced || is_gone(remark.at));
-        let (messages, notes): (Vec<_>, Vec<_>) = gone.partition(|remark| remark.content == Content::Typed);
+        let (messages, notes): (Vec<_>, Vec<_>) = gone.partition(|remark| remark.content == RemarkRole::Typed);
         let parts = self.conversation.parts(0..self.conversation.items.len());
         let attached = parts.filter(|(_, part)| part.kind == Kind::Attachment && part.call.is_none());
         let counts = [
@@ -157,7 +157,7 @@ impl Draft<'_> {
         let remarks = &self.outline.remarks;
         let from_start = &remarks[remarks.partition_point(|remark| remark.at.item < items.start)..];
         let mut typed =
-            from_start.iter().take_while(|it| it.at.item < items.end).filter(|it| it.content == Content::Typed);
+            from_start.iter().take_while(|it| it.at.item < items.end).filter(|it| it.content == RemarkRole::Typed);
         typed.any(|remark| self.conversation.part(remark.at).is_some_and(|part| self.is_sent(remark.at, part)))
     }
 }

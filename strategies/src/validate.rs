@@ -1,6 +1,6 @@
 //! The rules that every plan must keep, whoever wrote it. A [`Draft`] keeps more.
 
-use crate::outline::{Content, Outline, Rank};
+use crate::outline::{Outline, Rank, RemarkRole};
 use crate::{At, Budget, Conversation, Draft, Edit, Gap, Kind, Piece, Plan, Role, Side};
 
 /// The rule that a plan broke. The messages quote no part of the conversation, so they can be logged.
@@ -87,7 +87,7 @@ fn check_note(gap: &Gap, side: Side, outline: &Outline<'_>) -> Result<(), Invali
     }
     let is_typed = |source: At| {
         let from_there = &outline.remarks[outline.remarks.partition_point(|remark| remark.at < source)..];
-        from_there.iter().take_while(|remark| remark.at == source).any(|remark| remark.content == Content::Typed)
+        from_there.iter().take_while(|remark| remark.at == source).any(|remark| remark.content == RemarkRole::Typed)
     };
     let is_own = |source: At| outline.conversation.items[source.item].role == Role::Assistant;
     check_pieces(&gap.note, gap.from, outline.conversation, |it| is_own(it) || (side == Side::User && is_typed(it)))

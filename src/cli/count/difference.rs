@@ -4,7 +4,7 @@ use pleat_strategies::Tokens;
 use serde::Serialize;
 
 use super::Count;
-use crate::compaction::{Known, View};
+use crate::prompt::{Decoded, Prompt};
 
 const EXCERPT_CHARACTERS: usize = 50;
 
@@ -15,33 +15,33 @@ pub struct Difference {
     /// The tokens before the first difference.
     pub shared_prefix: Tokens,
     /// `None` if the second request begins with all of the first.
-    pub first_difference: Option<Place>,
+    pub first_difference: Option<Divergence>,
 }
 
 #[derive(Serialize)]
-pub struct Place {
+pub struct Divergence {
     pub at: String,
     pub first: String,
     pub second: String,
 }
 
 impl Difference {
-    pub fn between((before, old): (&Count, &View), (after, new): (&Count, &View)) -> Self {
+    pub fn between((before, old): (&Count, &Prompt), (after, new): (&Count, &Prompt)) -> Self {
         let change = |(section, tokens): (crate::tokens::Section, Tokens)| {
             (section.name().to_owned(), (tokens as i64 - before.sections[section] as i64).into())
         };
-        let is_same = |(a, b): &(&Known, &Known)| {
+        let is_same = |(a, b): &(&Decoded, &Decoded)| {
             a.message.meaning() == b.message.meaning() && a.message.reasoning == b.message.reasoning
         };
         let shared = if before.model == after.model { old.all().zip(new.all()).take_while(is_same).count() } else { 0 };
         let first_difference = match old.all().nth(shared) {
             _ if before.model != after.model => {
-                Some(Place { at: "model".to_owned(), first: before.model.clone(), second: after.model.clone() })
+                Some(Divergence { at: "model".to_owned(), first: before.model.clone(), second: after.model.clone() })
             }
             Some(ours) => Some(place(old, shared, ours, new.all().nth(shared))),
             None => None,
         };
-        let matched = new.all().take(shared).map(|known| known.counted(&new.counter).sections.total()).sum();
+        let matched = new.all().take(shared).map(|decoded| decoded.counted(&new.counter).sections.total()).sum();
         Self {
             added: after.total as i64 - before.total as i64,
             added_by_section: after.sections.iter().map(change).collect(),
@@ -51,8 +51,8 @@ impl Difference {
     }
 }
 
-fn place(view: &View, position: usize, ours: &Known, theirs: Option<&Known>) -> Place {
-    let has_tools = |known: &Known| !known.message.tools.is_empty();
+fn place(view: &Prompt, position: usize, ours: &Decoded, theirs: Option<&Decoded>) -> Divergence {
+    let has_tools = |decoded: &Decoded| !decoded.message.tools.is_empty();
     let at = match position.checked_sub(view.preamble.len()) {
         _ if has_tools(ours) || theirs.is_some_and(has_tools) => "tools".to_owned(),
         Some(index) => format!("{}[{index}]", view.api.dialect().history_field()),
@@ -61,11 +61,11 @@ fn place(view: &View, position: usize, ours: &Known, theirs: Option<&Known>) -> 
     let (first, second) = (characters(Some(ours)), characters(theirs));
     let start = first.iter().zip(&second).take_while(|(a, b)| a == b).count().saturating_sub(EXCERPT_CHARACTERS / 2);
     let excerpt = |text: &[char]| text.iter().skip(start).take(EXCERPT_CHARACTERS).collect();
-    Place { at, first: excerpt(&first), second: excerpt(&second) }
+    Divergence { at, first: excerpt(&first), second: excerpt(&second) }
 }
 
-fn characters(known: Option<&Known>) -> Vec<char> {
-    let Some(Known { message, .. }) = known else { return Vec::new() };
+fn characters(decoded: Option<&Decoded>) -> Vec<char> {
+    let Some(Decoded { message, .. }) = decoded else { return Vec::new() };
     let texts = message.tools.iter().map(|tool| tool.json.as_str()).chain([message.reasoning.as_str()]);
     texts.chain(message.blocks.iter().map(|block| &*block.text)).flat_map(str::chars).collect()
 }

@@ -12,13 +12,13 @@ use clap::Args;
 use pleat_strategies::{Kind, Role, Tokens};
 use serde::Serialize;
 
-use crate::compaction::{Memo, View};
 use crate::config::{Config, Places, flags};
-use crate::dialect::json::Json;
-use crate::dialect::template::TemplateInput;
-use crate::dialect::{Api, Usage};
 use crate::models::{Catalogue, Model, Viewpoint, hub};
+use crate::prompt::{Memo, Prompt};
 use crate::tokens::{Section, Sections};
+use crate::wire::json::Json;
+use crate::wire::template::TemplateInput;
+use crate::wire::{Api, Usage};
 use difference::Difference;
 
 const LARGEST_SHOWN: usize = 5;
@@ -106,7 +106,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     super::print(&if arguments.json { serde_json::to_string_pretty(&count)? + "\n" } else { count.to_string() })
 }
 
-async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyhow::Result<(Count, Arc<View>)> {
+async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyhow::Result<(Count, Arc<Prompt>)> {
     let (memo, file) = (Memo::new(0), Bytes::from(crate::files::read_text(path)?));
     let (body, recorded_api) = Api::unwrap_recording(&file);
     let detected = arguments.api.or(recorded_api).or_else(|| Api::detect(Json::new(&body)));
@@ -117,7 +117,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     let (api, name) = (scan.api, arguments.model.clone().unwrap_or(scan.options.model.clone()));
     let model = model(&name, arguments, config).await?;
     let facts = model.facts(api, Viewpoint::default());
-    let view = memo.view(scan, &facts.counter);
+    let view = memo.read(scan, &facts.counter);
     if let Some(index) = view.entries.iter().position(|entry| !api.has_role(Json::at(&view.body, view.span(entry)))) {
         anyhow::bail!(
             "{} is not a request: expected a `role` of system, user, assistant or tool in messages[{index}]",
@@ -177,7 +177,7 @@ async fn model(name: &str, arguments: &Arguments, config: &Config) -> anyhow::Re
     Ok(model)
 }
 
-fn tools(view: &View) -> Vec<ToolCount> {
+fn tools(view: &Prompt) -> Vec<ToolCount> {
     let blocks = view.all().flat_map(|known| &known.message.blocks);
     let called: std::collections::HashSet<&str> =
         blocks.filter(|block| block.kind == Kind::Call).map(|block| &*block.text).collect();
@@ -189,9 +189,9 @@ fn tools(view: &View) -> Vec<ToolCount> {
     tools
 }
 
-fn largest_messages(view: &View) -> Vec<MessageCount> {
+fn largest_messages(view: &Prompt) -> Vec<MessageCount> {
     let counts = view.entries.iter().enumerate().map(|(index, entry)| {
-        let item = &entry.known.counted(&view.counter).item;
+        let item = &entry.decoded.counted(&view.counter).item;
         let words = item.parts.iter().flat_map(|part| part.text.split_whitespace());
         MessageCount {
             index,

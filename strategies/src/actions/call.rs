@@ -12,7 +12,7 @@ fn quoted_fields() -> &'static Regex {
 }
 
 #[derive(Default)]
-pub(crate) struct Call<'a> {
+pub(crate) struct ToolCall<'a> {
     pub id: Option<&'a str>,
     /// `None` for a command in a code fence.
     pub tool: Option<Quote<'a>>,
@@ -22,7 +22,7 @@ pub(crate) struct Call<'a> {
     pub arguments: Vec<(&'a str, Quote<'a>)>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> ToolCall<'a> {
     /// The calls among the parts of a reply.
     pub fn all_in(parts: &[(At, &'a Part)]) -> Vec<Self> {
         let runs = parts.chunk_by(|_, (_, next)| next.kind == Kind::Argument);

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use call::Call;
-pub(crate) use outcome::{Outcome, first_error, is_flagged};
+pub(crate) use call::ToolCall;
+pub(crate) use outcome::{CallOutcome, first_error, is_flagged};
 
 use crate::conventions::{Convention, Conventions};
 use crate::pattern::pattern;
@@ -35,11 +35,11 @@ pub(crate) enum Effect {
 
 pub(crate) struct Action<'a> {
     pub step: usize,
-    pub call: Call<'a>,
+    pub call: ToolCall<'a>,
     /// What it was aimed at: files, commands, or else the arguments that tell it from others.
     pub subjects: Vec<Quote<'a>>,
     pub effect: Effect,
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
     pub results: Vec<(At, &'a Part)>,
 }
 
@@ -48,19 +48,19 @@ impl<'a> Action<'a> {
     pub fn all_in(conversation: &Conversation<'a>, step: usize, items: Range<usize>, is_output: &[bool]) -> Vec<Self> {
         let is_own = |(at, _): &(At, &Part)| conversation.items[at.item].role == Role::Assistant;
         let (reply, others): (Vec<_>, Vec<_>) = conversation.parts(items).partition(is_own);
-        let mut calls = Call::all_in(&reply);
+        let mut calls = ToolCall::all_in(&reply);
         let mut results: FxHashMap<Option<&str>, Vec<(At, &Part)>> = FxHashMap::default();
         for (at, part) in others.into_iter().filter(|(at, part)| part.call.is_some() || is_output[at.item]) {
             results.entry(part.call.as_deref()).or_default().push((at, part));
         }
         if calls.is_empty() && results.contains_key(&None) {
             let prose = reply.iter().rfind(|(_, part)| part.kind == Kind::Text);
-            calls.extend(prose.map(|&(at, part)| Call::in_prose(Quote::whole(at, part))));
+            calls.extend(prose.map(|&(at, part)| ToolCall::in_prose(Quote::whole(at, part))));
         }
-        let action = |call: Call<'a>| {
+        let action = |call: ToolCall<'a>| {
             let results = results.remove(&call.id).unwrap_or_default();
             let (effect, subjects) = effect(&call, conversation.conventions);
-            let outcome = Outcome::of(&results, effect, conversation.conventions);
+            let outcome = CallOutcome::of(&results, effect, conversation.conventions);
             Self { step, call, subjects, effect, outcome, results }
         };
         calls.into_iter().map(action).collect()
@@ -76,7 +76,7 @@ impl<'a> Action<'a> {
     }
 }
 
-fn effect<'a>(call: &Call<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
+fn effect<'a>(call: &ToolCall<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
     let paths = call.paths().map(|path| path.first_line(LONGEST_PATH));
     let paths: Vec<Quote<'a>> = paths.filter(|path| !path.text.is_empty()).collect();
     let mut commands: Vec<Quote<'a>> = call.commands().collect();
@@ -119,7 +119,7 @@ fn changes_nothing(tool: &str, conventions: &Conventions) -> bool {
 }
 
 /// The files that a patch names in its headers. In a script, the patch's line ends are still escaped.
-fn patched_files<'a>(call: &Call<'a>) -> Vec<Quote<'a>> {
+fn patched_files<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let header = pattern!(r"\*\*\* (Add|Update|Delete) File: (?<file>[^\r\n\\]+)");
     let in_argument = |&(_, patch): &(&str, Quote<'a>)| {
         header.captures_iter(patch.text).filter_map(move |groups| Some(patch.slice(groups.name("file")?.range())))
@@ -128,7 +128,7 @@ fn patched_files<'a>(call: &Call<'a>) -> Vec<Quote<'a>> {
 }
 
 /// Ids and titles say most about a call of a tool that nothing else is known of.
-fn details<'a>(call: &Call<'a>) -> Vec<Quote<'a>> {
+fn details<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let mut arguments: Vec<_> = call.arguments.iter().filter(|(_, value)| !value.text.trim().is_empty()).collect();
     arguments.sort_by_key(|(field, value)| {
         let is_name = pattern!(r"(?i)id\z|\A(title|subject|name|description|key|method)\z").is_match(field);

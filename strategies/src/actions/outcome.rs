@@ -9,7 +9,7 @@ use crate::{At, Part};
 const STATUS_BYTES: usize = 240;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum CallOutcome {
     /// Nothing shows that it went wrong.
     Done,
     /// The result came before its end.
@@ -20,7 +20,7 @@ pub(crate) enum Outcome {
     Refused,
 }
 
-impl Outcome {
+impl CallOutcome {
     pub fn of(results: &[(At, &Part)], effect: Effect, conventions: &Conventions) -> Self {
         // Without tool calls, a label that names the command can come before the result, in its block or in its own.
         let label = pattern!(r"\A\s*(\[.{1,200}\] Result:\s*)?");

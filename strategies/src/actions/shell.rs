@@ -11,7 +11,7 @@ const LATER_BYTES: usize = 44;
 const MOST_SHOWN: usize = 3;
 
 /// One command of a list or pipeline.
-struct Command<'a> {
+struct SimpleCommand<'a> {
     text: Quote<'a>,
     /// Its output goes to a file.
     redirects: bool,
@@ -20,7 +20,8 @@ struct Command<'a> {
 /// The effect of a script, and the stretches of it that show that best. For a read, that is the file.
 pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
     let commands = commands(script);
-    let changing: Vec<&Command<'a>> = commands.iter().filter(|command| !only_reads(command, conventions)).collect();
+    let changing: Vec<&SimpleCommand<'a>> =
+        commands.iter().filter(|command| !only_reads(command, conventions)).collect();
     let Some(first) = changing.first() else {
         return (Effect::Reads, commands.iter().find_map(file_shown).into_iter().collect());
     };
@@ -36,14 +37,14 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
         }
     }
     let checks = pattern!(r"\A(\S+ ){0,3}(\S*pytest|test|check|lint|build|vet|tsc|clippy|mypy)(:\S+)?(\s|\z)");
-    let is_check = |command: &&Command<'_>| {
+    let is_check = |command: &&SimpleCommand<'_>| {
         let words = without_prefix(command.text.text);
         !command.redirects && checks.is_match(words) && !pattern!(r"\A(git|rm|mv|cp|mkdir|docker)\s").is_match(words)
     };
     (if changing.iter().all(is_check) { Effect::Checks } else { Effect::Runs }, shown)
 }
 
-fn only_reads(command: &Command<'_>, conventions: &Conventions) -> bool {
+fn only_reads(command: &SimpleCommand<'_>, conventions: &Conventions) -> bool {
     let words = without_prefix(command.text.text);
     let writing_options = pattern!(
         r#"(?x) \A(sed|awk)\s(.*\s)?(-[a-zA-Z]*i|--in-place) | \Aawk\s.*(>\s*"|system\()
@@ -63,13 +64,13 @@ fn without_prefix(command: &str) -> &str {
     &command[prefix.find(command).map_or(0, |found| found.end())..]
 }
 
-fn file_shown<'a>(command: &Command<'a>) -> Option<Quote<'a>> {
+fn file_shown<'a>(command: &SimpleCommand<'a>) -> Option<Quote<'a>> {
     let shows = pattern!(r#"\A(cat|head|tail|nl|sed|open)\s(.*[\s"'])?(?<file>[\w./~@+-]+\.\w+)"#);
     Some(command.text.slice(shows.captures(command.text.text)?.name("file")?.range()))
 }
 
 /// Splits at the operators outside quotes and here-documents.
-fn commands(script: Quote<'_>) -> Vec<Command<'_>> {
+fn commands(script: Quote<'_>) -> Vec<SimpleCommand<'_>> {
     let tokens = pattern!(
         r#"(?sx) '[^']*' | "(?:[^"\\]|\\.)*" | \\.
         | <<-?\s*['"]?(?<delimiter>\w+)['"]?
@@ -84,7 +85,7 @@ fn commands(script: Quote<'_>) -> Vec<Command<'_>> {
         redirects |=
             groups.name("target").is_some_and(|it| !it.as_str().starts_with('&') && it.as_str() != "/dev/null");
         let Some(end) = groups.name("end") else { continue };
-        commands.push(Command { text: script.slice(start..end.start()).trimmed(), redirects });
+        commands.push(SimpleCommand { text: script.slice(start..end.start()).trimmed(), redirects });
         if end.is_empty() {
             break;
         }

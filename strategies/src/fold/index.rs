@@ -15,7 +15,7 @@ const LONGEST_LINE: usize = 2000;
 const REACH_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum Origin {
     /// What the agent passed to a tool.
     Action,
     Prose,
@@ -26,7 +26,7 @@ pub(super) enum Source {
 pub(super) struct Passage {
     pub at: At,
     pub bytes: Range<usize>,
-    pub source: Source,
+    pub source: Origin,
     /// `None` in the opening.
     pub step: Option<usize>,
     /// The size of the whole part, in bytes.
@@ -42,11 +42,11 @@ pub(super) struct Seen {
     pub last: usize,
 }
 
-pub(super) struct Usage<'a> {
+pub(super) struct TermUse<'a> {
     pub term: Term<'a>,
-    /// By [`Source`].
+    /// By [`Origin`].
     pub seen: [Seen; 4],
-    pub first_source: Source,
+    pub first_source: Origin,
     pub passages: u32,
     pub last_passage: usize,
 }
@@ -54,7 +54,7 @@ pub(super) struct Usage<'a> {
 #[derive(Default)]
 pub(super) struct Index<'a> {
     pub passages: Vec<Passage>,
-    pub terms: Vec<Usage<'a>>,
+    pub terms: Vec<TermUse<'a>>,
     pub newest_step: usize,
     ids: FxHashMap<u64, u32>,
 }
@@ -71,12 +71,12 @@ impl<'a> Index<'a> {
         for (at, part) in draft.conversation.parts(first..items.len()) {
             let source = match (items[at.item].role, part.kind) {
                 (Role::System, _) | (_, Kind::Call | Kind::Attachment | Kind::Opaque) => continue,
-                (_, Kind::Argument) => Source::Action,
+                (_, Kind::Argument) => Origin::Action,
                 // Where the harness has no tool calls, the reply itself is the command.
-                (Role::Assistant, _) if draft.outline.is_output.get(at.item + 1) == Some(&true) => Source::Action,
-                (Role::Assistant, _) => Source::Prose,
-                _ if draft.is_output(at) => Source::Output,
-                _ => Source::User,
+                (Role::Assistant, _) if draft.outline.is_output.get(at.item + 1) == Some(&true) => Origin::Action,
+                (Role::Assistant, _) => Origin::Prose,
+                _ if draft.is_output(at) => Origin::Output,
+                _ => Origin::User,
             };
             index.add(at, part, source, draft.outline.step_of(at.item));
         }
@@ -92,12 +92,12 @@ impl<'a> Index<'a> {
         terms
     }
 
-    fn add(&mut self, at: At, part: &'a Part, source: Source, step: Option<usize>) {
+    fn add(&mut self, at: At, part: &'a Part, source: Origin, step: Option<usize>) {
         for bytes in passages(&part.text) {
             let (number, mut terms) = (self.passages.len(), Vec::new());
             let mut found = |term: Term<'a>| {
                 let id = *self.ids.entry(term.key()).or_insert_with(|| {
-                    self.terms.push(Usage {
+                    self.terms.push(TermUse {
                         term,
                         seen: Default::default(),
                         first_source: source,
@@ -120,8 +120,8 @@ impl<'a> Index<'a> {
     }
 }
 
-impl Usage<'_> {
-    pub fn by(&self, source: Source) -> Seen {
+impl TermUse<'_> {
+    pub fn by(&self, source: Origin) -> Seen {
         self.seen[source as usize]
     }
 

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::index::{Index, Passage, Seen, Source, Usage};
+use super::index::{Index, Origin, Passage, Seen, TermUse};
 use super::terms::Class;
 
 /// The agent's attention fades by this factor with each step.
@@ -21,7 +21,7 @@ struct Target {
 
 /// What is known around a term.
 pub(super) struct Signs<'a> {
-    usage: &'a Usage<'a>,
+    usage: &'a TermUse<'a>,
     /// The last passage that had it.
     passage: &'a Passage,
     target: Target,
@@ -38,20 +38,20 @@ type Weighted = (fn(&Signs<'_>) -> f32, f32, f32);
 const SIGNS: [Weighted; 25] = [
     (|_| 1.0, -3.28, -3.94),
     // Who had it, how often, and how lately.
-    (|it| log(it.usage.by(Source::Action).times), 0.37, 0.85),
-    (|it| it.freshness(it.usage.by(Source::Action)), -0.60, 0.17),
-    (|it| log(it.usage.by(Source::Output).times), -0.60, -0.05),
-    (|it| it.freshness(it.usage.by(Source::Output)), -0.24, 0.46),
-    (|it| it.freshness(it.usage.by(Source::Prose)), 0.47, 0.03),
-    (|it| flag(it.usage.by(Source::User).times > 0), 0.68, 0.52),
-    (|it| flag(it.usage.by(Source::Action).times > 0), 0.78, 1.05),
-    (|it| flag(it.usage.first_source == Source::Action), 1.00, 0.81),
+    (|it| log(it.usage.by(Origin::Action).times), 0.37, 0.85),
+    (|it| it.freshness(it.usage.by(Origin::Action)), -0.60, 0.17),
+    (|it| log(it.usage.by(Origin::Output).times), -0.60, -0.05),
+    (|it| it.freshness(it.usage.by(Origin::Output)), -0.24, 0.46),
+    (|it| it.freshness(it.usage.by(Origin::Prose)), 0.47, 0.03),
+    (|it| flag(it.usage.by(Origin::User).times > 0), 0.68, 0.52),
+    (|it| flag(it.usage.by(Origin::Action).times > 0), 0.78, 1.05),
+    (|it| flag(it.usage.first_source == Origin::Action), 1.00, 0.81),
     (|it| log(it.usage.passages), 0.56, 0.03),
     // Where it stood last.
     (|it| log(it.age(it.passage.step.unwrap_or(0))), -0.41, -0.47),
     (|it| log(it.passage.part_bytes as u32 / 100), -0.29, -0.45),
-    (|it| flag(it.passage.source == Source::Action), -0.20, -0.41),
-    (|it| flag(it.passage.source == Source::Prose), -0.30, -0.18),
+    (|it| flag(it.passage.source == Origin::Action), -0.20, -0.41),
+    (|it| flag(it.passage.source == Origin::Prose), -0.30, -0.18),
     (|it| flag(it.has_error), -0.23, -0.27),
     (|it| it.relevance[0], 0.24, 0.11),
     (|it| it.relevance[1], 0.37, -0.03),
@@ -95,8 +95,8 @@ fn all_signs<'a>(index: &'a Index<'a>) -> impl Iterator<Item = Signs<'a>> {
 
 /// By passage: the terms that it shares with what the agent and the user wrote lately, rare ones counting most.
 fn relevance(index: &Index<'_>) -> Vec<[f32; 3]> {
-    let attention = |usage: &Usage<'_>| {
-        let written = [Source::Action, Source::Prose, Source::User].map(|source| usage.by(source));
+    let attention = |usage: &TermUse<'_>| {
+        let written = [Origin::Action, Origin::Prose, Origin::User].map(|source| usage.by(source));
         let age = written.iter().filter(|seen| seen.times > 0).map(|seen| index.newest_step - seen.last).min();
         let weight = if usage.term.class == Class::Word { 0.3 } else { 1.0 };
         age.map_or(0.0, |age| weight * FADING.powi(age.min(200) as i32) / (usage.passages as f32).sqrt())
@@ -122,12 +122,12 @@ fn targets(index: &Index<'_>) -> FxHashMap<usize, Target> {
     let (mut writes, mut largest_later): (FxHashMap<u32, u32>, FxHashMap<u32, usize>) = Default::default();
     for passages in index.passages.chunk_by(|a, b| a.step == b.step).rev() {
         let of = |source| passages.iter().filter(move |passage| passage.source == source);
-        let named = of(Source::Action).filter(|passage| passage.bytes.start == 0 || passage.part_bytes < 1000);
+        let named = of(Origin::Action).filter(|passage| passage.bytes.start == 0 || passage.part_bytes < 1000);
         let files = named.flat_map(|passage| &passage.terms).filter(|&&term| index.terms[term as usize].term.is_file());
-        let touched = |term: u32| index.terms[term as usize].by(Source::Action);
+        let touched = |term: u32| index.terms[term as usize].by(Origin::Action);
         let Some((step, &file)) = passages[0].step.zip(files.max_by_key(|&&term| touched(term).last)) else { continue };
         let [written, shown] =
-            [Source::Action, Source::Output].map(|source| of(source).map(|it| it.bytes.len()).sum::<usize>());
+            [Origin::Action, Origin::Output].map(|source| of(source).map(|it| it.bytes.len()).sum::<usize>());
         *writes.entry(file).or_default() += u32::from(written > 300);
         let later = largest_later.entry(file).or_default();
         aimed.push((

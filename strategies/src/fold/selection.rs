@@ -6,7 +6,7 @@
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::index::{Index, Passage, Source};
+use super::index::{Index, Origin, Passage};
 use super::terms::Class;
 use crate::actions::Effect;
 use crate::excerpt::MARKER_TOKENS;
@@ -29,7 +29,7 @@ const WORTH_OF_A_CLOSING_TOKEN: f32 = 0.00003;
 /// The lengths of the runs that are tried, in passages.
 const RUN_LENGTHS: [usize; 6] = [1, 2, 4, 8, 16, 32];
 /// By who has named what the passage holds.
-const WORTH_OF_A_TOPICAL_TOKEN: [(Source, f32); 2] = [(Source::User, 0.02), (Source::Prose, 0.0005)];
+const WORTH_OF_A_TOPICAL_TOKEN: [(Origin, f32); 2] = [(Origin::User, 0.02), (Origin::Prose, 0.0005)];
 const TOPIC_STEPS: usize = 4;
 
 /// Passages to show, which bring back their step if it was dropped.
@@ -245,10 +245,10 @@ impl<'s, 'a> Selection<'s, 'a> {
 
     fn worth_per_token(&self, passage: &Passage) -> f32 {
         let for_age = WORTH_OF_A_RECENT_TOKEN / (1 + self.index.newest_step - passage.step.unwrap_or(0)) as f32;
-        if passage.source == Source::Prose && passage.step.is_some_and(|step| self.draft.outline.is_closing(step)) {
+        if passage.source == Origin::Prose && passage.step.is_some_and(|step| self.draft.outline.is_closing(step)) {
             return for_age + WORTH_OF_A_CLOSING_TOKEN;
         }
-        for (speaker, worth) in WORTH_OF_A_TOPICAL_TOKEN.into_iter().filter(|_| passage.source == Source::Output) {
+        for (speaker, worth) in WORTH_OF_A_TOPICAL_TOKEN.into_iter().filter(|_| passage.source == Origin::Output) {
             if passage.terms.iter().any(|&term| self.is_topic(term, speaker)) {
                 return worth;
             }
@@ -257,11 +257,11 @@ impl<'s, 'a> Selection<'s, 'a> {
     }
 
     /// A name that was just spoken of, and that few results have shown: the agent is about to work on that place.
-    fn is_topic(&self, term: u32, speaker: Source) -> bool {
+    fn is_topic(&self, term: u32, speaker: Origin) -> bool {
         let usage = &self.index.terms[term as usize];
         let said = usage.by(speaker);
         let is_spoken_of = said.times > 0 && said.last + TOPIC_STEPS >= self.index.newest_step;
-        usage.term.class == Class::Name && is_spoken_of && usage.by(Source::Output).times <= 2 && usage.passages <= 6
+        usage.term.class == Class::Name && is_spoken_of && usage.by(Origin::Output).times <= 2 && usage.passages <= 6
     }
 
     fn show(&mut self, terms: &[u32]) {

@@ -20,7 +20,7 @@ const TAGGED_HABIT: usize = 10;
 const PLAIN_HABIT: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Content {
+pub(crate) enum RemarkRole {
     Typed,
     Rules,
     /// A harness's reminder, or what the operator says as the system.
@@ -31,7 +31,7 @@ pub(crate) enum Content {
 pub(crate) struct Remark {
     pub at: At,
     pub bytes: Range<usize>,
-    pub content: Content,
+    pub content: RemarkRole,
     /// The same for remarks of which a newer one repeats or replaces the older.
     pub kind: String,
     /// It is a note or a copy of rules, and there is a newer one of its kind.
@@ -43,9 +43,9 @@ pub(super) fn remarks(conversation: &Conversation<'_>, steps: &[Step], is_output
     let mut remarks = Vec::new();
     for (at, part) in conversation.parts(0..conversation.items.len()).filter(|(_, part)| part.kind == Kind::Text) {
         let rest = match conversation.items[at.item].role {
-            Role::System => Some(Content::Note),
+            Role::System => Some(RemarkRole::Note),
             Role::User if is_output[at.item] => None,
-            Role::User => Some(Content::Typed),
+            Role::User => Some(RemarkRole::Typed),
             Role::Assistant | Role::Tool => continue,
         };
         remarks.extend(remarks_in(conversation, at, part, rest));
@@ -53,31 +53,31 @@ pub(super) fn remarks(conversation: &Conversation<'_>, steps: &[Step], is_output
     mark_habits(&mut remarks, conversation, steps);
     merge_kinds(&mut remarks);
     let mut newer = FxHashSet::default();
-    for remark in remarks.iter_mut().rev().filter(|remark| remark.content != Content::Typed) {
+    for remark in remarks.iter_mut().rev().filter(|remark| remark.content != RemarkRole::Typed) {
         remark.is_replaced = !newer.insert(remark.kind.clone());
     }
     remarks
 }
 
 /// `rest` is what the text counts as where no convention speaks for it.
-fn remarks_in(conversation: &Conversation<'_>, at: At, part: &Part, rest: Option<Content>) -> Vec<Remark> {
+fn remarks_in(conversation: &Conversation<'_>, at: At, part: &Part, rest: Option<RemarkRole>) -> Vec<Remark> {
     let (conventions, text) = (conversation.conventions, &*part.text);
     if conventions.matches(Convention::OutputPatterns, text) {
         return Vec::new();
     }
-    let remark = |bytes: Range<usize>, otherwise: Content, kind: Option<&str>| {
+    let remark = |bytes: Range<usize>, otherwise: RemarkRole, kind: Option<&str>| {
         let own = &text[bytes.clone()];
         let (content, kind) = if conventions.matches(Convention::RulePatterns, own) {
-            (Content::Rules, own.to_owned())
+            (RemarkRole::Rules, own.to_owned())
         } else if conventions.matches(Convention::AnswerPatterns, own) {
-            (Content::Typed, own.to_owned())
+            (RemarkRole::Typed, own.to_owned())
         } else {
             (otherwise, kind.map_or_else(|| kind_of(own), str::to_owned))
         };
         Remark { at, bytes, content, kind, is_replaced: false }
     };
     let notes = conventions.find(Convention::NotePatterns, text);
-    let mut remarks: Vec<Remark> = notes.iter().map(|it| remark(it.bytes.clone(), Content::Note, it.kind)).collect();
+    let mut remarks: Vec<Remark> = notes.iter().map(|it| remark(it.bytes.clone(), RemarkRole::Note, it.kind)).collect();
     if let Some(rest) = rest {
         let noted: Vec<Range<usize>> = notes.into_iter().map(|note| note.bytes).collect();
         let between = complement(&noted, text.len()).into_iter().filter(|bytes| !text[bytes.clone()].trim().is_empty());
@@ -102,7 +102,7 @@ pub(super) fn family_of(kind: &str) -> String {
 
 fn merge_kinds(remarks: &mut [Remark]) {
     let mut families: FxHashMap<String, Vec<&mut Remark>> = FxHashMap::default();
-    for note in remarks.iter_mut().filter(|remark| remark.content == Content::Note) {
+    for note in remarks.iter_mut().filter(|remark| remark.content == RemarkRole::Note) {
         families.entry(family_of(&note.kind)).or_default().push(note);
     }
     for (family, notes) in families.into_iter().filter(|(_, notes)| notes.len() >= LARGE_FAMILY) {
@@ -113,7 +113,7 @@ fn merge_kinds(remarks: &mut [Remark]) {
 /// Finds the notes of a harness that no convention names, by how they recur.
 fn mark_habits(remarks: &mut [Remark], conversation: &Conversation<'_>, steps: &[Step]) {
     let mut habits: FxHashMap<(String, bool), Vec<(usize, usize)>> = FxHashMap::default();
-    for (number, remark) in remarks.iter().enumerate().filter(|(_, remark)| remark.content == Content::Typed) {
+    for (number, remark) in remarks.iter().enumerate().filter(|(_, remark)| remark.content == RemarkRole::Typed) {
         let Some(step) = super::step_of(steps, remark.at.item).filter(|&step| steps[step].has_results) else {
             continue;
         };
@@ -129,7 +129,7 @@ fn mark_habits(remarks: &mut [Remark], conversation: &Conversation<'_>, steps: &
         let is_dense = seen.len() >= PLAIN_HABIT && seen.len() * 5 >= steps_spanned * 2;
         if is_dense || (is_tag && seen.len() >= TAGGED_HABIT) {
             for (number, _) in seen {
-                remarks[number].content = Content::Note;
+                remarks[number].content = RemarkRole::Note;
                 remarks[number].kind.clone_from(&kind);
             }
         }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::authors::{Content, Remark, family_of};
+use super::authors::{Remark, RemarkRole, family_of};
 use super::{Outline, Rank};
-use crate::actions::{Action, Effect, Outcome, first_error, is_flagged};
+use crate::actions::{Action, CallOutcome, Effect, first_error, is_flagged};
 use crate::conventions::Convention;
 use crate::excerpt::lines_around;
 use crate::pattern::pattern;
@@ -57,7 +57,7 @@ fn found(action: &Action<'_>, patterns: Convention, conventions: &Conventions) -
 impl Outline<'_> {
     /// One claim to each message that the user typed.
     pub(super) fn typed(&self) -> Vec<Claim> {
-        let typed: Vec<&Remark> = self.remarks.iter().filter(|remark| remark.content == Content::Typed).collect();
+        let typed: Vec<&Remark> = self.remarks.iter().filter(|remark| remark.content == RemarkRole::Typed).collect();
         let mut kinds = FxHashSet::default();
         let claim = |message: &[&'_ Remark]| {
             let kind: String = message.iter().map(|remark| family_of(&remark.kind)).collect();
@@ -71,7 +71,7 @@ impl Outline<'_> {
         let conventions = self.conversation.conventions;
         let claim = |action: &Action<'_>| {
             let is_answer = !is_flagged(&action.results) && action.uses(Convention::AnswerTools, conventions);
-            let stretches = match is_answer || action.outcome == Outcome::Refused {
+            let stretches = match is_answer || action.outcome == CallOutcome::Refused {
                 true => whole(&action.results),
                 false => found(action, Convention::AnswerPatterns, conventions),
             };
@@ -82,7 +82,7 @@ impl Outline<'_> {
 
     /// The steps in which the model ended its turn and the user spoke.
     pub(super) fn closing_replies(&self, rank: Rank) -> Vec<Claim> {
-        let answered = self.remarks.iter().rev().filter(|remark| remark.content == Content::Typed);
+        let answered = self.remarks.iter().rev().filter(|remark| remark.content == RemarkRole::Typed);
         let mut steps: Vec<usize> = answered.filter_map(|remark| self.step_of(remark.at.item)).collect();
         steps.dedup();
         steps.retain(|&step| self.is_closing(step));
@@ -106,7 +106,7 @@ impl Outline<'_> {
         let conventions = self.conversation.conventions;
         let mut seen = FxHashSet::default();
         let mut claims = Vec::new();
-        for action in self.actions.iter().rev().filter(|action| action.outcome == Outcome::Done) {
+        for action in self.actions.iter().rev().filter(|action| action.outcome == CallOutcome::Done) {
             let tool = action.call.tools().find(|tool| conventions.matches(Convention::PlanTools, tool));
             if tool.is_some_and(|tool| seen.insert(tool)) {
                 claims.push(Claim::of_step(Rank::Standing, action.step, whole(&action.results)));
@@ -121,11 +121,11 @@ impl Outline<'_> {
         self.remarks.iter().for_each(|remark| *copies.entry(&remark.kind).or_default() += 1);
         let is_rule = |remark: &&Remark| {
             let is_system = self.conversation.items[remark.at.item].role == Role::System;
-            remark.content == Content::Rules || (is_system && copies[&*remark.kind] == 1)
+            remark.content == RemarkRole::Rules || (is_system && copies[&*remark.kind] == 1)
         };
         let in_turns = self.newest_remarks().filter(is_rule).map(|remark| {
             // Beside a result, it is what that step's call loaded.
-            let is_loaded = |&step: &usize| remark.content == Content::Rules && self.steps[step].has_results;
+            let is_loaded = |&step: &usize| remark.content == RemarkRole::Rules && self.steps[step].has_results;
             Claim {
                 step: self.step_of(remark.at.item).filter(is_loaded),
                 ..Claim::of_remarks(Rank::Standing, [remark])
@@ -165,13 +165,14 @@ impl Outline<'_> {
 
     /// The newest note of each kind.
     pub(super) fn notes(&self) -> Vec<Claim> {
-        let notes = self.newest_remarks().filter(|remark| remark.content == Content::Note);
+        let notes = self.newest_remarks().filter(|remark| remark.content == RemarkRole::Note);
         notes.map(|note| Claim::of_remarks(Rank::Standing, [note])).collect()
     }
 
     /// All that the harness put before the model's first reply.
     pub(super) fn opening(&self) -> Claim {
-        let is_opening = |remark: &&Remark| remark.content != Content::Typed && self.step_of(remark.at.item).is_none();
+        let is_opening =
+            |remark: &&Remark| remark.content != RemarkRole::Typed && self.step_of(remark.at.item).is_none();
         Claim::of_remarks(Rank::Standing, self.remarks.iter().filter(is_opening))
     }
 
@@ -189,7 +190,7 @@ impl Outline<'_> {
                 let texts = action.results.iter().filter(|(_, part)| matches!(part.kind, Kind::Result | Kind::Text));
                 claims.push(Claim::of_step(Rank::Favoured, action.step, texts.take(1).map(around_error).collect()));
             }
-            passes_later |= is_check && action.outcome == Outcome::Done;
+            passes_later |= is_check && action.outcome == CallOutcome::Done;
             if claims.len() == MOST_ERRORS {
                 break;
             }
@@ -223,6 +224,6 @@ impl Outline<'_> {
     }
 
     fn newest_remarks(&self) -> impl Iterator<Item = &Remark> {
-        self.remarks.iter().rev().filter(|remark| remark.content != Content::Typed && !remark.is_replaced)
+        self.remarks.iter().rev().filter(|remark| remark.content != RemarkRole::Typed && !remark.is_replaced)
     }
 }

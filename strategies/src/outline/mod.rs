@@ -9,7 +9,7 @@ mod steps;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub(crate) use authors::{Content, Remark};
+pub(crate) use authors::{Remark, RemarkRole};
 pub(crate) use holds::{ABRIDGED_TOKENS, Hold};
 pub(crate) use steps::Step;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Entry, Ledger, Metrics, RoundTrip};
+use super::{JournalLine, Ledger, Metrics, RoundTrip};
 use crate::config::{Client, Outage};
 use crate::prices::Money;
 use crate::runtime::{DAY, Millis, SECOND, date_of, midnight, now};
@@ -20,7 +20,7 @@ const RENEWAL: Duration = Duration::from_secs(10);
 const SETTLE_WAIT: Duration = Duration::from_secs(20);
 const ACCOUNT_LIFETIME: Millis = 62 * DAY;
 
-pub struct Budgets {
+pub struct SpendLimits {
     ledger: Arc<Ledger>,
     outage: Outage,
     in_flight: Arc<Mutex<HashSet<String>>>,
@@ -29,7 +29,7 @@ pub struct Budgets {
 }
 
 /// Keeps a reservation alive until it is dropped.
-pub struct Hold(Arc<Mutex<HashSet<String>>>, String);
+pub struct Reservation(Arc<Mutex<HashSet<String>>>, String);
 
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -83,12 +83,12 @@ impl Client {
     }
 }
 
-impl Budgets {
+impl SpendLimits {
     pub fn new(ledger: Arc<Ledger>, outage: Outage) -> Self {
         Self { ledger, outage, in_flight: Arc::default(), turn: tokio::sync::Mutex::default() }
     }
 
-    pub async fn reserve(&self, client: &Client, trip: &RoundTrip, most: Money) -> Result<Hold, Denial> {
+    pub async fn reserve(&self, client: &Client, trip: &RoundTrip, most: Money) -> Result<Reservation, Denial> {
         let accounts: Vec<Account> =
             client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
@@ -101,7 +101,7 @@ impl Budgets {
                 Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
                 Err(_) | Ok(None) => {
                     self.in_flight.lock().insert(trip.id.clone());
-                    return Ok(Hold(self.in_flight.clone(), trip.id.clone()));
+                    return Ok(Reservation(self.in_flight.clone(), trip.id.clone()));
                 }
                 Ok(Some((account, spent))) => {
                     let limit = account.limit.unwrap_or_default();
@@ -155,7 +155,7 @@ impl Budgets {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.lock().remove(&self.1);
     }
@@ -193,7 +193,7 @@ fn try_reserve<'a>(
     })
 }
 
-pub(super) fn settle(connection: &mut dyn Connection, entries: &[&Entry]) -> store::Result<()> {
+pub(super) fn settle(connection: &mut dyn Connection, entries: &[&JournalLine]) -> store::Result<()> {
     let mut costs: BTreeMap<&str, i64> = BTreeMap::new();
     for entry in entries {
         entry

@@ -1,19 +1,23 @@
 //! A request seen as items, each a span of the original bytes.
 
+mod memo;
+
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Conversation, Item, Role, Tokens};
 
-use crate::dialect::json::{Field, Json, Object, Span};
-use crate::dialect::{Api, Message, Options};
+pub use memo::{Memo, Scan};
+
 use crate::runtime::blocking_if;
 use crate::tokens::{Counted, Counter, Section, Sections, Tokenised};
+use crate::wire::json::{Field, Json, Object, Span};
+use crate::wire::{Api, Message, Options};
 
 /// More new bytes than this are read and counted off the I/O threads.
-pub(super) const LITTLE_WORK: usize = 48 * 1024;
+pub const LITTLE_WORK: usize = 48 * 1024;
 /// Cache marks move within the last few items.
-pub(super) const UNSETTLED_ITEMS: usize = 3;
+const UNSETTLED_ITEMS: usize = 3;
 /// No provider charges more for one image or one message's framing.
 const DEAREST_ATTACHMENT: Tokens = 50_000;
 const DEAREST_FRAMING: Tokens = 64;
@@ -25,21 +29,21 @@ pub fn digest(hash: blake3::Hash) -> Digest {
     hash.as_bytes().iter().take(16).fold(0, |digest, &byte| digest << 8 | Digest::from(byte))
 }
 
-pub(super) fn link(chain: Digest, next: Digest) -> Digest {
+pub fn link(chain: Digest, next: Digest) -> Digest {
     digest(blake3::hash([chain.to_be_bytes(), next.to_be_bytes()].as_flattened()))
 }
 
 /// An item or preamble field that has been decoded. It is shared by all requests that spell it the same way.
-pub struct Known {
+pub struct Decoded {
     pub message: Message,
-    pub(super) essence: Arc<Essence>,
-    pub(super) spelling: Digest,
-    pub(super) bytes: usize,
-    pub(super) counted: OnceLock<Counted>,
+    essence: Arc<Essence>,
+    pub spelling: Digest,
+    bytes: usize,
+    counted: OnceLock<Counted>,
 }
 
 /// What is dear to work out of an item, and small to keep.
-pub(super) struct Essence {
+struct Essence {
     pub meaning: Digest,
     pub tokenised: OnceLock<Tokenised>,
 }
@@ -47,13 +51,13 @@ pub(super) struct Essence {
 #[derive(Clone)]
 pub struct Entry {
     /// Counted from the start of the history, which stays the same when fields before it change.
-    pub(super) span: Span,
-    pub known: Arc<Known>,
+    span: Span,
+    pub decoded: Arc<Decoded>,
     /// The hash of what the conversation means up to here. The leading system messages are not in it.
     pub chain: Digest,
     /// The hash of how the history is spelled up to here.
-    pub(super) spelling: Digest,
-    pub(super) load: Load,
+    pub spelling: Digest,
+    load: Load,
 }
 
 /// What has added up, to an entry and with it.
@@ -71,29 +75,29 @@ pub struct Settled {
     spelling: Digest,
 }
 
-pub struct View {
+pub struct Prompt {
     pub api: Api,
     pub body: Bytes,
     pub options: Options,
     pub counter: Counter,
-    pub preamble: Vec<Arc<Known>>,
+    pub preamble: Vec<Arc<Decoded>>,
     pub entries: Vec<Entry>,
     /// How many entries at the start are the system prompt.
     pub lead: usize,
     /// How many entries at the start an earlier request had, and whether it had all of the preamble.
-    pub(super) repeated: usize,
-    pub(super) preamble_is_repeated: bool,
+    pub repeated: usize,
+    pub preamble_is_repeated: bool,
     /// The name and the value of each top-level field.
-    pub(super) fields: Vec<(Span, Span)>,
-    pub(super) history_start: usize,
+    fields: Vec<(Span, Span)>,
+    history_start: usize,
     /// The sum over this many entries at the start, taken over from an earlier request.
-    pub(super) inherited: (usize, Sections),
-    pub(super) history_sections: OnceLock<Sections>,
-    pub(super) overhead: OnceLock<Sections>,
-    pub(super) open_reasoning: OnceLock<Tokens>,
+    inherited: (usize, Sections),
+    history_sections: OnceLock<Sections>,
+    overhead: OnceLock<Sections>,
+    open_reasoning: OnceLock<Tokens>,
 }
 
-impl Known {
+impl Decoded {
     pub fn counted(&self, counter: &Counter) -> &Counted {
         let tokenised = || self.essence.tokenised.get_or_init(|| counter.tokenise(&self.message));
         self.counted.get_or_init(|| counter.count(&self.message, tokenised()))
@@ -106,7 +110,7 @@ impl Known {
 }
 
 impl Load {
-    pub(super) fn with(self, message: &Message) -> Self {
+    fn with(self, message: &Message) -> Self {
         Self {
             attachments: self.attachments + message.attachments(),
             marks: self.marks + message.marks.len(),
@@ -115,7 +119,7 @@ impl Load {
     }
 }
 
-pub(super) fn object<'a>(body: &'a [u8], fields: &[(Span, Span)]) -> Object<'a> {
+fn object<'a>(body: &'a [u8], fields: &[(Span, Span)]) -> Object<'a> {
     let field = |(key, value): &(Span, Span)| {
         let key = Json::at(body, key.clone());
         Field { name: key.text(), key, value: Json::at(body, value.clone()) }
@@ -123,7 +127,7 @@ pub(super) fn object<'a>(body: &'a [u8], fields: &[(Span, Span)]) -> Object<'a> 
     Object { fields: fields.iter().map(field).collect() }
 }
 
-impl View {
+impl Prompt {
     pub fn object(&self) -> Object<'_> {
         object(&self.body, &self.fields)
     }
@@ -153,46 +157,46 @@ impl View {
     }
 
     /// Everything in the order of the prompt.
-    pub fn all(&self) -> impl Iterator<Item = &Known> {
-        self.preamble.iter().chain(self.entries.iter().map(|entry| &entry.known)).map(Arc::as_ref)
+    pub fn all(&self) -> impl Iterator<Item = &Decoded> {
+        self.preamble.iter().chain(self.entries.iter().map(|entry| &entry.decoded)).map(Arc::as_ref)
     }
 
     /// The system prompt and the tools.
-    pub fn fixed(&self) -> impl Iterator<Item = &Known> {
+    pub fn fixed(&self) -> impl Iterator<Item = &Decoded> {
         self.all().take(self.preamble.len() + self.lead)
     }
 
     /// The hash of the tools, or of the system prompt.
     pub fn fixed_digest(&self, of_tools: bool) -> u64 {
-        let chosen = self.fixed().filter(|known| known.message.tools.is_empty() != of_tools);
-        chosen.fold(0, |chain, known| link(chain, known.essence.meaning)) as u64
+        let chosen = self.fixed().filter(|decoded| decoded.message.tools.is_empty() != of_tools);
+        chosen.fold(0, |chain, decoded| link(chain, decoded.essence.meaning)) as u64
     }
 
     pub fn load(&self) -> Load {
         let history = self.entries.last().map(|entry| entry.load).unwrap_or_default();
-        self.preamble.iter().fold(history, |load, known| load.with(&known.message))
+        self.preamble.iter().fold(history, |load, decoded| load.with(&decoded.message))
     }
 
     /// Counts what has not been counted yet.
     pub fn sections(&self) -> Sections {
         let slow = |bytes: usize| bytes > LITTLE_WORK || (bytes > 0 && !self.counter.is_quick());
         let uncounted =
-            || self.uninherited().filter(|known| known.counted.get().is_none()).map(|known| known.bytes).sum();
+            || self.uninherited().filter(|decoded| decoded.counted.get().is_none()).map(|decoded| decoded.bytes).sum();
         blocking_if(self.history_sections.get().is_none() && slow(uncounted()), || {
             let mut sections = *self.history_sections.get_or_init(|| {
                 let mut sum = self.inherited.1;
                 self.entries[self.inherited.0..]
                     .iter()
-                    .for_each(|entry| sum += entry.known.counted(&self.counter).sections);
+                    .for_each(|entry| sum += entry.decoded.counted(&self.counter).sections);
                 sum
             });
-            self.preamble.iter().for_each(|known| sections += known.counted(&self.counter).sections);
+            self.preamble.iter().for_each(|decoded| sections += decoded.counted(&self.counter).sections);
             sections += self.overhead();
             if self.counter.forgets_reasoning() {
                 sections[Section::Reasoning] = self.reasoning_since_user(sections);
             }
             if let Some(newest) = self.items().last() {
-                sections.set_newest_apart(&newest.known.counted(&self.counter).sections);
+                sections.set_newest_apart(&newest.decoded.counted(&self.counter).sections);
             }
             sections
         })
@@ -208,7 +212,7 @@ impl View {
             return 0;
         }
         *self.open_reasoning.get_or_init(|| {
-            let items = self.items().iter().rev().map(|entry| &entry.known.counted(&self.counter).item);
+            let items = self.items().iter().rev().map(|entry| &entry.decoded.counted(&self.counter).item);
             let is_user_s = |item: &Item| item.role == Role::User && item.parts.iter().all(|part| part.call.is_none());
             items.take_while(|item| !is_user_s(item)).map(|item| item.reasoning).sum()
         })
@@ -218,40 +222,40 @@ impl View {
         self.sections().total()
     }
 
-    /// An upper bound on [`View::tokens`] that takes no counting, as a token has at least a byte.
-    pub(super) fn tokens_at_most(&self) -> Tokens {
-        let unknown: Tokens = self.uninherited().map(Known::tokens_at_most).sum();
+    /// An upper bound on [`Prompt::tokens`] that takes no counting, as a token has at least a byte.
+    pub fn tokens_at_most(&self) -> Tokens {
+        let unknown: Tokens = self.uninherited().map(Decoded::tokens_at_most).sum();
         let overhead = if self.options.format.is_some() { self.body.len() as Tokens } else { self.overhead().total() };
         self.inherited.1.total() + unknown + overhead
     }
 
     fn fixed_is_counted(&self) -> bool {
-        self.fixed().all(|known| known.counted.get().is_some())
+        self.fixed().all(|decoded| decoded.counted.get().is_some())
     }
 
     /// The tokens that no cut can touch.
     pub fn fixed_tokens(&self) -> Tokens {
-        let fixed = || self.fixed().map(|known| known.counted(&self.counter).sections.total()).sum::<Tokens>();
+        let fixed = || self.fixed().map(|decoded| decoded.counted(&self.counter).sections.total()).sum::<Tokens>();
         self.overhead().total() + blocking_if(!self.fixed_is_counted(), fixed)
     }
 
     /// Each tool that the request starts with, and its tokens.
     pub fn tools(&self) -> Vec<(Arc<str>, Tokens)> {
-        self.fixed().flat_map(|known| known.counted(&self.counter).tools.iter().cloned()).collect()
+        self.fixed().flat_map(|decoded| decoded.counted(&self.counter).tools.iter().cloned()).collect()
     }
 
     pub fn conversation(&self) -> Conversation<'_> {
-        Conversation::new(self.items().iter().map(|entry| &entry.known.counted(&self.counter).item))
+        Conversation::new(self.items().iter().map(|entry| &entry.decoded.counted(&self.counter).item))
     }
 
     fn overhead(&self) -> Sections {
         *self.overhead.get_or_init(|| {
-            let has = |what: fn(&Message) -> bool| self.fixed().any(|known| what(&known.message));
+            let has = |what: fn(&Message) -> bool| self.fixed().any(|decoded| what(&decoded.message));
             self.counter.overhead(&self.options, has(|it| !it.tools.is_empty()), has(|it| !it.blocks.is_empty()))
         })
     }
 
-    fn uninherited(&self) -> impl Iterator<Item = &Known> {
-        self.preamble.iter().chain(self.entries[self.inherited.0..].iter().map(|entry| &entry.known)).map(Arc::as_ref)
+    fn uninherited(&self) -> impl Iterator<Item = &Decoded> {
+        self.preamble.iter().chain(self.entries[self.inherited.0..].iter().map(|entry| &entry.decoded)).map(Arc::as_ref)
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pleat_strategies::{Plan, Role, Side, Summary, Tokens};
 use serde::{Deserialize, Serialize};
 
-use super::view::{Digest, View, link};
+use crate::prompt::{Digest, Prompt, link};
 use crate::runtime::{DAY, Millis};
 use crate::store::{Store, StoredCut};
 
@@ -41,15 +41,15 @@ pub struct Cut {
 
 /// What a new cut consists of.
 #[derive(Clone, Default)]
-pub(super) struct Content {
+pub(super) struct CutContent {
     pub plan: Plan,
     pub unreasoned: Vec<Range<usize>>,
     pub summary: Option<Summary>,
 }
 
 /// Where a cut belongs.
-pub(super) struct Place<'a> {
-    pub view: &'a View,
+pub(super) struct CutSite<'a> {
+    pub prompt: &'a Prompt,
     pub scope: Digest,
     pub conversation: &'a str,
     pub ceiling: Option<Tokens>,
@@ -61,24 +61,24 @@ pub(super) fn hex(key: Digest) -> String {
 }
 
 /// A gap rearranges the user's side up to the next reply, so the cut depends on all of that.
-fn end_of_last_seam(plan: &Plan, view: &View) -> Option<usize> {
+fn end_of_last_seam(plan: &Plan, prompt: &Prompt) -> Option<usize> {
     let gap = plan.gaps.last().filter(|_| plan.notes == Side::User)?;
-    let reply = view.items().get(gap.to..)?.iter().position(|entry| entry.known.message.role == Role::Assistant)?;
+    let reply = prompt.items().get(gap.to..)?.iter().position(|entry| entry.decoded.message.role == Role::Assistant)?;
     Some(gap.to + reply)
 }
 
 impl Cut {
-    pub(super) fn new(content: Content, place: &Place<'_>) -> Self {
-        let Content { plan, unreasoned, summary } = content;
+    pub(super) fn new(content: CutContent, place: &CutSite<'_>) -> Self {
+        let CutContent { plan, unreasoned, summary } = content;
         // A cut that covered less than the one before it would lose to it on the next request.
         let ends = unreasoned.iter().map(|items| items.end).chain(place.previous.map(|cut| cut.covers));
-        let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, place.view));
+        let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, place.prompt));
         let covers = ends.fold(plan.covers(), usize::max);
-        let key = |items| place.scope ^ place.view.chain(items).unwrap_or_default();
+        let key = |items| place.scope ^ place.prompt.chain(items).unwrap_or_default();
         Self {
             format: FORMAT,
             conversation: place.conversation.to_owned(),
-            origin: key(place.view.items().len()),
+            origin: key(place.prompt.items().len()),
             generation: place.previous.map_or(1, |cut| cut.generation + 1),
             covers,
             prefix: key(covers),
@@ -101,19 +101,19 @@ impl Cut {
         link(self.origin, self.generation as Digest)
     }
 
-    pub(super) fn content(&self) -> Content {
-        Content { plan: self.plan.clone(), unreasoned: self.unreasoned.clone(), summary: self.summary.clone() }
+    pub(super) fn content(&self) -> CutContent {
+        CutContent { plan: self.plan.clone(), unreasoned: self.unreasoned.clone(), summary: self.summary.clone() }
     }
 
     /// Whether it matches this history, and was not made for a smaller window than today's.
-    pub(super) fn applies(&self, view: &View, scope: Digest, ceiling: Option<Tokens>) -> bool {
+    pub(super) fn applies(&self, prompt: &Prompt, scope: Digest, ceiling: Option<Tokens>) -> bool {
         let is_retired = self.ceiling.zip(ceiling).is_some_and(|(then, now)| then < now);
-        !is_retired && view.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
+        !is_retired && prompt.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
     }
 
     /// Stores the cut, and returns the one that is to be sent: another, if a replica was first with the same request.
     /// If the store fails, the cut holds in memory and [`Cut::keep_alive`] stores it later.
-    pub(super) fn publish(mut self, store: &Store, place: &Place<'_>, now: Millis) -> Self {
+    pub(super) fn publish(mut self, store: &Store, place: &CutSite<'_>, now: Millis) -> Self {
         const MOST_RETIRED: usize = 16;
         for _ in 0..MOST_RETIRED {
             match self.save(store, now).as_deref().map(Self::parse) {
@@ -125,7 +125,7 @@ impl Cut {
                 {
                     break;
                 }
-                Some(Some(first)) if first.applies(place.view, place.scope, place.ceiling) => return first,
+                Some(Some(first)) if first.applies(place.prompt, place.scope, place.ceiling) => return first,
                 Some(_) => self.generation += 1,
             }
         }
@@ -160,7 +160,7 @@ impl Cut {
     }
 }
 
-impl Content {
+impl CutContent {
     pub fn uncut() -> Self {
         let mut content = Self::default();
         content.plan.notes = Side::User;
@@ -168,12 +168,12 @@ impl Content {
     }
 
     /// Leaves out all reasoning that the history has from `first` on. Returns whether that is a change.
-    pub fn void_reasoning(&mut self, view: &View, first: usize) -> bool {
+    pub fn void_reasoning(&mut self, prompt: &Prompt, first: usize) -> bool {
         let is_sent = |&index: &usize| {
-            view.items()[index].known.message.has_reasoning()
+            prompt.items()[index].decoded.message.has_reasoning()
                 && !self.unreasoned.iter().any(|items| items.contains(&index))
         };
-        let Some(last) = (first..view.items().len()).rfind(is_sent) else { return false };
+        let Some(last) = (first..prompt.items().len()).rfind(is_sent) else { return false };
         let end = self.unreasoned.iter().map(|items| items.end).fold(last + 1, usize::max);
         let start =
             self.unreasoned.iter().filter(|items| items.end >= first).map(|items| items.start).fold(first, usize::min);

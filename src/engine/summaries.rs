@@ -7,13 +7,13 @@ use moka::sync::Cache;
 use pleat_strategies::{Budget, Summary};
 use tokio::sync::watch;
 
-use super::view::Digest;
 use super::{Compaction, SummaryNeed};
+use crate::prompt::Digest;
 
 /// After this many requests that each extended the last, the harness is taken to only append.
 const APPENDING_STREAK: u32 = 3;
 
-pub struct Order {
+pub struct PendingSummary {
     covers: usize,
     prefix: Digest,
     /// The text, or the reason why there is none.
@@ -21,9 +21,9 @@ pub struct Order {
 }
 
 /// By conversation root: the last order, until a later request has used its summary.
-pub(super) struct Unreused(Cache<Digest, Arc<Order>>);
+pub(super) struct Unreused(Cache<Digest, Arc<PendingSummary>>);
 
-impl Order {
+impl PendingSummary {
     /// The first outcome stands.
     pub fn finish(&self, outcome: Result<String, &'static str>) {
         self.outcome.send_if_modified(|slot| slot.is_none() && slot.replace(outcome).is_none());
@@ -74,11 +74,11 @@ impl Compaction {
         }
         let (last, previous) =
             (self.engine.orders.0.get(&self.root()), self.cut.as_ref().and_then(|cut| cut.summary.as_ref()));
-        let is_of_use = |order: &Arc<Order>| {
+        let is_of_use = |order: &Arc<PendingSummary>| {
             let is_newer = previous.is_none_or(|summary| order.covers > summary.covers);
             is_newer && self.received.chain(order.covers).is_some_and(|chain| self.scope ^ chain == order.prefix)
         };
-        let has_not_failed = |order: &Arc<Order>| order.outcome().1.is_none();
+        let has_not_failed = |order: &Arc<PendingSummary>| order.outcome().1.is_none();
         self.order = self.order.take().filter(is_of_use).or(last.clone().filter(is_of_use).filter(has_not_failed));
         if let Some(order) = &self.order {
             return order.is_pending().then(|| SummaryNeed { order: order.clone(), request: None, must_wait });
@@ -94,7 +94,7 @@ impl Compaction {
             .strategy
             .wants_summary(&self.conversation_with(previous), self.in_own_count(budget))?;
         let prefix = self.scope ^ self.received.chain(request.covers)?;
-        let order = Arc::new(Order { covers: request.covers, prefix, outcome: watch::Sender::new(None) });
+        let order = Arc::new(PendingSummary { covers: request.covers, prefix, outcome: watch::Sender::new(None) });
         self.engine.orders.0.insert(self.root(), order.clone());
         self.order = Some(order.clone());
         Some(SummaryNeed { order, request: Some(request), must_wait })

@@ -12,11 +12,11 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use pleat_strategies::Role;
 
-use super::view::{self, Digest, Entry, Essence, Known, LITTLE_WORK, UNSETTLED_ITEMS, View, digest, link};
-use crate::dialect::json::{Cursor, Json, Span, SyntaxError, count_values};
-use crate::dialect::{Api, Message, Options};
+use super::{Decoded, Digest, Entry, Essence, LITTLE_WORK, Prompt, UNSETTLED_ITEMS, digest, link};
 use crate::runtime::blocking_if;
 use crate::tokens::{Counter, Sections};
+use crate::wire::json::{Cursor, Json, Span, SyntaxError, count_values};
+use crate::wire::{Api, Message, Options};
 
 /// Past these a request is forwarded unread, since tiny values take far more memory decoded than on the wire.
 const MOST_ITEMS: usize = 200_000;
@@ -44,7 +44,7 @@ impl Unreadable {
 
 pub struct Memo {
     requests: Cache<u64, Arc<Slot>>,
-    items: Cache<ItemKey, Arc<Known>>,
+    items: Cache<ItemKey, Arc<Decoded>>,
     /// These outlive the items, so that a team whose histories outgrow the memo is not counted afresh each time.
     essences: Cache<ItemKey, Arc<Essence>>,
 }
@@ -54,7 +54,7 @@ type ItemKey = (Digest, u64, Api);
 
 /// The cache frees what it replaces only after a while. A request that takes its predecessor's slot frees that at
 /// once, and the next body is then read into memory that is still warm.
-type Slot = Mutex<Option<Arc<View>>>;
+type Slot = Mutex<Option<Arc<Prompt>>>;
 
 /// A request whose top level has been read: enough to tell its model, which decides how it is counted.
 pub struct Scan {
@@ -62,14 +62,14 @@ pub struct Scan {
     body: Bytes,
     pub options: Options,
     fields: Vec<(Span, Span)>,
-    history: History,
+    history: ScannedHistory,
 }
 
 #[derive(Default)]
-struct History {
+struct ScannedHistory {
     start: usize,
     /// The remembered request, its key, and how many of its entries this one starts with.
-    earlier: Option<(Arc<View>, u64, usize)>,
+    earlier: Option<(Arc<Prompt>, u64, usize)>,
     /// The items after those.
     new: Vec<Span>,
     /// A key for each checkpoint, with its offset.
@@ -79,8 +79,8 @@ struct History {
 impl Memo {
     pub fn new(bytes: u64) -> Self {
         let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
-        let of_request = move |_: &u64, slot: &Arc<Slot>| weight(slot.lock().as_deref().map_or(0, View::weight));
-        let of_item = move |_: &ItemKey, known: &Arc<Known>| weight(known.bytes * 3 / 2 + 900);
+        let of_request = move |_: &u64, slot: &Arc<Slot>| weight(slot.lock().as_deref().map_or(0, Prompt::weight));
+        let of_item = move |_: &ItemKey, decoded: &Arc<Decoded>| weight(decoded.bytes * 3 / 2 + 900);
         Self {
             requests: Cache::builder()
                 .max_capacity(bytes / 8 * 5)
@@ -118,7 +118,8 @@ impl Memo {
             {
                 // Responses takes a bare string for a history of one user message.
                 let is_prompt = value.is_string() && api == Api::Responses;
-                history = is_prompt.then(|| History { start, new: vec![value.span()], ..History::default() });
+                history =
+                    is_prompt.then(|| ScannedHistory { start, new: vec![value.span()], ..ScannedHistory::default() });
             }
             fields.push((key.span(), start..cursor.position));
             more = cursor.eat(b',');
@@ -127,18 +128,18 @@ impl Memo {
         if cursor.peek().is_some() {
             return Err(cursor.error("the end of the request").into());
         }
-        let options = api.dialect().read_options(&view::object(&body, &fields));
-        let history = history.or_else(|| options.server_holds_history.then(History::default));
+        let options = api.dialect().read_options(&super::object(&body, &fields));
+        let history = history.or_else(|| options.server_holds_history.then(ScannedHistory::default));
         Ok(Scan { api, options, fields, history: history.ok_or(Unreadable::NoHistory(history_field))?, body })
     }
 
-    fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<History, Unreadable> {
+    fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<ScannedHistory, Unreadable> {
         let start = cursor.position;
         let keys = Self::keys(api, &body[start..]);
         let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?.lock().clone()?, *key)));
-        let earlier = earlier.map(|(view, key)| (shared_entries(&view, &body[start..]), view, key));
+        let earlier = earlier.map(|(prompt, key)| (shared_entries(&prompt, &body[start..]), prompt, key));
         let resume =
-            earlier.as_ref().and_then(|(shared, view, _)| Some(view.entries.get(shared.checked_sub(1)?)?.span.end));
+            earlier.as_ref().and_then(|(shared, prompt, _)| Some(prompt.entries.get(shared.checked_sub(1)?)?.span.end));
         cursor.position = start + resume.unwrap_or(1);
         let shared = earlier.as_ref().map_or(0, |(shared, ..)| *shared);
 
@@ -160,7 +161,7 @@ impl Memo {
             cursor.expect(b']', "a comma or a closing bracket")?;
             Ok(new)
         })?;
-        Ok(History { start, earlier: earlier.map(|(shared, view, key)| (view, key, shared)), new, keys })
+        Ok(ScannedHistory { start, earlier: earlier.map(|(shared, prompt, key)| (prompt, key, shared)), new, keys })
     }
 
     /// Keys that sample the history at checkpoints ever further apart. A request is remembered under the last one
@@ -175,7 +176,7 @@ impl Memo {
         offsets.map_while(sample).collect()
     }
 
-    pub fn view(&self, scan: Scan, counter: &Counter) -> Arc<View> {
+    pub fn read(&self, scan: Scan, counter: &Counter) -> Arc<Prompt> {
         let Scan { api, body, options, fields, history } = scan;
         let dialect = api.dialect();
         let (mut entries, mut inherited, mut unread) = (Vec::new(), (0, Sections::default()), Vec::new());
@@ -185,11 +186,14 @@ impl Memo {
                 inherited = earlier.sum_of_first(shared).unwrap_or(inherited);
                 // A request that outgrows the earlier one takes its entries over, instead of copying them.
                 if shared + UNSETTLED_ITEMS >= earlier.entries.len() {
-                    freed =
-                        self.requests.get(&key).and_then(|slot| slot.lock().take()).map(|view| (key, view.weight()));
+                    freed = self
+                        .requests
+                        .get(&key)
+                        .and_then(|slot| slot.lock().take())
+                        .map(|prompt| (key, prompt.weight()));
                 }
-                entries =
-                    Arc::try_unwrap(earlier).map_or_else(|view| view.entries[..shared].to_vec(), |view| view.entries);
+                entries = Arc::try_unwrap(earlier)
+                    .map_or_else(|prompt| prompt.entries[..shared].to_vec(), |prompt| prompt.entries);
                 entries.truncate(shared);
             }
             Some((earlier, _, shared)) => {
@@ -203,24 +207,29 @@ impl Memo {
         let mut repeated = entries.len();
         blocking_if(unread.iter().map(Span::len).sum::<usize>() > 4 * LITTLE_WORK, || {
             for span in unread {
-                let (known, is_new) = self.known(api, "", &body[span.clone()], counter, |item| dialect.read_item(item));
+                let (decoded, is_new) =
+                    self.decoded(api, "", &body[span.clone()], counter, |item| dialect.read_item(item));
                 repeated += usize::from(!is_new && repeated == entries.len());
-                entries.push(Entry::after(entries.last(), span.start - history.start..span.end - history.start, known));
+                entries.push(Entry::after(
+                    entries.last(),
+                    span.start - history.start..span.end - history.start,
+                    decoded,
+                ));
             }
         });
-        let (request, mut preamble_is_repeated) = (view::object(&body, &fields), true);
+        let (request, mut preamble_is_repeated) = (super::object(&body, &fields), true);
         let present = dialect.preamble_fields().iter().filter(|name| request.get(name).is_present());
         let preamble = present.map(|name| {
-            let (known, is_new) =
-                self.known(api, name, request.get(name).bytes, counter, |it| dialect.read_preamble(name, it));
+            let (decoded, is_new) =
+                self.decoded(api, name, request.get(name).bytes, counter, |it| dialect.read_preamble(name, it));
             preamble_is_repeated &= !is_new;
-            known
+            decoded
         });
         let preamble = preamble.collect();
 
         let settled = entries.len().saturating_sub(UNSETTLED_ITEMS);
         let settled_bytes = entries.get(settled).map_or(0, |entry| entry.span.start);
-        let view = Arc::new(View {
+        let prompt = Arc::new(Prompt {
             api,
             options,
             counter: counter.clone(),
@@ -238,17 +247,17 @@ impl Memo {
             body,
         });
         if let Some(&(_, key)) = history.keys.iter().rfind(|(offset, _)| *offset <= settled_bytes) {
-            self.remember(key, view.clone(), freed);
+            self.remember(key, prompt.clone(), freed);
         }
-        view
+        prompt
     }
 
     /// `freed` is the key and the weight of the request that this one has outgrown.
-    fn remember(&self, key: u64, view: Arc<View>, freed: Option<(u64, usize)>) {
-        let (slot, weight) = (self.requests.get(&key), view.weight());
+    fn remember(&self, key: u64, prompt: Arc<Prompt>, freed: Option<(u64, usize)>) {
+        let (slot, weight) = (self.requests.get(&key), prompt.weight());
         let is_weighed = freed.is_some_and(|(old, before)| old == key && before / WEIGHT_STEP == weight / WEIGHT_STEP);
         let (needs_weighing, slot) = (!is_weighed || slot.is_none(), slot.unwrap_or_default());
-        *slot.lock() = Some(view);
+        *slot.lock() = Some(prompt);
         if let Some((old, _)) = freed.filter(|(old, _)| *old != key) {
             self.requests.invalidate(&old);
         }
@@ -258,18 +267,18 @@ impl Memo {
     }
 
     /// Also tells whether it is new.
-    fn known(
+    fn decoded(
         &self,
         api: Api,
         field: &str,
         bytes: &[u8],
         counter: &Counter,
         read: impl FnOnce(Json<'_>) -> Message,
-    ) -> (Arc<Known>, bool) {
+    ) -> (Arc<Decoded>, bool) {
         let spelling = digest(blake3::hash(bytes)) ^ field.len() as Digest;
         let key = (spelling, counter.id(), api);
-        if let Some(known) = self.items.get(&key) {
-            return (known, false);
+        if let Some(decoded) = self.items.get(&key) {
+            return (decoded, false);
         }
         let message = blocking_if(bytes.len() > 4 * LITTLE_WORK, || read(Json::new(bytes)));
         let remembered = self.essences.get(&key);
@@ -279,25 +288,25 @@ impl Memo {
             self.essences.insert(key, essence.clone());
             essence
         });
-        let known = Arc::new(Known { message, essence, spelling, bytes: bytes.len(), counted: OnceLock::new() });
+        let decoded = Arc::new(Decoded { message, essence, spelling, bytes: bytes.len(), counted: OnceLock::new() });
         // An item that has been pushed out once would only push others out in its turn. Preamble fields are few.
         if is_new || !field.is_empty() {
-            self.items.insert(key, known.clone());
+            self.items.insert(key, decoded.clone());
         }
-        (known, is_new)
+        (decoded, is_new)
     }
 }
 
 impl Entry {
-    fn after(previous: Option<&Self>, span: Span, known: Arc<Known>) -> Self {
+    fn after(previous: Option<&Self>, span: Span, decoded: Arc<Decoded>) -> Self {
         let (chain, spelling, load) = previous.map(|it| (it.chain, it.spelling, it.load)).unwrap_or_default();
-        let is_lead = chain == 0 && known.message.role == Role::System;
-        let chain = if is_lead { 0 } else { link(chain, known.essence.meaning) };
-        Self { span, chain, spelling: link(spelling, known.spelling), load: load.with(&known.message), known }
+        let is_lead = chain == 0 && decoded.message.role == Role::System;
+        let chain = if is_lead { 0 } else { link(chain, decoded.essence.meaning) };
+        Self { span, chain, spelling: link(spelling, decoded.spelling), load: load.with(&decoded.message), decoded }
     }
 }
 
-impl View {
+impl Prompt {
     /// A request keeps its items alive, which take more than its body again.
     fn weight(&self) -> usize {
         self.body.len() * 5 / 2 + self.entries.len() * 600 + WEIGHT_STEP
@@ -305,20 +314,20 @@ impl View {
 
     fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {
         let mut sum = *self.history_sections.get()?;
-        self.entries[entries..].iter().for_each(|entry| sum -= entry.known.counted(&self.counter).sections);
+        self.entries[entries..].iter().for_each(|entry| sum -= entry.decoded.counted(&self.counter).sections);
         Some((entries, sum))
     }
 }
 
 /// How many of an earlier request's entries `history` starts with, byte for byte.
-fn shared_entries(earlier: &View, history: &[u8]) -> usize {
+fn shared_entries(earlier: &Prompt, history: &[u8]) -> usize {
     const BLOCK: usize = 2048;
     let theirs = &earlier.body[earlier.history_start..];
     let whole = theirs.chunks(BLOCK).zip(history.chunks(BLOCK)).take_while(|(a, b)| a == b).map(|(a, _)| a.len()).sum();
     let rest = theirs[whole..].iter().zip(&history[whole..]).take_while(|(a, b)| a == b).count();
     let shared = earlier.entries.partition_point(|entry| entry.span.end <= whole + rest);
     // Reasoning at the very end may now have the item that it belongs to.
-    let dangles = earlier.entries.last().is_some_and(|last| last.known.message.blocks.is_empty());
+    let dangles = earlier.entries.last().is_some_and(|last| last.decoded.message.blocks.is_empty());
     shared.min(earlier.entries.len() - usize::from(dangles))
 }
 
@@ -344,16 +353,16 @@ mod tests {
     #[test]
     fn old_items_are_neither_scanned_nor_decoded_nor_counted_again() {
         let (memo, counter) = (Memo::new(1 << 24), Counter::for_model(Api::Messages, "m"));
-        let first = memo.view(memo.scan(Api::Messages, request(9)).unwrap(), &counter);
+        let first = memo.read(memo.scan(Api::Messages, request(9)).unwrap(), &counter);
         first.sections();
         for turns in (11..400).step_by(2) {
             let scan = memo.scan(Api::Messages, request(turns)).unwrap();
             assert_eq!(scan.history.new.len(), 3, "two new turns, and the one that lost its mark");
-            let view = memo.view(scan, &counter);
-            assert!(Arc::ptr_eq(&view.entries[0].known, &first.entries[0].known));
-            assert!(Arc::ptr_eq(&view.preamble[0], &first.preamble[0]));
-            assert_eq!(view.inherited.0, turns - 3);
-            view.sections();
+            let prompt = memo.read(scan, &counter);
+            assert!(Arc::ptr_eq(&prompt.entries[0].decoded, &first.entries[0].decoded));
+            assert!(Arc::ptr_eq(&prompt.preamble[0], &first.preamble[0]));
+            assert_eq!(prompt.inherited.0, turns - 3);
+            prompt.sections();
         }
     }
 }

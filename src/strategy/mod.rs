@@ -1,19 +1,21 @@
 //! Strategies by name.
 
+mod exec;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use pleat_strategies::{DropOldest, Fold, Mask, Strategy, Summarize, Truncate};
 
-use super::exec::Exec;
+use exec::Exec;
 
 #[derive(Clone)]
 pub struct NamedStrategy {
     pub name: Arc<str>,
-    pub(super) strategy: Arc<dyn Strategy>,
+    pub strategy: Arc<dyn Strategy>,
     /// If not, nothing has to happen ahead of a cut.
-    pub(super) may_summarize: bool,
+    pub may_summarize: bool,
 }
 
 #[derive(Clone)]

@@ -9,8 +9,8 @@ use pleat_strategies::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::cut::{Content, Cut, Place};
-use super::{Compaction, Order};
+use super::cut::{Cut, CutContent, CutSite};
+use super::{Compaction, PendingSummary};
 use crate::runtime::blocking;
 
 /// A summary is ordered when the history would be due for a cut with this much more.
@@ -20,7 +20,7 @@ const TIGHTER_TRIES: usize = 4;
 
 /// What the caller has to do about a summary. After waiting, it decides again.
 pub struct SummaryNeed {
-    pub order: Arc<Order>,
+    pub order: Arc<PendingSummary>,
     /// The order is new, and this is what to ask a model for.
     pub request: Option<SummaryRequest>,
     pub must_wait: bool,
@@ -183,7 +183,7 @@ impl Compaction {
 
     fn cut_attachments(&mut self) {
         if self.has_too_many_attachments() {
-            let Content { mut plan, summary, .. } = self.content();
+            let CutContent { mut plan, summary, .. } = self.content();
             let edits = plan.edits.len();
             self.shed(&mut plan, &self.received.conversation());
             if plan.edits.len() > edits {
@@ -203,13 +203,13 @@ impl Compaction {
         Cut::new(content, &self.place())
     }
 
-    pub(super) fn content(&self) -> Content {
-        self.cut.as_deref().map_or_else(Content::uncut, Cut::content)
+    pub(super) fn content(&self) -> CutContent {
+        self.cut.as_deref().map_or_else(CutContent::uncut, Cut::content)
     }
 
-    pub(super) fn place(&self) -> Place<'_> {
+    pub(super) fn place(&self) -> CutSite<'_> {
         let (conversation, previous) = (self.conversation.as_str(), self.cut.as_deref());
-        Place { view: &self.received, scope: self.scope, conversation, ceiling: self.ceiling(), previous }
+        CutSite { prompt: &self.received, scope: self.scope, conversation, ceiling: self.ceiling(), previous }
     }
 
     /// Stores a cut, before it is first sent, and puts it in force.

@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use pleat_strategies::Role;
 
-use crate::dialect::json::Json;
-use crate::dialect::turns::{self, Addition};
-use crate::dialect::{Dialect, Splice};
+use crate::wire::json::Json;
+use crate::wire::turns::{self, Addition};
+use crate::wire::{Dialect, Splice};
 
-pub(super) struct History<'a> {
+pub(super) struct CutHistory<'a> {
     dialect: &'static dyn Dialect,
     written: Vec<Bytes>,
     /// The last item on the user's side, to which more can still be added.
@@ -26,7 +26,7 @@ struct OpenTurn {
     additions: Vec<Addition>,
 }
 
-impl<'a> History<'a> {
+impl<'a> CutHistory<'a> {
     pub fn new(dialect: &'static dyn Dialect) -> Self {
         Self { dialect, written: Vec::new(), open: None, waiting: Vec::new(), speech: None, is_after_gap: false }
     }

@@ -4,19 +4,15 @@
 
 mod cut;
 mod decide;
-mod exec;
 mod history;
 mod lessons;
-mod memo;
 mod outgoing;
 mod render;
 mod settle;
 mod sizing;
 mod stall;
-mod strategies;
+mod state;
 mod summaries;
-mod thread;
-mod view;
 
 use std::sync::Arc;
 
@@ -26,26 +22,24 @@ use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 use cut::Cut;
 pub use decide::{CutMade, SummaryNeed};
-pub use memo::{Memo, Scan};
 pub use outgoing::{Extras, Outgoing};
 pub use settle::{MissReason, Settlement};
-pub use strategies::{NamedStrategy, Strategies};
-pub use summaries::Order;
-use thread::{Thread, Tip};
-use view::Digest;
-pub use view::{Entry, Known, Settled, View};
+use state::{ConversationState, Remembered};
+pub use summaries::PendingSummary;
 
 use crate::models::{Facts, Lesson, Model, Viewpoint};
+use crate::prompt::{Digest, Memo, Prompt, Scan, digest};
 use crate::runtime::Millis;
 use crate::store::Store;
+use crate::strategy::NamedStrategy;
 
 pub struct Engine {
     pub memo: Memo,
     store: Arc<Store>,
     /// By client and whole history: where each recent request left its conversation.
-    threads: Cache<Digest, Arc<Thread>>,
+    threads: Cache<Digest, Arc<Remembered>>,
     /// By client, session and first item: the latest request, to explain a miss when no thread matches.
-    latest: Cache<Digest, Arc<Thread>>,
+    latest: Cache<Digest, Arc<Remembered>>,
     cuts: Cache<Digest, Arc<Cut>>,
     orders: summaries::Unreused,
 }
@@ -77,20 +71,20 @@ pub struct Compaction {
     pub context: Context,
     pub facts: Facts,
     pub conversation: String,
-    pub received: Arc<View>,
+    pub received: Arc<Prompt>,
     /// The request under the cut in force.
-    pub sent: Arc<View>,
+    pub sent: Arc<Prompt>,
     pub made: Option<CutMade>,
     /// Threads are the client's; cuts are the client's for one model at one upstream.
     client_scope: Digest,
     scope: Digest,
     cut: Option<Arc<Cut>>,
     /// The request that this one extends.
-    before: Option<Arc<Thread>>,
+    before: Option<Arc<Remembered>>,
     /// Whether it extends a request or found a cut.
     continues: bool,
     has_asked_store: bool,
-    order: Option<Arc<Order>>,
+    order: Option<Arc<PendingSummary>>,
     sizing: sizing::Sizing,
     /// The size at which a cut was last tried and found not worth making.
     futile_at: Option<Tokens>,
@@ -148,8 +142,8 @@ impl Engine {
     pub fn open(self: &Arc<Self>, scan: Scan, context: Context) -> Compaction {
         let api = scan.api;
         let facts = context.model.facts(api, context.viewpoint(&[]));
-        let received = self.memo.view(scan, &facts.counter);
-        let scope = |parts: &[&str]| view::digest(blake3::hash(parts.join("\0").as_bytes()));
+        let received = self.memo.read(scan, &facts.counter);
+        let scope = |parts: &[&str]| digest(blake3::hash(parts.join("\0").as_bytes()));
         let client_scope = scope(&[&context.client, api.name(), context.experiment.as_deref().unwrap_or_default()]);
         let mut compaction = Compaction {
             engine: self.clone(),
@@ -199,14 +193,14 @@ impl Compaction {
     }
 
     /// The last request's state, if it went to the same model.
-    fn tip(&self) -> Option<&Tip> {
+    fn tip(&self) -> Option<&ConversationState> {
         self.before.as_deref().map(|thread| &thread.tip).filter(|tip| tip.scope == self.scope as u64)
     }
 
     /// The request as `cut` makes it. What is sent is read like any request, so it is counted and not guessed at.
-    fn under(&self, cut: &Cut) -> Option<Arc<View>> {
+    fn under(&self, cut: &Cut) -> Option<Arc<Prompt>> {
         let scan = self.engine.memo.scan(self.received.api, render::render(&self.received, cut));
-        scan.ok().map(|scan| self.engine.memo.view(scan, &self.facts.counter))
+        scan.ok().map(|scan| self.engine.memo.read(scan, &self.facts.counter))
     }
 
     fn adopt(&mut self, cut: Arc<Cut>) {

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use pleat_strategies::{Tokens, Trigger};
 
 use super::Compaction;
-use crate::dialect::Splice;
-use crate::dialect::json::Json;
+use crate::wire::Splice;
+use crate::wire::json::Json;
 
 const MARK: &str = r#"{"type":"ephemeral"}"#;
 /// A provider looks for an earlier mark within 20 blocks of a new one.
@@ -90,8 +90,9 @@ impl Compaction {
         let mark = |entries: usize| {
             dialect.mark_item(Json::at(&sent.body, sent.span(sent.entries.get(entries.checked_sub(1)?)?)), MARK)
         };
-        let blocks_since =
-            |entries: usize| sent.entries.iter().skip(entries).map(|it| it.known.message.wire_blocks()).sum::<usize>();
+        let blocks_since = |entries: usize| {
+            sent.entries.iter().skip(entries).map(|it| it.decoded.message.wire_blocks()).sum::<usize>()
+        };
         let mut ends = vec![sent.lead];
         if self.continues {
             let last_time = self.tip().filter(|tip| tip.is_extended_by(sent)).map(|tip| sent.lead + tip.sent.0);

@@ -8,21 +8,21 @@ use serde::{Deserialize, Serialize};
 use super::cut::{Cut, hex};
 use super::sizing::Anchor;
 use super::stall::Stall;
-use super::view::{Digest, View, digest};
-use super::{Compaction, Order};
+use super::{Compaction, PendingSummary};
 use crate::models::Lesson;
+use crate::prompt::{Digest, Prompt, digest};
 use crate::runtime::Millis;
 
-pub struct Thread {
-    pub tip: Tip,
+pub struct Remembered {
+    pub tip: ConversationState,
     pub cut: Option<Digest>,
-    pub order: Option<Arc<Order>>,
+    pub order: Option<Arc<PendingSummary>>,
 }
 
 /// Where a request left its conversation. It is stored as JSON, so new fields need defaults.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Tip {
+pub struct ConversationState {
     pub conversation: String,
     pub scope: u64,
     pub at: Millis,
@@ -48,9 +48,9 @@ pub struct Tip {
     pub lessons_scope: u64,
 }
 
-impl Tip {
+impl ConversationState {
     /// Whether `sent` begins with all that was sent last time.
-    pub fn is_extended_by(&self, sent: &View) -> bool {
+    pub fn is_extended_by(&self, sent: &Prompt) -> bool {
         sent.chain(self.sent.0).is_some_and(|chain| chain as u64 == self.sent.1)
     }
 }
@@ -104,7 +104,7 @@ impl Compaction {
         let found = self.engine.store.find(&cut_keys, &tip_keys, ceiling).unwrap_or_default();
         if let Some(tip) = found.tip.and_then(|body| serde_json::from_str(&body).ok()) {
             let order = self.before.as_ref().and_then(|thread| thread.order.clone());
-            self.before = Some(Arc::new(Thread { tip, cut: None, order }));
+            self.before = Some(Arc::new(Remembered { tip, cut: None, order }));
             let ceiling = self.ceiling();
             self.recall_lessons();
             if self.ceiling() < ceiling && ceiling.is_some() {
@@ -124,13 +124,13 @@ impl Compaction {
     }
 
     /// Remembers where this request leaves its conversation. Returns the key and body for the store.
-    pub(super) fn remember(&self, tip: Tip) -> Option<(String, String)> {
+    pub(super) fn remember(&self, tip: ConversationState) -> Option<(String, String)> {
         let key = self.client_scope ^ self.received.items().last()?.chain;
         if self.received.options.server_holds_history {
             return None;
         }
         let body = serde_json::to_string(&tip).ok()?;
-        let thread = Arc::new(Thread { tip, cut: self.cut.as_deref().map(Cut::id), order: self.order.clone() });
+        let thread = Arc::new(Remembered { tip, cut: self.cut.as_deref().map(Cut::id), order: self.order.clone() });
         self.engine.latest.insert(self.root(), thread.clone());
         self.engine.threads.insert(key, thread);
         Some((hex(key), body))

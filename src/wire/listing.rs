@@ -19,7 +19,7 @@ pub enum Server {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Entry {
+pub struct ListedModel {
     pub id: String,
     pub server: Server,
     pub window: Option<Tokens>,
@@ -31,7 +31,7 @@ pub struct Entry {
 }
 
 /// Reads `/v1/models`.
-pub fn read_list(list: Json<'_>) -> Vec<Entry> {
+pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
     let entries = list.get("data").or(list).elements().into_iter().map(Json::object);
     let read = |model: super::json::Object<'_>| {
         let (meta, provider, pricing) = (model.get("meta"), model.get("top_provider"), model.get("pricing").object());
@@ -49,7 +49,7 @@ pub fn read_list(list: Json<'_>) -> Vec<Entry> {
             _ => Server::Other,
         };
         let prices = ["prompt", "completion", "input_cache_read", "input_cache_write", "input_cache_write_1h"];
-        Entry {
+        ListedModel {
             id: model.get("id").text().into_owned(),
             server,
             window: positive(window.or(provider.get("context_length"))),

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::Compaction;
 use super::sizing::Anchor;
 use super::stall::{Measurement, Stall};
-use super::thread::Tip;
-use crate::dialect::{Reply, Usage};
+use super::state::ConversationState;
 use crate::models::{Lesson, Observation, Sign, Subject, is_plausible, ratio_of};
 use crate::tokens::{Section, Sections};
+use crate::wire::{Reply, Usage};
 
 /// Providers cache nothing shorter, and round what they cache down to blocks.
 const SMALLEST_CACHED: Tokens = 1024;
@@ -79,7 +79,7 @@ impl Compaction {
             settlement.is_beyond_window =
                 received > size && self.facts.window().is_some_and(|it| received + reserve(it) > it);
             let pressure = self.pressure(size);
-            tip = Tip {
+            tip = ConversationState {
                 scope: self.scope as u64,
                 at: self.context.now,
                 system: self.sent.fixed_digest(false),
@@ -113,7 +113,7 @@ impl Compaction {
         self.lessons.retain(|it| it.at != now || it.sign != Sign::VagueRefusal || is_accepted || !was_retried);
     }
 
-    fn calibrate(&mut self, billed: Tokens, continued: Option<&Tip>) -> (Option<Anchor>, Stall) {
+    fn calibrate(&mut self, billed: Tokens, continued: Option<&ConversationState>) -> (Option<Anchor>, Stall) {
         let sections = self.sent.sections();
         let counted = sections.total();
         let text = counted - sections[Section::Reasoning] - sections[Section::Attachments];
@@ -163,8 +163,9 @@ impl Compaction {
     /// `usage` is `None` if it has no figure for the cache. A changed prefix is a break even then.
     fn miss(&self, usage: Option<Usage>, size: Tokens) -> Option<(MissReason, Tokens)> {
         let latest = || self.engine.latest.get(&self.root()).filter(|_| self.received.items().len() > 1);
-        let is_latest =
-            |thread: &std::sync::Arc<super::Thread>| self.before.as_ref().is_some_and(|it| it.tip.at >= thread.tip.at);
+        let is_latest = |thread: &std::sync::Arc<super::Remembered>| {
+            self.before.as_ref().is_some_and(|it| it.tip.at >= thread.tip.at)
+        };
         let rewritten = latest().filter(|thread| {
             !is_latest(thread) && (self.before.is_none() || thread.tip.conversation == self.conversation)
         });
@@ -187,7 +188,7 @@ impl Compaction {
         (reason != MissReason::HistoryRewritten || is_felt).then_some((reason, missed.unwrap_or(0)))
     }
 
-    fn harness_change(&self, last: &Tip) -> Option<MissReason> {
+    fn harness_change(&self, last: &ConversationState) -> Option<MissReason> {
         let changes = [
             (last.scope != self.scope as u64, MissReason::ModelChanged),
             (last.tools != self.sent.fixed_digest(true), MissReason::ToolsChanged),
@@ -203,7 +204,7 @@ impl Compaction {
             return Some(Usage { input: prompt, output: usage.output, ..Usage::default() });
         }
         self.cut.as_ref().filter(|_| self.may_edit())?;
-        let would_hit = |tip: &&Tip| {
+        let would_hit = |tip: &&ConversationState| {
             let did_hit = usage.cache_read * 2 >= tip.sent_tokens || !tip.is_extended_by(&self.sent);
             let is_warm = self.context.now - tip.at <= self.cache_lifetime();
             (is_cached || tip.is_cached) && did_hit && is_warm && self.harness_change(tip).is_none()

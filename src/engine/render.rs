@@ -4,43 +4,43 @@ use bytes::Bytes;
 use pleat_strategies::{Conversation, Gap, Piece, Role, Side};
 
 use super::cut::Cut;
-use super::history::History;
-use super::view::{Entry, LITTLE_WORK, View};
-use crate::dialect::Dialect;
-use crate::dialect::json::Json;
+use super::history::CutHistory;
+use crate::prompt::{Entry, LITTLE_WORK, Prompt};
 use crate::runtime::blocking_if;
+use crate::wire::Dialect;
+use crate::wire::json::Json;
 
-pub(super) fn render(view: &View, cut: &Cut) -> Bytes {
-    let Some(covered @ ([first, .., last] | [first @ last])) = view.items().get(..cut.covers) else {
-        return view.body.clone();
+pub(super) fn render(prompt: &Prompt, cut: &Cut) -> Bytes {
+    let Some(covered @ ([first, .., last] | [first @ last])) = prompt.items().get(..cut.covers) else {
+        return prompt.body.clone();
     };
     let remembered = cut.rendered.lock().clone().filter(|(spelling, _)| *spelling == last.spelling);
     let items = remembered.map(|(_, items)| items).unwrap_or_else(|| {
-        let items = blocking_if(view.body.len() > LITTLE_WORK, || Renderer::new(view, cut).items(covered));
+        let items = blocking_if(prompt.body.len() > LITTLE_WORK, || Renderer::new(prompt, cut).items(covered));
         *cut.rendered.lock() = Some((last.spelling, items.clone()));
         items
     });
-    [&view.body[..view.span(first).start], &items, &view.body[view.span(last).end..]].concat().into()
+    [&prompt.body[..prompt.span(first).start], &items, &prompt.body[prompt.span(last).end..]].concat().into()
 }
 
 struct Renderer<'a> {
-    view: &'a View,
+    prompt: &'a Prompt,
     cut: &'a Cut,
     dialect: &'static dyn Dialect,
     conversation: Conversation<'a>,
-    history: History<'a>,
+    history: CutHistory<'a>,
 }
 
 impl<'a> Renderer<'a> {
-    fn new(view: &'a View, cut: &'a Cut) -> Self {
-        let dialect = view.api.dialect();
-        Self { view, cut, dialect, conversation: view.conversation(), history: History::new(dialect) }
+    fn new(prompt: &'a Prompt, cut: &'a Cut) -> Self {
+        let dialect = prompt.api.dialect();
+        Self { prompt, cut, dialect, conversation: prompt.conversation(), history: CutHistory::new(dialect) }
     }
 
     fn items(mut self, covered: &[Entry]) -> Bytes {
         let mut gaps = self.cut.plan.gaps.iter().peekable();
         for (index, entry) in covered.iter().enumerate() {
-            let message = &entry.known.message;
+            let message = &entry.decoded.message;
             let ended = gaps.next_if(|gap| gap.to == index);
             if let Some(gap) = ended {
                 self.fill(gap);
@@ -61,10 +61,10 @@ impl<'a> Renderer<'a> {
 
     /// Writes what stands in the place of a gap.
     fn fill(&mut self, gap: &Gap) {
-        let (plan, view) = (&self.cut.plan, self.view);
+        let (plan, prompt) = (&self.cut.plan, self.prompt);
         let note = Piece::join(&gap.note, &self.conversation);
         let replaced =
-            view.items().get(gap.from).map(|entry| Json::at(&view.body, view.span(entry))).unwrap_or_default();
+            prompt.items().get(gap.from).map(|entry| Json::at(&prompt.body, prompt.span(entry))).unwrap_or_default();
         if plan.notes == Side::Assistant {
             return self.history.speak(note, replaced);
         }
@@ -77,7 +77,7 @@ impl<'a> Renderer<'a> {
 
     /// `None` if nothing is left of the item.
     fn edited(&mut self, index: usize, entry: &Entry, loses_results: bool) -> Option<Bytes> {
-        let (plan, message) = (&self.cut.plan, &entry.known.message);
+        let (plan, message) = (&self.cut.plan, &entry.decoded.message);
         let from_here = &plan.edits[plan.edits.partition_point(|edit| edit.item < index)..];
         let own = from_here.iter().take_while(|edit| edit.item == index);
         let texts: Vec<(usize, String)> =
@@ -91,9 +91,9 @@ impl<'a> Renderer<'a> {
             self.history.note(String::new());
             return None;
         }
-        let mut item = message.rewrite(self.dialect, &self.view.body.slice(self.view.span(entry)), &texts);
+        let mut item = message.rewrite(self.dialect, &self.prompt.body.slice(self.prompt.span(entry)), &texts);
         if removed > 0 {
-            item = crate::dialect::without_empty_text(&item);
+            item = crate::wire::without_empty_text(&item);
         }
         if is_void {
             item = self.dialect.without_reasoning(&item);

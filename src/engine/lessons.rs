@@ -5,9 +5,9 @@ use pleat_strategies::{Plan, Tokens};
 use super::cut::Cut;
 use super::sizing::Anchor;
 use super::{Compaction, Outgoing};
-use crate::dialect::{Overflow, Refusal};
 use crate::models::{Facts, Lesson, Sign, Subject};
 use crate::runtime::blocking;
+use crate::wire::{Overflow, Refusal};
 
 /// A 413 for a smaller body is not about its size.
 const SMALLEST_BYTE_LIMIT: u64 = 32 * 1024;
