@@ -12,19 +12,15 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
 use crate::config::ModelSettings;
-use crate::engine::{Context, Engine, Extras};
+use crate::engine::{Compaction, Context, Engine, Extras, Fallback, Need, Outgoing};
 use crate::models::Model;
 use crate::prompt::Memo;
-use crate::store::Store;
 use crate::strategy::Strategies;
+use crate::support::agent;
 use crate::tokens::Counter;
 use crate::wire::json::Json;
 use crate::wire::sse::Splitter;
 use crate::wire::{Api, Refusal, Reply};
-
-#[path = "../tests/proxy/support/agent.rs"]
-#[allow(dead_code)]
-mod agent;
 
 const FRAGMENTS: [&str; 22] = [
     "null",
@@ -120,19 +116,21 @@ fn send(
     strategy: crate::strategy::NamedStrategy,
     model: &str,
     window: u64,
-) -> Option<(Vec<u8>, Option<String>)> {
+) -> Option<(Vec<u8>, Option<Fallback>)> {
     let settings = ModelSettings { window: Some(window), ..ModelSettings::default() };
-    let context =
-        Context::offline(Arc::new(Model::new(model, "", settings, None, None)), strategy, Trigger::Window, None);
-    let mut compaction = engine.open(engine.memo.scan(api, body).ok()?, context);
+    let context = Context::offline(Arc::new(Model::new(model, "", settings, None, None)), strategy, Trigger::Window);
+    let mut compaction = Compaction::new(engine, engine.memo.scan(api, body).ok()?, context);
+    compaction.advance_with(Need::meet_alone);
     compaction.decide();
-    let sent = compaction.outgoing(Extras { stream_usage: true, cache_marks: true }).pieces.concat();
-    compaction.settle(Some(&Reply::default()));
-    Some((sent, compaction.made.and_then(|made| made.fallback)))
+    compaction.advance_with(Need::meet_alone);
+    let outgoing = Outgoing::new(compaction.situation(), Extras { stream_usage: true, cache_marks: true });
+    let fallback = compaction.made().and_then(|made| made.fallback);
+    compaction.observe(&outgoing, Some(&Reply::default()));
+    Some((outgoing.pieces.concat(), fallback))
 }
 
 fn engine() -> Arc<Engine> {
-    Arc::new(Engine::new(Arc::new(Store::in_memory()), 1 << 22))
+    Arc::new(Engine::new(1 << 22, false))
 }
 
 #[test]
@@ -157,7 +155,7 @@ fn request_bodies() {
         if let Some((sent, fallback)) = send(&engine(), api, body.clone(), strategy, model, window) {
             assert!(Json::new(&body).is_valid() && Json::new(&sent).is_valid(), "{}", String::from_utf8_lossy(&sent));
             assert!(
-                fallback.as_ref().is_none_or(|reason| reason == "too_large"),
+                fallback.is_none_or(|reason| reason == Fallback::TooLarge),
                 "{fallback:?}: {}",
                 String::from_utf8_lossy(&body)
             );

@@ -22,6 +22,13 @@ mod runtime;
 mod spend;
 mod store;
 mod strategy;
+#[cfg(test)]
+#[path = "../tests/proxy/support"]
+#[allow(dead_code, clippy::unwrap_used)]
+mod support {
+    pub mod agent;
+    pub mod turns;
+}
 mod tokens;
 mod ui;
 mod upstream;

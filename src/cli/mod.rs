@@ -121,7 +121,7 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     // One I/O thread; see `proxy/lanes.rs`. It takes the multi-threaded scheduler to move heavy work off it.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(work);
-    // Dropping the tasks records the summaries that are still being written.
+    // A strategy may still be at work for a client that has left.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));
     outcome
 }

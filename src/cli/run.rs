@@ -122,8 +122,11 @@ pub(super) fn summary(proxy: &Proxy) -> String {
     let _ = writeln!(text, "\n{prompt} tokens in ({:.0}% cached), {output} out", totals.cache_share() * 100.0);
     text += &table::sections(&sections);
     if proxy.store_faults() > 0 {
-        let _ =
-            writeln!(text, "The store failed during this run; see {}", proxy.config.data_dir.join(LOG_NAME).display());
+        let _ = writeln!(
+            text,
+            "The store failed during this run; see {}",
+            proxy.settings().config.data_dir.join(LOG_NAME).display()
+        );
     }
     text
 }

@@ -32,9 +32,9 @@ pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -
     let proxy = Arc::new(Proxy::new(Config::resolve(arguments.places, file)?, strategies)?);
     super::block_on(async {
         let stops = Stops::listen()?;
-        let listener = proxy::bind(proxy.config.listen)?;
+        let listener = proxy::bind(proxy.settings().config.listen)?;
         proxy.open_store().await?;
-        let _ = super::print(&greeting(&proxy.config, listener.local_addr()?));
+        let _ = super::print(&greeting(&proxy.settings().config, listener.local_addr()?));
         let stop = async {
             stops.next().await;
             tracing::info!("stopping once the replies in flight have ended; a second signal stops at once");

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use pleat_strategies::{Plan, Role, Side, Summary, Tokens};
 use serde::{Deserialize, Serialize};
 
+use super::Situation;
 use crate::prompt::{Digest, Prompt, link};
 use crate::runtime::{DAY, Millis};
-use crate::store::{Store, StoredCut};
 
 /// A plan of format 1 has no side, and so gets the assistant's.
 const FORMAT: u32 = 2;
@@ -47,16 +47,20 @@ pub(super) struct CutContent {
     pub summary: Option<Summary>,
 }
 
-/// Where a cut belongs.
-pub(super) struct CutSite<'a> {
-    pub prompt: &'a Prompt,
-    pub scope: Digest,
-    pub conversation: &'a str,
+/// A cut as the store holds it.
+pub struct CutRow {
+    /// The key of the whole request that made the cut.
+    pub origin: Digest,
+    pub generation: i64,
+    /// The key of the history that the cut depends on.
+    pub prefix: Digest,
+    /// The window that the cut was made for.
     pub ceiling: Option<Tokens>,
-    pub previous: Option<&'a Cut>,
+    pub body: String,
 }
 
-pub(super) fn hex(key: Digest) -> String {
+/// A key as the store spells it.
+pub fn hex(key: Digest) -> String {
     format!("{key:032x}")
 }
 
@@ -68,21 +72,22 @@ fn end_of_last_seam(plan: &Plan, prompt: &Prompt) -> Option<usize> {
 }
 
 impl Cut {
-    pub(super) fn new(content: CutContent, place: &CutSite<'_>) -> Self {
+    pub(super) fn new(content: CutContent, situation: &Situation) -> Self {
         let CutContent { plan, unreasoned, summary } = content;
+        let (prompt, previous) = (&situation.received, situation.cut.as_deref());
         // A cut that covered less than the one before it would lose to it on the next request.
-        let ends = unreasoned.iter().map(|items| items.end).chain(place.previous.map(|cut| cut.covers));
-        let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, place.prompt));
+        let ends = unreasoned.iter().map(|items| items.end).chain(previous.map(|cut| cut.covers));
+        let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, prompt));
         let covers = ends.fold(plan.covers(), usize::max);
-        let key = |items| place.scope ^ place.prompt.chain(items).unwrap_or_default();
+        let key = |items| situation.scope ^ prompt.chain(items).unwrap_or_default();
         Self {
             format: FORMAT,
-            conversation: place.conversation.to_owned(),
-            origin: key(place.prompt.items().len()),
-            generation: place.previous.map_or(1, |cut| cut.generation + 1),
+            conversation: situation.conversation.clone(),
+            origin: key(prompt.items().len()),
+            generation: previous.map_or(1, |cut| cut.generation + 1),
             covers,
             prefix: key(covers),
-            ceiling: place.ceiling,
+            ceiling: situation.ceiling(),
             plan,
             unreasoned,
             summary,
@@ -90,7 +95,7 @@ impl Cut {
         }
     }
 
-    pub(super) fn parse(body: &str) -> Option<Self> {
+    pub fn parse(body: &str) -> Option<Self> {
         let cut: Self = serde_json::from_str(body).ok().filter(|cut: &Self| (1..=FORMAT).contains(&cut.format))?;
         // It is in the store, but its use has yet to be noted there.
         cut.saved_at.store(1, Relaxed);
@@ -106,48 +111,27 @@ impl Cut {
     }
 
     /// Whether it matches this history, and was not made for a smaller window than today's.
-    pub(super) fn applies(&self, prompt: &Prompt, scope: Digest, ceiling: Option<Tokens>) -> bool {
-        let is_retired = self.ceiling.zip(ceiling).is_some_and(|(then, now)| then < now);
-        !is_retired && prompt.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
+    pub(super) fn applies(&self, situation: &Situation) -> bool {
+        let is_retired = self.ceiling.zip(situation.ceiling()).is_some_and(|(then, now)| then < now);
+        !is_retired && situation.received.chain(self.covers).is_some_and(|chain| situation.scope ^ chain == self.prefix)
     }
 
-    /// Stores the cut, and returns the one that is to be sent: another, if a replica was first with the same request.
-    /// If the store fails, the cut holds in memory and [`Cut::keep_alive`] stores it later.
-    pub(super) fn publish(mut self, store: &Store, place: &CutSite<'_>, now: Millis) -> Self {
-        const MOST_RETIRED: usize = 16;
-        for _ in 0..MOST_RETIRED {
-            match self.save(store, now).as_deref().map(Self::parse) {
-                None => break,
-                Some(Some(first))
-                    if first.plan == self.plan
-                        && first.unreasoned == self.unreasoned
-                        && first.ceiling == self.ceiling =>
-                {
-                    break;
-                }
-                Some(Some(first)) if first.applies(place.prompt, place.scope, place.ceiling) => return first,
-                Some(_) => self.generation += 1,
-            }
-        }
-        self
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        self.plan == other.plan && self.unreasoned == other.unreasoned && self.ceiling == other.ceiling
     }
 
-    /// Cuts expire when they go unused.
-    pub(super) fn keep_alive(&self, store: &Store, now: Millis) {
-        if now - self.saved_at.load(Relaxed) > DAY {
-            self.save(store, now);
-        }
+    /// Stored cuts expire when they go unused, and the store may have been down when this one was made.
+    pub(super) fn needs_saving(&self, now: Millis) -> bool {
+        now - self.saved_at.load(Relaxed) > DAY
     }
 
-    fn save(&self, store: &Store, now: Millis) -> Option<String> {
-        let stored = StoredCut {
-            origin: hex(self.origin),
-            generation: self.generation,
-            prefix: hex(self.prefix),
-            ceiling: self.ceiling.map_or(i64::MAX, |tokens| tokens as i64),
-            body: serde_json::to_string(self).ok()?,
-        };
-        store.save_cut(stored, now).ok().inspect(|_| self.saved_at.store(now, Relaxed))
+    pub(super) fn mark_saved(&self, now: Millis) {
+        self.saved_at.store(now, Relaxed);
+    }
+
+    pub(super) fn row(&self) -> CutRow {
+        let Self { origin, generation, prefix, ceiling, .. } = *self;
+        CutRow { origin, generation, prefix, ceiling, body: serde_json::to_string(self).unwrap_or_default() }
     }
 
     /// Roughly its size in memory, once it has been rendered.

@@ -1,62 +1,71 @@
-//! From a request's bytes to the bytes that are sent: recognise, view, decide and render.
+//! From a request to the bytes that are sent, and from its reply to what is remembered.
 //!
-//! This is plain synchronous code that is handed the time, so the server and the lab run the very same.
+//! The engine has no I/O and no clock. It is handed the time, and returns what it needs from outside as a [`Need`].
+//! So the server, the lab and the tests all run the very same code. `compaction.rs` has the order of its steps.
 
+mod calibration;
+mod compaction;
 mod cut;
-mod decide;
+mod cutting;
 mod history;
-mod lessons;
+mod memory;
+mod need;
 mod outgoing;
+#[cfg(test)]
+mod properties;
+mod reasons;
+mod refusals;
 mod render;
-mod settle;
-mod sizing;
+mod settlement;
+mod situation;
 mod stall;
 mod state;
 mod summaries;
 
 use std::sync::Arc;
 
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
 use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
-use cut::Cut;
-pub use decide::{CutMade, SummaryNeed};
+pub use compaction::Compaction;
+pub use cut::{Cut, CutRow, hex};
+pub use need::{Answer, Lookup, Need, Stored};
 pub use outgoing::{Extras, Outgoing};
-pub use settle::{MissReason, Settlement};
-use state::{ConversationState, Remembered};
-pub use summaries::PendingSummary;
+pub use reasons::{CutMade, CutReason, Fallback, MissReason};
+pub use settlement::Settlement;
+pub use situation::Situation;
+pub use summaries::{PendingSummary, SummaryNeed};
 
-use crate::models::{Facts, Lesson, Model, Viewpoint};
-use crate::prompt::{Digest, Memo, Prompt, Scan, digest};
+use crate::models::{Lesson, Model, Viewpoint};
+use crate::prompt::Memo;
 use crate::runtime::Millis;
-use crate::store::Store;
 use crate::strategy::NamedStrategy;
+use memory::Memory;
 
+/// What outlives a request.
 pub struct Engine {
     pub memo: Memo,
-    store: Arc<Store>,
-    /// By client and whole history: where each recent request left its conversation.
-    threads: Cache<Digest, Arc<Remembered>>,
-    /// By client, session and first item: the latest request, to explain a miss when no thread matches.
-    latest: Cache<Digest, Arc<Remembered>>,
-    cuts: Cache<Digest, Arc<Cut>>,
-    orders: summaries::Unreused,
+    memory: Memory,
+    /// Other replicas serve the same conversations, so what this one remembers may be out of date.
+    has_peers: bool,
 }
 
 /// What is known of a request besides its body.
 pub struct Context {
     pub client: String,
     pub session: Option<String>,
+    /// The id that the conversation gets if it is a new one.
+    pub fresh_id: String,
     pub model: Arc<Model>,
     pub betas: String,
-    pub host: String,
+    /// The upstream caches only what a request marks.
+    pub caches_on_request: bool,
     pub strategy: NamedStrategy,
     /// The strategy's name if the request chose it. Runs of one task under two strategies then share no cuts.
     pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
-    pub budget: Option<Tokens>,
+    /// `--budget`: the most that a prompt may have, whatever the window.
+    pub prompt_limit: Option<Tokens>,
     pub conventions: Arc<Conventions>,
     /// The summariser cannot run beside this conversation, as both would share one small context.
     pub summarizes_in_turn: bool,
@@ -65,152 +74,35 @@ pub struct Context {
     pub now: Millis,
 }
 
-/// One request on its way through the engine.
-pub struct Compaction {
-    engine: Arc<Engine>,
-    pub context: Context,
-    pub facts: Facts,
-    pub conversation: String,
-    pub received: Arc<Prompt>,
-    /// The request under the cut in force.
-    pub sent: Arc<Prompt>,
-    pub made: Option<CutMade>,
-    /// Threads are the client's; cuts are the client's for one model at one upstream.
-    client_scope: Digest,
-    scope: Digest,
-    cut: Option<Arc<Cut>>,
-    /// The request that this one extends.
-    before: Option<Arc<Remembered>>,
-    /// Whether it extends a request or found a cut.
-    continues: bool,
-    has_asked_store: bool,
-    order: Option<Arc<PendingSummary>>,
-    sizing: sizing::Sizing,
-    /// The size at which a cut was last tried and found not worth making.
-    futile_at: Option<Tokens>,
-    /// What this conversation has seen for itself. Those of this very request are not yet told to the model.
-    lessons: Vec<Lesson>,
-    refusals: usize,
-    added_marks: bool,
+impl Engine {
+    pub fn new(memory_bytes: u64, has_peers: bool) -> Self {
+        Self { memo: Memo::new(memory_bytes / 4 * 3), memory: Memory::new(memory_bytes / 4), has_peers }
+    }
 }
 
 impl Context {
-    fn viewpoint<'a>(&'a self, own_lessons: &'a [Lesson]) -> Viewpoint<'a> {
-        Viewpoint { client: &self.client, betas: &self.betas, own_lessons, now: self.now }
-    }
-
     /// For a request that no client sent, at a time that stands still.
-    pub fn offline(model: Arc<Model>, strategy: NamedStrategy, trigger: Trigger, budget: Option<Tokens>) -> Self {
-        let (client, session, betas, host, experiment) = Default::default();
+    pub fn offline(model: Arc<Model>, strategy: NamedStrategy, trigger: Trigger) -> Self {
         Self {
-            client,
-            session,
+            client: String::new(),
+            session: None,
+            fresh_id: String::new(),
             model,
-            betas,
-            host,
+            betas: String::new(),
+            caches_on_request: false,
             strategy,
-            experiment,
+            experiment: None,
             trigger,
             thresholds: Thresholds::default(),
-            budget,
+            prompt_limit: None,
             conventions: Arc::default(),
             summarizes_in_turn: false,
             is_preview: false,
             now: 0,
         }
     }
-}
 
-impl Engine {
-    pub fn new(store: Arc<Store>, memory_bytes: u64) -> Self {
-        const THREAD_BYTES: u64 = 800;
-        fn lru<V: Clone + Send + Sync + 'static>() -> moka::sync::CacheBuilder<Digest, V, Cache<Digest, V>> {
-            Cache::builder().eviction_policy(EvictionPolicy::lru())
-        }
-        let share = memory_bytes / 16;
-        Self {
-            memo: Memo::new(12 * share),
-            store,
-            threads: lru().max_capacity(share / THREAD_BYTES).build(),
-            latest: lru().max_capacity(share / THREAD_BYTES / 2).build(),
-            cuts: lru().max_capacity(2 * share).weigher(|_, cut: &Arc<Cut>| cut.weight()).build(),
-            orders: summaries::Unreused::default(),
-        }
-    }
-
-    /// Views a request, and finds its conversation and the cut in force.
-    pub fn open(self: &Arc<Self>, scan: Scan, context: Context) -> Compaction {
-        let api = scan.api;
-        let facts = context.model.facts(api, context.viewpoint(&[]));
-        let received = self.memo.read(scan, &facts.counter);
-        let scope = |parts: &[&str]| digest(blake3::hash(parts.join("\0").as_bytes()));
-        let client_scope = scope(&[&context.client, api.name(), context.experiment.as_deref().unwrap_or_default()]);
-        let mut compaction = Compaction {
-            engine: self.clone(),
-            client_scope,
-            scope: scope(&[
-                &context.client,
-                api.name(),
-                &context.model.key,
-                context.experiment.as_deref().unwrap_or_default(),
-            ]),
-            context,
-            conversation: String::new(),
-            sent: received.clone(),
-            received,
-            made: None,
-            cut: None,
-            before: None,
-            continues: false,
-            has_asked_store: false,
-            order: None,
-            sizing: sizing::Sizing::new(facts.ratio),
-            facts,
-            futile_at: None,
-            lessons: Vec::new(),
-            refusals: 0,
-            added_marks: false,
-        };
-        compaction.resume();
-        compaction
-    }
-}
-
-impl Compaction {
-    /// The plan in force.
-    pub fn plan(&self) -> Option<&pleat_strategies::Plan> {
-        self.cut.as_ref().map(|cut| &cut.plan)
-    }
-
-    /// Whether pleat may change the history at all.
-    fn may_edit(&self) -> bool {
-        self.context.trigger != Trigger::Off && !self.received.options.server_holds_history
-    }
-
-    /// The smaller of the window and the budget.
-    fn ceiling(&self) -> Option<Tokens> {
-        self.facts.window().into_iter().chain(self.context.budget).min()
-    }
-
-    /// The last request's state, if it went to the same model.
-    fn tip(&self) -> Option<&ConversationState> {
-        self.before.as_deref().map(|thread| &thread.tip).filter(|tip| tip.scope == self.scope as u64)
-    }
-
-    /// The request as `cut` makes it. What is sent is read like any request, so it is counted and not guessed at.
-    fn under(&self, cut: &Cut) -> Option<Arc<Prompt>> {
-        let scan = self.engine.memo.scan(self.received.api, render::render(&self.received, cut));
-        scan.ok().map(|scan| self.engine.memo.read(scan, &self.facts.counter))
-    }
-
-    fn adopt(&mut self, cut: Arc<Cut>) {
-        if self.may_edit() {
-            let Some(sent) = self.under(&cut) else { return };
-            self.sent = sent;
-        }
-        if !self.context.is_preview && !self.engine.cuts.contains_key(&cut.id()) {
-            self.engine.cuts.insert(cut.id(), cut.clone());
-        }
-        self.cut = Some(cut);
+    fn viewpoint<'a>(&'a self, own_lessons: &'a [Lesson]) -> Viewpoint<'a> {
+        Viewpoint { client: &self.client, betas: &self.betas, own_lessons, now: self.now }
     }
 }

@@ -1,39 +1,48 @@
-//! Keeps track of the summaries that have been ordered. Writing them is the caller's job.
+//! Keeps track of the summaries that have been asked for. Writing them is the caller's job.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use moka::sync::Cache;
-use pleat_strategies::{Budget, Summary};
+use pleat_strategies::{Budget, Summary, SummaryRequest};
 use tokio::sync::watch;
 
-use super::{Compaction, SummaryNeed};
+use super::cutting::PlanJob;
+use super::memory::Memory;
+use super::{Fallback, Situation};
 use crate::prompt::Digest;
+use crate::runtime::{MINUTE, Millis, blocking};
 
 /// After this many requests that each extended the last, the harness is taken to only append.
 const APPENDING_STREAK: u32 = 3;
+/// For this long, a summary that was never used stands in the way of another.
+const UNUSED_LIFETIME: Millis = 30 * MINUTE;
 
 pub struct PendingSummary {
     covers: usize,
     prefix: Digest,
+    asked_at: Millis,
     /// The text, or the reason why there is none.
-    outcome: watch::Sender<Option<Result<String, &'static str>>>,
+    outcome: watch::Sender<Option<Result<String, Fallback>>>,
 }
 
-/// By conversation root: the last order, until a later request has used its summary.
-pub(super) struct Unreused(Cache<Digest, Arc<PendingSummary>>);
+pub struct SummaryNeed {
+    pub pending: Arc<PendingSummary>,
+    /// The summary is new, and this is what to ask a model for.
+    pub request: Option<SummaryRequest>,
+    /// The request cannot go without it. The caller waits, and finishes it as late if it does not come.
+    pub must_wait: bool,
+}
 
 impl PendingSummary {
     /// The first outcome stands.
-    pub fn finish(&self, outcome: Result<String, &'static str>) {
-        self.outcome.send_if_modified(|slot| slot.is_none() && slot.replace(outcome).is_none());
+    pub fn finish(&self, outcome: Result<String, Fallback>) {
+        self.outcome.send_modify(|slot| *slot = slot.take().or(Some(outcome)));
     }
 
     pub async fn finished(&self) {
         let _ = self.outcome.subscribe().wait_for(Option::is_some).await;
     }
 
-    pub(super) fn outcome(&self) -> (Option<Summary>, Option<&'static str>) {
+    pub(super) fn outcome(&self) -> (Option<Summary>, Option<Fallback>) {
         match self.outcome.borrow().clone() {
             Some(Ok(text)) => (Some(Summary { covers: self.covers, text }), None),
             Some(Err(reason)) => (None, Some(reason)),
@@ -41,62 +50,63 @@ impl PendingSummary {
         }
     }
 
-    fn is_pending(&self) -> bool {
-        self.outcome.borrow().is_none()
+    fn is_finished(&self) -> bool {
+        self.outcome.borrow().is_some()
     }
 }
 
-impl Default for Unreused {
-    fn default() -> Self {
-        Self(Cache::builder().max_capacity(1024).time_to_idle(Duration::from_mins(30)).build())
+/// Notes that the summary of the cut in force has served a later request.
+pub(super) fn note_use(situation: &Situation, memory: &Memory) {
+    let Some(summary) = summary_in_force(situation) else { return };
+    if memory.unused_summaries.get(&situation.root()).is_some_and(|unused| unused.covers <= summary.covers) {
+        memory.unused_summaries.invalidate(&situation.root());
     }
 }
 
-impl Unreused {
-    pub fn mark_reused(&self, root: Digest, summary: &Summary) {
-        if self.0.get(&root).is_some_and(|order| order.covers <= summary.covers) {
-            self.0.invalidate(&root);
-        }
+/// Asks for a summary if the strategy wants one, and keeps it in `own`. While it is being written, a cut that is `due`
+/// is put off, and only a request that would not fit waits.
+pub(super) fn need(
+    situation: &Situation,
+    memory: &Memory,
+    own: &mut Option<Arc<PendingSummary>>,
+    due: Option<Budget>,
+) -> Option<SummaryNeed> {
+    let context = &situation.context;
+    let must_wait = due.is_some_and(|budget| context.summarizes_in_turn || !situation.fits(situation.size(), budget));
+    if !context.strategy.may_summarize || context.is_preview || (context.summarizes_in_turn && !must_wait) {
+        return None;
     }
+    let previous = summary_in_force(situation);
+    let prefix_of = |covers: usize| Some(situation.scope ^ situation.received.chain(covers)?);
+    let unused =
+        memory.unused_summaries.get(&situation.root()).filter(|it| context.now - it.asked_at < UNUSED_LIFETIME);
+    let is_of_use = |pending: &Arc<PendingSummary>| {
+        previous.is_none_or(|summary| pending.covers > summary.covers)
+            && prefix_of(pending.covers) == Some(pending.prefix)
+    };
+    let has_not_failed = |pending: &Arc<PendingSummary>| pending.outcome().1.is_none();
+    *own = own.take().filter(is_of_use).or(unused.clone().filter(is_of_use).filter(has_not_failed));
+    if let Some(pending) = own {
+        return (!pending.is_finished()).then(|| SummaryNeed { pending: pending.clone(), request: None, must_wait });
+    }
+    // A harness that rewrites its history would have pleat pay for a summary on every request.
+    if unused.is_some() && situation.last().is_none_or(|last| last.streak < APPENDING_STREAK) {
+        return None;
+    }
+    let ahead_of_need = || situation.with_limit(context.trigger.budget(&situation.pressure(situation.size())));
+    let job = PlanJob::new(situation, previous.cloned(), due.unwrap_or_else(ahead_of_need));
+    let request = blocking(|| job.wanted_summary())?;
+    let pending = Arc::new(PendingSummary {
+        covers: request.covers,
+        prefix: prefix_of(request.covers)?,
+        asked_at: context.now,
+        outcome: watch::Sender::new(None),
+    });
+    memory.unused_summaries.insert(situation.root(), pending.clone());
+    *own = Some(pending.clone());
+    Some(SummaryNeed { pending, request: Some(request), must_wait })
 }
 
-impl Compaction {
-    /// Orders a summary if the strategy wants one. While it is being written, a cut that is `due` is put off, and
-    /// only a request that would not fit waits.
-    pub(super) fn summary_need(&mut self, due: Option<Budget>) -> Option<SummaryNeed> {
-        let is_urgent = due.is_some_and(|budget| !self.fits(self.size(), budget));
-        let must_wait = is_urgent || (due.is_some() && self.context.summarizes_in_turn);
-        if !self.context.strategy.may_summarize
-            || self.context.is_preview
-            || (self.context.summarizes_in_turn && !must_wait)
-        {
-            return None;
-        }
-        let (last, previous) =
-            (self.engine.orders.0.get(&self.root()), self.cut.as_ref().and_then(|cut| cut.summary.as_ref()));
-        let is_of_use = |order: &Arc<PendingSummary>| {
-            let is_newer = previous.is_none_or(|summary| order.covers > summary.covers);
-            is_newer && self.received.chain(order.covers).is_some_and(|chain| self.scope ^ chain == order.prefix)
-        };
-        let has_not_failed = |order: &Arc<PendingSummary>| order.outcome().1.is_none();
-        self.order = self.order.take().filter(is_of_use).or(last.clone().filter(is_of_use).filter(has_not_failed));
-        if let Some(order) = &self.order {
-            return order.is_pending().then(|| SummaryNeed { order: order.clone(), request: None, must_wait });
-        }
-        // A harness that rewrites its history would have pleat pay for a summary on every request.
-        if last.is_some() && self.tip().is_none_or(|tip| tip.streak < APPENDING_STREAK) {
-            return None;
-        }
-        let budget = due.unwrap_or_else(|| self.with_limit(self.context.trigger.budget(&self.pressure(self.size()))));
-        let request = self
-            .context
-            .strategy
-            .strategy
-            .wants_summary(&self.conversation_with(previous), self.in_own_count(budget))?;
-        let prefix = self.scope ^ self.received.chain(request.covers)?;
-        let order = Arc::new(PendingSummary { covers: request.covers, prefix, outcome: watch::Sender::new(None) });
-        self.engine.orders.0.insert(self.root(), order.clone());
-        self.order = Some(order.clone());
-        Some(SummaryNeed { order, request: Some(request), must_wait })
-    }
+fn summary_in_force(situation: &Situation) -> Option<&Summary> {
+    situation.cut.as_ref()?.summary.as_ref()
 }

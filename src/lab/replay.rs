@@ -11,11 +11,10 @@ use super::evidence::{Evidence, Instruction, is_text, readable};
 use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
 use crate::config::ModelSettings;
-use crate::engine::{Context, Engine, Extras};
+use crate::engine::{Compaction, Context, Engine, Extras, Need, Outgoing};
 use crate::models::Model;
 use crate::prices::Prices;
 use crate::prompt::{Memo, Prompt};
-use crate::store::Store;
 use crate::tokens::Counter;
 use crate::wire::json::Json;
 use crate::wire::{Reply, Splice};
@@ -78,7 +77,7 @@ impl Script {
     }
 
     pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
-        let engine = Arc::new(Engine::new(Arc::new(Store::in_memory()), MEMO_BYTES));
+        let engine = Arc::new(Engine::new(MEMO_BYTES, false));
         let settings = ModelSettings { window: setting.window, prices: Some(bench.prices), ..ModelSettings::default() };
         let model = Arc::new(Model::new(&bench.model, "", settings, None, None));
         let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
@@ -87,18 +86,21 @@ impl Script {
             let context = Context {
                 thresholds: setting.thresholds,
                 conventions: bench.conventions.clone(),
-                ..Context::offline(model.clone(), setting.strategy.clone(), setting.trigger, setting.budget)
+                prompt_limit: setting.budget,
+                ..Context::offline(model.clone(), setting.strategy.clone(), setting.trigger)
             };
-            let mut compaction = engine.open(scan, context);
-            while let Some(need) = compaction.decide() {
-                need.order.finish(Err("summary_failed"));
-            }
-            let cap = compaction.outgoing(Extras { stream_usage: false, cache_marks: false }).cap.unwrap_or(0);
-            let (received, sent, score) = (compaction.received.clone(), compaction.sent.clone(), &mut run.score);
+            let mut compaction = Compaction::new(&engine, scan, context);
+            compaction.advance_with(Need::meet_alone);
+            compaction.decide();
+            compaction.advance_with(Need::meet_alone);
+            let outgoing = Outgoing::new(compaction.situation(), Extras { stream_usage: false, cache_marks: false });
+            let received = compaction.situation().received.clone();
+            let sent = compaction.situation().sent.clone();
+            let score = &mut run.score;
             score.steps += 1;
             score.unlimited_cost.0 += bench.prices.cost(&unlimited.bill(&received, step.output)).0;
             run.prompts.push(sent.sections());
-            if let Some((made, plan)) = compaction.made.as_ref().zip(compaction.plan()) {
+            if let Some((made, plan)) = compaction.made().zip(compaction.situation().plan()) {
                 (score.cuts, score.fallbacks) = (score.cuts + 1, score.fallbacks + u64::from(made.fallback.is_some()));
                 score.reading = score.reading + Reading::of(&received, &sent);
                 score.markers.push(plan.markers());
@@ -110,13 +112,13 @@ impl Script {
                     plan: plan.clone(),
                 });
             }
-            if setting.window.is_some_and(|window| sent.tokens() + cap > window) {
+            if setting.window.is_some_and(|window| sent.tokens() + outgoing.cap.unwrap_or(0) > window) {
                 score.failed += 1;
-                compaction.settle(None);
+                compaction.observe(&outgoing, None);
                 continue;
             }
             let usage = cache.bill(&sent, step.output);
-            compaction.settle(Some(&Reply { usage: Some(usage), ..Reply::default() }));
+            compaction.observe(&outgoing, Some(&Reply { usage: Some(usage), ..Reply::default() }));
             score.cost.0 += bench.prices.cost(&usage).0;
             (score.prompt_tokens, score.cached_tokens) =
                 (score.prompt_tokens + usage.prompt(), score.cached_tokens + usage.cache_read);

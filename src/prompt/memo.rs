@@ -25,8 +25,7 @@ const SAMPLE_BYTES: usize = 256;
 const ESSENCE_BYTES: u64 = 360;
 const WEIGHT_STEP: usize = 32 * 1024;
 
-#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Debug, thiserror::Error)]
 pub enum Unreadable {
     #[error("{0}")]
     NotJson(#[from] SyntaxError),

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Conversation, Item, Role, Tokens};
 
-pub use memo::{Memo, Scan};
+pub use memo::{Memo, Scan, Unreadable};
 
 use crate::runtime::blocking_if;
 use crate::tokens::{Counted, Counter, Section, Sections, Tokenised};

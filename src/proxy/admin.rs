@@ -5,6 +5,7 @@ use http::{HeaderValue, Response, StatusCode, header, request};
 use super::body::{self, Body};
 use super::error::Rejection;
 use super::{Proxy, access};
+use crate::config::Config;
 use crate::runtime::blocking;
 use crate::ui::{self, Page};
 
@@ -13,24 +14,24 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self';
                       img-src data:; form-action 'self'; frame-ancestors 'none'";
 
 /// `None` for a path that is not one of these.
-pub fn respond(proxy: &Proxy, request: &request::Parts) -> Result<Option<Response<Body>>, Rejection> {
+pub fn respond(proxy: &Proxy, config: &Config, request: &request::Parts) -> Result<Option<Response<Body>>, Rejection> {
     let path = request.uri.path();
     if path == "/healthz" {
         return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
     } else if path != "/metrics" && !ui::serves(path) {
         return Ok(None);
     }
-    access::admin(&proxy.config, &request.headers)?;
+    access::admin(config, &request.headers)?;
     let Page(content_type, text) =
-        blocking(|| if path == "/metrics" { Ok(metrics(proxy)) } else { page(proxy, request) })?;
+        blocking(|| if path == "/metrics" { Ok(metrics(proxy, config)) } else { page(proxy, request) })?;
     let mut response = body::response(StatusCode::OK, content_type, text);
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     Ok(Some(response))
 }
 
-fn metrics(proxy: &Proxy) -> Page {
-    proxy.limits.publish(&proxy.config.clients, &proxy.metrics);
+fn metrics(proxy: &Proxy, config: &Config) -> Page {
+    proxy.limits.publish(&config.clients, &proxy.metrics);
     Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
 }
 

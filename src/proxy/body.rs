@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io::{self, Read};
+use std::io::{self};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,19 +11,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
 use super::Proxy;
+use super::call::Call;
 use super::error::Rejection;
+use crate::config::Config;
 use crate::runtime::blocking;
+use crate::wire::encoding::{LARGEST_BODY, decompress, encoding};
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
-/// A longer request gets 413. A longer reply is relayed without being read.
-pub const LARGEST_BODY: usize = 64 << 20;
 /// A client's word for its length is trusted with this much memory.
 const LARGEST_PREALLOCATION: usize = 8 << 20;
 const DISCARD_FOR: Duration = Duration::from_secs(10);
@@ -56,10 +57,11 @@ pub fn response(status: StatusCode, content_type: &'static str, bytes: impl Into
     response
 }
 
-pub async fn read(proxy: &Proxy, headers: &HeaderMap, mut incoming: Incoming) -> Result<Received, Rejection> {
+pub async fn read(proxy: &Proxy, call: &Call, mut incoming: Incoming) -> Result<Received, Rejection> {
+    let config = &call.settings.config;
     let mut share = InFlight { all: proxy.bytes_in_flight.clone(), own: 0 };
-    let wire = collect(proxy, &mut incoming, &mut share).await.inspect_err(|_| discard(incoming))?;
-    let decoded = match encoding(headers) {
+    let wire = collect(config, &mut incoming, &mut share).await.inspect_err(|_| discard(incoming))?;
+    let decoded = match encoding(&call.headers) {
         None => Some(wire.clone()),
         Some(name) => blocking(|| decompress(name, &wire)).map(Bytes::from),
     };
@@ -74,14 +76,14 @@ pub async fn read(proxy: &Proxy, headers: &HeaderMap, mut incoming: Incoming) ->
             LARGEST_BODY >> 20
         );
     }
-    share.grow(proxy, length.saturating_sub(wire.len()))?;
+    share.grow(config, length.saturating_sub(wire.len()))?;
     Ok(Received { wire, decoded, _share: share })
 }
 
-async fn collect(proxy: &Proxy, incoming: &mut Incoming, share: &mut InFlight) -> Result<Bytes, Rejection> {
+async fn collect(config: &Config, incoming: &mut Incoming, share: &mut InFlight) -> Result<Bytes, Rejection> {
     let announced = usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
     let mut body = Vec::with_capacity(size_class(announced.min(LARGEST_PREALLOCATION)));
-    let patience = proxy.config.client_timeout;
+    let patience = config.client_timeout;
     while announced.max(body.len()) <= LARGEST_BODY {
         let frame = tokio::time::timeout(patience, incoming.frame()).await.map_err(|_| {
             Rejection::new(
@@ -94,7 +96,7 @@ async fn collect(proxy: &Proxy, incoming: &mut Incoming, share: &mut InFlight) -
         let frame = frame
             .map_err(|_| Rejection::new(StatusCode::BAD_REQUEST, "broken_request", "the request's body broke off"))?;
         let chunk = frame.data_ref().map_or(&[][..], |chunk| chunk);
-        share.grow(proxy, chunk.len())?;
+        share.grow(config, chunk.len())?;
         body.extend_from_slice(chunk);
     }
     Err(too_large())
@@ -124,27 +126,11 @@ fn too_large() -> Rejection {
     Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
 
-pub fn encoding(headers: &HeaderMap) -> Option<&str> {
-    let name = headers.get(header::CONTENT_ENCODING)?.to_str().unwrap_or("unknown").trim();
-    (!name.is_empty() && !name.eq_ignore_ascii_case("identity")).then_some(name)
-}
-
-/// Stops one byte past [`LARGEST_BODY`].
-pub fn decompress(encoding: &str, bytes: &[u8]) -> Option<Vec<u8>> {
-    let reader: Box<dyn Read> = match encoding.to_ascii_lowercase().as_str() {
-        "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(bytes)),
-        "deflate" => Box::new(flate2::read::ZlibDecoder::new(bytes)),
-        "zstd" => Box::new(zstd::Decoder::new(bytes).ok()?),
-        _ => return None,
-    };
-    let mut decoded = Vec::new();
-    reader.take(LARGEST_BODY as u64 + 1).read_to_end(&mut decoded).ok().map(|_| decoded)
-}
-
 impl InFlight {
-    fn grow(&mut self, proxy: &Proxy, bytes: usize) -> Result<(), Rejection> {
+    fn grow(&mut self, config: &Config, bytes: usize) -> Result<(), Rejection> {
         self.own += bytes as u64;
-        if self.all.fetch_add(bytes as u64, Relaxed) + bytes as u64 <= proxy.config.in_flight_bytes {
+        let all = self.all.fetch_add(bytes as u64, Relaxed) + bytes as u64;
+        if all <= config.in_flight_bytes {
             return Ok(());
         }
         let message = "too many bytes of requests are in flight; try again, or raise --in-flight-mib";

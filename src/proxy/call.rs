@@ -1,15 +1,15 @@
 //! A client's request without its body: who sent it, where it goes, and what its headers ask of pleat.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request};
 use pleat_strategies::Trigger;
 
-use super::Proxy;
 use super::access::{self, text};
 use super::body::Pieces;
 use super::error::Rejection;
+use super::{Proxy, Settings};
 use crate::config::Client;
 use crate::strategy::NamedStrategy;
 use crate::upstream::{Upstream, describe};
@@ -29,6 +29,8 @@ const LONGEST_LABEL: usize = 100;
 
 #[derive(Clone)]
 pub struct Call {
+    /// As they were when the request came.
+    pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
     /// What follows `/v1`.
     pub path: String,
@@ -48,26 +50,27 @@ pub struct Call {
 impl Call {
     pub fn new(
         proxy: &Proxy,
+        settings: Arc<Settings>,
         upstream: Arc<Upstream>,
         path: String,
         request: request::Parts,
     ) -> Result<Self, Rejection> {
         let mut headers = request.headers;
-        let client = access::client(&proxy.config, &upstream, &mut headers)?;
+        let client = access::client(&settings.config, &upstream, &mut headers)?;
         let invalid = |name: &str, fix: String| {
             let message =
                 format!("invalid value '{}' for {name}: {fix}", label(text(&headers, name)).unwrap_or_default());
             Rejection::new(StatusCode::BAD_REQUEST, "invalid_request_error", message)
         };
         let strategy = match text(&headers, "x-pleat-strategy") {
-            "" => Some(&proxy.default_strategy),
-            name => proxy.strategies.get(name),
+            "" => Some(&settings.default_strategy),
+            name => settings.strategies.get(name),
         };
         let strategy = strategy
             .cloned()
-            .ok_or_else(|| invalid("x-pleat-strategy", format!("use {}", proxy.strategies.names())))?;
+            .ok_or_else(|| invalid("x-pleat-strategy", format!("use {}", settings.strategies.names())))?;
         let trigger = match text(&headers, "x-pleat-trigger") {
-            "" => proxy.config.trigger,
+            "" => settings.config.trigger,
             name => crate::config::flags::trigger(name).map_err(|fix| invalid("x-pleat-trigger", fix))?,
         };
         let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
@@ -76,6 +79,7 @@ impl Call {
         upstream.adopt(&path, &mut headers);
         let query = request.uri.query().map(str::to_owned);
         Ok(Self {
+            settings,
             upstream,
             path,
             query,
@@ -108,12 +112,7 @@ impl Call {
     }
 
     /// Posts a body. One that pleat has written is not compressed, whatever the client's was.
-    pub async fn post(
-        &self,
-        pieces: &[bytes::Bytes],
-        is_original: bool,
-        patience: Duration,
-    ) -> Result<reqwest::Response, Rejection> {
+    pub async fn post(&self, pieces: &[bytes::Bytes], is_original: bool) -> Result<reqwest::Response, Rejection> {
         let mut headers = self.headers.clone();
         headers.insert(header::CONTENT_LENGTH, pieces.iter().map(|piece| piece.len()).sum::<usize>().into());
         if !is_original {
@@ -123,7 +122,7 @@ impl Call {
             [whole] => whole.clone().into(),
             _ => reqwest::Body::wrap(Pieces(pieces.iter().cloned().collect())),
         };
-        self.send(Method::POST, headers, Some(body), patience).await
+        self.send(Method::POST, headers, Some(body)).await
     }
 
     pub async fn send(
@@ -131,13 +130,13 @@ impl Call {
         method: Method,
         headers: HeaderMap,
         body: Option<reqwest::Body>,
-        patience: Duration,
     ) -> Result<reqwest::Response, Rejection> {
+        let patience = self.settings.config.idle_timeout;
         let client = self.upstream.client().map_err(|cause| self.no_answer(&cause))?;
         let request =
             client.request(method, self.upstream.url(&self.path, self.query.as_deref(), &headers)).headers(headers);
         let request = if let Some(body) = body { request.body(body) } else { request };
-        let answer = tokio::time::timeout(patience, request.send()).await.map_err(|_| self.silence(patience))?;
+        let answer = tokio::time::timeout(patience, request.send()).await.map_err(|_| self.silence())?;
         answer.map_err(|error| self.no_answer(&describe(error)))
     }
 
@@ -146,7 +145,8 @@ impl Call {
         Rejection::new(StatusCode::BAD_GATEWAY, "upstream_unreachable", message)
     }
 
-    pub fn silence(&self, patience: Duration) -> Rejection {
+    pub fn silence(&self) -> Rejection {
+        let patience = self.settings.config.idle_timeout;
         let message = format!("the upstream {} was silent for {patience:?}; see --idle-timeout", self.upstream.address);
         Rejection::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", message)
     }

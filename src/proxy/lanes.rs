@@ -24,7 +24,7 @@ impl Lanes {
 }
 
 impl Drop for Lanes {
-    /// Dropping the tasks records the summaries that are still being written.
+    /// A runtime cannot simply be dropped inside another.
     fn drop(&mut self) {
         if let Some(crowd) = self.crowd.take() {
             crate::runtime::blocking(|| crowd.shutdown_timeout(std::time::Duration::from_secs(1)));

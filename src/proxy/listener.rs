@@ -53,10 +53,10 @@ pub async fn serve(
     abort: impl Future<Output = ()>,
 ) {
     let (mut upkeep, mut connections, graceful) = (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
-    let for_budgets = proxy.clone();
-    upkeep.spawn(proxy.ledger.clone().keep_up(proxy.config.retention_days));
-    upkeep.spawn(async move { for_budgets.limits.keep_up().await });
-    let (mut stop, mut lanes, limit) = (pin!(stop), Lanes::default(), proxy.config.max_connections as usize);
+    let for_limits = proxy.clone();
+    upkeep.spawn(proxy.ledger.clone().keep_up(proxy.settings().config.retention_days));
+    upkeep.spawn(async move { for_limits.limits.keep_up().await });
+    let (mut stop, mut lanes, limit) = (pin!(stop), Lanes::default(), proxy.settings().config.max_connections as usize);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -77,10 +77,12 @@ pub async fn serve(
     }
     drop(listener);
     tokio::select! {
-        _ = tokio::time::timeout(proxy.config.drain_timeout, graceful.shutdown()) => {}
+        _ = tokio::time::timeout(proxy.settings().config.drain_timeout, graceful.shutdown()) => {}
         () = abort => {}
     }
     connections.shutdown().await;
+    proxy.summaries.cancel_all().await;
+    proxy.late_records.wait_for_all().await;
     upkeep.shutdown().await;
     let _ = proxy.ledger.flush();
     // The store's connections may run on these threads, so they end after the flush.
@@ -89,7 +91,7 @@ pub async fn serve(
 
 async fn converse(proxy: Arc<Proxy>, stream: TcpStream, has_room: bool, shutdown: Watcher) -> io::Result<()> {
     // The socket moves to the runtime that serves it.
-    let (stream, patience) = (TcpStream::from_std(stream.into_std()?)?, proxy.config.client_timeout);
+    let (stream, patience) = (TcpStream::from_std(stream.into_std()?)?, proxy.settings().config.client_timeout);
     stream.set_nodelay(true)?;
     let service =
         service_fn(move |request| route::respond(proxy.clone(), request, has_room).map(Ok::<_, Infallible>).boxed());

@@ -2,17 +2,21 @@
 
 mod access;
 mod admin;
+mod attempt;
 mod body;
+mod books;
 mod call;
 mod error;
 mod exchange;
 mod lanes;
 mod listener;
+mod needs;
 mod passthrough;
 mod recorder;
-mod relay;
+mod response;
 mod route;
 mod summarizer;
+mod tasks;
 mod trip;
 
 use std::sync::Arc;
@@ -34,14 +38,20 @@ use crate::tokens::Sections;
 /// How long the first requests wait for the store to open.
 const OPENING_WAIT: Duration = Duration::from_secs(3);
 
-pub struct Proxy {
+/// All that the operator has set. A request takes it once, and goes by that to its end.
+pub struct Settings {
     pub config: Arc<Config>,
+    strategies: Strategies,
+    default_strategy: NamedStrategy,
+}
+
+/// The settings, and apart from them all that the proxy has learned and counted.
+pub struct Proxy {
+    settings: Arc<Settings>,
     /// The harness to name in records, where that is known better than its headers tell.
     pub harness: Option<String>,
     /// All that this process has relayed.
     pub tally: Mutex<(Totals, Sections)>,
-    strategies: Strategies,
-    default_strategy: NamedStrategy,
     engine: Arc<Engine>,
     models: Arc<Models>,
     ledger: Arc<Ledger>,
@@ -49,6 +59,9 @@ pub struct Proxy {
     metrics: Metrics,
     recorder: Option<recorder::Recorder>,
     bytes_in_flight: Arc<AtomicU64>,
+    summaries: tasks::Tasks,
+    /// They record the round-trips that nobody waited for.
+    late_records: tasks::Tasks,
 }
 
 impl Proxy {
@@ -64,17 +77,21 @@ impl Proxy {
         Ok(Self {
             harness: None,
             tally: Mutex::default(),
-            strategies,
-            default_strategy,
-            engine: Arc::new(Engine::new(store.clone(), config.memo_bytes)),
+            engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
             models: Arc::new(Models::new(config.clone(), store)),
             limits: SpendLimits::new(ledger.clone(), config.store_outage),
             ledger,
             recorder,
             metrics: Metrics::new()?,
             bytes_in_flight: Arc::default(),
-            config,
+            summaries: tasks::Tasks::default(),
+            late_records: tasks::Tasks::default(),
+            settings: Arc::new(Settings { config, strategies, default_strategy }),
         })
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.clone()
     }
 
     pub fn store_faults(&self) -> u64 {

@@ -10,8 +10,9 @@ use super::body::{self, Body};
 use super::call::Call;
 use super::error::Rejection;
 use super::{Proxy, access, admin, exchange, passthrough};
+use crate::config::Config;
 use crate::upstream::Upstream;
-use crate::wire::{Api, Endpoint};
+use crate::wire::{Api, Route};
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
     let is_anthropic =
@@ -40,12 +41,13 @@ fn full(incoming: Incoming) -> Rejection {
 }
 
 async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Response<Body>, Rejection> {
+    let settings = proxy.settings();
     let (request, incoming) = request.into_parts();
-    if let Some(response) = admin::respond(proxy, &request)? {
+    if let Some(response) = admin::respond(proxy, &settings.config, &request)? {
         return Ok(response);
     }
     let method = request.method.clone();
-    let call = destination(proxy, request.uri.path()).and_then(|(upstream, path)| {
+    let call = destination(&settings.config, request.uri.path()).and_then(|(upstream, path)| {
         if access::text(&request.headers, "upgrade").eq_ignore_ascii_case("websocket") {
             return Err(Rejection::new(
                 StatusCode::UPGRADE_REQUIRED,
@@ -53,7 +55,7 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
                 "WebSockets are not relayed; use HTTP",
             ));
         }
-        Call::new(proxy, upstream, path, request)
+        Call::new(proxy, settings.clone(), upstream, path, request)
     });
     let mut call = match call {
         Ok(call) => call,
@@ -62,34 +64,34 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
             return Err(rejection);
         }
     };
-    match Endpoint::of(&call.path).filter(|_| method == Method::POST) {
-        Some(Endpoint::Model(api)) => exchange::run(proxy, call, api, incoming).await,
-        Some(Endpoint::ServerCompaction(api)) => {
+    match Route::of(&call.path).filter(|_| method == Method::POST) {
+        Some(Route::Model(api)) => exchange::run(proxy, call, api, incoming).await,
+        Some(Route::ServerCompaction(api)) => {
             call.trigger = Trigger::Off;
             exchange::run(proxy, call, api, incoming).await
         }
-        Some(Endpoint::Count(api)) => passthrough::count(proxy, call, api, incoming).await,
-        None => passthrough::relay(proxy, &call, method, incoming).await,
+        Some(Route::Count(api)) => passthrough::count(proxy, call, api, incoming).await,
+        None => passthrough::relay(&call, method, incoming).await,
     }
 }
 
 /// The upstream, and the path below its `/v1`. A base URL with one `/v1` too few or too many works as well.
-fn destination(proxy: &Proxy, path: &str) -> Result<(Arc<Upstream>, String), Rejection> {
+fn destination(config: &Config, path: &str) -> Result<(Arc<Upstream>, String), Rejection> {
     let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
     let is_first =
         |upstream: &&Arc<Upstream>| segments.first().is_some_and(|first| first.eq_ignore_ascii_case(&upstream.name));
-    let named = proxy.config.upstreams.iter().find(is_first);
+    let named = config.upstreams.iter().find(is_first);
     segments.drain(..usize::from(named.is_some()));
     let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
     let rest = format!("/{}", segments[versions..].join("/"));
     // The URL parser would resolve these, and so reach beyond the base URL.
     let climbs = rest.contains('\\')
         || segments.iter().any(|it| matches!(&*it.to_ascii_lowercase().replace("%2e", "."), "." | ".."));
-    let is_api = !climbs && (versions > 0 || rest == "/models" || Endpoint::of(&rest).is_some());
-    let upstream = named.or(proxy.config.default_upstream.as_ref()).filter(|_| is_api);
+    let is_api = !climbs && (versions > 0 || rest == "/models" || Route::of(&rest).is_some());
+    let upstream = named.or(config.default_upstream.as_ref()).filter(|_| is_api);
     upstream.map(|upstream| (upstream.clone(), rest)).ok_or_else(|| {
-        let named = proxy.config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
-        let bases: Vec<String> = proxy.config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
+        let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
+        let bases: Vec<String> = config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
         Rejection::new(
             StatusCode::NOT_FOUND,
             "not_found",

@@ -9,11 +9,11 @@ use pleat_strategies::{SummaryRequest, Tokens};
 
 use super::Proxy;
 use super::call::Call;
-use super::trip::Trip;
-use crate::engine::{Compaction, Outgoing, PendingSummary};
+use super::trip::{Errand, OwnRequest, Trip};
+use crate::engine::{Fallback, Outgoing, PendingSummary, Situation};
 use crate::models::{Facts, Viewpoint};
 use crate::runtime::{blocking, now};
-use crate::spend::Purpose;
+use crate::spend::{Denial, Purpose};
 use crate::wire::{Api, OneOff, Options, Refusal};
 
 const USUAL_PATIENCE: Duration = Duration::from_secs(30);
@@ -43,53 +43,57 @@ struct Job {
 enum Setback {
     /// The window is smaller than was thought. The refusal may name it.
     Overflow(Option<Tokens>),
-    Final(&'static str),
+    Final(Fallback),
 }
 
+const FAILED: Setback = Setback::Final(Fallback::SummaryFailed);
+
 /// How long a request waits for a summary that it cannot do without.
-pub fn patience(proxy: &Proxy, compaction: &Compaction) -> Duration {
-    proxy.config.summary_wait.unwrap_or(if compaction.context.summarizes_in_turn {
-        LONGEST_JOB
-    } else {
-        USUAL_PATIENCE
-    })
+pub fn patience(call: &Call, situation: &Situation) -> Duration {
+    let usual = if situation.context.summarizes_in_turn { LONGEST_JOB } else { USUAL_PATIENCE };
+    call.settings.config.summary_wait.unwrap_or(usual)
 }
 
 pub fn start(
     proxy: &Arc<Proxy>,
     call: &Call,
-    compaction: &Compaction,
+    situation: &Situation,
     request: SummaryRequest,
-    order: Arc<PendingSummary>,
+    pending: Arc<PendingSummary>,
 ) {
-    let (mut call, mut api) = (call.clone(), compaction.received.api);
-    call.session.clone_from(&compaction.context.session);
+    let config = &call.settings.config;
+    let mut call = call.clone();
+    let mut api = situation.received.api;
+    call.session.clone_from(&situation.context.session);
     call.headers.remove("idempotency-key");
-    if let Some(upstream) = proxy.config.summary_upstream.clone().filter(|other| other.name != call.upstream.name) {
+    if let Some(upstream) = config.summary_upstream.clone().filter(|other| other.name != call.upstream.name) {
         // Nothing of the caller's goes to another provider, least of all the key. Nearly all of them speak Chat.
         call.headers =
             [(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"))].into_iter().collect();
-        (api, call.query) = (Api::Chat, None);
+        call.query = None;
+        api = Api::Chat;
         upstream.adopt(api.dialect().path(), &mut call.headers);
         call.upstream = upstream;
     }
     api.dialect().path().clone_into(&mut call.path);
-    let model = proxy.config.summary_model.clone().unwrap_or_else(|| compaction.context.model.name.clone());
-    let like = if api == compaction.received.api { compaction.received.options.clone() } else { Options::default() };
-    let mut job = Job { proxy: proxy.clone(), call, api, model, like, conversation: compaction.conversation.clone() };
-    tokio::spawn(async move {
-        let deadline = LONGEST_JOB.max(job.proxy.config.summary_wait.unwrap_or_default());
-        // A request that stops waiting finishes the order, which ends the call.
+    let model = config.summary_model.clone().unwrap_or_else(|| situation.context.model.name.clone());
+    let like = if api == situation.received.api { situation.received.options.clone() } else { Options::default() };
+    let job = Job { proxy: proxy.clone(), call, api, model, like, conversation: situation.conversation.clone() };
+    let deadline = LONGEST_JOB.max(config.summary_wait.unwrap_or_default());
+    proxy.summaries.spawn(async move {
+        // A request that stops waiting finishes the summary as late, which ends the call.
         tokio::select! {
-            written = tokio::time::timeout(deadline, job.write(request)) => order.finish(written.unwrap_or(Err("summary_late"))),
-            () = order.finished() => {}
+            written = tokio::time::timeout(deadline, job.write(request)) => {
+                pending.finish(written.unwrap_or(Err(Fallback::SummaryLate)));
+            }
+            () = pending.finished() => {}
         }
     });
 }
 
 impl Job {
     /// Folds the transcript into the notes, one chunk at a time.
-    async fn write(&mut self, request: SummaryRequest) -> Result<String, &'static str> {
+    async fn write(&self, request: SummaryRequest) -> Result<String, Fallback> {
         let model = self.proxy.models.get(&self.call.upstream, &self.model, &self.call.headers).await;
         let (mut notes, mut left) = (request.previous.unwrap_or_default(), VecDeque::from(request.transcript));
         let mut overflows = 0;
@@ -121,42 +125,50 @@ impl Job {
                     overflows += 1;
                     left.push_front(chunk);
                 }
-                Err(Setback::Overflow(_)) => return Err("summary_failed"),
+                Err(Setback::Overflow(_)) => return Err(Fallback::SummaryFailed),
                 Err(Setback::Final(reason)) => return Err(reason),
             }
         }
-        Some(notes).filter(|notes| !notes.is_empty()).ok_or("summary_blank")
+        Some(notes).filter(|notes| !notes.is_empty()).ok_or(Fallback::SummaryBlank)
     }
 
-    async fn ask(&mut self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Setback> {
-        const FAILED: Setback = Setback::Final("summary_failed");
-        if self.call.client.has_limits() && facts.tariff.is_none() {
-            return Err(Setback::Final("summary_unpriced"));
-        }
-        self.call.arrived = Instant::now();
-        let mut trip = Trip::begin(&self.proxy, &self.call, self.api);
-        (trip.record.purpose, trip.record.model, trip.record.conversation) =
-            (Purpose::Summary, self.model.clone(), self.conversation.clone());
+    async fn ask(&self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Setback> {
+        let own = OwnRequest {
+            purpose: Purpose::Summary,
+            model: self.model.clone(),
+            conversation: self.conversation.clone(),
+            prompt: blocking(|| facts.counter.text(prompt)) + PROMPT_TOKENS / 2,
+            facts,
+            cap,
+        };
+        let call = Call { arrived: Instant::now(), ..self.call.clone() };
+        let mut trip = match Trip::begin(&self.proxy, call, self.api, Errand::Own(Box::new(own)), None).await {
+            Ok(trip) => trip,
+            Err(Denial::UnpricedModel(_)) => return Err(Setback::Final(Fallback::SummaryUnpriced)),
+            Err(_) => return Err(FAILED),
+        };
         let request = OneOff { model: &self.model, system: INSTRUCTIONS, user: prompt, cap, like: &self.like };
-        trip.outgoing = Outgoing::untouched(self.api.dialect().one_off(&request));
-        let size = blocking(|| facts.counter.text(prompt)) + PROMPT_TOKENS / 2;
-        trip.pricing = Some((facts, size));
-        trip.send(&self.call, Duration::ZERO).await.map_err(|_| FAILED)?;
-        let relay = trip.relay.as_mut().ok_or(FAILED)?;
-        while !relay.is_over() {
-            relay.take();
-            relay.pump().await;
-        }
-        if let Some(Refusal::Overflow(overflow)) = relay.refusal(self.proxy.config.overflow_pattern.as_ref()) {
-            return Err(Setback::Overflow(overflow.limit));
-        }
-        // Open models served without a reasoning parser think aloud.
-        let text = relay.reply.text.rsplit("</think>").next().unwrap_or_default().trim();
-        match text {
-            _ if relay.reply.error.is_some() || !relay.reply.finished => Err(FAILED),
-            "" => Err(Setback::Final("summary_blank")),
-            _ => Ok(text.to_owned()),
-        }
+        let text = read_text(&mut trip, Outgoing::untouched(self.api.dialect().one_off(&request))).await;
+        trip.finish().await;
+        text
+    }
+}
+
+async fn read_text(trip: &mut Trip, outgoing: Outgoing) -> Result<String, Setback> {
+    trip.attempt(outgoing, Duration::ZERO).await.map_err(|_| FAILED)?;
+    while let Some(relay) = trip.relay().filter(|relay| !relay.is_over()) {
+        relay.reader.take();
+        relay.pump().await;
+    }
+    if let Some(Refusal::Overflow(overflow)) = trip.refusal() {
+        return Err(Setback::Overflow(overflow.limit));
+    }
+    let reply = &trip.relay().ok_or(FAILED)?.reader.reply;
+    // Open models served without a reasoning parser think aloud.
+    match reply.text.rsplit("</think>").next().unwrap_or_default().trim() {
+        _ if reply.error.is_some() || !reply.finished => Err(FAILED),
+        "" => Err(Setback::Final(Fallback::SummaryBlank)),
+        text => Ok(text.to_owned()),
     }
 }
 
@@ -177,7 +189,8 @@ fn next_chunk(left: &mut VecDeque<String>, room: Tokens, facts: &Facts) -> Strin
             left.push_front(entry.split_off(entry.ceil_char_boundary(share.max(chunk.is_empty().into()))));
             return chunk + &entry;
         }
-        (chunk, free) = (chunk + &entry, free - tokens);
+        chunk += &entry;
+        free -= tokens;
     }
     chunk
 }

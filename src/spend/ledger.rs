@@ -137,8 +137,8 @@ fn insert(connection: &mut dyn Connection, entries: &[JournalLine]) -> store::Re
             for (dimension, name, share) in Totals::shares(entry) {
                 *totals.entry((dimension, trip.at / HOUR * HOUR, name)).or_default() += share;
             }
-            if let Some((key, tip)) = &entry.tip {
-                store::save_tip(connection, key, tip, trip.at)?;
+            if let Some((key, state)) = &entry.state {
+                store::save_tip(connection, key, state, trip.at)?;
             }
             added.push(entry);
         }

@@ -25,7 +25,14 @@ pub struct SpendLimits {
     outage: Outage,
     in_flight: Arc<Mutex<HashSet<String>>>,
     /// The store takes one reservation at a time anyway. Waiting here holds neither a thread nor a connection.
-    turn: tokio::sync::Mutex<()>,
+    reserving: tokio::sync::Mutex<()>,
+}
+
+/// Whether the reservations of other requests can stand in a request's way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    InLine,
+    AtOnce,
 }
 
 /// Keeps a reservation alive until it is dropped.
@@ -85,18 +92,26 @@ impl Client {
 
 impl SpendLimits {
     pub fn new(ledger: Arc<Ledger>, outage: Outage) -> Self {
-        Self { ledger, outage, in_flight: Arc::default(), turn: tokio::sync::Mutex::default() }
+        Self { ledger, outage, in_flight: Arc::default(), reserving: tokio::sync::Mutex::default() }
     }
 
-    pub async fn reserve(&self, client: &Client, trip: &RoundTrip, most: Money) -> Result<Reservation, Denial> {
+    pub async fn reserve(
+        &self,
+        client: &Client,
+        trip: &RoundTrip,
+        most: Money,
+        turn: Turn,
+    ) -> Result<Reservation, Denial> {
         let accounts: Vec<Account> =
             client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
         loop {
-            let turn = self.turn.lock().await;
-            let outcome =
-                self.ledger.store().briefly(|connection| try_reserve(connection, client, &accounts, &trip.id, most));
-            drop(turn);
+            let reserving = self.reserving.lock().await;
+            let outcome = self
+                .ledger
+                .store()
+                .briefly(|connection| try_reserve(connection, client, &accounts, &trip.id, most, turn));
+            drop(reserving);
             match outcome {
                 Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
                 Err(_) | Ok(None) => {
@@ -176,11 +191,13 @@ fn try_reserve<'a>(
     accounts: &'a [Account],
     trip: &str,
     most: Money,
+    turn: Turn,
 ) -> store::Result<Option<(&'a Account, Money)>> {
     let lock = 1000 + client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
     transaction(connection, lock, |connection| {
         for account in accounts {
             let (spent, reserved) = balance(connection, &account.key)?;
+            let reserved = if turn == Turn::InLine { reserved } else { Money(0) };
             if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
                 return Ok(Some((account, spent)));
             }

@@ -141,8 +141,8 @@ impl Metrics {
 
     fn record_events(&self, trip: &RoundTrip) {
         if let Some(cut) = &trip.cut {
-            self.cuts.with_label_values(&[&trip.strategy, &cut.reason]).inc();
-            cut.fallback.as_ref().inspect(|&cause| self.fallbacks.with_label_values(&[&trip.strategy, cause]).inc());
+            self.cuts.with_label_values(&[&*trip.strategy, cut.reason.into()]).inc();
+            cut.fallback.inspect(|cause| self.fallbacks.with_label_values(&[&*trip.strategy, cause.into()]).inc());
         }
         if let Some(miss) = trip.miss {
             let reason = [<&str>::from(miss.reason)];
@@ -154,8 +154,8 @@ impl Metrics {
             .iter()
             .map(|reason| (reason, "true"))
             .chain(trip.refusal.iter().map(|reason| (reason, "false")));
-        refusals.for_each(|(reason, recovered)| self.refusals.with_label_values(&[reason.as_str(), recovered]).inc());
-        trip.bypass.as_ref().inspect(|reason| self.bypasses.with_label_values(&[reason]).inc());
+        refusals.for_each(|(reason, recovered)| self.refusals.with_label_values(&[reason.into(), recovered]).inc());
+        trip.bypass.inspect(|reason| self.bypasses.with_label_values(&[<&str>::from(reason)]).inc());
     }
 
     pub fn count_rejection(&self, reason: &str) {

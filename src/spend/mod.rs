@@ -1,5 +1,6 @@
 //! What each round-trip cost. One record is made of it, and the ledger, metrics, log line and pages derive from that.
 
+mod bill;
 mod journal;
 mod ledger;
 mod limits;
@@ -8,8 +9,9 @@ mod record;
 pub mod report;
 mod totals;
 
+pub use bill::Bill;
 pub use ledger::Ledger;
-pub use limits::{Denial, Reservation, SpendLimits};
+pub use limits::{Denial, Reservation, SpendLimits, Turn};
 pub use metrics::Metrics;
-pub use record::{JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
+pub use record::{Bypass, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use totals::{Dimension, Figure, Totals};

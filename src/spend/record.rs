@@ -8,17 +8,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::{CutMade, MissReason};
 use crate::prices::Money;
+use crate::prompt::Unreadable;
 use crate::runtime::Millis;
 use crate::tokens::Sections;
-use crate::wire::Usage;
+use crate::wire::{RefusalKind, Usage};
 
 /// A record with what else has to reach the store together with it: one line of the journal.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JournalLine {
     pub trip: RoundTrip,
-    /// The key and body of the conversation's new tip.
-    pub tip: Option<(String, String)>,
+    /// The key and body of the conversation's new state.
+    #[serde(rename = "tip")]
+    pub state: Option<(String, String)>,
     pub tools: Vec<ToolUse>,
     /// The budget accounts that the cost goes to.
     pub accounts: Vec<String>,
@@ -44,13 +46,13 @@ pub struct RoundTrip {
     pub conversation: String,
     pub strategy: String,
     /// Why the body was forwarded unread.
-    pub bypass: Option<String>,
+    pub bypass: Option<Bypass>,
 
     pub status: u16,
     pub outcome: Outcome,
     /// The refusals that pleat recovered from, and the one that reached the client.
-    pub recovered: Vec<String>,
-    pub refusal: Option<String>,
+    pub recovered: Vec<RefusalKind>,
+    pub refusal: Option<RefusalKind>,
     pub latency_ms: u64,
     pub first_token_ms: Option<u64>,
 
@@ -96,6 +98,29 @@ pub enum Outcome {
     Unreachable,
 }
 
+/// Why a body was forwarded unread.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Bypass {
+    NotJson,
+    NoHistory,
+    TooComplex,
+    Encoding,
+    #[serde(other)]
+    InternalError,
+}
+
+impl From<Unreadable> for Bypass {
+    fn from(cause: Unreadable) -> Self {
+        match cause {
+            Unreadable::NotJson(_) => Self::NotJson,
+            Unreadable::NoHistory(_) => Self::NoHistory,
+            Unreadable::TooComplex => Self::TooComplex,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Miss {
     pub reason: MissReason,
@@ -138,8 +163,12 @@ impl fmt::Display for RoundTrip {
             None => {}
         }
         let miss = self.miss.filter(|miss| miss.reason != MissReason::Cut).map(|miss| miss.reason.into());
-        let notes = [("cache miss", miss), ("refused", self.refusal.as_deref()), ("bypassed", self.bypass.as_deref())];
-        let recovered = self.recovered.iter().map(|kind| ("recovered", Some(kind.as_str())));
+        let notes = [
+            ("cache miss", miss),
+            ("refused", self.refusal.map(Into::into)),
+            ("bypassed", self.bypass.map(Into::into)),
+        ];
+        let recovered = self.recovered.iter().map(|kind| ("recovered", Some(<&str>::from(kind))));
         recovered
             .chain(notes)
             .try_for_each(|(label, note)| note.map_or(Ok(()), |note| write!(line, "; {label}: {note}")))

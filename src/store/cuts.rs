@@ -1,32 +1,16 @@
 //! Cuts, conversation tips and model facts. Their bodies are JSON that belongs to other modules.
 
 use super::{Connection, Result, Store, Value};
+use crate::engine::{Cut, CutRow, Lookup, Stored, hex};
+use crate::prompt::Digest;
 use crate::runtime::{DAY, Millis};
 
 const CUT_LIFETIME: Millis = 42 * DAY;
 const TIP_LIFETIME: Millis = 7 * DAY;
 
-pub struct StoredCut {
-    /// The key of the whole request that made the cut.
-    pub origin: String,
-    pub generation: i64,
-    /// The key of the history that the cut depends on.
-    pub prefix: String,
-    /// The window that the cut was made for.
-    pub ceiling: i64,
-    pub body: String,
-}
-
-#[derive(Default)]
-pub struct Found {
-    pub cut: Option<String>,
-    pub tip: Option<String>,
-}
-
 impl Store {
-    /// One query for the cut and the tip that match the latest of these keys. Cuts made for a window under `ceiling`
-    /// are retired.
-    pub fn find(&self, cut_keys: &[String], tip_keys: &[String], ceiling: i64) -> Result<Found> {
+    /// One query for both the cut and the state. A body that this version cannot read counts as absent.
+    pub fn find(&self, lookup: &Lookup) -> Result<Stored> {
         self.briefly(|connection| {
             let (cuts, tips) = (connection.list(), connection.list().replace("$1", "$2"));
             let sql = format!(
@@ -34,20 +18,24 @@ impl Store {
                          ORDER BY list.key DESC, generation DESC, made LIMIT 1),
                         (SELECT body FROM {tips} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT 1)"
             );
-            let list = |keys: &[String]| Value::from(serde_json::Value::from(keys).to_string());
-            let rows = connection.query(&sql, &[list(cut_keys), list(tip_keys), ceiling.into()])?;
-            let body = |column| rows.first().map(|row| row.text(column).to_owned()).filter(|body| !body.is_empty());
-            Ok(Found { cut: body(0), tip: body(1) })
+            let list =
+                |keys: &[Digest]| Value::from(serde_json::Value::from_iter(keys.iter().copied().map(hex)).to_string());
+            let values = [list(&lookup.cut_keys), list(&lookup.state_keys), (lookup.ceiling as i64).into()];
+            let rows = connection.query(&sql, &values)?;
+            let body = |column| rows.first().map_or("", |row| row.text(column));
+            Ok(Stored { cut: Cut::parse(body(0)), state: serde_json::from_str(body(1)).ok() })
         })
     }
 
     /// Stores a cut, or notes that it is still in use. Returns the body of the one that holds its place, which is
     /// another's if that came first.
-    pub fn save_cut(&self, cut: StoredCut, now: Millis) -> Result<String> {
+    pub fn save_cut(&self, cut: CutRow, now: Millis) -> Result<String> {
         let sql = "INSERT INTO cuts VALUES ($1, $2, $3, $4, $5, $5, $6)
                    ON CONFLICT (origin, generation) DO UPDATE SET used = excluded.used RETURNING body";
-        let StoredCut { origin, generation, prefix, ceiling, body } = cut;
-        let values = [origin.into(), generation.into(), prefix.into(), ceiling.into(), now.into(), body.into()];
+        let CutRow { origin, generation, prefix, ceiling, body } = cut;
+        let ceiling = ceiling.map_or(i64::MAX, |tokens| tokens as i64);
+        let values =
+            [hex(origin).into(), generation.into(), hex(prefix).into(), ceiling.into(), now.into(), body.into()];
         self.briefly(|connection| Ok(connection.query(sql, &values)?.iter().map(|row| row.text(0)).collect()))
     }
 

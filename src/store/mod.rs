@@ -14,7 +14,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use crate::runtime::{Millis, SECOND, blocking, now};
-pub use cuts::{StoredCut, expire, save_tip};
+pub use cuts::{expire, save_tip};
 pub use postgres::Postgres;
 pub use sql::{Connection, Row, Value, transaction};
 
@@ -68,11 +68,6 @@ struct Pool {
 impl Store {
     pub fn sqlite(data_dir: &Path) -> Self {
         Self::new(Box::new(sqlite::Sqlite::in_folder(data_dir)), false)
-    }
-
-    /// For one thread at a time.
-    pub fn in_memory() -> Self {
-        Self::new(Box::new(sqlite::Sqlite::in_memory()), false)
     }
 
     /// Must be used inside a Tokio runtime.

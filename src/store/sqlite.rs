@@ -21,10 +21,6 @@ impl Sqlite {
     pub fn in_folder(folder: &Path) -> Self {
         Self { path: Some(folder.join(FILE_NAME)), is_migrated: AtomicBool::new(false) }
     }
-
-    pub fn in_memory() -> Self {
-        Self { path: None, is_migrated: AtomicBool::new(false) }
-    }
 }
 
 impl Backend for Sqlite {

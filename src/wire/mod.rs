@@ -3,6 +3,8 @@
 mod attachment;
 mod chat;
 mod content;
+pub mod encoding;
+mod framing;
 pub mod json;
 pub mod listing;
 mod message;
@@ -11,6 +13,7 @@ mod recording;
 mod refusal;
 mod reply;
 mod responses;
+mod route;
 mod splice;
 pub mod sse;
 pub mod template;
@@ -23,11 +26,17 @@ use serde::{Deserialize, Serialize};
 
 pub use attachment::{Attachment, Media};
 pub use content::without_empty_text;
+pub use framing::ReplyReader;
 use json::{Json, Object, Span};
 pub use message::{Block, Detail, Message, Tool};
-pub use refusal::{Overflow, Refusal};
+pub use refusal::{Overflow, Refusal, RefusalKind};
 pub use reply::{Event, Reply, Usage};
+pub use route::Route;
 pub use splice::Splice;
+
+pub const CACHE_MARK: &str = r#"{"type":"ephemeral"}"#;
+/// A provider looks for an earlier mark within 20 blocks of a new one.
+pub const LOOK_BACK_BLOCKS: usize = 15;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -65,26 +74,6 @@ impl Api {
             Some(if messages::is_recognisable(&fields) { Self::Messages } else { Self::Chat })
         } else {
             fields.get("input").is_present().then_some(Self::Responses)
-        }
-    }
-}
-
-/// The paths below `/v1` that carry a prompt.
-#[derive(Debug, Clone, Copy)]
-pub enum Endpoint {
-    Model(Api),
-    Count(Api),
-    /// The provider summarises the history, and bills for it.
-    ServerCompaction(Api),
-}
-
-impl Endpoint {
-    pub fn of(path: &str) -> Option<Self> {
-        match path {
-            "/messages/count_tokens" => Some(Self::Count(Api::Messages)),
-            "/responses/input_tokens" => Some(Self::Count(Api::Responses)),
-            "/responses/compact" => Some(Self::ServerCompaction(Api::Responses)),
-            _ => Api::ALL.into_iter().find(|api| api.dialect().path() == path).map(Self::Model),
         }
     }
 }

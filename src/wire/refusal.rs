@@ -50,8 +50,13 @@ const FIGURES: [&str; 17] = [
     r"n_keep: (?<prompt>N)",
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumDiscriminants)]
+#[strum_discriminants(
+    name(RefusalKind),
+    derive(serde::Serialize, serde::Deserialize, strum::IntoStaticStr),
+    serde(rename_all = "snake_case"),
+    strum(serialize_all = "snake_case")
+)]
 pub enum Refusal {
     Overflow(Overflow),
     TooManyBytes,

@@ -59,6 +59,16 @@ impl Usage {
     }
 }
 
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.input += other.input;
+        self.cache_read += other.cache_read;
+        self.cache_write += other.cache_write;
+        self.cache_write_long += other.cache_write_long;
+        self.output += other.output;
+    }
+}
+
 impl Reply {
     /// The prompt alone filled the window, so the model wrote nothing.
     pub fn is_empty_overflow(&self) -> bool {

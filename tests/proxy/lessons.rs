@@ -107,7 +107,7 @@ fn odd_usage_shortens_nothing_of_another_client() {
         let pleat = Pleat::configured(&provider, TEAM);
         for name in ["odd one", "odd two", "odd three"] {
             let mut agent = conversation(name);
-            (0..8).for_each(|_| drop(send(&pleat, "anna", agent.step(400))));
+            (0..12).for_each(|_| drop(send(&pleat, "anna", agent.step(400))));
             assert_eq!(provider.last().json() == agent.request(), stays_whole, "{}", pleat.log());
         }
         assert_whole(&pleat, &provider, "ben", "the parser", true);

@@ -3,6 +3,7 @@ mod http;
 mod pleat;
 mod provider;
 mod strict;
+mod turns;
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ pub use pleat::*;
 pub use provider::*;
 pub use serde_json::{Value, json};
 pub use strict::*;
+pub use turns::{Turn, defect, said_by, size, turns};
 
 /// Waits for something that must happen, and fails if it never does.
 #[track_caller]

@@ -1,0 +1,350 @@
+//! One request's way through the engine, as a machine of stages.
+//!
+//! The caller goes in this order, and after each of the first three meets the needs that [`Compaction::advance`]
+//! returns:
+//!
+//! 1. [`Compaction::new`] finds the conversation and the cut in force.
+//! 2. [`Compaction::decide`] makes a cut if one is due. [`Outgoing::new`] then writes the body.
+//! 3. [`Compaction::take_refusal`] decides again, for each refusal.
+//! 4. [`Compaction::observe`] takes in the reply.
+
+use std::sync::Arc;
+
+use pleat_strategies::Tokens;
+
+use super::cut::{Cut, hex};
+use super::cutting::{self, Due, PlanFault, PlanJob, Proposal};
+use super::memory::Remembered;
+use super::settlement::{self, Settlement};
+use super::{
+    Answer, Context, CutMade, CutReason, Engine, Lookup, Need, Outgoing, PendingSummary, Situation, Stored, refusals,
+    summaries,
+};
+use crate::models::{Facts, Lesson, Sign, ratio_of};
+use crate::prompt::{Digest, Scan};
+use crate::runtime::blocking;
+use crate::wire::{Refusal, Reply};
+
+/// How many retired cuts of the same request a new one steps over to find its generation.
+const MOST_RETIRED: usize = 16;
+
+pub struct Compaction {
+    engine: Arc<Engine>,
+    situation: Situation,
+    stage: Stage,
+    made: Option<CutMade>,
+    has_looked_up: bool,
+    summary: Option<Arc<PendingSummary>>,
+    /// The size at which a cut was last tried and found not worth making.
+    futile_at: Option<Tokens>,
+    refusals: usize,
+}
+
+/// What comes next. A stage that awaits something goes on with the caller's answer.
+enum Stage {
+    Recall,
+    /// With the stage that follows.
+    AwaitLookup(Box<Stage>),
+    Identify,
+    AwaitRenewal(Arc<Cut>),
+    Weigh,
+    AwaitPlan(Due),
+    ShedAttachments,
+    RemoveStaleReasoning,
+    /// With the number of retired cuts that stood in its way.
+    AwaitSave(Box<Proposal>, usize),
+    Rest,
+}
+
+/// The next stage, and what it needs first.
+type Move = (Stage, Option<Need>);
+
+impl Compaction {
+    pub fn new(engine: &Arc<Engine>, scan: Scan, context: Context) -> Self {
+        let facts = context.model.facts(scan.api, context.viewpoint(&[]));
+        let received = engine.memo.read(scan, &facts.counter);
+        Self {
+            engine: engine.clone(),
+            situation: Situation::new(context, facts, received),
+            stage: Stage::Recall,
+            made: None,
+            has_looked_up: false,
+            summary: None,
+            futile_at: None,
+            refusals: 0,
+        }
+    }
+
+    pub fn situation(&self) -> &Situation {
+        &self.situation
+    }
+
+    pub fn made(&self) -> Option<CutMade> {
+        self.made
+    }
+
+    pub fn decide(&mut self) {
+        self.stage = Stage::Weigh;
+    }
+
+    /// Learns from the refusal of `outgoing`. Returns whether that can lead to another request.
+    pub fn take_refusal(&mut self, refusal: Refusal, outgoing: &Outgoing) -> bool {
+        let Some(diagnosis) = refusals::diagnose(&self.situation, refusal, outgoing, self.refusals == 0) else {
+            return false;
+        };
+        if let Some(calibration) = diagnosis.calibration {
+            self.situation.calibration = calibration;
+        }
+        diagnosis.lesson.into_iter().for_each(|lesson| self.learn(lesson));
+        self.refusals += 1;
+        self.futile_at = None;
+        let is_about_reasoning = refusal == Refusal::StaleReasoning && self.situation.may_edit();
+        self.stage = if is_about_reasoning { Stage::RemoveStaleReasoning } else { Stage::Weigh };
+        true
+    }
+
+    /// `reply` is `None` if the provider did not take the request.
+    pub fn observe(mut self, outgoing: &Outgoing, reply: Option<&Reply>) -> Settlement {
+        let evidence = settlement::read(&self.situation, reply);
+        // An accepted retry confirms what this request's refusals suggested. If smaller requests were refused too, a
+        // vague refusal was not about size.
+        let now = self.situation.context.now;
+        let was_futile = self.refusals > 1 && !evidence.is_accepted;
+        let lessons = &mut self.situation.lessons;
+        lessons.retain(|lesson| !(was_futile && lesson.at == now && lesson.sign == Sign::VagueRefusal));
+        lessons.iter_mut().filter(|it| it.at == now).for_each(|lesson| lesson.is_confirmed = evidence.is_accepted);
+        evidence.lesson.iter().for_each(|lesson| self.learn(lesson.clone()));
+        self.situation.calibration.anchor = evidence.measured.or(self.situation.calibration.anchor);
+        settlement::tell_model(&self.situation, outgoing, &evidence);
+
+        let situation = &self.situation;
+        let mut settlement = settlement::settle(situation, &self.engine.memory, self.made.is_some(), outgoing, reply);
+        let Some(newest) =
+            situation.received.items().last().filter(|_| !situation.received.options.server_holds_history)
+        else {
+            return settlement;
+        };
+        let key = situation.client_scope ^ newest.chain;
+        let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
+        settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
+        let cut = situation.cut.as_deref().map(Cut::id);
+        let remembered = Arc::new(Remembered { state, cut, summary: self.summary });
+        self.engine.memory.latest.insert(situation.root(), remembered.clone());
+        self.engine.memory.states.insert(key, remembered);
+        settlement
+    }
+
+    /// Goes on until it needs something, or has nothing left to do. After a panic it has nothing left to do.
+    pub fn advance(&mut self, mut answer: Answer) -> Option<Need> {
+        loop {
+            let given = std::mem::replace(&mut answer, Answer::Nothing);
+            let (next, need) = match std::mem::replace(&mut self.stage, Stage::Rest) {
+                Stage::Recall => self.recall(),
+                Stage::AwaitLookup(next) => self.take_stored(given, *next),
+                Stage::Identify => self.identify(),
+                Stage::AwaitRenewal(cut) => self.take_renewal(given, &cut),
+                Stage::Weigh => self.weigh(),
+                Stage::AwaitPlan(due) => blocking(|| self.take_plan(given, due)),
+                Stage::ShedAttachments => {
+                    self.propose(blocking(|| cutting::for_attachments(&self.situation)), Stage::Rest)
+                }
+                Stage::RemoveStaleReasoning => {
+                    self.propose(cutting::for_stale_reasoning(&self.situation), Stage::Weigh)
+                }
+                Stage::AwaitSave(proposal, retired) => blocking(|| self.take_saved(given, *proposal, retired)),
+                Stage::Rest => return None,
+            };
+            self.stage = next;
+            if need.is_some() {
+                return need;
+            }
+        }
+    }
+
+    /// Advances to the end, with `meet` for each need.
+    pub fn advance_with(&mut self, mut meet: impl FnMut(Need) -> Answer) {
+        let mut answer = Answer::Nothing;
+        while let Some(need) = self.advance(answer) {
+            answer = meet(need);
+        }
+    }
+
+    /// Looks in this process's memory, and asks the store only if that may not be the whole story.
+    fn recall(&mut self) -> Move {
+        let received = self.situation.received.clone();
+        // What the server holds cannot be seen, so equal bodies say nothing about equal histories.
+        if received.items().is_empty() || received.options.server_holds_history {
+            return (Stage::Rest, None);
+        }
+        let mut keys = received.items().iter().rev().map(|entry| self.situation.client_scope ^ entry.chain);
+        let before = keys.find_map(|key| self.engine.memory.states.get(&key));
+        let wanted = before.as_ref().and_then(|before| before.cut);
+        before.into_iter().for_each(|before| self.follow(before));
+        let cut = wanted.and_then(|id| self.engine.memory.cuts.get(&id)).filter(|cut| cut.applies(&self.situation));
+        let is_whole_story =
+            self.situation.last().is_some() && wanted.is_some() == cut.is_some() && !self.engine.has_peers;
+        cut.into_iter().for_each(|cut| self.adopt(cut));
+        if is_whole_story { (Stage::Identify, None) } else { self.look_up(Stage::Identify) }
+    }
+
+    /// Asks for what is newer than this process knows.
+    fn look_up(&mut self, next: Stage) -> Move {
+        let Situation { received, cut, before, scope, client_scope, .. } = &self.situation;
+        let keys = |scope: Digest, from: usize| received.items().iter().skip(from).map(|it| scope ^ it.chain).collect();
+        let lookup = Lookup {
+            cut_keys: keys(*scope, cut.as_ref().map_or(0, |cut| cut.covers.saturating_sub(1))),
+            state_keys: keys(*client_scope, before.as_ref().map_or(0, |before| before.state.items)),
+            ceiling: self.situation.ceiling().unwrap_or(0),
+        };
+        self.has_looked_up = true;
+        (Stage::AwaitLookup(Box::new(next)), Some(Need::Lookup(lookup)))
+    }
+
+    fn take_stored(&mut self, answer: Answer, next: Stage) -> Move {
+        let Answer::Stored(stored) = answer else { return (next, None) };
+        let Stored { cut, state } = *stored;
+        let ceiling = self.situation.ceiling();
+        if let Some(state) = state {
+            let summary = self.situation.before.as_ref().and_then(|before| before.summary.clone());
+            self.follow(Arc::new(Remembered { state, cut: None, summary }));
+        }
+        // The conversation has seen a smaller window, and cuts that were made for that were passed over.
+        if self.situation.ceiling().zip(ceiling).is_some_and(|(now, then)| now < then) {
+            return self.look_up(next);
+        }
+        let rank = |cut: &Cut| (cut.covers, cut.generation);
+        if let Some(cut) = cut.filter(|cut| Some(rank(cut)) > self.situation.cut.as_deref().map(rank)) {
+            self.adopt(self.engine.memory.cuts.get(&cut.id()).unwrap_or_else(|| Arc::new(cut)));
+            self.reanchor();
+        }
+        (next, None)
+    }
+
+    fn identify(&mut self) -> Move {
+        let situation = &mut self.situation;
+        let by_state = situation.before.as_ref().map(|before| &before.state.conversation);
+        if let Some(conversation) = by_state.or(situation.cut.as_ref().map(|cut| &cut.conversation)) {
+            situation.conversation.clone_from(conversation);
+            situation.continues = true;
+        }
+        self.summary = situation.before.as_ref().and_then(|before| before.summary.clone());
+        self.futile_at = situation.last().and_then(|last| last.futile_at);
+        self.reanchor();
+        summaries::note_use(&self.situation, &self.engine.memory);
+        match self.situation.cut.clone().filter(|cut| cut.needs_saving(self.situation.context.now)) {
+            Some(cut) => (Stage::AwaitRenewal(cut.clone()), Some(Need::Save(cut.row()))),
+            None => (Stage::Rest, None),
+        }
+    }
+
+    fn take_renewal(&self, answer: Answer, cut: &Cut) -> Move {
+        if let Answer::Saved(_) = answer {
+            cut.mark_saved(self.situation.context.now);
+        }
+        (Stage::Rest, None)
+    }
+
+    fn weigh(&mut self) -> Move {
+        if !self.situation.may_edit() || !cutting::is_near(&self.situation) {
+            return (Stage::Rest, None);
+        }
+        let budget = cutting::due_budget(&self.situation, self.futile_at);
+        if budget.is_some() && !self.has_looked_up {
+            return self.look_up(Stage::Weigh);
+        }
+        let situation = &self.situation;
+        let summary_need = summaries::need(situation, &self.engine.memory, &mut self.summary, budget);
+        if let Some(need) = summary_need {
+            return (if need.must_wait { Stage::Weigh } else { Stage::ShedAttachments }, Some(Need::Summary(need)));
+        }
+        let Some(budget) = budget else { return (Stage::ShedAttachments, None) };
+        let (written, fallback) = self.summary.as_ref().map(|summary| summary.outcome()).unwrap_or_default();
+        let summary = written.or_else(|| situation.cut.as_ref()?.summary.clone());
+        let job = PlanJob::new(situation, summary.clone(), budget);
+        (Stage::AwaitPlan(Due { budget, summary, fallback, follows_refusal: self.refusals > 0 }), Some(Need::Plan(job)))
+    }
+
+    fn take_plan(&mut self, answer: Answer, due: Due) -> Move {
+        let plan = if let Answer::Plan(plan) = answer { plan } else { Err(PlanFault::of_strategy(&"it gave no plan")) };
+        let proposal = cutting::for_size(&self.situation, &self.engine.memo, due, plan);
+        if proposal.is_some() {
+            self.summary = None;
+        }
+        self.futile_at = proposal.is_none().then(|| self.situation.size());
+        self.propose(proposal, Stage::ShedAttachments)
+    }
+
+    /// A cut is stored before it is first sent.
+    fn propose(&self, proposal: Option<Proposal>, otherwise: Stage) -> Move {
+        let Some(proposal) = proposal else { return (otherwise, None) };
+        let need = (!self.situation.context.is_preview).then(|| Need::Save(proposal.cut.row()));
+        (Stage::AwaitSave(Box::new(proposal), 0), need)
+    }
+
+    /// Of two replicas that cut the same request, both send the first one's cut. Without a store the cut holds in
+    /// memory, and a later request saves it.
+    fn take_saved(&mut self, answer: Answer, mut proposal: Proposal, retired: usize) -> Move {
+        if let Answer::Saved(body) = answer {
+            match Cut::parse(&body) {
+                Some(first) if first.is_same_as(&proposal.cut) => proposal.cut.mark_saved(self.situation.context.now),
+                Some(first) if first.applies(&self.situation) => proposal.cut = first,
+                _ if retired < MOST_RETIRED => {
+                    proposal.cut.generation += 1;
+                    let row = proposal.cut.row();
+                    return (Stage::AwaitSave(Box::new(proposal), retired + 1), Some(Need::Save(row)));
+                }
+                _ => {}
+            }
+        }
+        let Proposal { cut, reason, fallback } = proposal;
+        let before = self.situation.size();
+        self.adopt(Arc::new(cut));
+        self.situation.calibration.anchor = None;
+        let made = self.made.get_or_insert(CutMade { reason, before, ..CutMade::default() });
+        made.after = self.situation.size();
+        made.fallback = made.fallback.or(fallback);
+        match reason {
+            CutReason::Reasoning => (Stage::Weigh, None),
+            CutReason::Attachments => (Stage::Rest, None),
+            _ => (Stage::ShedAttachments, None),
+        }
+    }
+
+    /// Takes `before` for the request that this one extends.
+    fn follow(&mut self, before: Arc<Remembered>) {
+        if before.state.lessons_scope == self.situation.scope as u64 && self.refusals == 0 {
+            before.state.lessons.iter().for_each(|lesson| self.learn(lesson.clone()));
+        }
+        self.situation.before = Some(before);
+    }
+
+    fn adopt(&mut self, cut: Arc<Cut>) {
+        if self.situation.may_edit() {
+            let Some(sent) = cutting::under(&self.situation, &self.engine.memo, &cut) else { return };
+            self.situation.sent = sent;
+        }
+        let cuts = &self.engine.memory.cuts;
+        if !self.situation.context.is_preview && !cuts.contains_key(&cut.id()) {
+            cuts.insert(cut.id(), cut.clone());
+        }
+        self.situation.cut = Some(cut);
+    }
+
+    /// Takes the last reported size for the truth, as long as what is sent still begins with what it measured.
+    fn reanchor(&mut self) {
+        let Some(anchor) = self.situation.last().and_then(|last| last.anchor) else { return };
+        let holds = self.situation.continued().is_some();
+        let calibration = &mut self.situation.calibration;
+        calibration.anchor = holds.then_some(anchor);
+        calibration.ratio = ratio_of(anchor.billed, anchor.counted).unwrap_or(calibration.ratio);
+    }
+
+    fn learn(&mut self, lesson: Lesson) {
+        let Situation { lessons, context, facts, received, .. } = &mut self.situation;
+        lessons.retain(|older| older.subject != lesson.subject);
+        lessons.push(lesson);
+        // The request has been counted, so it keeps its counter.
+        *facts =
+            Facts { counter: facts.counter.clone(), ..context.model.facts(received.api, context.viewpoint(lessons)) };
+    }
+}

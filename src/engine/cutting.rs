@@ -1,0 +1,249 @@
+//! Whether a cut is due, and which cut to make.
+
+use std::sync::Arc;
+
+use pleat_strategies::{
+    AttachmentLoad, Budget, Conventions, Conversation, InvalidPlan, Plan, Reasoning, Strategy, Summary, Tokens,
+    Trigger, Truncate, shed_attachments, validate,
+};
+
+use super::cut::{Cut, CutContent};
+use super::render::render;
+use super::{CutReason, Fallback, Situation};
+use crate::prompt::{Memo, Prompt};
+use crate::runtime::survive;
+
+/// A summary is asked for when the history would be due for a cut with this much more.
+const SUMMARY_LEAD_PERCENT: Tokens = 25;
+/// Estimates of shortened text can be off, so a plan that is over the limit is made again, tighter.
+const TIGHTER_TRIES: usize = 4;
+/// Attachments are shed from the first share of their limit down to the second.
+const SHED_AT_PERCENT: u64 = 90;
+const SHED_TO_PERCENT: u64 = 40;
+
+/// All that a strategy needs for a plan, so that it can run anywhere.
+pub struct PlanJob {
+    strategy: Arc<dyn Strategy>,
+    prompt: Arc<Prompt>,
+    reasoning: Reasoning,
+    summary: Option<Summary>,
+    conventions: Arc<Conventions>,
+    /// In pleat's own count.
+    budget: Budget,
+}
+
+pub struct PlanFault {
+    fallback: Fallback,
+    cause: String,
+}
+
+/// A cut that is due and waits for its plan.
+pub(super) struct Due {
+    pub budget: Budget,
+    pub summary: Option<Summary>,
+    pub fallback: Option<Fallback>,
+    pub follows_refusal: bool,
+}
+
+/// A cut that is to be stored and put in force.
+pub(super) struct Proposal {
+    pub cut: Cut,
+    pub reason: CutReason,
+    pub fallback: Option<Fallback>,
+}
+
+impl PlanJob {
+    /// For the request's own strategy.
+    pub(super) fn new(situation: &Situation, summary: Option<Summary>, budget: Budget) -> Self {
+        let unscaled = |tokens| situation.calibration.unscaled(tokens);
+        Self {
+            strategy: situation.context.strategy.strategy.clone(),
+            prompt: situation.received.clone(),
+            reasoning: situation.facts.reasoning,
+            summary,
+            conventions: situation.context.conventions.clone(),
+            budget: Budget::new(unscaled(budget.target), unscaled(budget.limit)),
+        }
+    }
+
+    /// This is slow work. The plan that it returns is valid.
+    pub fn run(&self) -> Result<Plan, PlanFault> {
+        let invalid = |rule: &InvalidPlan| PlanFault {
+            fallback: Fallback::InvalidPlan,
+            cause: format!("its plan is invalid: {rule}"),
+        };
+        let conversation = self.conversation();
+        let plan =
+            survive(|| self.strategy.plan(&conversation, self.budget)).unwrap_or_else(|| Err("it panicked".into()));
+        let plan =
+            plan.map_err(|error| error.downcast_ref().map_or_else(|| PlanFault::of_strategy(&error), invalid))?;
+        validate(&plan, &conversation, self.budget).map_err(|rule| invalid(&rule))?;
+        Ok(plan)
+    }
+
+    pub(super) fn wanted_summary(&self) -> Option<pleat_strategies::SummaryRequest> {
+        self.strategy.wants_summary(&self.conversation(), self.budget)
+    }
+
+    fn conversation(&self) -> Conversation<'_> {
+        let mut conversation = self.prompt.conversation();
+        conversation.reasoning = self.reasoning;
+        conversation.summary = self.summary.as_ref();
+        conversation.conventions = &self.conventions;
+        conversation
+    }
+}
+
+impl PlanFault {
+    pub(super) fn of_strategy(cause: &dyn std::fmt::Display) -> Self {
+        Self { fallback: Fallback::StrategyFailed, cause: cause.to_string() }
+    }
+}
+
+/// Whether a cut or its summary may be due. Most requests clearly are not, and go out before they are even counted.
+pub(super) fn is_near(situation: &Situation) -> bool {
+    let lead = if situation.context.strategy.may_summarize { SUMMARY_LEAD_PERCENT } else { 0 };
+    let is_near_at = |size: Tokens| {
+        let history = size.saturating_sub(situation.fixed_size());
+        situation.context.trigger.due(&situation.pressure(size + history * lead / 100)).is_some()
+    };
+    has_too_many_attachments(situation) || (is_near_at(situation.size_at_most()) && is_near_at(situation.size()))
+}
+
+/// The budget of a cut that is due. A history that was `futile_at` some size is left alone until it has grown, or no
+/// longer fits.
+pub(super) fn due_budget(situation: &Situation, futile_at: Option<Tokens>) -> Option<Budget> {
+    let size = situation.size();
+    let budget = situation.with_limit(situation.context.trigger.due(&situation.pressure(size))?);
+    let has_grown = futile_at.is_none_or(|futile| size >= futile + worthwhile_saving(situation, budget) / 2);
+    (has_grown || !situation.fits(size, budget)).then_some(budget)
+}
+
+/// The cut that the strategy's plan makes, or else `truncate`'s. `None` if it is not worth making.
+pub(super) fn for_size(
+    situation: &Situation,
+    memo: &Memo,
+    due: Due,
+    plan: Result<Plan, PlanFault>,
+) -> Option<Proposal> {
+    let Due { budget, summary, mut fallback, follows_refusal } = due;
+    let mut own_plan = Some(plan);
+    let mut smallest: Option<(Cut, Tokens)> = None;
+    let mut asked = budget;
+    for attempt in 0..=TIGHTER_TRIES {
+        let by_truncate =
+            || PlanJob { strategy: Arc::new(Truncate), ..PlanJob::new(situation, summary.clone(), asked) }.run();
+        let plan = own_plan.take().unwrap_or_else(by_truncate);
+        let (cut, size) = match plan.and_then(|plan| measured(situation, memo, plan, summary.clone())) {
+            Ok(measured) => measured,
+            Err(fault) => {
+                let name = &situation.context.strategy.name;
+                tracing::warn!("the strategy {name} failed, so truncate takes over: {}", fault.cause);
+                fallback = fallback.or(Some(fault.fallback));
+                continue;
+            }
+        };
+        smallest = smallest.filter(|(_, smallest)| *smallest <= size).or(Some((cut, size)));
+        if situation.fits(size, budget) {
+            break;
+        }
+        fallback = fallback.or(Some(Fallback::TooLarge));
+        if attempt > 0 {
+            let history = size.saturating_sub(situation.fixed_size());
+            let limit = asked.limit * budget.limit / history * 9 / 10;
+            asked = Budget::new(asked.target * limit / asked.limit.max(1), limit);
+        }
+    }
+    let (cut, after) = smallest?;
+    let before = situation.size();
+    let rescues = !situation.fits(before, budget) && situation.fits(after, budget);
+    let reason = match Trigger::Window.due(&situation.pressure(before)) {
+        _ if follows_refusal => CutReason::Refusal,
+        Some(_) => CutReason::Window,
+        None => CutReason::Cost,
+    };
+    (rescues || after + worthwhile_saving(situation, budget) <= before).then_some(Proposal { cut, reason, fallback })
+}
+
+/// The cut in force without its older attachments, if there are too many.
+pub(super) fn for_attachments(situation: &Situation) -> Option<Proposal> {
+    if !has_too_many_attachments(situation) {
+        return None;
+    }
+    let CutContent { mut plan, summary, .. } = content_in_force(situation);
+    let edits = plan.edits.len();
+    shed(situation, &mut plan);
+    let has_shed = plan.edits.len() > edits;
+    has_shed.then(|| Proposal {
+        cut: next_cut(situation, plan, summary),
+        reason: CutReason::Attachments,
+        fallback: None,
+    })
+}
+
+/// Removes the reasoning that follows pleat's first edit. If there is none, something else voided it, so all goes.
+pub(super) fn for_stale_reasoning(situation: &Situation) -> Option<Proposal> {
+    let mut content = content_in_force(situation);
+    let first_edit = content.plan.first_difference(&Plan::default());
+    for first in first_edit.into_iter().chain([0]) {
+        let has_changed = content.void_reasoning(&situation.received, first);
+        if has_changed {
+            return Some(Proposal { cut: Cut::new(content, situation), reason: CutReason::Reasoning, fallback: None });
+        }
+    }
+    None
+}
+
+/// The request as `cut` makes it. What is sent is read like any request, so it is counted and not guessed at.
+pub(super) fn under(situation: &Situation, memo: &Memo, cut: &Cut) -> Option<Arc<Prompt>> {
+    let scan = memo.scan(situation.received.api, render(&situation.received, cut)).ok()?;
+    Some(memo.read(scan, &situation.facts.counter))
+}
+
+/// A cut rewrites the provider's cache, so it has to free a real share of the prompt.
+fn worthwhile_saving(situation: &Situation, budget: Budget) -> Tokens {
+    (budget.target / 3).max(situation.fixed_size() / 16).max(1)
+}
+
+/// A plan's cut, and the size of the request under it.
+fn measured(
+    situation: &Situation,
+    memo: &Memo,
+    mut plan: Plan,
+    summary: Option<Summary>,
+) -> Result<(Cut, Tokens), PlanFault> {
+    shed(situation, &mut plan);
+    let cut = next_cut(situation, plan, summary);
+    let unrendered = || PlanFault { fallback: Fallback::InvalidPlan, cause: "its plan does not render".to_owned() };
+    let sent = under(situation, memo, &cut).ok_or_else(unrendered)?;
+    Ok((cut, situation.calibration.scaled(sent.tokens())))
+}
+
+/// Where reasoning is signed with its prefix, all that follows the first change is void.
+fn next_cut(situation: &Situation, plan: Plan, summary: Option<Summary>) -> Cut {
+    let in_force = content_in_force(situation);
+    let first_change = plan.first_difference(&in_force.plan);
+    let mut content = CutContent { plan, summary, unreasoned: in_force.unreasoned };
+    if let Some(first) = first_change.filter(|_| situation.facts.reasoning == Reasoning::BoundToPrefix) {
+        content.void_reasoning(&situation.received, first);
+    }
+    Cut::new(content, situation)
+}
+
+fn content_in_force(situation: &Situation) -> CutContent {
+    situation.cut.as_deref().map_or_else(CutContent::uncut, Cut::content)
+}
+
+fn has_too_many_attachments(situation: &Situation) -> bool {
+    situation.sent.load().attachments.exceeds(attachment_share(situation, SHED_AT_PERCENT))
+}
+
+fn shed(situation: &Situation, plan: &mut Plan) {
+    let [target, limit] = [SHED_TO_PERCENT, SHED_AT_PERCENT].map(|percent| attachment_share(situation, percent));
+    shed_attachments(plan, &situation.received.conversation(), target, limit);
+}
+
+fn attachment_share(situation: &Situation, percent: u64) -> AttachmentLoad {
+    let limit = situation.facts.attachment_limit;
+    AttachmentLoad { count: (limit.count * percent).div_ceil(100), bytes: limit.bytes * percent / 100 }
+}

@@ -1,0 +1,45 @@
+//! What this process remembers of conversations, so that most requests need no store.
+
+use std::sync::Arc;
+
+use moka::policy::EvictionPolicy;
+use moka::sync::{Cache, CacheBuilder};
+
+use super::PendingSummary;
+use super::cut::Cut;
+use super::state::ConversationState;
+use crate::prompt::Digest;
+
+const STATE_BYTES: u64 = 800;
+const MOST_SUMMARIES: u64 = 1024;
+
+pub(super) struct Memory {
+    /// By client and whole history: where each recent request left its conversation.
+    pub states: Cache<Digest, Arc<Remembered>>,
+    /// By conversation root: the latest request, to explain a miss when no state matches.
+    pub latest: Cache<Digest, Arc<Remembered>>,
+    pub cuts: Cache<Digest, Arc<Cut>>,
+    /// By conversation root: the last summary that was asked for, until a later request has used it.
+    pub unused_summaries: Cache<Digest, Arc<PendingSummary>>,
+}
+
+/// A conversation's state, with what only this process knows of it.
+pub(super) struct Remembered {
+    pub state: ConversationState,
+    pub cut: Option<Digest>,
+    pub summary: Option<Arc<PendingSummary>>,
+}
+
+impl Memory {
+    pub fn new(bytes: u64) -> Self {
+        fn lru<V: Clone + Send + Sync + 'static>(capacity: u64) -> CacheBuilder<Digest, V, Cache<Digest, V>> {
+            Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(capacity)
+        }
+        Self {
+            states: lru(bytes / 4 / STATE_BYTES).build(),
+            latest: lru(bytes / 8 / STATE_BYTES).build(),
+            cuts: lru(bytes / 2).weigher(|_, cut: &Arc<Cut>| cut.weight()).build(),
+            unused_summaries: lru(MOST_SUMMARIES).build(),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Why things happened. The names reach records, metrics and logs. `Unknown` stands for a newer release's reason.
+
+use pleat_strategies::Tokens;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CutMade {
+    pub reason: CutReason,
+    pub before: Tokens,
+    pub after: Tokens,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum CutReason {
+    Window,
+    Cost,
+    Attachments,
+    Refusal,
+    Reasoning,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// Why a plainer strategy took over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Fallback {
+    StrategyFailed,
+    InvalidPlan,
+    TooLarge,
+    SummaryFailed,
+    SummaryLate,
+    SummaryBlank,
+    SummaryUnpriced,
+    #[serde(other)]
+    Unknown,
+}
+
+/// Why the provider's cache missed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum MissReason {
+    ModelChanged,
+    ToolsChanged,
+    SystemChanged,
+    HistoryRewritten,
+    Cut,
+    Expired,
+    #[serde(other)]
+    Unexplained,
+}

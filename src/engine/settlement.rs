@@ -1,0 +1,239 @@
+//! What a reply shows: the true size of the prompt, whether the cache hit, and what it would have cost without pleat.
+
+use std::sync::Arc;
+
+use pleat_strategies::Tokens;
+
+use super::calibration::Anchor;
+use super::memory::{Memory, Remembered};
+use super::stall::{Measurement, Stall};
+use super::state::ConversationState;
+use super::{MissReason, Outgoing, Situation};
+use crate::models::{Lesson, Observation, Sign, Subject, is_plausible, ratio_of};
+use crate::runtime::MINUTE;
+use crate::tokens::{Section, Sections};
+use crate::wire::{Reply, Usage};
+
+/// Providers cache nothing shorter, and round what they cache down to blocks.
+const SMALLEST_CACHED: Tokens = 1024;
+
+#[derive(Default)]
+pub struct Settlement {
+    /// They add up to the size of what was sent.
+    pub sections: Sections,
+    pub received: Tokens,
+    pub window: Option<Tokens>,
+    /// Each tool that the request starts with, and its tokens.
+    pub tools: Vec<(Arc<str>, Tokens)>,
+    /// What the provider has most likely read from its cache, in case it does not say.
+    pub likely_cached: Tokens,
+    /// Why the cache missed, and on how many tokens.
+    pub miss: Option<(MissReason, Tokens)>,
+    /// The usage that the request would have had without pleat, where that differs.
+    pub without_pleat: Option<Usage>,
+    /// Without pleat it would have been refused.
+    pub is_beyond_window: bool,
+    /// The key and body of the conversation's new state, for the store.
+    pub state: Option<(String, String)>,
+}
+
+/// What a reply says of the prompt's size and of the model.
+#[derive(Default)]
+pub(super) struct Evidence {
+    pub is_accepted: bool,
+    /// The provider's figure for the prompt, if that is about what pleat sent.
+    billed: Option<Tokens>,
+    /// The same, if it can be believed.
+    pub measured: Option<Anchor>,
+    /// What the conversation's next request goes by.
+    next_anchor: Option<Anchor>,
+    stall: Stall,
+    pub lesson: Option<Lesson>,
+}
+
+pub(super) fn read(situation: &Situation, reply: Option<&Reply>) -> Evidence {
+    let continued = situation.continued();
+    let mut evidence = Evidence {
+        is_accepted: reply.is_some_and(|reply| reply.error.is_none() && !reply.is_empty_overflow()),
+        next_anchor: continued.and_then(|last| last.anchor),
+        ..Evidence::default()
+    };
+    if situation.received.options.server_holds_history || reply.is_some_and(|reply| reply.prompt_was_changed) {
+        return evidence;
+    }
+    let stall_before = continued.map(|last| last.stall).unwrap_or_default();
+    let Some((reply, usage)) = reply.and_then(|reply| Some((reply, reply.usage?))) else {
+        return Evidence { stall: stall_before, ..evidence };
+    };
+    let sections = situation.sent.sections();
+    let counted = sections.total();
+    let billed = usage.prompt();
+    let text = counted - sections[Section::Reasoning] - sections[Section::Attachments];
+    let cuts_silently = situation.context.model.server().cuts_silently();
+    evidence.billed = Some(billed);
+    evidence.stall = stall_before.after(Measurement { billed, text, open_reasoning: situation.sent.open_reasoning() });
+    if let Some(window) = evidence.stall.window(cuts_silently) {
+        let lesson = situation.lesson(Subject::Window, window, Sign::FlatUsage, counted);
+        let lesson = Some(Lesson { is_confirmed: cuts_silently, ..lesson });
+        return Evidence { lesson, next_anchor: None, stall: Stall::default(), ..evidence };
+    }
+    if !evidence.stall.has_just_stalled(stall_before) && is_plausible(billed, counted) {
+        evidence.measured = Some(Anchor { billed, counted });
+        evidence.next_anchor = evidence.measured;
+    }
+    if reply.filled_window && evidence.is_accepted {
+        let lesson = situation.lesson(Subject::Window, billed + usage.output, Sign::FullWindow, counted + usage.output);
+        evidence.lesson = Some(Lesson { is_confirmed: true, ..lesson });
+    }
+    evidence
+}
+
+pub(super) fn tell_model(situation: &Situation, outgoing: &Outgoing, evidence: &Evidence) {
+    let context = &situation.context;
+    let lessons: Vec<Lesson> = situation.lessons.iter().filter(|lesson| lesson.at == context.now).cloned().collect();
+    for lesson in &lessons {
+        tracing::warn!("{}: {lesson}; see `pleat models`", context.model.key.escape_debug());
+    }
+    let accepted = [
+        (Subject::Window, evidence.billed.unwrap_or(0)),
+        (Subject::Bytes, outgoing.len() as u64),
+        (Subject::Images, situation.sent.load().attachments.count),
+        (Subject::UsageOption, outgoing.hides_usage.into()),
+        (Subject::CacheMarks, outgoing.has_own_marks.into()),
+    ];
+    // An attachment's price is a guess that says nothing about the tokenizer.
+    let is_mostly_text = |anchor: &Anchor| situation.sent.sections()[Section::Attachments] * 10 < anchor.counted;
+    let ratio = evidence.measured.filter(is_mostly_text).and_then(|anchor| ratio_of(anchor.billed, anchor.counted));
+    context.model.observe(&Observation {
+        viewpoint: context.viewpoint(&[]),
+        conversation: &situation.conversation,
+        lessons: &lessons,
+        accepted: if evidence.is_accepted { &accepted } else { &[] },
+        ratio: ratio.map(|ratio| (ratio, &situation.facts.counter)),
+    });
+}
+
+pub(super) fn settle(
+    situation: &Situation,
+    memory: &Memory,
+    has_cut: bool,
+    outgoing: &Outgoing,
+    reply: Option<&Reply>,
+) -> Settlement {
+    let size = situation.size();
+    let received = situation.received_size();
+    let settlement = Settlement {
+        sections: situation.sent.sections().scaled_to(size),
+        received,
+        window: situation.facts.window(),
+        likely_cached: situation.continued().filter(|last| last.is_cached).map_or(0, |last| last.sent_tokens.min(size)),
+        ..Settlement::default()
+    };
+    let Some(reply) = reply else { return settlement };
+    let cap = situation.received.options.cap.as_ref().map_or(0, |cap| cap.tokens);
+    let would_overflow = |window: Tokens| received + cap.min(window / 4) > window;
+    Settlement {
+        tools: situation.sent.tools(),
+        miss: miss(situation, memory, has_cut, reply.usage.filter(|_| reply.reports_cache)),
+        without_pleat: reply.usage.and_then(|usage| usage_without_pleat(situation, outgoing, usage)),
+        is_beyond_window: received > size && situation.facts.window().is_some_and(would_overflow),
+        ..settlement
+    }
+}
+
+pub(super) fn next_state(
+    situation: &Situation,
+    reply: Option<&Reply>,
+    evidence: &Evidence,
+    futile_at: Option<Tokens>,
+) -> ConversationState {
+    let mut state = situation.before.as_ref().map(|before| before.state.clone()).unwrap_or_default();
+    state.conversation.clone_from(&situation.conversation);
+    state.streak = state.streak.saturating_add(situation.before.is_some().into());
+    state.items = situation.received.items().len();
+    state.futile_at = futile_at;
+    state.lessons.clone_from(&situation.lessons);
+    state.lessons_scope = situation.scope as u64;
+    let Some(reply) = reply else { return state };
+    let sent = &situation.sent;
+    let pressure = situation.pressure(situation.size());
+    ConversationState {
+        scope: situation.scope as u64,
+        at: situation.context.now,
+        system: sent.fixed_digest(false),
+        tools: sent.fixed_digest(true),
+        sent: (sent.items().len(), sent.items().last().map_or(0, |entry| entry.chain as u64)),
+        sent_tokens: situation.size(),
+        received_tokens: situation.received_size(),
+        anchor: evidence.next_anchor,
+        stall: evidence.stall,
+        carried: pressure.carried + pressure.excess(),
+        is_cached: reply.usage.is_some_and(touches_cache) || situation.last().is_some_and(|last| last.is_cached),
+        ..state
+    }
+}
+
+fn touches_cache(usage: Usage) -> bool {
+    usage.cache_read + usage.cache_write > 0
+}
+
+/// `usage` is `None` if it has no figure for the cache. A changed prefix is a break even then.
+fn miss(situation: &Situation, memory: &Memory, has_cut: bool, usage: Option<Usage>) -> Option<(MissReason, Tokens)> {
+    let rewritten = rewritten(situation, memory);
+    let last = &rewritten.as_ref().or(situation.before.as_ref())?.state;
+    if last.sent_tokens == 0 {
+        return None;
+    }
+    let expected = last.sent_tokens.min(situation.size());
+    let missed = usage.map(|usage| expected.saturating_sub(usage.cache_read));
+    let is_felt = missed.is_some_and(|missed| expected >= SMALLEST_CACHED && missed > (expected / 10).max(256));
+    let reason = match harness_change(situation, last) {
+        Some(reason) => reason,
+        None if rewritten.is_some() && !has_cut => MissReason::HistoryRewritten,
+        None if !last.is_extended_by(&situation.sent) => MissReason::Cut,
+        None if !is_felt || !last.is_cached => return None,
+        None if situation.context.now - last.at > situation.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
+        None => MissReason::Unexplained,
+    };
+    // A fork or a rewind looks like a rewrite, but costs nothing.
+    (reason != MissReason::HistoryRewritten || is_felt).then_some((reason, missed.unwrap_or(0)))
+}
+
+/// The conversation's latest request, if this one does not extend it.
+fn rewritten(situation: &Situation, memory: &Memory) -> Option<Arc<Remembered>> {
+    let latest = memory.latest.get(&situation.root()).filter(|_| situation.received.items().len() > 1)?;
+    let is_passed_over = |before: &Arc<Remembered>| {
+        before.state.at < latest.state.at && latest.state.conversation == situation.conversation
+    };
+    situation.before.as_ref().is_none_or(is_passed_over).then_some(latest)
+}
+
+fn harness_change(situation: &Situation, last: &ConversationState) -> Option<MissReason> {
+    let changes = [
+        (last.scope != situation.scope as u64, MissReason::ModelChanged),
+        (last.tools != situation.sent.fixed_digest(true), MissReason::ToolsChanged),
+        (last.system != situation.sent.fixed_digest(false), MissReason::SystemChanged),
+    ];
+    changes.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
+}
+
+/// The harness alone would have sent everything, and read from the cache all that it sent the time before.
+fn usage_without_pleat(situation: &Situation, outgoing: &Outgoing, usage: Usage) -> Option<Usage> {
+    let prompt = (usage.prompt() + situation.received_size()).saturating_sub(situation.size());
+    if outgoing.has_own_marks {
+        return Some(Usage { input: prompt, output: usage.output, ..Usage::default() });
+    }
+    if situation.cut.is_none() || !situation.may_edit() {
+        return None;
+    }
+    let would_hit = |last: &&ConversationState| {
+        let did_hit = usage.cache_read * 2 >= last.sent_tokens || !last.is_extended_by(&situation.sent);
+        let is_warm = situation.context.now - last.at <= situation.cache_lifetime();
+        (touches_cache(usage) || last.is_cached) && did_hit && is_warm && harness_change(situation, last).is_none()
+    };
+    let cache_read =
+        situation.last().filter(would_hit).map_or(usage.cache_read, |last| last.received_tokens).min(prompt);
+    let cache_write = if usage.cache_write > 0 { prompt - cache_read } else { 0 };
+    let cache_write_long = if usage.cache_write_long > 0 { cache_write } else { 0 };
+    Some(Usage { input: prompt - cache_read - cache_write, cache_read, cache_write, cache_write_long, ..usage })
+}

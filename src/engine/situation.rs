@@ -1,0 +1,178 @@
+//! Where a request stands: its conversation, the cut in force, its size and its room. The other files of the engine
+//! read this, and only [`Compaction`](super::Compaction) changes it.
+
+use std::sync::Arc;
+
+use pleat_strategies::{Budget, Plan, Pressure, Tokens, Trigger};
+
+use super::Context;
+use super::calibration::Calibration;
+use super::cut::Cut;
+use super::memory::Remembered;
+use super::state::ConversationState;
+use crate::models::{Facts, Lesson, Sign, Subject};
+use crate::prompt::{Digest, Prompt, digest};
+use crate::runtime::{Millis, SECOND};
+
+/// The reply's share of the window when the request has no cap.
+const USUAL_REPLY: Tokens = 4096;
+/// With less room than this, the system prompt and tools have filled the window by themselves.
+const SMALLEST_ROOM: Tokens = 64;
+/// Bytes on the wire per token of history, on the safe side.
+const WIRE_BYTES_PER_TOKEN: u64 = 6;
+/// Caches that must be asked for last five minutes. The automatic ones promise little, but are gone after an hour.
+const MARKED_CACHE_SECS: u64 = 300;
+const AUTOMATIC_CACHE_SECS: u64 = 3600;
+
+pub struct Situation {
+    pub context: Context,
+    pub facts: Facts,
+    pub conversation: String,
+    pub received: Arc<Prompt>,
+    /// The request under the cut in force.
+    pub sent: Arc<Prompt>,
+    /// States are the client's; cuts are the client's for one model at one upstream.
+    pub(super) client_scope: Digest,
+    pub(super) scope: Digest,
+    pub(super) cut: Option<Arc<Cut>>,
+    /// The request that this one extends.
+    pub(super) before: Option<Arc<Remembered>>,
+    /// Whether it extends a request or found a cut.
+    pub(super) continues: bool,
+    pub(super) calibration: Calibration,
+    /// What this conversation has seen of the model for itself.
+    pub(super) lessons: Vec<Lesson>,
+}
+
+impl Situation {
+    pub(super) fn new(context: Context, facts: Facts, received: Arc<Prompt>) -> Self {
+        let scope_of = |target: &[&str]| {
+            let owner = [&context.client, received.api.name()];
+            let experiment = [context.experiment.as_deref().unwrap_or_default()];
+            digest(blake3::hash([&owner[..], target, &experiment].concat().join("\0").as_bytes()))
+        };
+        Self {
+            client_scope: scope_of(&[]),
+            scope: scope_of(&[&context.model.key]),
+            conversation: context.fresh_id.clone(),
+            calibration: Calibration { ratio: facts.ratio, anchor: None },
+            sent: received.clone(),
+            cut: None,
+            before: None,
+            continues: false,
+            lessons: Vec::new(),
+            context,
+            facts,
+            received,
+        }
+    }
+
+    /// The plan in force.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.cut.as_ref().map(|cut| &cut.plan)
+    }
+
+    /// Whether pleat may change the history at all.
+    pub(super) fn may_edit(&self) -> bool {
+        self.context.trigger != Trigger::Off && !self.received.options.server_holds_history
+    }
+
+    /// The smaller of the window and `--budget`.
+    pub(super) fn ceiling(&self) -> Option<Tokens> {
+        self.facts.window().into_iter().chain(self.context.prompt_limit).min()
+    }
+
+    /// The last request's state, if it went to the same model.
+    pub(super) fn last(&self) -> Option<&ConversationState> {
+        self.before.as_deref().map(|before| &before.state).filter(|last| last.scope == self.scope as u64)
+    }
+
+    /// The same, if all that was sent then is sent again.
+    pub(super) fn continued(&self) -> Option<&ConversationState> {
+        self.last().filter(|last| last.is_extended_by(&self.sent))
+    }
+
+    /// The same for the requests of one session that open alike, however their histories differ after that.
+    pub(super) fn root(&self) -> Digest {
+        let session = self.context.session.as_ref().map_or(0, |session| digest(blake3::hash(session.as_bytes())));
+        self.client_scope ^ session ^ self.received.chain(1).unwrap_or_default()
+    }
+
+    /// A lesson of this request, which nothing has confirmed yet.
+    pub(super) fn lesson(&self, subject: Subject, limit: u64, sign: Sign, sent: u64) -> Lesson {
+        Lesson {
+            subject,
+            limit,
+            sign,
+            sent,
+            is_confirmed: false,
+            is_void: false,
+            stated_window: self.facts.stated_window,
+            betas: self.context.betas.clone(),
+            client: self.context.client.clone(),
+            conversation: self.conversation.clone(),
+            at: self.context.now,
+        }
+    }
+
+    /// The size of what would be sent now, by the provider's count.
+    pub fn size(&self) -> Tokens {
+        self.calibration.estimate(self.sent.tokens())
+    }
+
+    pub fn received_size(&self) -> Tokens {
+        (self.size() + self.calibration.scaled(self.received.tokens()))
+            .saturating_sub(self.calibration.scaled(self.sent.tokens()))
+    }
+
+    pub(super) fn size_at_most(&self) -> Tokens {
+        self.calibration.estimate(self.sent.tokens_at_most())
+    }
+
+    pub(super) fn fixed_size(&self) -> Tokens {
+        self.calibration.scaled(self.received.fixed_tokens())
+    }
+
+    /// For a prompt of this size.
+    pub(super) fn pressure(&self, size: Tokens) -> Pressure {
+        let mut pressure = Pressure::default();
+        pressure.history = size.saturating_sub(self.fixed_size());
+        pressure.thresholds = self.context.thresholds;
+        pressure.room = self.room(|reserve| reserve);
+        pressure.carried = self.continued().map_or(0, |last| last.carried);
+        pressure.cache = self.facts.prices("", size).and_then(|prices| prices.cache_terms()).unwrap_or_default();
+        pressure.cache_expired = self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime());
+        pressure
+    }
+
+    /// The trigger's budget with the true limit. Without a cap the reserve is only a guess, and not worth the user's
+    /// words. Where nothing can fit, they are left alone, too, and the provider has the last word.
+    pub(super) fn with_limit(&self, budget: Budget) -> Budget {
+        let has_cap = self.received.options.cap.is_some();
+        match self.room(|reserve| if has_cap { reserve } else { reserve / 4 }) {
+            Some(room) if room >= SMALLEST_ROOM => Budget::new(budget.target, room - room / 100),
+            _ => Budget::new(budget.target, Tokens::from(u32::MAX)),
+        }
+    }
+
+    fn room(&self, reserved: impl Fn(Tokens) -> Tokens) -> Option<Tokens> {
+        let fixed = self.fixed_size();
+        let in_window = self.facts.window().map(|window| {
+            let free = window.saturating_sub(fixed);
+            let cap = self.received.options.cap.as_ref().map_or(USUAL_REPLY, |cap| cap.tokens);
+            free - reserved(cap.min(window / 4).min(free / 2))
+        });
+        let others = [self.context.prompt_limit, self.facts.most_bytes.map(|bytes| bytes / WIRE_BYTES_PER_TOKEN)];
+        others.into_iter().flatten().map(|tokens| tokens.saturating_sub(fixed)).chain(in_window).min()
+    }
+
+    pub(super) fn fits(&self, size: Tokens, budget: Budget) -> bool {
+        size.saturating_sub(self.fixed_size()) <= budget.limit
+    }
+
+    pub(super) fn cache_lifetime(&self) -> Millis {
+        let asked = self.received.options.cache_lifetime_secs.max(self.received.load().cache_lifetime_secs);
+        let usual = if self.context.caches_on_request { MARKED_CACHE_SECS } else { AUTOMATIC_CACHE_SECS };
+        asked.unwrap_or(usual).min(u32::MAX.into()) as Millis * SECOND
+    }
+}

@@ -1,0 +1,132 @@
+//! One call to an upstream: the client's, a retry or a summary. Only a [`Trip`](super::trip::Trip) makes one.
+
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, StatusCode};
+
+use crate::engine::Outgoing;
+use crate::spend::Outcome;
+use crate::wire::{Api, Reply, ReplyReader};
+
+/// Past this much prelude, the reply is passed on without waiting to see whether it is a refusal.
+const LONGEST_PRELUDE: usize = 4 << 20;
+
+#[derive(Default)]
+pub struct Attempt {
+    pub outgoing: Outgoing,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub enum Progress {
+    #[default]
+    Unsent,
+    /// The provider may bill for it even if nobody waits for the reply.
+    Sent,
+    /// With the status that the client gets.
+    Unanswered(StatusCode),
+    Answered(Box<Relay>),
+}
+
+/// A reply as it arrives.
+pub struct Relay {
+    pub headers: HeaderMap,
+    pub reader: ReplyReader,
+    pub first_content: Option<Instant>,
+    pub end: Option<End>,
+    source: reqwest::Response,
+    patience: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Clean,
+    Broken,
+    Silent,
+}
+
+impl Attempt {
+    pub fn relay(&mut self) -> Option<&mut Relay> {
+        if let Progress::Answered(relay) = &mut self.progress { Some(relay) } else { None }
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        match &self.progress {
+            Progress::Unsent | Progress::Sent => None,
+            Progress::Unanswered(status) => Some(*status),
+            Progress::Answered(relay) => Some(relay.reader.status),
+        }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        let relay = match &self.progress {
+            Progress::Unsent | Progress::Sent => return Outcome::Abandoned,
+            Progress::Unanswered(_) => return Outcome::Unreachable,
+            Progress::Answered(relay) => relay,
+        };
+        let ReplyReader { status, reply, saw_last, .. } = &relay.reader;
+        // Some servers never send the closing event.
+        let is_complete = *saw_last || (reply.finished && reply.usage.is_some());
+        match relay.end {
+            _ if reply.error.is_some() || !status.is_success() => Outcome::Error,
+            _ if is_complete => Outcome::Completed,
+            Some(_) => Outcome::Interrupted,
+            None => Outcome::Abandoned,
+        }
+    }
+
+    /// What there is of the reply, if the provider bills for it.
+    pub fn take_billed_reply(&mut self) -> Option<Reply> {
+        let reader = match &mut self.progress {
+            Progress::Unsent | Progress::Unanswered(_) => return None,
+            Progress::Sent => return Some(Reply::default()),
+            Progress::Answered(relay) => &mut relay.reader,
+        };
+        let reply = &reader.reply;
+        let is_taken = reader.status.is_success() && reply.error.is_none() && !reply.is_empty_overflow();
+        (is_taken || reply.usage.is_some() || reply.output_bytes > 0).then(|| std::mem::take(&mut reader.reply))
+    }
+}
+
+impl Relay {
+    pub fn new(api: Api, mut source: reqwest::Response, patience: Duration, hides_usage: bool) -> Self {
+        let headers = std::mem::take(source.headers_mut());
+        let reader = ReplyReader::new(api, source.status(), &headers, hides_usage);
+        Self { headers, reader, first_content: None, end: None, source, patience }
+    }
+
+    /// Reads until the reply shows whether it is a refusal. What says nothing yet is held for no longer than `hold`.
+    pub async fn open(&mut self, hold: Duration) {
+        let deadline = tokio::time::Instant::now() + hold;
+        while !self.is_over() && !self.reader.has_content && self.reader.ready_bytes() < LONGEST_PRELUDE {
+            let is_whole_or_nothing = self.reader.ready_bytes() == 0 && !self.reader.is_stream;
+            if is_whole_or_nothing {
+                self.pump().await;
+            } else {
+                let Ok(()) = tokio::time::timeout_at(deadline, self.pump()).await else { return };
+            }
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.reader.saw_last || self.end.is_some()
+    }
+
+    /// Waits for one chunk. Nothing is lost if this is cancelled.
+    pub async fn pump(&mut self) {
+        match tokio::time::timeout(self.patience, self.source.chunk()).await {
+            Ok(Ok(Some(chunk))) => self.reader.feed(chunk),
+            Ok(Ok(None)) => self.close(End::Clean),
+            Ok(Err(_)) => self.close(End::Broken),
+            Err(_) => self.close(End::Silent),
+        }
+        if self.reader.has_content {
+            self.first_content.get_or_insert_with(Instant::now);
+        }
+    }
+
+    fn close(&mut self, end: End) {
+        self.end = Some(end);
+        self.reader.close(end == End::Clean);
+    }
+}

@@ -1,0 +1,76 @@
+//! Hands a trip's reply to the client. The trip is recorded before the last of it is released.
+
+use std::io;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Response, header};
+
+use super::attempt::End;
+use super::body::{self, Body};
+use super::error::Rejection;
+use super::trip::Trip;
+use crate::runtime::survive;
+use crate::upstream::remove_hop_by_hop;
+
+pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
+    let own_headers = own_headers(&mut trip);
+    let call = trip.call.clone();
+    let Some(relay) = trip.relay() else { return Err(call.no_answer("it was not asked")) };
+    let has_nothing = !relay.reader.has_content && !relay.reader.saw_last;
+    let status = relay.reader.status;
+    let mut headers = std::mem::take(&mut relay.headers);
+    let whole = match relay.end {
+        Some(End::Silent) if has_nothing => Err(call.silence()),
+        Some(End::Broken) if has_nothing => Err(call.no_answer("its reply broke off")),
+        Some(End::Clean) => Ok(Some(relay.reader.take().unwrap_or_default())),
+        _ => Ok(None),
+    };
+    if !matches!(whole, Ok(None)) {
+        trip.finish().await;
+    }
+    let streamed = || body::streamed(futures_util::stream::try_unfold(trip, next_chunk));
+    let mut response = Response::new(whole?.map_or_else(streamed, body::whole));
+    remove_hop_by_hop(&mut headers);
+    headers.remove(header::CONTENT_LENGTH);
+    headers.extend(own_headers);
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    Ok(response)
+}
+
+fn own_headers(trip: &mut Trip) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    let situation = trip.compaction().map(|compaction| compaction.situation());
+    if let Some((received, sent)) = situation.and_then(|it| survive(|| (it.received_size(), it.size()))) {
+        headers.insert("x-pleat-tokens-received", received.into());
+        headers.insert("x-pleat-tokens-sent", sent.into());
+    }
+    if let Ok(conversation) = HeaderValue::from_str(&trip.record().conversation) {
+        headers.insert("x-pleat-conversation", conversation);
+    }
+    if let Some(reason) = trip.record().bypass {
+        headers.insert("x-pleat-bypass", HeaderValue::from_static(reason.into()));
+    }
+    headers
+}
+
+async fn next_chunk(mut trip: Trip) -> io::Result<Option<(Bytes, Trip)>> {
+    while let Some(relay) = trip.relay() {
+        let chunk = relay.reader.take();
+        if chunk.is_none() && relay.end.is_none() {
+            relay.pump().await;
+            continue;
+        }
+        let has_ended_well = relay.reader.saw_last || relay.end == Some(End::Clean);
+        if relay.is_over() {
+            trip.finish().await;
+        }
+        if chunk.is_some() || has_ended_well {
+            return Ok(chunk.map(|chunk| (chunk, trip)));
+        }
+        // The client must see that the reply broke, but first all that came before.
+        tokio::task::yield_now().await;
+        return Err(io::Error::other("the upstream's reply broke off"));
+    }
+    Ok(None)
+}

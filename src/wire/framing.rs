@@ -1,0 +1,157 @@
+//! How a reply's bytes hold its content: as one document, or as a stream of events. What that content means is the
+//! dialect's business.
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode, header};
+use regex::Regex;
+
+use super::encoding::{LARGEST_BODY, decompress, encoding};
+use super::json::Json;
+use super::sse::{Frame, Splitter};
+use super::{Api, Event, Refusal, Reply};
+use crate::runtime::blocking_if;
+
+/// Reads a reply on the side as it arrives, and says what may be passed on.
+pub struct ReplyReader {
+    pub status: StatusCode,
+    pub reply: Reply,
+    pub has_content: bool,
+    /// The last event has been read, though the connection may stay open.
+    pub saw_last: bool,
+    /// The headers announce a stream.
+    pub is_stream: bool,
+    api: Api,
+    encoding: Option<String>,
+    hides_usage: bool,
+    framing: Framing,
+    ready: Vec<Bytes>,
+}
+
+enum Framing {
+    /// Only white space has come, which some providers send to keep a slow call alive.
+    Undecided,
+    Events(Splitter),
+    /// One JSON value, held until it is whole. A compressed stream is copied here but not held.
+    Document {
+        bytes: Vec<u8>,
+        is_held: bool,
+    },
+    Unread,
+}
+
+impl ReplyReader {
+    pub fn new(api: Api, status: StatusCode, headers: &HeaderMap, hides_usage: bool) -> Self {
+        let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let is_stream = status.is_success() && content_type.to_ascii_lowercase().starts_with("text/event-stream");
+        let encoding = encoding(headers).map(str::to_owned);
+        let framing = match encoding {
+            None if status.is_success() => Framing::Undecided,
+            _ => Framing::Document { bytes: Vec::new(), is_held: !is_stream },
+        };
+        Self {
+            status,
+            reply: Reply::default(),
+            has_content: false,
+            saw_last: false,
+            is_stream,
+            api,
+            encoding,
+            hides_usage,
+            framing,
+            ready: Vec::new(),
+        }
+    }
+
+    pub fn refusal(&self, overflow_pattern: Option<&Regex>) -> Option<Refusal> {
+        Refusal::read(self.status.as_u16(), &self.reply, overflow_pattern)
+    }
+
+    pub fn ready_bytes(&self) -> usize {
+        self.ready.iter().map(Bytes::len).sum()
+    }
+
+    /// What can go to the client now.
+    pub fn take(&mut self) -> Option<Bytes> {
+        if self.ready.len() > 1 { Some(std::mem::take(&mut self.ready).concat().into()) } else { self.ready.pop() }
+    }
+
+    pub fn feed(&mut self, chunk: Bytes) {
+        self.framing = match (std::mem::replace(&mut self.framing, Framing::Unread), chunk.trim_ascii_start().first()) {
+            (Framing::Undecided, Some(b'{' | b'[')) => Framing::Document { bytes: Vec::new(), is_held: true },
+            (Framing::Undecided, Some(_)) => Framing::Events(Splitter::default()),
+            (framing, _) => framing,
+        };
+        match &mut self.framing {
+            Framing::Events(splitter) => {
+                splitter.push(&chunk);
+                let frames: Vec<Frame> = std::iter::from_fn(|| splitter.next_frame()).collect();
+                frames.into_iter().for_each(|frame| self.pass(frame));
+            }
+            Framing::Document { bytes, is_held } if bytes.len() + chunk.len() <= LARGEST_BODY => {
+                bytes.extend_from_slice(&chunk);
+                if !*is_held {
+                    self.has_content = true;
+                    self.ready.push(chunk);
+                }
+            }
+            Framing::Document { bytes, is_held } => {
+                self.ready.extend(is_held.then(|| std::mem::take(bytes).into()).into_iter().chain([chunk]));
+                self.framing = Framing::Unread;
+            }
+            Framing::Undecided | Framing::Unread => self.ready.push(chunk),
+        }
+    }
+
+    fn pass(&mut self, frame: Frame) {
+        let event = self.read(&frame);
+        let is_hidden = event == Event::UsageOnly && self.hides_usage;
+        if !is_hidden && !frame.bytes.is_empty() {
+            self.ready.push(frame.bytes);
+        }
+    }
+
+    fn read(&mut self, frame: &Frame) -> Event {
+        let event = frame
+            .data()
+            .map_or(Event::Prelude, |data| self.api.dialect().read_event(Json::new(&data), &mut self.reply));
+        match event {
+            Event::Content if self.reply.is_empty_overflow() => {}
+            Event::Content => self.has_content = true,
+            Event::Last => self.saw_last = true,
+            Event::Prelude | Event::UsageOnly => {}
+        }
+        event
+    }
+
+    /// `is_whole` if the connection ended as it should.
+    pub fn close(&mut self, is_whole: bool) {
+        match std::mem::replace(&mut self.framing, Framing::Unread) {
+            Framing::Events(mut splitter) => self.pass(splitter.rest()),
+            Framing::Document { bytes, is_held } => {
+                blocking_if(bytes.len() > 1 << 20, || {
+                    let decoded = self.encoding.as_deref().and_then(|name| decompress(name, &bytes));
+                    self.read_whole(decoded.as_ref().unwrap_or(&bytes), is_whole);
+                });
+                self.ready.extend((is_held && !bytes.is_empty()).then(|| bytes.into()));
+            }
+            Framing::Unread => self.saw_last |= is_whole,
+            Framing::Undecided => {}
+        }
+    }
+
+    fn read_whole(&mut self, bytes: &[u8], is_whole: bool) {
+        let document = Json::new(bytes);
+        if !self.status.is_success() {
+            self.reply.error = Some(bytes.to_vec());
+        } else if !document.is_object() && !document.is_array() {
+            let mut splitter = Splitter::default();
+            splitter.push(bytes);
+            while let Some(frame) = splitter.next_frame() {
+                self.read(&frame);
+            }
+        } else if is_whole {
+            self.api.dialect().read_document(document, &mut self.reply);
+            self.saw_last = true;
+        }
+    }
+}
