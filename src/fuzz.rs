@@ -11,9 +11,8 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
-use crate::config::ModelSettings;
 use crate::engine::{Compaction, Context, Engine, Extras, Fallback, Need, Outgoing};
-use crate::models::Model;
+use crate::models::{Model, ModelSettings};
 use crate::prompt::Memo;
 use crate::strategy::Strategies;
 use crate::support::agent;
@@ -118,7 +117,7 @@ fn send(
     window: u64,
 ) -> Option<(Vec<u8>, Option<Fallback>)> {
     let settings = ModelSettings { window: Some(window), ..ModelSettings::default() };
-    let context = Context::offline(Arc::new(Model::new(model, "", settings, None, None)), strategy, Trigger::Window);
+    let context = Context::offline(Arc::new(Model::new(model, "", settings, None)), strategy, Trigger::Window);
     let mut compaction = Compaction::new(engine, engine.memo.scan(api, body).ok()?, context);
     compaction.advance_with(Need::meet_alone);
     compaction.decide();

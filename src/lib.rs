@@ -18,6 +18,7 @@ mod models;
 mod prices;
 mod prompt;
 mod proxy;
+mod registry;
 mod runtime;
 mod spend;
 mod store;

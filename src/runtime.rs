@@ -48,3 +48,9 @@ pub fn midnight(date: jiff::civil::Date) -> Millis {
 pub fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
 }
+
+/// Runs a future that does slow work between its waits, each stretch of it as [`blocking`] work.
+pub async fn aside<T>(work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    std::future::poll_fn(|context| blocking(|| work.as_mut().poll(context))).await
+}

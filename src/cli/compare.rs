@@ -198,8 +198,7 @@ fn bench(arguments: &Arguments, config: &Config) -> anyhow::Result<Bench> {
     let prices = match &arguments.model {
         None => Prices::from_parts(std::array::from_fn(|part| USUAL_PRICES.get(part).copied().map(Rate::per_million))),
         Some(name) => {
-            let known =
-                Model::new(name, "", config.model(name), Catalogue::load(&config.data_dir).find(name, ""), None);
+            let known = Model::new(name, "", config.model(name), Catalogue::load(&config.data_dir).find(name, ""));
             known.facts(crate::wire::Api::Chat, Viewpoint::default()).prices("", 0)
         }
     };

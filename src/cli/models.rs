@@ -1,7 +1,6 @@
 //! `pleat models`
 
 use std::fmt::Write;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -13,6 +12,7 @@ use crate::config::{Config, Places};
 use crate::models::{Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm};
 use crate::runtime::{date_of, now, timestamp};
 use crate::spend::grouped;
+use crate::store::Store;
 use crate::upstream::{client_builder, describe, read_body};
 use crate::wire::Api;
 
@@ -59,11 +59,11 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     super::start_logging("warn", None);
     match arguments.action {
         Some(Action::Forget { name, subject, places }) => {
-            super::block_on(async { forget(&name, subject, &Config::for_reading(places)?) })
+            super::block_on(forget(&name, subject, &Config::for_reading(places)?))
         }
         Some(Action::Update { source, places }) => super::block_on(update(&source, &Config::for_reading(places)?)),
         None => super::block_on(async {
-            show(&arguments.name.unwrap_or_default(), arguments.json, &Config::for_reading(arguments.places)?)
+            show(&arguments.name.unwrap_or_default(), arguments.json, &Config::for_reading(arguments.places)?).await
         }),
     }
 }
@@ -100,19 +100,26 @@ async fn update(source: &str, config: &Config) -> anyhow::Result<()> {
 }
 
 /// The model at each upstream that has served it, with that upstream's address.
-fn served(name: &str, config: &Config, catalogue: &Catalogue) -> anyhow::Result<Vec<(Option<String>, Model)>> {
-    let store = Arc::new(config.store());
-    let keys = if store.is_shared() || config.data_dir.is_dir() { store.models_with_facts()? } else { Vec::new() };
-    let at = |address: &str| {
+async fn served(
+    name: &str,
+    config: &Config,
+    store: &Store,
+    catalogue: &Catalogue,
+) -> anyhow::Result<Vec<(Option<String>, Model)>> {
+    let keys = if store.is_shared() || config.data_dir.is_dir() { store.model_keys().await? } else { Vec::new() };
+    let mut models = Vec::new();
+    for (address, _) in keys.iter().filter_map(|key| key.split_once(' ')).filter(|(_, served)| *served == name) {
         let host = address.split(['/', ':']).nth(3).unwrap_or_default();
-        let model = Model::new(name, address, config.model(name), catalogue.find(name, host), Some(store.clone()));
-        (Some(address.to_owned()), model)
-    };
-    Ok(keys.iter().filter_map(|key| key.split_once(' ')).filter(|(_, it)| *it == name).map(|(it, _)| at(it)).collect())
+        let model = Model::new(name, address, config.model(name), catalogue.find(name, host));
+        store.load_model(&model, now()).await?;
+        models.push((Some(address.to_owned()), model));
+    }
+    Ok(models)
 }
 
-fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow::Result<()> {
-    let models = served(name, config, &Catalogue::load(&config.data_dir))?;
+async fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow::Result<()> {
+    let store = config.store()?;
+    let models = served(name, config, &store, &Catalogue::load(&config.data_dir)).await?;
     anyhow::ensure!(
         !models.is_empty(),
         "no upstream has served {name}; check the name, and pass the proxy's --data-dir"
@@ -124,17 +131,17 @@ fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow::Resu
             model.forget(each, now());
         }
         forgotten += before.saturating_sub(model.lessons(now()).len());
-        model.sync(now());
+        store.sync_model(&model, now()).await?;
     }
     super::print(&format!("Lessons forgotten: {forgotten}. A running proxy follows within a second.\n"))
 }
 
 /// Shows the model once for each upstream that has served it, or else as any upstream would start out.
-fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
+async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
     let catalogue = Catalogue::load(&config.data_dir);
-    let mut models = served(name, config, &catalogue).unwrap_or_default();
+    let mut models = served(name, config, &config.store()?, &catalogue).await.unwrap_or_default();
     if models.is_empty() {
-        models.push((None, Model::new(name, "", config.model(name), catalogue.find(name, ""), None)));
+        models.push((None, Model::new(name, "", config.model(name), catalogue.find(name, ""))));
     }
     let (mut text, mut described) = (String::new(), Vec::new());
     for (address, model) in &models {

@@ -37,7 +37,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::for_reading(arguments.places)?;
     let during = arguments.since.unwrap_or(ALL_TIME.start)..arguments.until.unwrap_or(ALL_TIME.end);
     anyhow::ensure!(!during.is_empty(), "--since must come before --until");
-    let store = Arc::new(config.store());
+    let store = Arc::new(config.store()?);
     let (total, groups) = super::block_on(async {
         // A mistyped folder must not pass for one in which nothing was spent.
         let folder = &config.data_dir;
@@ -46,10 +46,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             "there is no ledger in {}; run `pleat serve` first, or pass its --data-dir",
             folder.display()
         );
-        Ledger::new(store.clone(), &config).flush_all()?;
-        Ok(store.with(|connection| {
-            Ok((report::total(connection, &during)?, report::groups(connection, arguments.by, &during)?))
-        })?)
+        Ledger::new(store.clone(), &config).flush_all().await?;
+        let mut connection = store.connect().await?;
+        let total = report::total(&mut connection, &during).await?;
+        Ok((total, report::groups(&mut connection, arguments.by, &during).await?))
     })?;
     let by: &str = arguments.by.into();
     super::print(&if arguments.json {

@@ -17,6 +17,7 @@ pub use file::{File, UpstreamEntry};
 pub use flags::{Flags, Outage, Places};
 pub use keys::{Client, Secret};
 
+use crate::models::ModelSettings;
 use crate::prices::{Money, Prices, Rate};
 use crate::store::{Postgres, Store};
 use crate::upstream::Upstream;
@@ -64,15 +65,6 @@ pub struct Config {
     pub clients: Vec<Arc<Client>>,
     pub admin_token: Option<Secret>,
     pub store_outage: Outage,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct ModelSettings {
-    pub window: Option<Tokens>,
-    pub max_output: Option<Tokens>,
-    pub prices: Option<Prices>,
-    pub tokenizer: Option<String>,
-    pub chat_template: Option<PathBuf>,
 }
 
 impl Config {
@@ -165,8 +157,8 @@ impl Config {
         Ok(())
     }
 
-    pub fn store(&self) -> Store {
-        self.database.clone().map_or_else(|| Store::sqlite(&self.data_dir), Store::postgres)
+    pub fn store(&self) -> anyhow::Result<Store> {
+        Store::new(self.database.clone(), &self.data_dir)
     }
 
     /// The entry with this name, or else the longest that matches it with a final `*`.

@@ -11,8 +11,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value, json};
 
 use super::{Answer, Compaction, Context, Cut, CutRow, Engine, Extras, Fallback, Need, Outgoing, Stored, hex};
-use crate::config::ModelSettings;
-use crate::models::Model;
+use crate::models::{Model, ModelSettings};
 use crate::runtime::{MINUTE, Millis};
 use crate::strategy::Strategies;
 use crate::support::agent::{APIS, Agent, TASK, words};
@@ -53,7 +52,7 @@ struct Sent {
 impl World {
     fn new(strategy: &'static str, stated_window: Tokens) -> Self {
         let settings = ModelSettings { window: Some(stated_window), ..ModelSettings::default() };
-        let model = Arc::new(Model::new("m", "", settings, None, None));
+        let model = Arc::new(Model::new("m", "", settings, None));
         let engine = Arc::new(Engine::new(MEMORY_BYTES, false));
         Self { engine, model, strategy, cuts: Vec::new(), states: HashMap::new(), now: 1 << 40 }
     }

@@ -10,9 +10,8 @@ use super::cache::Cache;
 use super::evidence::{Evidence, Instruction, is_text, readable};
 use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
-use crate::config::ModelSettings;
 use crate::engine::{Compaction, Context, Engine, Extras, Need, Outgoing};
-use crate::models::Model;
+use crate::models::{Model, ModelSettings};
 use crate::prices::Prices;
 use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
@@ -79,7 +78,7 @@ impl Script {
     pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
         let engine = Arc::new(Engine::new(MEMO_BYTES, false));
         let settings = ModelSettings { window: setting.window, prices: Some(bench.prices), ..ModelSettings::default() };
-        let model = Arc::new(Model::new(&bench.model, "", settings, None, None));
+        let model = Arc::new(Model::new(&bench.model, "", settings, None));
         let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
         for (number, step) in self.steps.iter().enumerate() {
             let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;

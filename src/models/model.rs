@@ -1,5 +1,6 @@
 //! One model at one upstream, and what pleat believes about it.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,10 +9,8 @@ use pleat_strategies::{AttachmentLoad, Reasoning, Tokens};
 use super::catalogue::CatalogueRow;
 use super::learned::{Learned, Listed};
 use super::lessons::{Lesson, Reach, Subject, Viewpoint};
-use crate::config::ModelSettings;
 use crate::prices::{Prices, Tariff};
 use crate::runtime::Millis;
-use crate::store::Store;
 use crate::tokens::{Counter, OpenModel, claude_version};
 use crate::wire::Api;
 use crate::wire::listing::Server;
@@ -20,10 +19,19 @@ pub struct Model {
     pub name: String,
     /// The upstream's address and the name: the model's key in the store.
     pub key: String,
-    pub(super) settings: ModelSettings,
+    pub settings: ModelSettings,
     catalogued: Option<CatalogueRow>,
-    store: Option<Arc<Store>>,
     state: Mutex<State>,
+}
+
+/// What the operator has set.
+#[derive(Debug, Clone, Default)]
+pub struct ModelSettings {
+    pub window: Option<Tokens>,
+    pub max_output: Option<Tokens>,
+    pub prices: Option<Prices>,
+    pub tokenizer: Option<String>,
+    pub chat_template: Option<PathBuf>,
 }
 
 struct State {
@@ -73,20 +81,11 @@ pub struct Observation<'a> {
 }
 
 impl Model {
-    pub fn new(
-        name: &str,
-        address: &str,
-        settings: ModelSettings,
-        catalogued: Option<CatalogueRow>,
-        store: Option<Arc<Store>>,
-    ) -> Self {
+    pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<CatalogueRow>) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
         let state = Mutex::new(State { learned: Learned::default(), has_news: false, counters, tariff: None });
-        let model =
-            Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, store, state };
-        let stored = model.stored().unwrap_or_default();
-        model.relist(stored.listed.clone());
-        model.merge(stored, crate::runtime::now());
+        let model = Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, state };
+        model.relist(Listed::default());
         model
     }
 
@@ -176,21 +175,12 @@ impl Model {
         self.state.lock().learned.listed.server
     }
 
-    pub(super) fn listed(&self) -> Listed {
+    pub fn listed(&self) -> Listed {
         self.state.lock().learned.listed.clone()
     }
 
-    /// Exchanges lessons with the store. Without it, what is in memory still holds.
-    pub fn sync(&self, now: Millis) {
-        let Some(store) = &self.store else { return };
-        let theirs = self.stored();
-        let ours = self.merge(theirs.clone().unwrap_or_default(), now);
-        let body = serde_json::to_string(&ours).ok().filter(|_| theirs != Some(ours));
-        let _ = body.map(|body| store.save_facts(&self.key, body, now));
-    }
-
     /// Takes in what is stored, and returns what should be.
-    fn merge(&self, stored: Learned, now: Millis) -> Learned {
+    pub fn merge(&self, stored: Learned, now: Millis) -> Learned {
         let mut state = self.state.lock();
         let stated_window = self.stated_window(&state.learned.listed).map(|(window, _)| window);
         state.learned.merge(stored, stated_window, now);
@@ -198,11 +188,7 @@ impl Model {
         state.learned.clone()
     }
 
-    fn stored(&self) -> Option<Learned> {
-        serde_json::from_str(&self.store.as_ref()?.facts(&self.key).ok()??).ok()
-    }
-
-    pub(super) fn relist(&self, listed: Listed) {
+    pub fn relist(&self, listed: Listed) {
         let mut state = self.state.lock();
         state.learned.listed = listed;
         let listed = &state.learned.listed;

@@ -6,7 +6,7 @@ use super::body::{self, Body};
 use super::error::Rejection;
 use super::{Proxy, access};
 use crate::config::Config;
-use crate::runtime::blocking;
+use crate::runtime::aside;
 use crate::ui::{self, Page};
 
 /// Names in the ledger come from clients. They are escaped, and this would keep them harmless even if one were not.
@@ -14,7 +14,11 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self';
                       img-src data:; form-action 'self'; frame-ancestors 'none'";
 
 /// `None` for a path that is not one of these.
-pub fn respond(proxy: &Proxy, config: &Config, request: &request::Parts) -> Result<Option<Response<Body>>, Rejection> {
+pub async fn respond(
+    proxy: &Proxy,
+    config: &Config,
+    request: &request::Parts,
+) -> Result<Option<Response<Body>>, Rejection> {
     let path = request.uri.path();
     if path == "/healthz" {
         return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
@@ -22,25 +26,28 @@ pub fn respond(proxy: &Proxy, config: &Config, request: &request::Parts) -> Resu
         return Ok(None);
     }
     access::admin(config, &request.headers)?;
-    let Page(content_type, text) =
-        blocking(|| if path == "/metrics" { Ok(metrics(proxy, config)) } else { page(proxy, request) })?;
+    let Page(content_type, text) = match path {
+        "/metrics" => aside(metrics(proxy, config)).await,
+        _ => aside(page(proxy, request)).await?,
+    };
     let mut response = body::response(StatusCode::OK, content_type, text);
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     Ok(Some(response))
 }
 
-fn metrics(proxy: &Proxy, config: &Config) -> Page {
-    proxy.limits.publish(&config.clients, &proxy.metrics);
+async fn metrics(proxy: &Proxy, config: &Config) -> Page {
+    // While the store is down, the last balances stand.
+    let _ = proxy.limits.publish(&config.clients, &proxy.metrics).await;
     Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
 }
 
-fn page(proxy: &Proxy, request: &request::Parts) -> Result<Page, Rejection> {
+async fn page(proxy: &Proxy, request: &request::Parts) -> Result<Page, Rejection> {
     let scheme = if access::text(&request.headers, "x-forwarded-proto") == "https" { "https" } else { "http" };
     let origin = format!("{scheme}://{}", access::text(&request.headers, "host"));
     // A failure here is counted, and shows below if it lasts.
-    let _ = proxy.ledger.flush();
-    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store()).map_err(
+    let _ = proxy.ledger.flush().await;
+    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store()).await.map_err(
         |error| {
             Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
         },

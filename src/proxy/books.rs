@@ -52,7 +52,7 @@ impl EndedTrip {
         let accounts = client.account_keys(&record);
         proxy.ledger.append(JournalLine { trip: record, state: settlement.state, tools, accounts });
         if let Some(model) = model.filter(|model| model.has_news()) {
-            model.sync(now());
+            let _ = proxy.ledger.store().sync_model(&model, now()).await;
         }
     }
 }

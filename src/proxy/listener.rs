@@ -84,7 +84,7 @@ pub async fn serve(
     proxy.summaries.cancel_all().await;
     proxy.late_records.wait_for_all().await;
     upkeep.shutdown().await;
-    let _ = proxy.ledger.flush();
+    let _ = proxy.ledger.flush().await;
     // The store's connections may run on these threads, so they end after the flush.
     drop(lanes);
 }

@@ -29,7 +29,7 @@ pub use listener::{bind, serve};
 
 use crate::config::Config;
 use crate::engine::Engine;
-use crate::models::Models;
+use crate::registry::Registry;
 use crate::spend::{Ledger, Metrics, SpendLimits, Totals};
 use crate::store;
 use crate::strategy::{NamedStrategy, Strategies};
@@ -53,7 +53,7 @@ pub struct Proxy {
     /// All that this process has relayed.
     pub tally: Mutex<(Totals, Sections)>,
     engine: Arc<Engine>,
-    models: Arc<Models>,
+    models: Arc<Registry>,
     ledger: Arc<Ledger>,
     limits: SpendLimits,
     metrics: Metrics,
@@ -72,13 +72,13 @@ impl Proxy {
         strategies.put(default_strategy.clone());
         let recorder = config.record.as_deref().map(recorder::Recorder::new).transpose()?;
         std::thread::Builder::new().spawn(crate::tokens::load_vocabulary)?;
-        let (store, config) = (Arc::new(config.store()), Arc::new(config));
+        let (store, config) = (Arc::new(config.store()?), Arc::new(config));
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
         Ok(Self {
             harness: None,
             tally: Mutex::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
-            models: Arc::new(Models::new(config.clone(), store)),
+            models: Arc::new(Registry::new(config.clone(), store)),
             limits: SpendLimits::new(ledger.clone(), config.store_outage),
             ledger,
             recorder,
@@ -102,14 +102,13 @@ impl Proxy {
     /// not to start, but one that this version would misread is.
     pub async fn open_store(&self) -> anyhow::Result<()> {
         let ledger = self.ledger.clone();
-        let open = tokio::task::spawn_blocking(move || {
-            let opened = ledger.store().with(|_| Ok(()));
-            if matches!(opened, Err(store::Error::Corrupt(_))) {
-                ledger.store().with(|_| Ok(()))?
-            } else {
-                opened?
+        let open = tokio::spawn(async move {
+            match ledger.store().connect().await.map(drop) {
+                // It has been set aside, so this starts a new one.
+                Err(store::Error::Corrupt(_)) => ledger.store().connect().await.map(drop)?,
+                opened => opened?,
             }
-            ledger.flush()
+            ledger.flush().await
         });
         match tokio::time::timeout(OPENING_WAIT, open).await {
             Ok(Ok(Err(error @ store::Error::TooNew { .. }))) => Err(error.into()),

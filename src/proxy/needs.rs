@@ -58,8 +58,8 @@ pub async fn meet_all(proxy: &Arc<Proxy>, call: &Call, compaction: &mut Compacti
 async fn meet(proxy: &Arc<Proxy>, call: &Call, situation: &Situation, need: Need) -> Option<Answer> {
     let store = proxy.ledger.store();
     Some(match need {
-        Need::Lookup(lookup) => Answer::Stored(Box::new(store.find(&lookup).ok()?)),
-        Need::Save(row) => Answer::Saved(store.save_cut(row, situation.context.now).ok()?),
+        Need::Lookup(lookup) => Answer::Stored(Box::new(store.find(&lookup).await.ok()?)),
+        Need::Save(row) => Answer::Saved(store.save_cut(row, situation.context.now).await.ok()?),
         Need::Plan(job) => Answer::Plan(tokio::task::spawn_blocking(move || job.run()).await.ok()?),
         Need::Summary(SummaryNeed { pending, request, must_wait }) => {
             if let Some(request) = request {

@@ -43,7 +43,7 @@ fn full(incoming: Incoming) -> Rejection {
 async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Response<Body>, Rejection> {
     let settings = proxy.settings();
     let (request, incoming) = request.into_parts();
-    if let Some(response) = admin::respond(proxy, &settings.config, &request)? {
+    if let Some(response) = admin::respond(proxy, &settings.config, &request).await? {
         return Ok(response);
     }
     let method = request.method.clone();

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
@@ -21,6 +21,15 @@ pub(super) struct Journal {
     folder: PathBuf,
     open: Mutex<Option<File>>,
     unwritten: Mutex<Vec<JournalLine>>,
+}
+
+/// A file whose records are on their way to the store.
+pub(super) struct WaitingFile {
+    path: PathBuf,
+    lines: io::Split<BufReader<File>>,
+    /// Nobody writes to it any more, and this process has its lock.
+    is_closed: bool,
+    unreadable: Vec<u8>,
 }
 
 impl Journal {
@@ -57,58 +66,71 @@ impl Journal {
         self.open.lock().take();
     }
 
-    /// Hands all waiting records to `store`, in batches. `with_open` includes the files that are still being written.
-    pub fn drain<E>(&self, with_open: bool, mut store: impl FnMut(&[JournalLine]) -> Result<(), E>) -> Result<(), E> {
+    /// Oldest first.
+    pub fn paths(&self) -> Vec<PathBuf> {
         let paths = std::fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut paths: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|it| it == EXTENSION)).collect();
         paths.sort();
-        for (file, path) in paths.iter().filter_map(|path| Some((File::open(path).ok()?, path))) {
-            // A file that is new and empty may not have been locked by its writer yet.
-            let is_new = file.metadata().is_ok_and(|it| {
-                it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() < 10))
-            });
-            let is_closed = !is_new && file.try_lock().is_ok();
-            if !is_closed && !with_open {
-                continue;
-            }
-            let unreadable = drain_file(&file, &mut store)?;
-            if let Some(unreadable) = unreadable.filter(|_| is_closed) {
-                retire(path, &unreadable);
-            }
-        }
-        let unwritten = std::mem::take(&mut *self.unwritten.lock());
-        let stored = unwritten.chunks(BATCH).try_for_each(store);
-        stored.inspect_err(|_| self.unwritten.lock().extend(unwritten))
+        paths
+    }
+
+    /// The oldest of the records that wait in memory. They stay until [`Journal::forget_unwritten`].
+    pub fn unwritten(&self) -> Vec<JournalLine> {
+        self.unwritten.lock().iter().take(BATCH).cloned().collect()
+    }
+
+    pub fn forget_unwritten(&self, count: usize) {
+        self.unwritten.lock().drain(..count);
     }
 }
 
-/// Returns the lines that are not records, or `None` if the file could not be read to its end.
-fn drain_file<E>(file: &File, store: &mut impl FnMut(&[JournalLine]) -> Result<(), E>) -> Result<Option<Vec<u8>>, E> {
-    let mut lines = BufReader::new(file).split(b'\n').peekable();
-    let mut unreadable = Vec::new();
-    while lines.peek().is_some() {
+impl WaitingFile {
+    /// `with_open` includes a file that is still being written.
+    pub fn open(path: PathBuf, with_open: bool) -> Option<Self> {
+        let file = File::open(&path).ok()?;
+        // A file that is new and empty may not have been locked by its writer yet.
+        let is_new = file.metadata().is_ok_and(|it| {
+            it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() < 10))
+        });
+        let is_closed = !is_new && file.try_lock().is_ok();
+        let lines = BufReader::new(file).split(b'\n');
+        (is_closed || with_open).then_some(Self { path, lines, is_closed, unreadable: Vec::new() })
+    }
+
+    /// `None` at the end.
+    pub fn next_batch(&mut self) -> Option<Vec<JournalLine>> {
         let mut batch = Vec::new();
-        for line in lines.by_ref().take(BATCH) {
-            let Ok(line) = line else { return Ok(None) };
+        while batch.len() < BATCH {
+            let line = match self.lines.next() {
+                Some(Ok(line)) => line,
+                Some(Err(_)) => {
+                    // It stays, for another try.
+                    self.is_closed = false;
+                    return None;
+                }
+                None => break,
+            };
             match serde_json::from_slice::<JournalLine>(&line) {
-                Ok(entry) if !entry.trip.id.is_empty() => batch.push(entry),
+                Ok(record) if !record.trip.id.is_empty() => batch.push(record),
                 _ if line.trim_ascii().is_empty() => {}
-                _ => unreadable.extend(line.into_iter().chain([b'\n'])),
+                _ => self.unreadable.extend(line.into_iter().chain([b'\n'])),
             }
         }
-        store(&batch)?;
+        Some(batch).filter(|batch| !batch.is_empty())
     }
-    Ok(Some(unreadable))
-}
 
-/// Deletes a file whose records are stored, once its other lines are safe in a file of their own.
-fn retire(path: &Path, unreadable: &[u8]) {
-    if !unreadable.is_empty() {
-        let aside = path.with_extension("unreadable");
-        if let Err(error) = crate::files::write_whole(&aside, unreadable) {
-            return tracing::error!("{} has lines that cannot be read, and stays: {error:#}", path.display());
+    /// Deletes a file whose records are stored, once its other lines are safe in a file of their own.
+    pub fn retire(self) {
+        if !self.is_closed {
+            return;
         }
-        tracing::error!("some lines of the journal cannot be read, and are in no sum; see {}", aside.display());
+        if !self.unreadable.is_empty() {
+            let aside = self.path.with_extension("unreadable");
+            if let Err(error) = crate::files::write_whole(&aside, &self.unreadable) {
+                return tracing::error!("{} has lines that cannot be read, and stays: {error:#}", self.path.display());
+            }
+            tracing::error!("some lines of the journal cannot be read, and are in no sum; see {}", aside.display());
+        }
+        let _ = std::fs::remove_file(&self.path);
     }
-    let _ = std::fs::remove_file(path);
 }

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 
-use super::journal::Journal;
+use super::journal::{Journal, WaitingFile};
 use super::{Dimension, Figure, JournalLine, Totals, limits};
 use crate::config::Config;
-use crate::runtime::{DAY, HOUR, Millis, blocking, now};
-use crate::store::{self, Connection, Store, Value, transaction};
+use crate::runtime::{DAY, HOUR, Millis, SECOND, aside, now};
+use crate::store::{self, Store, Value};
 
 const LEDGER_LOCK: i64 = 2;
 /// Records are gathered for this long, so that many share one transaction.
@@ -54,65 +53,78 @@ impl Ledger {
     }
 
     /// Stores what this process has recorded, and what dead ones left behind.
-    pub fn flush(&self) -> store::Result<()> {
-        blocking(|| {
-            let _turn = self.flushing.lock();
+    pub async fn flush(&self) -> store::Result<()> {
+        let _turn = self.flushing.lock().await;
+        aside(async {
             // During an outage one file grows, instead of one being started for each try.
-            self.drain(false)?;
+            self.drain(false).await?;
             self.journal.rotate();
-            self.drain(false)
+            self.drain(false).await
         })
+        .await
     }
 
     /// Also stores what running processes have recorded a moment ago.
-    pub fn flush_all(&self) -> store::Result<()> {
-        self.drain(true)
+    pub async fn flush_all(&self) -> store::Result<()> {
+        let _turn = self.flushing.lock().await;
+        aside(self.drain(true)).await
     }
 
-    fn drain(&self, with_open: bool) -> store::Result<()> {
-        self.journal.drain(with_open, |entries| self.store.with(|connection| insert(connection, entries)))
+    async fn drain(&self, with_open: bool) -> store::Result<()> {
+        for path in self.journal.paths() {
+            let Some(mut file) = WaitingFile::open(path, with_open) else { continue };
+            while let Some(batch) = file.next_batch() {
+                insert(&self.store, &batch).await?;
+            }
+            file.retire();
+        }
+        while let Some(batch) = Some(self.journal.unwritten()).filter(|batch| !batch.is_empty()) {
+            insert(&self.store, &batch).await?;
+            self.journal.forget_unwritten(batch.len());
+        }
+        Ok(())
     }
 
     /// Runs for as long as the proxy does.
     pub async fn keep_up(self: Arc<Self>, retention_days: u64) {
-        let mut tidy_at = now() + 5 * crate::runtime::SECOND;
+        let mut tidy_at = now() + 5 * SECOND;
         loop {
             let _ = tokio::time::timeout(RETRY, self.arrived.notified()).await;
             if !self.is_awaited {
                 tokio::time::sleep(GATHER).await;
             }
-            let (ledger, is_due) = (self.clone(), now() >= tidy_at);
-            // A backlog of old records is worked off between flushes.
-            let work = move || ledger.flush().map(|()| is_due && !ledger.tidy(now(), retention_days).unwrap_or(false));
-            match tokio::task::spawn_blocking(work).await {
-                Ok(Ok(true)) => tidy_at = now() + HOUR,
-                Ok(Ok(false)) => {}
-                _ => tokio::time::sleep(RETRY).await,
+            let flushed = self.flush().await;
+            if flushed.is_err() {
+                tokio::time::sleep(RETRY).await;
+            } else if now() >= tidy_at {
+                // A backlog of old records is worked off between flushes.
+                let has_backlog = aside(self.tidy(now(), retention_days)).await.unwrap_or(false);
+                tidy_at = if has_backlog { tidy_at } else { now() + HOUR };
             }
         }
     }
 
     /// Deletes old records and merges their hourly totals into daily ones. Returns whether more are left.
-    fn tidy(&self, now: Millis, retention_days: u64) -> store::Result<bool> {
+    async fn tidy(&self, now: Millis, retention_days: u64) -> store::Result<bool> {
         let before = (now - retention_days as Millis * DAY) / DAY * DAY;
-        self.store.with(|connection| {
-            let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";
-            if connection.query(old, &[before.into(), EXPIRY_BATCH.into()])?.len() as i64 == EXPIRY_BATCH {
-                return Ok(true);
-            }
-            store::expire(connection, now)?;
-            limits::expire(connection, now)?;
-            let (sums, hourly) =
-                (Figure::list(|_, name| format!("SUM({name})")), format!("period < $1 AND period % {DAY} <> 0"));
-            let day = format!("period - period % {DAY}");
-            let merge = format!(
-                "SELECT dimension, {day}, name, {sums} FROM totals WHERE {hourly} GROUP BY dimension, {day}, name"
-            );
-            transaction(connection, LEDGER_LOCK, |connection| {
-                connection.query(&add_to_totals(&merge), &[before.into()])?;
-                connection.query(&format!("DELETE FROM totals WHERE {hourly}"), &[before.into()]).map(|_| false)
-            })
-        })
+        let mut connection = self.store.connect().await?;
+        let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";
+        let deleted = connection.execute(old, &[before.into(), EXPIRY_BATCH.into()]).await?;
+        if deleted as i64 == EXPIRY_BATCH {
+            return Ok(true);
+        }
+        store::expire(&mut connection, now).await?;
+        limits::expire(&mut connection, now).await?;
+        let sums = Figure::list(|_, name| format!("SUM({name})"));
+        let hourly = format!("period < $1 AND period % {DAY} <> 0");
+        let day = format!("period - period % {DAY}");
+        let merge =
+            format!("SELECT dimension, {day}, name, {sums} FROM totals WHERE {hourly} GROUP BY dimension, {day}, name");
+        connection.begin(LEDGER_LOCK).await?;
+        connection.execute(&add_to_totals(&merge), &[before.into()]).await?;
+        connection.execute(&format!("DELETE FROM totals WHERE {hourly}"), &[before.into()]).await?;
+        connection.commit().await?;
+        Ok(false)
     }
 }
 
@@ -121,34 +133,33 @@ fn add_to_totals(rows: &str) -> String {
     format!("INSERT INTO totals {rows} ON CONFLICT (dimension, period, name) DO UPDATE SET {sums}")
 }
 
-fn insert(connection: &mut dyn Connection, entries: &[JournalLine]) -> store::Result<()> {
-    transaction(connection, LEDGER_LOCK, |connection| {
-        let mut totals: BTreeMap<(Dimension, Millis, &str), Totals> = BTreeMap::new();
-        let mut added = Vec::new();
-        for entry @ JournalLine { trip, .. } in entries {
-            let body = serde_json::to_string(trip).unwrap_or_default();
-            let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body.into()];
-            if connection
-                .query("INSERT INTO trips VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING at", &row)?
-                .is_empty()
-            {
-                continue;
-            }
-            for (dimension, name, share) in Totals::shares(entry) {
-                *totals.entry((dimension, trip.at / HOUR * HOUR, name)).or_default() += share;
-            }
-            if let Some((key, state)) = &entry.state {
-                store::save_tip(connection, key, state, trip.at)?;
-            }
-            added.push(entry);
+async fn insert(store: &Store, lines: &[JournalLine]) -> store::Result<()> {
+    let mut connection = store.connect().await?;
+    connection.begin(LEDGER_LOCK).await?;
+    let mut totals: BTreeMap<(Dimension, Millis, &str), Totals> = BTreeMap::new();
+    let mut added = Vec::new();
+    for line @ JournalLine { trip, .. } in lines {
+        let body = serde_json::to_string(trip).unwrap_or_default();
+        let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body.into()];
+        let sql = "INSERT INTO trips VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING at";
+        let is_new = connection.execute(sql, &row).await? > 0;
+        if !is_new {
+            continue;
         }
-        let add =
-            add_to_totals(&format!("VALUES ($1, $2, $3, {})", Figure::list(|index, _| format!("${}", index + 4))));
-        for ((dimension, period, name), share) in totals {
-            let key = [<&str>::from(dimension).into(), period.into(), name.into()];
-            connection
-                .query(&add, &key.into_iter().chain(share.iter().map(|(_, sum)| sum.into())).collect::<Vec<Value>>())?;
+        for (dimension, name, share) in Totals::shares(line) {
+            *totals.entry((dimension, trip.at / HOUR * HOUR, name)).or_default() += share;
         }
-        limits::settle(connection, &added)
-    })
+        if let Some((key, state)) = &line.state {
+            store::save_state(&mut connection, key, state, trip.at).await?;
+        }
+        added.push(line);
+    }
+    let add = add_to_totals(&format!("VALUES ($1, $2, $3, {})", Figure::list(|index, _| format!("${}", index + 4))));
+    for ((dimension, period, name), share) in totals {
+        let key = [<&str>::from(dimension).into(), period.into(), name.into()];
+        let row: Vec<Value> = key.into_iter().chain(share.iter().map(|(_, sum)| sum.into())).collect();
+        connection.execute(&add, &row).await?;
+    }
+    limits::settle(&mut connection, &added).await?;
+    connection.commit().await
 }

@@ -11,7 +11,7 @@ use super::{JournalLine, Ledger, Metrics, RoundTrip};
 use crate::config::{Client, Outage};
 use crate::prices::Money;
 use crate::runtime::{DAY, Millis, SECOND, date_of, midnight, now};
-use crate::store::{self, Connection, transaction};
+use crate::store::{self, Connection, Row, Store, Value};
 
 /// A dead process's reservations last this long. A living one renews them well before.
 const LEASE: Millis = 30 * SECOND;
@@ -107,10 +107,7 @@ impl SpendLimits {
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
         loop {
             let reserving = self.reserving.lock().await;
-            let outcome = self
-                .ledger
-                .store()
-                .briefly(|connection| try_reserve(connection, client, &accounts, &trip.id, most, turn));
+            let outcome = try_reserve(self.ledger.store(), client, &accounts, &trip.id, most, turn).await;
             drop(reserving);
             match outcome {
                 Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
@@ -143,30 +140,32 @@ impl SpendLimits {
     pub async fn keep_up(&self) {
         loop {
             tokio::time::sleep(RENEWAL).await;
-            if self.in_flight.lock().is_empty() {
-                continue;
-            }
-            let _ = self.ledger.store().with(|connection| {
-                let trips = serde_json::Value::from_iter(self.in_flight.lock().iter().cloned()).to_string();
-                let renew = format!(
-                    "UPDATE reservations SET expires = $2 WHERE trip IN (SELECT value FROM {})",
-                    connection.list()
-                );
-                connection.query(&renew, &[trips.into(), (now() + LEASE).into()])
-            });
+            // The store has reported a fault, and the next renewal comes in time.
+            let _ = self.renew().await;
         }
     }
 
-    pub fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) {
+    async fn renew(&self) -> store::Result<()> {
+        let trips = self.in_flight.lock().clone();
+        if trips.is_empty() {
+            return Ok(());
+        }
+        let mut connection = self.ledger.store().connect().await?;
+        let sql =
+            format!("UPDATE reservations SET expires = $2 WHERE trip IN (SELECT value FROM {})", connection.list(1));
+        connection.execute(&sql, &[Value::list(trips), (now() + LEASE).into()]).await.map(drop)
+    }
+
+    pub async fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) -> store::Result<()> {
         let today = RoundTrip { at: now(), ..RoundTrip::default() };
         for client in clients {
-            for account in client.accounts(&today).into_iter().filter(|account| account.resets.is_some()) {
-                let Some(limit) = account.limit else { continue };
-                if let Ok((spent, _)) = self.ledger.store().briefly(|connection| balance(connection, &account.key)) {
-                    metrics.set_budget(&client.name, account.period, spent, limit);
-                }
+            for account in client.accounts(&today) {
+                let (Some(limit), Some(_)) = (account.limit, account.resets) else { continue };
+                let (spent, _) = balance(&mut self.ledger.store().connect_in_a_hurry().await?, &account.key).await?;
+                metrics.set_budget(&client.name, account.period, spent, limit);
             }
         }
+        Ok(())
     }
 }
 
@@ -177,16 +176,16 @@ impl Drop for Reservation {
 }
 
 /// What is spent and what is reserved. One statement reads both, so a settlement cannot fall between them.
-fn balance(connection: &mut dyn Connection, account: &str) -> store::Result<(Money, Money)> {
+async fn balance(connection: &mut Connection<'_>, account: &str) -> store::Result<(Money, Money)> {
     let sql = "SELECT (SELECT spent FROM accounts WHERE account = $1),
                       (SELECT CAST(SUM(amount) AS BIGINT) FROM reservations WHERE account = $1 AND expires > $2)";
-    let rows = connection.query(sql, &[account.into(), now().into()])?;
-    Ok(rows.first().map(|row| (Money(row.integer(0)), Money(row.integer(1)))).unwrap_or_default())
+    let read = |row: &Row| Ok((Money(row.sum(0)?), Money(row.sum(1)?)));
+    Ok(connection.query(sql, &[account.into(), now().into()], read).await?.pop().unwrap_or_default())
 }
 
 /// Admits a request while any money is free, so a limit is passed by one request at most. Else returns the full account.
-fn try_reserve<'a>(
-    connection: &mut dyn Connection,
+async fn try_reserve<'a>(
+    store: &Store,
     client: &Client,
     accounts: &'a [Account],
     trip: &str,
@@ -194,41 +193,42 @@ fn try_reserve<'a>(
     turn: Turn,
 ) -> store::Result<Option<(&'a Account, Money)>> {
     let lock = 1000 + client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
-    transaction(connection, lock, |connection| {
-        for account in accounts {
-            let (spent, reserved) = balance(connection, &account.key)?;
-            let reserved = if turn == Turn::InLine { reserved } else { Money(0) };
-            if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
-                return Ok(Some((account, spent)));
-            }
+    let mut connection = store.connect_in_a_hurry().await?;
+    connection.begin(lock).await?;
+    for account in accounts {
+        let (spent, reserved) = balance(&mut connection, &account.key).await?;
+        let reserved = if turn == Turn::InLine { reserved } else { Money(0) };
+        if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
+            connection.commit().await?;
+            return Ok(Some((account, spent)));
         }
-        for account in accounts {
-            let row = [trip.into(), account.key.as_str().into(), most.0.into(), (now() + LEASE).into()];
-            connection.query("INSERT INTO reservations VALUES ($1, $2, $3, $4)", &row)?;
-        }
-        Ok(None)
-    })
+    }
+    for account in accounts {
+        let row = [trip.into(), account.key.as_str().into(), most.0.into(), (now() + LEASE).into()];
+        connection.execute("INSERT INTO reservations VALUES ($1, $2, $3, $4)", &row).await?;
+    }
+    connection.commit().await?;
+    Ok(None)
 }
 
-pub(super) fn settle(connection: &mut dyn Connection, entries: &[&JournalLine]) -> store::Result<()> {
+pub(super) async fn settle(connection: &mut Connection<'_>, lines: &[&JournalLine]) -> store::Result<()> {
     let mut costs: BTreeMap<&str, i64> = BTreeMap::new();
-    for entry in entries {
-        entry
-            .accounts
-            .iter()
-            .for_each(|account| *costs.entry(account).or_default() += entry.trip.cost.unwrap_or_default().0);
+    for line in lines {
+        for account in &line.accounts {
+            *costs.entry(account).or_default() += line.trip.cost.unwrap_or_default().0;
+        }
     }
     for (account, cost) in costs {
         let sql = "INSERT INTO accounts VALUES ($1, $2, $3)
                    ON CONFLICT (account) DO UPDATE SET used = excluded.used, spent = accounts.spent + excluded.spent";
-        connection.query(sql, &[account.into(), now().into(), cost.into()])?;
+        connection.execute(sql, &[account.into(), now().into(), cost.into()]).await?;
     }
-    let trips = serde_json::Value::from_iter(entries.iter().map(|entry| entry.trip.id.as_str())).to_string();
-    let release = format!("DELETE FROM reservations WHERE trip IN (SELECT value FROM {})", connection.list());
-    connection.query(&release, &[trips.into()]).map(drop)
+    let trips = Value::list(lines.iter().map(|line| line.trip.id.clone()));
+    let release = format!("DELETE FROM reservations WHERE trip IN (SELECT value FROM {})", connection.list(1));
+    connection.execute(&release, &[trips]).await.map(drop)
 }
 
-pub(super) fn expire(connection: &mut dyn Connection, now: Millis) -> store::Result<()> {
-    connection.query("DELETE FROM reservations WHERE expires < $1", &[now.into()])?;
-    connection.query("DELETE FROM accounts WHERE used < $1", &[(now - ACCOUNT_LIFETIME).into()]).map(drop)
+pub(super) async fn expire(connection: &mut Connection<'_>, now: Millis) -> store::Result<()> {
+    connection.execute("DELETE FROM reservations WHERE expires < $1", &[now.into()]).await?;
+    connection.execute("DELETE FROM accounts WHERE used < $1", &[(now - ACCOUNT_LIFETIME).into()]).await.map(drop)
 }

@@ -14,7 +14,7 @@ use crate::tokens::Sections;
 use crate::wire::{RefusalKind, Usage};
 
 /// A record with what else has to reach the store together with it: one line of the journal.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JournalLine {
     pub trip: RoundTrip,
@@ -27,7 +27,7 @@ pub struct JournalLine {
 }
 
 /// A tool's name, its tokens, what carrying them cost, and how often the reply called it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ToolUse(pub Arc<str>, pub Tokens, pub Money, pub u64);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Dimension, Figure, RoundTrip, Totals};
 use crate::runtime::{DAY, HOUR, Millis, date_of};
-use crate::store::{Connection, Result, Value};
+use crate::store::{Connection, Result, Row, Value};
 
 pub const ALL_TIME: Range<Millis> = 0..Millis::MAX / 2;
 
@@ -13,51 +13,55 @@ pub struct Group {
     pub totals: Totals,
 }
 
-pub fn total(connection: &mut dyn Connection, during: &Range<Millis>) -> Result<Totals> {
-    Ok(over_time(connection, during, ALL_TIME.end)?.first().map(|(_, totals)| *totals).unwrap_or_default())
+pub async fn total(connection: &mut Connection<'_>, during: &Range<Millis>) -> Result<Totals> {
+    Ok(over_time(connection, during, ALL_TIME.end).await?.first().map(|(_, totals)| *totals).unwrap_or_default())
 }
 
 /// Days in order; anything else with the costliest first.
-pub fn groups(connection: &mut dyn Connection, by: Dimension, during: &Range<Millis>) -> Result<Vec<Group>> {
+pub async fn groups(connection: &mut Connection<'_>, by: Dimension, during: &Range<Millis>) -> Result<Vec<Group>> {
     if by == Dimension::Day {
-        let days = over_time(connection, during, DAY)?.into_iter();
+        let days = over_time(connection, during, DAY).await?.into_iter();
         return Ok(days.map(|(at, totals)| Group { name: date_of(at).to_string(), totals }).collect());
     }
-    let rows = connection.query(&summed("name"), &selection(by, during))?;
-    let mut groups: Vec<Group> =
-        rows.iter().map(|row| Group { name: row.text(0).to_owned(), totals: Totals::read(row, 1) }).collect();
+    let read = |row: &Row| Ok(Group { name: row.get(0)?, totals: Totals::read(row, 1)? });
+    let mut groups = connection.query(&summed("name"), &selection(by, during), read).await?;
     let cost = if by == Dimension::Miss { Figure::MissCost } else { Figure::Cost };
     groups.sort_by_key(|group| std::cmp::Reverse((group.totals[cost], group.totals.prompt())));
     Ok(groups)
 }
 
 /// The totals for each `step` of time that has any, with its start.
-pub fn over_time(
-    connection: &mut dyn Connection,
+pub async fn over_time(
+    connection: &mut Connection<'_>,
     during: &Range<Millis>,
     step: Millis,
 ) -> Result<Vec<(Millis, Totals)>> {
-    let rows = connection.query(&summed(&format!("period - period % {step}")), &selection(Dimension::Day, during))?;
-    Ok(rows.iter().map(|row| (row.integer(0), Totals::read(row, 1))).collect())
+    let sql = summed(&format!("period - period % {step}"));
+    connection.query(&sql, &selection(Dimension::Day, during), |row| Ok((row.get(0)?, Totals::read(row, 1)?))).await
 }
 
 /// A conversation's latest round-trips, oldest first.
-pub fn conversation(connection: &mut dyn Connection, id: &str, most: usize) -> Result<Vec<RoundTrip>> {
+pub async fn conversation(connection: &mut Connection<'_>, id: &str, most: usize) -> Result<Vec<RoundTrip>> {
     let sql = "SELECT body FROM trips WHERE conversation = $1 ORDER BY at DESC, id DESC LIMIT $2";
-    let rows = connection.query(sql, &[id.into(), (most as i64).into()])?;
-    Ok(rows.iter().rev().filter_map(|row| serde_json::from_str(row.text(0)).ok()).collect())
+    let trips = connection.query(sql, &[id.into(), (most as i64).into()], read_trip).await?;
+    Ok(trips.into_iter().rev().flatten().collect())
 }
 
 /// The latest round-trips, newest first.
-pub fn latest(connection: &mut dyn Connection, during: &Range<Millis>, most: usize) -> Result<Vec<RoundTrip>> {
+pub async fn latest(connection: &mut Connection<'_>, during: &Range<Millis>, most: usize) -> Result<Vec<RoundTrip>> {
     let sql = "SELECT body FROM trips WHERE at >= $1 AND at < $2 ORDER BY at DESC LIMIT $3";
-    let rows = connection.query(sql, &[during.start.into(), during.end.into(), (most as i64).into()])?;
-    Ok(rows.iter().filter_map(|row| serde_json::from_str(row.text(0)).ok()).collect())
+    let values = [during.start.into(), during.end.into(), (most as i64).into()];
+    Ok(connection.query(sql, &values, read_trip).await?.into_iter().flatten().collect())
 }
 
-pub fn conversation_total(connection: &mut dyn Connection, id: &str) -> Result<Totals> {
+pub async fn conversation_total(connection: &mut Connection<'_>, id: &str) -> Result<Totals> {
     let sql = format!("SELECT {} FROM totals WHERE dimension = 'conversation' AND name = $1", sums());
-    Ok(connection.query(&sql, &[id.into()])?.first().map(|row| Totals::read(row, 0)).unwrap_or_default())
+    Ok(connection.query(&sql, &[id.into()], |row| Totals::read(row, 0)).await?.pop().unwrap_or_default())
+}
+
+/// `None` for a record that this version cannot read.
+fn read_trip(row: &Row) -> Result<Option<RoundTrip>> {
+    Ok(serde_json::from_str(&row.get::<String>(0)?).ok())
 }
 
 fn sums() -> String {

@@ -119,8 +119,12 @@ impl Totals {
     }
 
     /// From a row whose figures start at `column`.
-    pub(super) fn read(row: &Row, column: usize) -> Self {
-        Self(std::array::from_fn(|index| row.integer(column + index)))
+    pub(super) fn read(row: &Row, first_column: usize) -> crate::store::Result<Self> {
+        let mut totals = Self::default();
+        for (index, sum) in totals.0.iter_mut().enumerate() {
+            *sum = row.sum(first_column + index)?;
+        }
+        Ok(totals)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Figure, i64)> + use<> {

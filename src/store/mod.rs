@@ -1,25 +1,33 @@
 //! The database. Its SQL is written once, in what SQLite and PostgreSQL have in common, against [`Connection`].
 
-mod cuts;
+mod connection;
+mod conversations;
+mod models;
+mod pool;
 mod postgres;
 mod schema;
-mod sql;
 mod sqlite;
 mod unverified;
+mod values;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use deadpool::managed::{Pool, PoolError};
 
-use crate::runtime::{Millis, SECOND, blocking, now};
-pub use cuts::{expire, save_tip};
+use crate::runtime::{Millis, SECOND, now};
+pub use connection::Connection;
+pub use conversations::{expire, save_state};
+use pool::{Backend, Connector};
 pub use postgres::Postgres;
-pub use sql::{Connection, Row, Value, transaction};
+pub use values::{Row, Value};
 
 const MOST_CONNECTIONS: usize = 8;
 const CONNECTION_WAIT: Duration = Duration::from_secs(2);
+/// How long a statement may take while a request waits for it, and otherwise.
+const HURRIED_WAIT: Duration = Duration::from_secs(1);
+const PATIENT_WAIT: Duration = Duration::from_secs(30);
 /// After a fault, requests do not wait for the store again for this long.
 const REST_AFTER_FAULT: Millis = 5 * SECOND;
 
@@ -35,57 +43,35 @@ pub enum Error {
     Failed(String),
 }
 
-trait Backend: Send + Sync {
-    /// For messages; it holds no password.
-    fn name(&self) -> String;
-
-    /// A connection to a database whose schema is current.
-    fn connect(&self) -> Result<Box<dyn Connection>>;
-
-    /// Moves a corrupt database out of the way, so that the next connection starts a new one.
-    fn set_aside(&self) {}
-}
-
+/// Each fault is logged and counted here, so a caller that can do without the store may ignore it.
 pub struct Store {
-    backend: Box<dyn Backend>,
-    /// Other replicas write here too, so what this process remembers may be out of date.
-    is_shared: bool,
-    pool: Mutex<Pool>,
-    returned: Condvar,
+    pool: Pool<Connector>,
     faults: AtomicU64,
     is_failing: AtomicBool,
     resting_until: AtomicI64,
 }
 
-#[derive(Default)]
-struct Pool {
-    idle: Vec<Box<dyn Connection>>,
-    lent: usize,
-    /// Raised by a fault, to retire the connections that were open then.
-    epoch: u64,
-}
-
 impl Store {
-    pub fn sqlite(data_dir: &Path) -> Self {
-        Self::new(Box::new(sqlite::Sqlite::in_folder(data_dir)), false)
+    /// In `database`, or else in the data folder. Nothing is opened yet.
+    pub fn new(database: Option<Postgres>, data_dir: &Path) -> anyhow::Result<Self> {
+        let embedded = || Backend::Sqlite(sqlite::Sqlite::in_folder(data_dir));
+        let backend = database.map_or_else(embedded, |database| Backend::Postgres(Box::new(database)));
+        Ok(Self {
+            pool: Pool::builder(Connector::new(backend)).max_size(MOST_CONNECTIONS).build()?,
+            faults: AtomicU64::new(0),
+            is_failing: AtomicBool::new(false),
+            resting_until: AtomicI64::new(0),
+        })
     }
 
-    /// Must be used inside a Tokio runtime.
-    pub fn postgres(database: Postgres) -> Self {
-        Self::new(Box::new(database), true)
-    }
-
-    fn new(backend: Box<dyn Backend>, is_shared: bool) -> Self {
-        let (pool, returned, faults, is_failing, resting_until) = Default::default();
-        Self { backend, is_shared, pool, returned, faults, is_failing, resting_until }
-    }
-
+    /// For messages; it holds no password.
     pub fn name(&self) -> String {
-        self.backend.name()
+        self.pool.manager().backend.name()
     }
 
+    /// Whether other replicas write here too.
     pub fn is_shared(&self) -> bool {
-        self.is_shared
+        matches!(self.pool.manager().backend, Backend::Postgres(_))
     }
 
     pub fn faults(&self) -> u64 {
@@ -96,31 +82,16 @@ impl Store {
         self.is_failing.load(Relaxed)
     }
 
+    pub async fn connect(&self) -> Result<Connection<'_>> {
+        self.lend(PATIENT_WAIT).await
+    }
+
     /// For work that a request waits on: it gives up at once on a store that has just failed.
-    pub fn briefly<T>(&self, work: impl FnOnce(&mut dyn Connection) -> Result<T>) -> Result<T> {
+    pub async fn connect_in_a_hurry(&self) -> Result<Connection<'_>> {
         if now() < self.resting_until.load(Relaxed) {
             return Err(Error::Failed(format!("{} is failing", self.name())));
         }
-        self.with(|connection| {
-            connection.set_hurried(true);
-            let outcome = work(connection);
-            connection.set_hurried(false);
-            outcome
-        })
-    }
-
-    /// Runs `work` on a connection. A fault is logged and counted here, so a caller that can do without may ignore it.
-    pub fn with<T>(&self, work: impl FnOnce(&mut dyn Connection) -> Result<T>) -> Result<T> {
-        let outcome = blocking(|| self.lend(work));
-        match &outcome {
-            Ok(_) if self.is_failing.swap(false, Relaxed) => {
-                self.resting_until.store(0, Relaxed);
-                tracing::info!("the store {} works again", self.name());
-            }
-            Ok(_) => {}
-            Err(error) => self.report(error),
-        }
-        outcome
+        self.lend(HURRIED_WAIT).await
     }
 
     /// Counts a fault of anything that pleat stores, and logs one of each burst.
@@ -133,35 +104,37 @@ impl Store {
         }
     }
 
-    fn lend<T>(&self, work: impl FnOnce(&mut dyn Connection) -> Result<T>) -> Result<T> {
-        let mut pool = self.pool.lock();
-        if self.returned.wait_while_for(&mut pool, |pool| pool.lent >= MOST_CONNECTIONS, CONNECTION_WAIT).timed_out() {
-            return Err(Error::Failed("every connection is busy".to_owned()));
+    async fn lend(&self, patience: Duration) -> Result<Connection<'_>> {
+        let epoch = self.pool.manager().epoch();
+        let get = async {
+            self.pool.get().await.map_err(|error| match error {
+                PoolError::Backend(error) => error,
+                other => Error::Failed(other.to_string()),
+            })
+        };
+        let pooled = within(CONNECTION_WAIT, get).await.inspect_err(|error| self.note_failure(error, epoch))?;
+        Ok(Connection::new(self, pooled, patience))
+    }
+
+    /// `epoch` is that of the connection that failed. The idle ones are most likely no better.
+    fn note_failure(&self, error: &Error, epoch: u64) {
+        self.pool.retain(|_, _| false);
+        if let Error::Corrupt(_) = error {
+            self.pool.manager().set_aside(epoch);
         }
-        pool.lent += 1;
-        let (idle, epoch) = (pool.idle.pop().filter(|connection| connection.is_open()), pool.epoch);
-        drop(pool);
+        self.report(error);
+    }
 
-        let connection = idle.map_or_else(|| self.backend.connect(), Ok);
-        let outcome = connection.and_then(|mut connection| Ok((work(&mut *connection)?, connection)));
-
-        let mut pool = self.pool.lock();
-        pool.lent -= 1;
-        self.returned.notify_one();
-        let is_current = pool.epoch == epoch;
-        match outcome {
-            Ok((value, connection)) => {
-                pool.idle.extend(is_current.then_some(connection));
-                Ok(value)
-            }
-            Err(error) => {
-                pool.idle.clear();
-                if is_current && matches!(error, Error::Corrupt(_)) {
-                    pool.epoch += 1;
-                    self.backend.set_aside();
-                }
-                Err(error)
-            }
+    fn note_success(&self) {
+        let was_failing = self.is_failing.swap(false, Relaxed);
+        if was_failing {
+            self.resting_until.store(0, Relaxed);
+            tracing::info!("the store {} works again", self.name());
         }
     }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Error::Failed(format!("no answer within {} s", limit.as_secs()));
+    tokio::time::timeout(limit, work).await.map_err(late)?
 }

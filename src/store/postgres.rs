@@ -2,19 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use rustls_platform_verifier::BuilderVerifierExt;
-use tokio::runtime::Handle;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{ToSql, Type};
 
-use super::{Backend, Connection, Error, Result, Row, Value, schema};
+use super::values::wrong_type;
+use super::{Error, Result, Row, Value};
 
-const HURRIED_WAIT: Duration = Duration::from_secs(1);
-const PATIENT_WAIT: Duration = Duration::from_secs(30);
-const CONNECT_WAIT: Duration = Duration::from_secs(2);
 /// Keeps pleat's advisory locks apart from other programs' in the same database.
 const LOCK_SPACE: i64 = 0x706c_6561 << 32;
 
@@ -23,14 +18,12 @@ pub struct Postgres {
     config: tokio_postgres::Config,
     verifies: bool,
     root_certificate: Option<String>,
-    is_migrated: Arc<AtomicBool>,
 }
 
-struct Session {
+pub(super) struct Session {
     client: tokio_postgres::Client,
     driver: tokio::task::AbortHandle,
     statements: HashMap<String, tokio_postgres::Statement>,
-    wait: Duration,
 }
 
 impl Postgres {
@@ -45,7 +38,7 @@ impl Postgres {
             match form_urlencoded::parse(pair.as_bytes()).next().as_ref().map(|(name, value)| (&**name, &**value)) {
                 Some(("sslmode", "verify-full" | "verify-ca")) => verifies = true,
                 Some(("sslrootcert", "system")) => verifies = true,
-                Some(("sslrootcert", path)) => (verifies, root_certificate) = (true, Some(path.to_owned())),
+                Some(("sslrootcert", path)) => root_certificate = Some(path.to_owned()),
                 _ => kept.push(pair),
             }
         }
@@ -54,11 +47,11 @@ impl Postgres {
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
             config.password(password);
         }
-        if verifies {
+        if verifies || root_certificate.is_some() {
             config.ssl_mode(SslMode::Require);
         }
         config.application_name("pleat");
-        Ok(Self { config, verifies, root_certificate, is_migrated: Arc::default() })
+        Ok(Self { config, verifies, root_certificate })
     }
 
     fn tls(&self) -> anyhow::Result<rustls::ClientConfig> {
@@ -80,10 +73,8 @@ impl Postgres {
         };
         Ok(builder.with_no_client_auth())
     }
-}
 
-impl Backend for Postgres {
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         let host = match self.config.get_hosts().first() {
             Some(Host::Tcp(host)) => host,
             _ => "localhost",
@@ -92,69 +83,43 @@ impl Backend for Postgres {
         format!("postgres://{host}:{port}/{}", self.config.get_dbname().unwrap_or_default())
     }
 
-    fn connect(&self) -> Result<Box<dyn Connection>> {
-        let tls = self.tls().map_err(|error| Error::Failed(error.to_string()))?;
-        let (client, driver) =
-            wait(CONNECT_WAIT, self.config.connect(tokio_postgres_rustls::MakeRustlsConnect::new(tls)))?;
-        let driver = tokio::spawn(driver).abort_handle();
-        let mut session = Session { client, driver, statements: HashMap::new(), wait: CONNECT_WAIT };
+    pub(super) async fn open(&self) -> Result<Session> {
+        let tls = crate::runtime::blocking(|| self.tls()).map_err(|error| Error::Failed(error.to_string()))?;
+        let (client, driver) = self.config.connect(tokio_postgres_rustls::MakeRustlsConnect::new(tls)).await?;
+        let session = Session { client, driver: tokio::spawn(driver).abort_handle(), statements: HashMap::new() };
         // A replica that freezes inside a transaction must not hold its lock for ever.
-        session.batch("SET idle_in_transaction_session_timeout = '10s'; SET client_min_messages = warning")?;
-        if !self.is_migrated.load(Relaxed) {
-            schema::migrate(&mut session, &self.name())?;
-            self.is_migrated.store(true, Relaxed);
-        }
-        session.wait = PATIENT_WAIT;
-        Ok(Box::new(session))
+        session.batch("SET idle_in_transaction_session_timeout = '10s'; SET client_min_messages = warning").await?;
+        Ok(session)
     }
 }
 
-impl Connection for Session {
-    fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
+impl Session {
+    pub async fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
         let statement = match self.statements.get(sql) {
             Some(statement) => statement.clone(),
             None => {
-                let kind = |value: &Value| if matches!(value, Value::Integer(_)) { Type::INT8 } else { Type::TEXT };
-                let types: Vec<Type> = parameters.iter().map(kind).collect();
-                let statement = wait(self.wait, self.client.prepare_typed(sql, &types))?;
+                let types: Vec<Type> = parameters.iter().map(type_of).collect();
+                let statement = self.client.prepare_typed(sql, &types).await?;
                 self.statements.entry(sql.to_owned()).or_insert(statement).clone()
             }
         };
-        let parameters = parameters.iter().map(|value| -> &(dyn ToSql + Sync) {
-            match value {
-                Value::Integer(value) => value,
-                Value::Text(text) => text,
-                Value::Null => &None::<&str>,
-            }
-        });
-        let rows = wait(self.wait, self.client.query(&statement, &parameters.collect::<Vec<_>>()))?;
-        let value = |row: &tokio_postgres::Row, column| {
-            row.try_get(column)
-                .map(Value::Integer)
-                .or_else(|_| row.try_get(column).map(Value::Text))
-                .unwrap_or(Value::Null)
-        };
-        Ok(rows.iter().map(|row| Row((0..row.len()).map(|column| value(row, column)).collect())).collect())
+        let parameters: Vec<&(dyn ToSql + Sync)> = parameters.iter().map(as_parameter).collect();
+        let rows = self.client.query(&statement, &parameters).await?;
+        rows.iter()
+            .map(|row| (0..row.len()).map(|column| value_at(row, column)).collect::<Result<_>>().map(Row))
+            .collect()
     }
 
-    fn batch(&mut self, sql: &str) -> Result<()> {
-        wait(self.wait, self.client.batch_execute(sql))
+    pub async fn batch(&self, sql: &str) -> Result<()> {
+        Ok(self.client.batch_execute(sql).await?)
     }
 
-    fn begin(&mut self, lock: i64) -> Result<()> {
-        self.batch(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", LOCK_SPACE + lock))
+    pub async fn begin(&self, lock: i64) -> Result<()> {
+        self.batch(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", LOCK_SPACE + lock)).await
     }
 
-    fn list(&self) -> &'static str {
-        "json_array_elements_text(CAST($1 AS json)) WITH ORDINALITY AS list (value, key)"
-    }
-
-    fn set_hurried(&mut self, is_hurried: bool) {
-        self.wait = if is_hurried { HURRIED_WAIT } else { PATIENT_WAIT };
-    }
-
-    fn is_open(&self) -> bool {
-        !self.client.is_closed()
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
     }
 }
 
@@ -165,11 +130,27 @@ impl Drop for Session {
     }
 }
 
-fn wait<T>(limit: Duration, work: impl Future<Output = std::result::Result<T, tokio_postgres::Error>>) -> Result<T> {
-    let runtime = Handle::try_current().map_err(|error| Error::Failed(error.to_string()))?;
-    match runtime.block_on(tokio::time::timeout(limit, work)) {
-        Ok(outcome) => outcome.map_err(|error| Error::Failed(describe(&error))),
-        Err(_) => Err(Error::Failed(format!("no answer within {} s", limit.as_secs()))),
+fn type_of(value: &Value) -> Type {
+    if matches!(value, Value::Integer(_)) { Type::INT8 } else { Type::TEXT }
+}
+
+fn as_parameter(value: &Value) -> &(dyn ToSql + Sync) {
+    match value {
+        Value::Integer(value) => value,
+        Value::Text(text) => text,
+        Value::Null => &None::<&str>,
+    }
+}
+
+fn value_at(row: &tokio_postgres::Row, column: usize) -> Result<Value> {
+    let integer = row.try_get::<_, Option<i64>>(column).map(|integer| integer.map(Value::Integer));
+    let value = integer.or_else(|_| row.try_get::<_, Option<String>>(column).map(|text| text.map(Value::Text)));
+    Ok(value.map_err(|_| wrong_type(column))?.unwrap_or(Value::Null))
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Failed(describe(&error))
     }
 }
 

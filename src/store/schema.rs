@@ -1,23 +1,33 @@
 //! The tables, and the way from any released version of them to today's.
 
-use super::{Connection, Error, Result, transaction};
+use super::pool::Link;
+use super::{Error, Result};
 
 /// Migration `n` leads to version `n + 1`. A released one is never edited.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
 const MIGRATION_LOCK: i64 = 1;
 
-pub(super) fn migrate(connection: &mut dyn Connection, store: &str) -> Result<()> {
-    transaction(connection, MIGRATION_LOCK, |connection| {
-        connection.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)")?;
-        let rows = connection.query("SELECT MAX(version) FROM schema_version", &[])?;
-        let (found, known) = (rows.first().map_or(0, |row| row.integer(0)), MIGRATIONS.len() as i64);
-        if found > known {
-            return Err(Error::TooNew { store: store.to_owned(), found, known });
-        }
-        for (migration, version) in MIGRATIONS.iter().zip(1..).filter(|(_, version)| *version > found) {
-            connection.batch(migration)?;
-            connection.query("INSERT INTO schema_version VALUES ($1)", &[version.into()])?;
-        }
-        Ok(())
-    })
+pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {
+    let known = MIGRATIONS.len() as i64;
+    // Most links find it current, and need no lock. Where there is no table yet, this fails.
+    let unlocked = version(link).await;
+    if unlocked.is_ok_and(|found| found == known) {
+        return Ok(());
+    }
+    link.begin(MIGRATION_LOCK).await?;
+    link.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)").await?;
+    let found = version(link).await?;
+    if found > known {
+        return Err(Error::TooNew { store: store.to_owned(), found, known });
+    }
+    for (migration, next) in MIGRATIONS.into_iter().zip(1..).skip(found.max(0) as usize) {
+        link.batch(migration).await?;
+        link.query("INSERT INTO schema_version VALUES ($1)", &[next.into()]).await?;
+    }
+    link.batch("COMMIT").await
+}
+
+async fn version(link: &mut Link) -> Result<i64> {
+    let rows = link.query("SELECT COALESCE(MAX(version), 0) FROM schema_version", &[]).await?;
+    rows.first().map_or(Ok(0), |row| row.get(0))
 }

@@ -19,16 +19,15 @@ struct Shown<'a> {
     first: usize,
 }
 
-pub(super) fn page(store: &Store, ids: &[String]) -> anyhow::Result<String> {
-    let shown = ids.iter().take(2).map(|id| {
-        store.with(|connection| {
-            let (total, trips) =
-                (report::conversation_total(connection, id)?, report::conversation(connection, id, MOST_TRIPS)?);
-            let first = (total.count(crate::spend::Figure::RoundTrips) as usize).saturating_sub(trips.len()) + 1;
-            Ok(Shown { id, total, trips, first })
-        })
-    });
-    let shown = shown.collect::<Result<Vec<_>, _>>()?;
+pub(super) async fn page(store: &Store, ids: &[String]) -> anyhow::Result<String> {
+    let mut connection = store.connect().await?;
+    let mut shown = Vec::new();
+    for id in ids.iter().take(2) {
+        let total = report::conversation_total(&mut connection, id).await?;
+        let trips = report::conversation(&mut connection, id, MOST_TRIPS).await?;
+        let first = (total.count(crate::spend::Figure::RoundTrips) as usize).saturating_sub(trips.len()) + 1;
+        shown.push(Shown { id, total, trips, first });
+    }
     let mut charts: Vec<[Chart; 2]> = shown.iter().map(|it| [prompt_chart(it), cost_chart(it)]).collect();
     for kind in 0..2 {
         let scale = charts

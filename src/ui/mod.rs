@@ -37,7 +37,7 @@ pub fn serves(path: &str) -> bool {
 }
 
 /// `origin` is the URL at which the browser reached the proxy.
-pub fn page(path: &str, query: &str, origin: &str, store: &Store) -> anyhow::Result<Page> {
+pub async fn page(path: &str, query: &str, origin: &str, store: &Store) -> anyhow::Result<Page> {
     let parameter = |name: &str| -> Vec<String> {
         form_urlencoded::parse(query.as_bytes())
             .filter(|(key, _)| key == name)
@@ -46,8 +46,8 @@ pub fn page(path: &str, query: &str, origin: &str, store: &Store) -> anyhow::Res
     };
     let html = match path {
         "/ui/live.js" => return Ok(Page("text/javascript; charset=utf-8", LIVE.to_owned())),
-        "/ui/conversation" => conversation::page(store, &parameter("id"))?,
-        _ => overview::page(store, parameter("range").first().map(String::as_str), origin)?,
+        "/ui/conversation" => conversation::page(store, &parameter("id")).await?,
+        _ => overview::page(store, parameter("range").first().map(String::as_str), origin).await?,
     };
     Ok(Page("text/html; charset=utf-8", html))
 }

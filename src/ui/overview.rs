@@ -19,14 +19,14 @@ const CONVERSATIONS: usize = 12;
 /// The latest conversations are looked for among this many round-trips.
 const LATEST_TRIPS: usize = 2000;
 
-pub(super) fn page(store: &Store, range: Option<&str>, origin: &str) -> anyhow::Result<String> {
+pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str) -> anyhow::Result<String> {
     let (name, length, step) = RANGES.into_iter().find(|(name, ..)| Some(*name) == range).unwrap_or(RANGES[0]);
     let end = (now() / step + 1) * step;
     let during = end - length..end;
-    let (over_time, is_empty, tables) = store.with(|connection| {
-        let is_empty = report::total(connection, &ALL_TIME)?[Figure::RoundTrips] == 0;
-        Ok((report::over_time(connection, &during, step)?, is_empty, tables(connection, &during)?))
-    })?;
+    let mut connection = store.connect().await?;
+    let is_empty = report::total(&mut connection, &ALL_TIME).await?[Figure::RoundTrips] == 0;
+    let over_time = report::over_time(&mut connection, &during, step).await?;
+    let tables = tables(&mut connection, &during).await?;
     let mut total = Totals::default();
     over_time.iter().for_each(|(_, totals)| total += *totals);
     let chart = spend_chart(&over_time, &during, step, total.is_unpriced()).render()?;
@@ -37,24 +37,28 @@ pub(super) fn page(store: &Store, range: Option<&str>, origin: &str) -> anyhow::
     )
 }
 
-fn tables(connection: &mut dyn Connection, during: &Range<Millis>) -> store::Result<Value> {
-    let mut top = |by: Dimension, keep: fn(&Group) -> bool| -> store::Result<Vec<Value>> {
-        let groups = report::groups(connection, by, during)?.into_iter().filter(keep).take(ROWS);
-        Ok(groups.map(|group| context! { name => group.name, ..totals(&group.totals) }).collect())
-    };
-    let spenders = [("Model", Dimension::Model), ("Harness", Dimension::Harness), ("Client", Dimension::Client)];
-    let spenders =
-        spenders.into_iter().map(|(title, by)| Ok((title, top(by, |_| true)?))).collect::<store::Result<Vec<_>>>()?;
-    let (misses, unused) =
-        (top(Dimension::Miss, |_| true)?, top(Dimension::Tool, |tool| tool.totals[Figure::Calls] == 0)?);
+async fn tables(connection: &mut Connection<'_>, during: &Range<Millis>) -> store::Result<Value> {
+    let mut spenders = Vec::new();
+    for (title, by) in [("Model", Dimension::Model), ("Harness", Dimension::Harness), ("Client", Dimension::Client)] {
+        spenders.push((title, top(report::groups(connection, by, during).await?)));
+    }
+    let misses = top(report::groups(connection, Dimension::Miss, during).await?);
+    let mut tools = report::groups(connection, Dimension::Tool, during).await?;
+    tools.retain(|tool| tool.totals[Figure::Calls] == 0);
 
-    let mut latest: Vec<RoundTrip> = report::latest(connection, during, LATEST_TRIPS)?;
+    let mut latest: Vec<RoundTrip> = report::latest(connection, during, LATEST_TRIPS).await?;
     let mut seen = std::collections::HashSet::new();
     latest.retain(|trip| seen.len() < CONVERSATIONS && seen.insert(trip.conversation.clone()));
-    let conversations = latest.iter().map(|trip| {
-        Ok(context! { last => trip, ..totals(&report::conversation_total(connection, &trip.conversation)?) })
-    });
-    Ok(context! { spenders, misses, unused, conversations => conversations.collect::<store::Result<Vec<_>>>()? })
+    let mut conversations = Vec::new();
+    for trip in latest {
+        let total = report::conversation_total(connection, &trip.conversation).await?;
+        conversations.push(context! { last => trip, ..totals(&total) });
+    }
+    Ok(context! { spenders, misses, unused => top(tools), conversations })
+}
+
+fn top(groups: Vec<Group>) -> Vec<Value> {
+    groups.into_iter().take(ROWS).map(|group| context! { name => group.name, ..totals(&group.totals) }).collect()
 }
 
 /// Where nothing has a price, it shows tokens.

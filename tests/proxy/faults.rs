@@ -256,3 +256,14 @@ fn a_journal_line_that_cannot_be_read_is_set_aside() {
     assert_has(&report.err, &["1-a.unreadable"]);
     assert_eq!(home.contents("data/journal"), format!("{odd}\n{{\"trip\": {{\"id\n"));
 }
+
+#[test]
+fn a_stored_value_of_the_wrong_type_is_an_error_and_not_zero() {
+    let provider = Provider::easy();
+    let pleat = Pleat::at(Home::new().with("env", ""), &["--upstream", &provider.url]);
+    pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
+    assert_eq!(pleat.total()["round_trips"], 1);
+    let store = rusqlite::Connection::open(pleat.home.path("data/pleat.db")).unwrap();
+    store.execute_batch("UPDATE totals SET name = x'00' WHERE dimension = 'model'").unwrap();
+    pleat.home.run(&["report", "--by", "model"]).fails_with(&["wrong type"]);
+}

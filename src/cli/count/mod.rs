@@ -159,7 +159,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
 /// A tokenizer that was asked for must load. One that the model's name suggests may give way to an estimate.
 async fn model(name: &str, arguments: &Arguments, config: &Config) -> anyhow::Result<Model> {
     let settings = config.model(name);
-    let model = Model::new(name, "", settings.clone(), Catalogue::load(&config.data_dir).find(name, ""), None);
+    let model = Model::new(name, "", settings.clone(), Catalogue::load(&config.data_dir).find(name, ""));
     let template = arguments.chat_template.as_deref().or(settings.chat_template.as_deref());
     let is_open = hub::is_repository(name) && model.facts(Api::Chat, Viewpoint::default()).counter.is_stand_in();
     match (&arguments.tokenizer, settings.tokenizer.as_deref().or(is_open.then_some(name))) {

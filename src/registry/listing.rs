@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use http::{HeaderMap, header};
 
-use super::learned::Listed;
+use crate::models::Listed;
 use crate::prices::{Prices, Rate};
 use crate::upstream::{Upstream, read_body};
 use crate::wire::json::Json;
@@ -42,7 +42,9 @@ impl List {
             };
             let answers = futures_util::future::join_all(STATUS_ROUTES.map(ask)).await;
             if let Some((server, window)) = answers.into_iter().flatten().max_by_key(|(_, window)| window.is_some()) {
-                (listed.server, listed.window, has_answered) = (server, window, true);
+                listed.server = server;
+                listed.window = window;
+                has_answered = true;
             }
         }
         has_answered.then_some(listed)

@@ -1,0 +1,161 @@
+//! The models that a proxy has met. It keeps each up to date with its upstream's list and with the store.
+
+mod listing;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use http::HeaderMap;
+use moka::sync::Cache;
+use tokio::sync::{OnceCell, watch};
+
+use crate::config::Config;
+use crate::models::{Catalogue, Model, hub};
+use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
+use crate::store::Store;
+use crate::tokens::OpenModel;
+use crate::upstream::Upstream;
+use crate::wire::listing::Server;
+
+/// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
+const MOST_MODELS: u64 = 1024;
+const MOST_TOKENIZERS: u64 = 8;
+const LONGEST_NAME: usize = 200;
+/// How long a request waits for the list that tells its window.
+const LIST_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Registry {
+    config: Arc<Config>,
+    store: Arc<Store>,
+    catalogue: OnceLock<Catalogue>,
+    tracked: Cache<(String, String), Arc<Tracked>>,
+    lists: HashMap<String, listing::List>,
+    open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
+}
+
+struct Tracked {
+    model: Arc<Model>,
+    is_loaded: OnceCell<()>,
+    list_again_at: AtomicI64,
+    sync_again_at: AtomicI64,
+    times_listed: AtomicI64,
+    /// False while a request should wait for the list.
+    is_listed: watch::Sender<bool>,
+}
+
+impl Registry {
+    pub fn new(config: Arc<Config>, store: Arc<Store>) -> Self {
+        let lists = config.upstreams.iter().map(|upstream| (upstream.name.clone(), listing::List::default())).collect();
+        let (tracked, open_models) = (Cache::new(MOST_MODELS), Cache::new(MOST_TOKENIZERS));
+        Self { config, store, catalogue: OnceLock::new(), tracked, lists, open_models }
+    }
+
+    /// `headers` are those of the caller's request, so that the list is fetched with the caller's key.
+    pub async fn get(self: &Arc<Self>, upstream: &Arc<Upstream>, name: &str, headers: &HeaderMap) -> Arc<Model> {
+        let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
+        let key = (upstream.name.clone(), name.to_owned());
+        let meet = || blocking(|| self.tracked.get_with_by_ref(&key, || self.meet(upstream, name)));
+        let tracked = self.tracked.get(&key).unwrap_or_else(meet);
+        // Without the store, what is in memory still holds.
+        if !tracked.is_loaded.initialized() {
+            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&tracked.model, now()).await) }).await;
+        }
+        let due = tracked.list_again_at.load(Relaxed);
+        let has_turn =
+            now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok();
+        if has_turn {
+            // Ollama tells its window only once the model is loaded, and cuts silently past it.
+            if tracked.is_waiting_for_load() {
+                tracked.is_listed.send_replace(false);
+            }
+            tokio::spawn(self.clone().list(tracked.clone(), upstream.clone(), headers.clone()));
+        }
+        if !*tracked.is_listed.borrow() {
+            let _ =
+                tokio::time::timeout(LIST_WAIT, tracked.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
+            tracked.is_listed.send_replace(true);
+        }
+        // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
+        if now() >= tracked.sync_again_at.load(Relaxed) {
+            tracked.sync_again_at.store(now() + SECOND, Relaxed);
+            if !tracked.model.lessons(now()).is_empty() {
+                let _ = self.store.sync_model(&tracked.model, now()).await;
+            }
+        }
+        tracked.model.clone()
+    }
+
+    fn meet(&self, upstream: &Upstream, name: &str) -> Arc<Tracked> {
+        let catalogue = self.catalogue.get_or_init(|| Catalogue::load(&self.config.data_dir));
+        let row = catalogue.find(name, upstream.base.host());
+        let model = Model::new(name, &upstream.address, self.config.model(name), row);
+        Arc::new(Tracked {
+            model: Arc::new(model),
+            is_loaded: OnceCell::new(),
+            list_again_at: AtomicI64::new(0),
+            sync_again_at: AtomicI64::new(0),
+            times_listed: AtomicI64::new(0),
+            is_listed: watch::Sender::new(false),
+        })
+    }
+
+    async fn list(self: Arc<Self>, tracked: Arc<Tracked>, upstream: Arc<Upstream>, headers: HeaderMap) {
+        let model = &tracked.model;
+        let listed = match self.lists.get(&upstream.name) {
+            Some(list) => list.describe(&upstream, &headers, &model.name).await,
+            None => None,
+        };
+        let has_answered = listed.is_some();
+        if let Some(mut listed) = listed {
+            // A model that was unloaded will most likely come back with the window that it had.
+            if listed.server != Server::Other {
+                listed.window = listed.window.or(model.listed().window);
+            }
+            model.relist(listed);
+        }
+        let _ = self.store.sync_model(model, now()).await;
+        tracked.times_listed.fetch_add(1, Relaxed);
+        let pause = match model.listed().server {
+            _ if tracked.is_waiting_for_load() => 0,
+            Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
+            Server::Other => MINUTE,
+            // People restart their own servers with another window.
+            _ => 30 * SECOND,
+        };
+        tracked.list_again_at.store(now() + pause, Relaxed);
+        tracked.is_listed.send_replace(true);
+        self.load_tokenizer(model, &upstream).await;
+    }
+
+    async fn load_tokenizer(&self, model: &Model, upstream: &Upstream) {
+        let listed = model.listed();
+        let served = listed.repository.as_deref().filter(|name| hub::is_repository(name)).unwrap_or(&model.name);
+        let served = served.split(':').next().unwrap_or(served).trim_end_matches("-GGUF");
+        let is_self_hosted = listed.server != Server::Other;
+        let guess = Some(served).filter(|name| is_self_hosted && hub::is_repository(name));
+        let Some(name) = model.settings.tokenizer.as_deref().or(guess) else { return };
+        let template = model.settings.chat_template.as_deref();
+        let slot = self.open_models.get_with(format!("{name} {template:?}"), Arc::default);
+        let load = || async {
+            let opened = hub::open(name, template, &self.config.data_dir).await;
+            match &opened {
+                Ok(_) => tracing::info!("counting {} at {} with the tokenizer {name}", model.name, upstream.address),
+                Err(error) => tracing::warn!("counts for {} are estimates: {error:#}", model.name),
+            }
+            opened.ok().map(Arc::new)
+        };
+        if let Some(open_model) = slot.get_or_init(load).await {
+            blocking(|| model.use_open_model(open_model));
+        }
+    }
+}
+
+impl Tracked {
+    /// Some models never show as loaded, so requests wait for that only a few times.
+    fn is_waiting_for_load(&self) -> bool {
+        let listed = self.model.listed();
+        listed.server.cuts_silently() && listed.window.is_none() && self.times_listed.load(Relaxed) < 4
+    }
+}

@@ -1,0 +1,95 @@
+//! A link on loan from the pool. Parameters are written `$1`, `$2`, ...
+
+use std::time::Duration;
+
+use deadpool::managed::Object;
+
+use super::pool::{Connector, Link};
+use super::{Error, Result, Row, Store, Value, within};
+
+pub struct Connection<'s> {
+    store: &'s Store,
+    /// `None` after a fault.
+    pooled: Option<Object<Connector>>,
+    patience: Duration,
+    is_in_transaction: bool,
+    /// A statement is under way. If the connection is dropped now, its caller was cancelled.
+    is_busy: bool,
+}
+
+impl<'s> Connection<'s> {
+    pub(super) fn new(store: &'s Store, pooled: Object<Connector>, patience: Duration) -> Self {
+        Self { store, pooled: Some(pooled), patience, is_in_transaction: false, is_busy: false }
+    }
+
+    pub async fn query<T>(
+        &mut self,
+        sql: &str,
+        parameters: &[Value],
+        read: impl Fn(&Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let rows = within(self.patience, self.start()?.query(sql, parameters)).await;
+        self.conclude(rows.and_then(|rows| rows.iter().map(read).collect()))
+    }
+
+    /// Returns how many rows the statement returned.
+    pub async fn execute(&mut self, sql: &str, parameters: &[Value]) -> Result<usize> {
+        Ok(self.query(sql, parameters, |_| Ok(())).await?.len())
+    }
+
+    /// Starts a transaction that waits for all others with the same `lock`. Without a commit it is rolled back.
+    pub async fn begin(&mut self, lock: i64) -> Result<()> {
+        self.is_in_transaction = true;
+        let begun = within(self.patience, self.start()?.begin(lock)).await;
+        self.conclude(begun)
+    }
+
+    pub async fn commit(&mut self) -> Result<()> {
+        let committed = within(self.patience, self.start()?.batch("COMMIT")).await;
+        self.is_in_transaction = false;
+        self.conclude(committed)
+    }
+
+    /// A table expression for the strings of the JSON array in this parameter, with the columns `key` (position) and
+    /// `value`.
+    pub fn list(&self, parameter: usize) -> String {
+        match self.store.is_shared() {
+            true => {
+                format!("json_array_elements_text(CAST(${parameter} AS json)) WITH ORDINALITY AS list (value, key)")
+            }
+            false => format!("json_each(${parameter}) AS list"),
+        }
+    }
+
+    fn start(&mut self) -> Result<&mut Link> {
+        self.is_busy = true;
+        let pooled = self.pooled.as_mut().ok_or_else(|| Error::Failed("the connection has failed".to_owned()))?;
+        Ok(&mut pooled.link)
+    }
+
+    fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        self.is_busy = false;
+        match &outcome {
+            Ok(_) if self.is_in_transaction => {}
+            Ok(_) => self.store.note_success(),
+            Err(error) => {
+                let epoch = self.close();
+                self.store.note_failure(error, epoch);
+            }
+        }
+        outcome
+    }
+
+    /// Closing a link rolls its transaction back. Returns its epoch.
+    fn close(&mut self) -> u64 {
+        self.pooled.take().map_or(0, |pooled| Object::take(pooled).epoch)
+    }
+}
+
+impl Drop for Connection<'_> {
+    fn drop(&mut self) {
+        if self.is_busy || self.is_in_transaction {
+            self.close();
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Cuts, and the states of conversations, which the schema calls tips.
+
+use super::{Connection, Result, Row, Store, Value};
+use crate::engine::{Cut, CutRow, Lookup, Stored, hex};
+use crate::runtime::{DAY, Millis};
+
+const CUT_LIFETIME: Millis = 42 * DAY;
+const STATE_LIFETIME: Millis = 7 * DAY;
+
+impl Store {
+    /// One query for both the cut and the state. A body that this version cannot read counts as absent.
+    pub async fn find(&self, lookup: &Lookup) -> Result<Stored> {
+        let mut connection = self.connect_in_a_hurry().await?;
+        let (cut_keys, state_keys) = (connection.list(1), connection.list(2));
+        let sql = format!(
+            "SELECT (SELECT body FROM {cut_keys} CROSS JOIN cuts WHERE prefix = list.value AND ceiling >= $3
+                     ORDER BY list.key DESC, generation DESC, made LIMIT 1),
+                    (SELECT body FROM {state_keys} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT 1)"
+        );
+        let values = [
+            Value::list(lookup.cut_keys.iter().copied().map(hex)),
+            Value::list(lookup.state_keys.iter().copied().map(hex)),
+            (lookup.ceiling as i64).into(),
+        ];
+        let read = |row: &Row| {
+            Ok(Stored {
+                cut: row.get::<Option<String>>(0)?.and_then(|body| Cut::parse(&body)),
+                state: row.get::<Option<String>>(1)?.and_then(|body| serde_json::from_str(&body).ok()),
+            })
+        };
+        Ok(connection.query(&sql, &values, read).await?.pop().unwrap_or_default())
+    }
+
+    /// Stores a cut, or notes that it is still in use. Returns the body of the one that holds its place, which is
+    /// another's if that came first.
+    pub async fn save_cut(&self, cut: CutRow, now: Millis) -> Result<String> {
+        let sql = "INSERT INTO cuts VALUES ($1, $2, $3, $4, $5, $5, $6)
+                   ON CONFLICT (origin, generation) DO UPDATE SET used = excluded.used RETURNING body";
+        let CutRow { origin, generation, prefix, ceiling, body } = cut;
+        let ceiling = ceiling.map_or(i64::MAX, |tokens| tokens as i64);
+        let values =
+            [hex(origin).into(), generation.into(), hex(prefix).into(), ceiling.into(), now.into(), body.into()];
+        let mut bodies = self.connect_in_a_hurry().await?.query(sql, &values, |row| row.get(0)).await?;
+        Ok(bodies.pop().unwrap_or_default())
+    }
+}
+
+pub async fn save_state(connection: &mut Connection<'_>, key: &str, body: &str, now: Millis) -> Result<()> {
+    let sql = "INSERT INTO tips VALUES ($1, $2, $3) ON CONFLICT (tip) DO UPDATE SET used = excluded.used, body = excluded.body";
+    connection.execute(sql, &[key.into(), now.into(), body.into()]).await.map(drop)
+}
+
+pub async fn expire(connection: &mut Connection<'_>, now: Millis) -> Result<()> {
+    for (table, lifetime) in [("cuts", CUT_LIFETIME), ("facts", CUT_LIFETIME), ("tips", STATE_LIFETIME)] {
+        connection.execute(&format!("DELETE FROM {table} WHERE used < $1"), &[(now - lifetime).into()]).await?;
+    }
+    Ok(())
+}

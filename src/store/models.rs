@@ -1,0 +1,48 @@
+//! What upstreams have said and shown about their models.
+
+use super::{Connection, Result, Store};
+use crate::models::{Learned, Model};
+use crate::runtime::Millis;
+
+const MODELS_LOCK: i64 = 3;
+
+impl Store {
+    /// Each is an upstream's address, a space and a name.
+    pub async fn model_keys(&self) -> Result<Vec<String>> {
+        self.connect().await?.query("SELECT model FROM facts ORDER BY model", &[], |row| row.get(0)).await
+    }
+
+    /// Starts a model off with all that is stored of it.
+    pub async fn load_model(&self, model: &Model, now: Millis) -> Result<()> {
+        if let Some(stored) = read(&mut self.connect_in_a_hurry().await?, model).await? {
+            model.relist(stored.listed.clone());
+            model.merge(stored, now);
+        }
+        Ok(())
+    }
+
+    /// Exchanges lessons with other processes.
+    pub async fn sync_model(&self, model: &Model, now: Millis) -> Result<()> {
+        let mut connection = self.connect_in_a_hurry().await?;
+        let stored = read(&mut connection, model).await?;
+        let merged = model.merge(stored.clone().unwrap_or_default(), now);
+        if stored == Some(merged) {
+            return Ok(());
+        }
+        // It is read again under the lock, so that no other process's news is overwritten.
+        connection.begin(MODELS_LOCK).await?;
+        let merged = model.merge(read(&mut connection, model).await?.unwrap_or_default(), now);
+        let sql = "INSERT INTO facts VALUES ($1, $2, $3)
+                   ON CONFLICT (model) DO UPDATE SET used = excluded.used, body = excluded.body";
+        let body = serde_json::to_string(&merged).unwrap_or_default();
+        connection.execute(sql, &[model.key.as_str().into(), now.into(), body.into()]).await?;
+        connection.commit().await
+    }
+}
+
+async fn read(connection: &mut Connection<'_>, model: &Model) -> Result<Option<Learned>> {
+    let key = [model.key.as_str().into()];
+    let bodies: Vec<String> =
+        connection.query("SELECT body FROM facts WHERE model = $1", &key, |row| row.get(0)).await?;
+    Ok(bodies.first().and_then(|body| serde_json::from_str(body).ok()))
+}

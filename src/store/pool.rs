@@ -1,0 +1,105 @@
+//! The two databases behind one kind of link, and how the pool opens such links.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use deadpool::managed::{Manager, Metrics, RecycleError, RecycleResult};
+
+use super::postgres::{Postgres, Session};
+use super::sqlite::{self, Sqlite};
+use super::{Error, Result, Row, Value, schema};
+use crate::runtime::blocking;
+
+pub(super) enum Backend {
+    Sqlite(Sqlite),
+    Postgres(Box<Postgres>),
+}
+
+/// SQLite answers at once, so its statements run as blocking work.
+pub(super) enum Link {
+    Sqlite(rusqlite::Connection),
+    Postgres(Session),
+}
+
+pub(super) struct Pooled {
+    pub link: Link,
+    pub epoch: u64,
+}
+
+pub(super) struct Connector {
+    pub backend: Backend,
+    /// Raised when a corrupt database is set aside, to retire the links to it.
+    epoch: AtomicU64,
+}
+
+impl Backend {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Sqlite(sqlite) => sqlite.name(),
+            Self::Postgres(postgres) => postgres.name(),
+        }
+    }
+}
+
+impl Connector {
+    pub fn new(backend: Backend) -> Self {
+        Self { backend, epoch: AtomicU64::new(0) }
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+
+    /// Moves the corrupt database of this epoch out of the way, once, so that the next link starts a new one.
+    pub fn set_aside(&self, epoch: u64) {
+        let Backend::Sqlite(sqlite) = &self.backend else { return };
+        let is_first = self.epoch.compare_exchange(epoch, epoch + 1, Relaxed, Relaxed).is_ok();
+        if is_first {
+            sqlite.set_aside();
+        }
+    }
+}
+
+impl Manager for Connector {
+    type Type = Pooled;
+    type Error = Error;
+
+    async fn create(&self) -> Result<Pooled> {
+        let epoch = self.epoch();
+        let mut link = match &self.backend {
+            Backend::Sqlite(sqlite) => Link::Sqlite(blocking(|| sqlite.open())?),
+            Backend::Postgres(postgres) => Link::Postgres(postgres.open().await?),
+        };
+        schema::migrate(&mut link, &self.backend.name()).await?;
+        Ok(Pooled { link, epoch })
+    }
+
+    async fn recycle(&self, pooled: &mut Pooled, _: &Metrics) -> RecycleResult<Error> {
+        let is_closed = matches!(&pooled.link, Link::Postgres(session) if session.is_closed());
+        if is_closed || pooled.epoch != self.epoch() { Err(RecycleError::message("it is stale")) } else { Ok(()) }
+    }
+}
+
+impl Link {
+    pub async fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
+        match self {
+            Self::Sqlite(connection) => blocking(|| sqlite::query(connection, sql, parameters)),
+            Self::Postgres(session) => session.query(sql, parameters).await,
+        }
+    }
+
+    /// Statements without parameters.
+    pub async fn batch(&mut self, sql: &str) -> Result<()> {
+        match self {
+            Self::Sqlite(connection) => Ok(blocking(|| connection.execute_batch(sql))?),
+            Self::Postgres(session) => session.batch(sql).await,
+        }
+    }
+
+    /// Starts a transaction that waits for all others with the same `lock`.
+    pub async fn begin(&mut self, lock: i64) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.batch("BEGIN IMMEDIATE").await,
+            Self::Postgres(session) => session.begin(lock).await,
+        }
+    }
+}
