@@ -36,8 +36,8 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         let (stops, provider, listener) =
             (Stops::listen()?, proxy::bind(anywhere)?, proxy::bind(arguments.listen.unwrap_or(anywhere))?);
         let mut file = File::default();
-        (file.flags.upstream, file.flags.listen) =
-            (Some(serve::origin(provider.local_addr()?)), Some(listener.local_addr()?));
+        file.flags.upstream = Some(serve::origin(provider.local_addr()?));
+        file.flags.listen = Some(listener.local_addr()?);
         file.flags.trigger = Some(pleat_strategies::Trigger::Cost);
         tokio::spawn(provide(provider));
         let places = Places { data_dir: Some(scratch.path().to_owned()), ..Places::default() };

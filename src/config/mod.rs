@@ -80,7 +80,8 @@ impl Config {
         );
         file.clients.clear();
         for upstream in file.upstreams.values_mut() {
-            (upstream.key_env, upstream.key_file) = (None, None);
+            upstream.key_env = None;
+            upstream.key_file = None;
         }
         Self::resolve(places, file)
     }

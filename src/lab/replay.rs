@@ -100,7 +100,8 @@ impl Script {
             score.unlimited_cost.0 += bench.prices.cost(&unlimited.bill(&received, step.output)).0;
             run.prompts.push(sent.sections());
             if let Some((made, plan)) = compaction.made().zip(compaction.situation().plan()) {
-                (score.cuts, score.fallbacks) = (score.cuts + 1, score.fallbacks + u64::from(made.fallback.is_some()));
+                score.cuts += 1;
+                score.fallbacks += u64::from(made.fallback.is_some());
                 score.reading = score.reading + Reading::of(&received, &sent);
                 score.markers.push(plan.markers());
                 run.cuts.push(CutAt {
@@ -119,15 +120,15 @@ impl Script {
             let usage = cache.bill(&sent, step.output);
             compaction.observe(&outgoing, Some(&Reply { usage: Some(usage), ..Reply::default() }));
             score.cost.0 += bench.prices.cost(&usage).0;
-            (score.prompt_tokens, score.cached_tokens) =
-                (score.prompt_tokens + usage.prompt(), score.cached_tokens + usage.cache_read);
+            score.prompt_tokens += usage.prompt();
+            score.cached_tokens += usage.cache_read;
             let (starved, misquoted) =
                 if Arc::ptr_eq(&received, &sent) { (false, false) } else { step.evidence.judge(&sent) };
-            (score.starved, score.misquoted) =
-                (score.starved + u64::from(starved), score.misquoted + u64::from(misquoted));
+            score.starved += u64::from(starved);
+            score.misquoted += u64::from(misquoted);
             let (typed, kept) = Instruction::count(&self.instructions, &received, &sent);
-            (score.instructions, score.instructions_kept) =
-                (score.instructions + typed, score.instructions_kept + kept);
+            score.instructions += typed;
+            score.instructions_kept += kept;
         }
         Ok(run)
     }

@@ -155,7 +155,8 @@ impl Memo {
                 if shared + new.len() > MOST_ITEMS {
                     return Err(Unreadable::TooComplex);
                 }
-                (is_open, more) = (api.dialect().joins_next(element), cursor.eat(b','));
+                is_open = api.dialect().joins_next(element);
+                more = cursor.eat(b',');
             }
             cursor.expect(b']', "a comma or a closing bracket")?;
             Ok(new)

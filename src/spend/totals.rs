@@ -111,8 +111,11 @@ impl Totals {
         ];
         let tools = entry.tools.iter().map(|ToolUse(name, tokens, cost, calls)| {
             let mut share = Self::default();
-            (share[Figure::RoundTrips], share[Figure::Unpriced]) = (1, trip.cost.is_none().into());
-            (share[Figure::Input], share[Figure::Cost], share[Figure::Calls]) = (*tokens as i64, cost.0, *calls as i64);
+            share[Figure::RoundTrips] = 1;
+            share[Figure::Unpriced] = trip.cost.is_none().into();
+            share[Figure::Input] = *tokens as i64;
+            share[Figure::Cost] = cost.0;
+            share[Figure::Calls] = *calls as i64;
             (Dimension::Tool, &**name, share)
         });
         names.into_iter().filter_map(move |(dimension, name)| Some((dimension, name?, whole))).chain(tools)

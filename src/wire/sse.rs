@@ -43,7 +43,8 @@ impl Splitter {
             let line = &self.pending[self.line_start..end];
             let is_blank = line.is_empty();
             self.in_event |= !is_blank && !line.starts_with(b":");
-            (self.searched, self.line_start) = (next, next);
+            self.searched = next;
+            self.line_start = next;
             if is_blank || !self.in_event {
                 let is_whole = !std::mem::take(&mut self.oversized);
                 self.in_event = false;
@@ -55,7 +56,8 @@ impl Splitter {
             return None;
         }
         // One byte stays, so that the end of this line is not taken for a blank one.
-        (self.oversized, self.in_event) = (true, true);
+        self.oversized = true;
+        self.in_event = true;
         Some(self.take(self.pending.len() - 1, false))
     }
 
@@ -65,7 +67,8 @@ impl Splitter {
     }
 
     fn take(&mut self, length: usize, is_whole: bool) -> Frame {
-        (self.searched, self.line_start) = (0, 0);
+        self.searched = 0;
+        self.line_start = 0;
         Frame { bytes: self.pending.split_to(length).freeze(), is_whole }
     }
 }
