@@ -90,6 +90,10 @@ def test_what_a_cut_may_never_lose_or_say():
     subprocess.run([sys.executable, SHARED / "cases/cuts.py", *names], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
+def test_lessons_need_evidence():
+    subprocess.run([sys.executable, SHARED / "cases/lessons.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
+
+
 def test_counts_against_what_was_billed():
     subprocess.run(
         [sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT],
