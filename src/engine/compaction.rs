@@ -20,7 +20,7 @@ use super::{
     Answer, Context, CutMade, CutReason, Engine, Lookup, Need, Outgoing, PendingSummary, Situation, Stored, refusals,
     summaries,
 };
-use crate::models::{Facts, Lesson, Sign, ratio_of};
+use crate::models::{Facts, Lesson, ratio_of};
 use crate::prompt::{Digest, Scan};
 use crate::runtime::blocking;
 use crate::wire::{Refusal, Reply};
@@ -106,16 +106,11 @@ impl Compaction {
     /// `reply` is `None` if the provider did not take the request.
     pub fn observe(mut self, outgoing: &Outgoing, reply: Option<&Reply>) -> Settlement {
         let evidence = settlement::read(&self.situation, reply);
-        // An accepted retry confirms what this request's refusals suggested. If smaller requests were refused too, a
-        // vague refusal was not about size.
-        let now = self.situation.context.now;
-        let was_futile = self.refusals > 1 && !evidence.is_accepted;
-        let lessons = &mut self.situation.lessons;
-        lessons.retain(|lesson| !(was_futile && lesson.at == now && lesson.sign == Sign::VagueRefusal));
-        lessons.iter_mut().filter(|it| it.at == now).for_each(|lesson| lesson.is_confirmed = evidence.is_accepted);
+        let accepted = settlement::accepted(&self.situation, outgoing, &evidence, self.made.is_some());
+        self.situation.lessons = settlement::reviewed_lessons(&self.situation, &evidence, &accepted, self.refusals);
         evidence.lesson.iter().for_each(|lesson| self.learn(lesson.clone()));
         self.situation.calibration.anchor = evidence.measured.or(self.situation.calibration.anchor);
-        settlement::tell_model(&self.situation, outgoing, &evidence);
+        settlement::tell_model(&self.situation, &evidence, &accepted);
 
         let situation = &self.situation;
         let mut settlement = settlement::settle(situation, &self.engine.memory, self.made.is_some(), outgoing, reply);
@@ -169,7 +164,7 @@ impl Compaction {
         }
     }
 
-    /// Looks in this process's memory, and asks the store only if that may not be the whole story.
+    /// Looks in this process's memory, and asks the store only if that may be incomplete.
     fn recall(&mut self) -> Move {
         let received = self.situation.received.clone();
         // What the server holds cannot be seen, so equal bodies say nothing about equal histories.
@@ -181,10 +176,10 @@ impl Compaction {
         let wanted = before.as_ref().and_then(|before| before.cut);
         before.into_iter().for_each(|before| self.follow(before));
         let cut = wanted.and_then(|id| self.engine.memory.cuts.get(&id)).filter(|cut| cut.applies(&self.situation));
-        let is_whole_story =
+        let is_up_to_date =
             self.situation.last().is_some() && wanted.is_some() == cut.is_some() && !self.engine.has_peers;
         cut.into_iter().for_each(|cut| self.adopt(cut));
-        if is_whole_story { (Stage::Identify, None) } else { self.look_up(Stage::Identify) }
+        if is_up_to_date { (Stage::Identify, None) } else { self.look_up(Stage::Identify) }
     }
 
     /// Asks for what is newer than this process knows.

@@ -3,13 +3,13 @@
 use pleat_strategies::Tokens;
 
 use super::calibration::{Anchor, Calibration};
+use super::stall::SMALLEST_WINDOW;
 use super::{Outgoing, Situation};
 use crate::models::{Lesson, Sign, Subject};
 use crate::wire::{Overflow, Refusal};
 
 /// A 413 for a smaller body is not about its size.
 const SMALLEST_BYTE_LIMIT: u64 = 32 * 1024;
-const SMALLEST_GUESS: Tokens = 1024;
 
 pub(super) struct Diagnosis {
     pub lesson: Option<Lesson>,
@@ -57,7 +57,7 @@ fn of_overflow(situation: &Situation, overflow: Overflow, cap: Tokens, is_first:
     let refused = if cap > billed { billed + cap } else { billed };
     let window = match limit {
         Some(window) if Some(window) != stated => Some((window, Sign::Refusal)),
-        None if refused > SMALLEST_GUESS => Some((halved_window(situation, refused), Sign::VagueRefusal)),
+        None if refused > SMALLEST_WINDOW => Some((halved_window(situation, refused), Sign::VagueRefusal)),
         _ => None,
     };
     // This request goes by a ratio with wider bounds, or each retry would repeat the mistake.
@@ -72,5 +72,5 @@ fn of_overflow(situation: &Situation, overflow: Overflow, cap: Tokens, is_first:
 fn halved_window(situation: &Situation, refused: Tokens) -> Tokens {
     let too_large = situation.facts.window().map_or(refused, |window| window.min(refused));
     let accepted = situation.context.model.largest_accepted(Subject::Window, situation.context.viewpoint(&[]));
-    (too_large / 2).max(if accepted < too_large { accepted } else { 0 }).max(SMALLEST_GUESS)
+    (too_large / 2).max(if accepted < too_large { accepted } else { 0 }).max(SMALLEST_WINDOW)
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use pleat_strategies::Tokens;
+use pleat_strategies::{Reasoning, Role, Tokens};
 
 use super::calibration::Anchor;
 use super::memory::{Memory, Remembered};
-use super::stall::{Measurement, Stall};
+use super::stall::{Measurement, SMALLEST_WINDOW, Stall};
 use super::state::ConversationState;
 use super::{MissReason, Outgoing, Situation};
 use crate::models::{Lesson, Observation, Sign, Subject, is_plausible, ratio_of};
@@ -40,6 +40,7 @@ pub struct Settlement {
 /// What a reply says of the prompt's size and of the model.
 #[derive(Default)]
 pub(super) struct Evidence {
+    /// The provider has answered, and not with a refusal. A client that hangs up early shows nothing.
     pub is_accepted: bool,
     /// The provider's figure for the prompt, if that is about what pleat sent.
     billed: Option<Tokens>,
@@ -54,7 +55,7 @@ pub(super) struct Evidence {
 pub(super) fn read(situation: &Situation, reply: Option<&Reply>) -> Evidence {
     let continued = situation.continued();
     let mut evidence = Evidence {
-        is_accepted: reply.is_some_and(|reply| reply.error.is_none() && !reply.is_empty_overflow()),
+        is_accepted: reply.is_some_and(Reply::is_answer),
         next_anchor: continued.and_then(|last| last.anchor),
         ..Evidence::default()
     };
@@ -81,26 +82,72 @@ pub(super) fn read(situation: &Situation, reply: Option<&Reply>) -> Evidence {
         evidence.measured = Some(Anchor { billed, counted });
         evidence.next_anchor = evidence.measured;
     }
-    if reply.filled_window && evidence.is_accepted {
+    if reply.filled_window
+        && evidence.is_accepted
+        && evidence.measured.is_some()
+        && billed + usage.output >= SMALLEST_WINDOW
+    {
         let lesson = situation.lesson(Subject::Window, billed + usage.output, Sign::FullWindow, counted + usage.output);
         evidence.lesson = Some(Lesson { is_confirmed: true, ..lesson });
     }
     evidence
 }
 
-pub(super) fn tell_model(situation: &Situation, outgoing: &Outgoing, evidence: &Evidence) {
-    let context = &situation.context;
-    let lessons: Vec<Lesson> = situation.lessons.iter().filter(|lesson| lesson.at == context.now).cloned().collect();
-    for lesson in &lessons {
-        tracing::warn!("{}: {lesson}; see `pleat models`", context.model.key.escape_debug());
+/// How much of each subject the provider took.
+pub(super) fn accepted(
+    situation: &Situation,
+    outgoing: &Outgoing,
+    evidence: &Evidence,
+    has_cut: bool,
+) -> Vec<(Subject, u64)> {
+    if !evidence.is_accepted {
+        return Vec::new();
     }
-    let accepted = [
+    // The newest reply follows every edit, and only in the request that makes a cut is it older than the edit.
+    let newest_reply =
+        || situation.sent.items().iter().map(|it| &it.decoded.message).rfind(|it| it.role == Role::Assistant);
+    let has_reasoning_after_edit = has_cut && newest_reply().is_some_and(|reply| reply.has_reasoning());
+    vec![
         (Subject::Window, evidence.billed.unwrap_or(0)),
         (Subject::Bytes, outgoing.len() as u64),
         (Subject::Images, situation.sent.load().attachments.count),
+        (
+            Subject::BoundReasoning,
+            (has_reasoning_after_edit && situation.facts.reasoning != Reasoning::BoundToPrefix).into(),
+        ),
         (Subject::UsageOption, outgoing.hides_usage.into()),
         (Subject::CacheMarks, outgoing.has_own_marks.into()),
-    ];
+    ]
+}
+
+/// The conversation's lessons after this round-trip, in which there were so many `refusals`.
+pub(super) fn reviewed_lessons(
+    situation: &Situation,
+    evidence: &Evidence,
+    accepted: &[(Subject, u64)],
+    refusals: usize,
+) -> Vec<Lesson> {
+    // If smaller requests were refused too, a vague refusal was not about size.
+    let was_futile = refusals > 1 && !evidence.is_accepted;
+    let review = |lesson: &Lesson| {
+        let is_disproved =
+            accepted.iter().any(|&(subject, amount)| subject == lesson.subject && lesson.is_disproved_by(amount));
+        let is_idle_guess = was_futile && situation.is_new(lesson) && lesson.sign == Sign::VagueRefusal;
+        let is_confirmed = lesson.is_confirmed || (situation.is_new(lesson) && evidence.is_accepted);
+        (!is_disproved && !is_idle_guess).then(|| Lesson { is_confirmed, ..lesson.clone() })
+    };
+    situation.lessons.iter().filter_map(review).collect()
+}
+
+pub(super) fn tell_model(situation: &Situation, evidence: &Evidence, accepted: &[(Subject, u64)]) {
+    let context = &situation.context;
+    // Where the server holds the history, each retry of the harness would pass for one more conversation.
+    let is_evidence = |lesson: &&Lesson| lesson.is_confirmed || !situation.received.options.server_holds_history;
+    let lessons: Vec<Lesson> =
+        situation.lessons.iter().filter(|it| situation.is_new(it)).filter(is_evidence).cloned().collect();
+    for lesson in &lessons {
+        tracing::warn!("{}: {lesson}; see `pleat models`", context.model.key.escape_debug());
+    }
     // An attachment's price is a guess that says nothing about the tokenizer.
     let is_mostly_text = |anchor: &Anchor| situation.sent.sections()[Section::Attachments] * 10 < anchor.counted;
     let ratio = evidence.measured.filter(is_mostly_text).and_then(|anchor| ratio_of(anchor.billed, anchor.counted));
@@ -108,7 +155,7 @@ pub(super) fn tell_model(situation: &Situation, outgoing: &Outgoing, evidence: &
         viewpoint: context.viewpoint(&[]),
         conversation: &situation.conversation,
         lessons: &lessons,
-        accepted: if evidence.is_accepted { &accepted } else { &[] },
+        accepted,
         ratio: ratio.map(|ratio| (ratio, &situation.facts.counter)),
     });
 }

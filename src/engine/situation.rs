@@ -10,7 +10,7 @@ use super::calibration::Calibration;
 use super::cut::Cut;
 use super::memory::Remembered;
 use super::state::ConversationState;
-use crate::models::{Facts, Lesson, Sign, Subject};
+use crate::models::{Facts, Lesson, Sign, Subject, WIRE_BYTES_PER_TOKEN};
 use crate::prompt::{Digest, Prompt, digest};
 use crate::runtime::{Millis, SECOND};
 
@@ -18,8 +18,6 @@ use crate::runtime::{Millis, SECOND};
 const USUAL_REPLY: Tokens = 4096;
 /// With less room than this, the system prompt and tools have filled the window by themselves.
 const SMALLEST_ROOM: Tokens = 64;
-/// Bytes on the wire per token of history, on the safe side.
-const WIRE_BYTES_PER_TOKEN: u64 = 6;
 /// Caches that must be asked for last five minutes. The automatic ones promise little, but are gone after an hour.
 const MARKED_CACHE_SECS: u64 = 300;
 const AUTOMATIC_CACHE_SECS: u64 = 3600;
@@ -96,6 +94,11 @@ impl Situation {
     pub(super) fn root(&self) -> Digest {
         let session = self.context.session.as_ref().map_or(0, |session| digest(blake3::hash(session.as_bytes())));
         self.client_scope ^ session ^ self.received.chain(1).unwrap_or_default()
+    }
+
+    /// Whether this very request has taught it.
+    pub(super) fn is_new(&self, lesson: &Lesson) -> bool {
+        lesson.at == self.context.now
     }
 
     /// A lesson of this request, which nothing has confirmed yet.

@@ -7,7 +7,8 @@ use crate::models::is_plausible;
 
 /// Less growth than this says nothing.
 const SMALLEST_GROWTH: Tokens = 32;
-const SMALLEST_WINDOW: Tokens = 1024;
+/// No model has less, so no reply can show it.
+pub(super) const SMALLEST_WINDOW: Tokens = 1024;
 /// A server that cuts keeps the prompt close to its window. After a deeper fall it has compacted, or counts oddly.
 const DEEPEST_FALL_PERCENT: Tokens = 60;
 

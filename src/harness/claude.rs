@@ -17,10 +17,10 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let given = launch.option(&["--settings"]).pop().map(|(_, value)| value);
     let given = given.map(|value| serde_json::from_str(&value).unwrap_or_else(|_| read_settings(value.as_ref())));
     let mut settings: Vec<Value> = given.clone().into_iter().collect();
-    for (path, is_project_s) in settings_files(launch) {
+    for (path, is_in_project) in settings_files(launch) {
         let own = read_settings(&path);
         let is_outranked = launch.has_upstream || settings.iter().any(|it| it["env"][BASE_URL].is_string());
-        let decides = is_project_s && !is_outranked && own["env"][BASE_URL].is_string();
+        let decides = is_in_project && !is_outranked && own["env"][BASE_URL].is_string();
         anyhow::ensure!(
             !decides || obeys_project(launch),
             "{} sets {BASE_URL}, and you have not told Claude Code to trust this folder, so it is not sure where your \

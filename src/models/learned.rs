@@ -51,7 +51,7 @@ impl Learned {
     /// Takes in what another process has learned. Of the first release's lessons, which have no evidence, those stay
     /// that contradict nothing and that stored cuts depend on. The others cost one refusal to learn again.
     pub fn merge(&mut self, theirs: Self, stated_window: Option<Tokens>, now: Millis) {
-        self.lessons.merge(theirs.lessons);
+        self.lessons.merge(theirs.lessons, now);
         self.ratios.merge(theirs.ratios);
         let unrecorded = |subject, betas: &str, limit: u64, at| Lesson {
             subject,

@@ -15,9 +15,10 @@ const SEVERAL_CONVERSATIONS: usize = 3;
 const MOST_LESSONS_PER_CLIENT: usize = 24;
 /// Clients choose the beta headers, so the number of sets is bounded.
 const MOST_ACCEPTANCES: usize = 64;
-const USUAL_BYTES_PER_TOKEN: u64 = 4;
+/// Bytes on the wire per token of history, on the safe side.
+pub const WIRE_BYTES_PER_TOKEN: u64 = 6;
 
-/// Each is an upper limit on something in a request. For the last three that limit is 0.
+/// Each is an upper limit on something in a request. For what is either taken or not, that limit is 0.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr,
 )]
@@ -109,6 +110,13 @@ pub struct Lessons {
     forgotten: BTreeMap<Subject, Millis>,
 }
 
+impl Subject {
+    /// Beta headers can change a model's window. The other limits hold whatever they are.
+    fn scope(self, betas: &str) -> &str {
+        if self == Self::Window { betas } else { "" }
+    }
+}
+
 impl Lesson {
     /// Whether the request can really have passed the limit. Counts of tokens are estimates.
     fn agrees_with_request(&self) -> bool {
@@ -119,10 +127,10 @@ impl Lesson {
     }
 
     fn is_about(&self, subject: Subject, betas: &str) -> bool {
-        self.subject == subject && (self.betas == betas || subject != Subject::Window)
+        self.subject == subject && subject.scope(&self.betas) == subject.scope(betas)
     }
 
-    fn is_disproved_by(&self, accepted: u64) -> bool {
+    pub fn is_disproved_by(&self, accepted: u64) -> bool {
         accepted > self.limit + self.limit / 50
     }
 
@@ -201,7 +209,8 @@ impl Lessons {
     }
 
     pub fn largest_accepted(&self, subject: Subject, betas: &str, now: Millis) -> u64 {
-        let is_wanted = |it: &&Acceptance| it.subject == subject && it.betas == betas && now - it.at < LIFETIME;
+        let is_wanted =
+            |it: &&Acceptance| it.subject == subject && it.betas == subject.scope(betas) && now - it.at < LIFETIME;
         self.accepted.iter().find(is_wanted).map_or(0, |acceptance| acceptance.amount)
     }
 
@@ -216,9 +225,9 @@ impl Lessons {
             lesson.is_confirmed |= is_copy && known.is_confirmed;
         }
         self.seen.retain(|known| !known.is_same_as(&lesson) && !known.has_lapsed(lesson.at));
-        let is_client_s = |known: &Lesson| known.client == lesson.client;
-        let is_full = self.seen.iter().filter(|known| is_client_s(known)).count() >= MOST_LESSONS_PER_CLIENT;
-        if let Some(oldest) = self.seen.iter().position(is_client_s).filter(|_| is_full) {
+        let is_same_client = |known: &Lesson| known.client == lesson.client;
+        let is_full = self.seen.iter().filter(|known| is_same_client(known)).count() >= MOST_LESSONS_PER_CLIENT;
+        if let Some(oldest) = self.seen.iter().position(is_same_client).filter(|_| is_full) {
             self.seen.remove(oldest);
         }
         self.seen.push(lesson);
@@ -229,9 +238,7 @@ impl Lessons {
     /// a lesson.
     pub fn accept(&mut self, subject: Subject, betas: &str, amount: u64, at: Millis) -> bool {
         if amount > 0 && amount >= self.largest_accepted(subject, betas, at) {
-            self.accepted.retain(|it| it.subject != subject || it.betas != betas);
-            self.accepted.truncate(MOST_ACCEPTANCES - 1);
-            self.accepted.insert(0, Acceptance { subject, betas: betas.to_owned(), amount, at });
+            self.keep(Acceptance { subject, betas: subject.scope(betas).to_owned(), amount, at });
         }
         let mut has_voided = false;
         for lesson in self.seen.iter_mut().filter(|lesson| !lesson.is_void && lesson.at <= at) {
@@ -248,20 +255,29 @@ impl Lessons {
     }
 
     /// Takes in what another process has seen.
-    pub fn merge(&mut self, theirs: Self) {
+    pub fn merge(&mut self, theirs: Self, now: Millis) {
         theirs.forgotten.into_iter().for_each(|(subject, at)| self.forget(subject, at));
         theirs.seen.into_iter().for_each(|lesson| self.add(lesson));
-        for Acceptance { subject, betas, amount, at } in theirs.accepted.into_iter().rev() {
-            if amount > self.largest_accepted(subject, &betas, at) {
+        for Acceptance { subject, betas, amount, at } in theirs.accepted {
+            if now - at < LIFETIME && amount > self.largest_accepted(subject, &betas, now) {
                 self.accept(subject, &betas, amount, at);
             }
         }
     }
 
+    /// Past the bound, the smallest window goes.
+    fn keep(&mut self, newest: Acceptance) {
+        let is_other = |it: &Acceptance| (it.subject, &it.betas) != (newest.subject, &newest.betas);
+        self.accepted.retain(|it| is_other(it) && newest.at - it.at < LIFETIME);
+        self.accepted.push(newest);
+        self.accepted.sort_by_key(|it| std::cmp::Reverse((it.subject, it.amount)));
+        self.accepted.truncate(MOST_ACCEPTANCES);
+    }
+
     pub(super) fn contradicts(&self, lesson: &Lesson, now: Millis) -> bool {
         let is_under_stated = lesson.stated_window.is_some_and(|window| match lesson.subject {
             Subject::Window => lesson.is_disproved_by(window),
-            Subject::Bytes => lesson.is_disproved_by(window * USUAL_BYTES_PER_TOKEN),
+            Subject::Bytes => lesson.is_disproved_by(window * WIRE_BYTES_PER_TOKEN),
             _ => false,
         });
         is_under_stated || lesson.is_disproved_by(self.largest_accepted(lesson.subject, &lesson.betas, now))
@@ -270,5 +286,54 @@ impl Lessons {
     fn is_current(&self, lesson: &Lesson, stated_window: Option<Tokens>, now: Millis) -> bool {
         let is_forgotten = self.forgotten.get(&lesson.subject).is_some_and(|&at| lesson.at <= at);
         !is_forgotten && !lesson.has_lapsed(now) && lesson.stated_window == stated_window
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn confirmed(subject: Subject, limit: u64, betas: &str, at: Millis) -> Lesson {
+        Lesson {
+            subject,
+            limit,
+            sign: Sign::Refusal,
+            sent: limit + 1,
+            is_confirmed: true,
+            is_void: false,
+            stated_window: None,
+            betas: betas.to_owned(),
+            client: "anna".to_owned(),
+            conversation: "one".to_owned(),
+            at,
+        }
+    }
+
+    #[test]
+    fn a_lapsed_acceptance_in_the_store_does_not_replace_today_s() {
+        let [mut stored, mut own] = [Lessons::default(), Lessons::default()];
+        stored.accept(Subject::Window, "", 150_000, 0);
+        own.accept(Subject::Window, "", 120_000, DAY + 1);
+        own.merge(stored, DAY + 2);
+        assert_eq!(own.reach(&confirmed(Subject::Window, 8000, "", DAY + 2), DAY + 2), Reach::Conversation);
+    }
+
+    #[test]
+    fn beta_headers_get_round_no_acceptance() {
+        let mut lessons = Lessons::default();
+        lessons.accept(Subject::Images, "", 20, 0);
+        lessons.accept(Subject::Window, "", 120_000, 0);
+        (0..200).for_each(|set| _ = lessons.accept(Subject::Window, &set.to_string(), 100, 0));
+        assert_eq!(lessons.reach(&confirmed(Subject::Images, 2, "own", 1), 1), Reach::Conversation);
+        assert_eq!(lessons.reach(&confirmed(Subject::Window, 8000, "", 1), 1), Reach::Conversation);
+        assert_eq!(lessons.reach(&confirmed(Subject::Images, 20, "own", 1), 1), Reach::Everyone);
+    }
+
+    #[test]
+    fn a_lesson_lapses_after_a_day() {
+        let mut lessons = Lessons::default();
+        lessons.add(confirmed(Subject::Window, 8000, "", 0));
+        let limit = |now| lessons.limit(Subject::Window, Viewpoint { now, ..Viewpoint::default() }, None);
+        assert_eq!([limit(DAY - 1), limit(DAY)], [Some(8000), None]);
     }
 }

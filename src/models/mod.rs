@@ -11,6 +11,6 @@ mod ratios;
 
 pub use catalogue::Catalogue;
 pub use learned::{Learned, Listed};
-pub use lessons::{Lesson, Reach, Sign, Subject, Viewpoint};
+pub use lessons::{Lesson, Reach, Sign, Subject, Viewpoint, WIRE_BYTES_PER_TOKEN};
 pub use model::{Facts, Model, ModelSettings, Observation, Source};
 pub use ratios::{is_plausible, ratio_of};

@@ -38,7 +38,7 @@ struct State {
     learned: Learned,
     /// There is something that the store should have now, and not only at the next listing.
     has_news: bool,
-    counters: [Counter; 3],
+    counters: [Counter; Api::ALL.len()],
     tariff: Option<(Arc<Tariff>, Source)>,
 }
 
@@ -166,6 +166,12 @@ impl Model {
         self.state.lock().has_news
     }
 
+    /// `stored` is what the store now has. Something newer may have come meanwhile.
+    pub fn mark_stored(&self, stored: &Learned) {
+        let mut state = self.state.lock();
+        state.has_news &= state.learned != *stored;
+    }
+
     pub fn use_open_model(&self, open_model: &Arc<OpenModel>) {
         let counter = Counter::for_open_model(open_model.clone());
         self.state.lock().counters = Api::ALL.map(|_| counter.clone());
@@ -184,7 +190,6 @@ impl Model {
         let mut state = self.state.lock();
         let stated_window = self.stated_window(&state.learned.listed).map(|(window, _)| window);
         state.learned.merge(stored, stated_window, now);
-        state.has_news = false;
         state.learned.clone()
     }
 

@@ -213,8 +213,9 @@ impl Prompt {
         }
         *self.open_reasoning.get_or_init(|| {
             let items = self.items().iter().rev().map(|entry| &entry.decoded.counted(&self.counter).item);
-            let is_user_s = |item: &Item| item.role == Role::User && item.parts.iter().all(|part| part.call.is_none());
-            items.take_while(|item| !is_user_s(item)).map(|item| item.reasoning).sum()
+            let is_from_user =
+                |item: &Item| item.role == Role::User && item.parts.iter().all(|part| part.call.is_none());
+            items.take_while(|item| !is_from_user(item)).map(|item| item.reasoning).sum()
         })
     }
 

@@ -38,6 +38,8 @@ struct Job {
     model: String,
     like: Options,
     conversation: String,
+    /// What the conversation knows of the window, if the summary is written by its own model.
+    window: Option<Tokens>,
 }
 
 enum Setback {
@@ -62,6 +64,8 @@ pub fn start(
     pending: Arc<PendingSummary>,
 ) {
     let config = &call.settings.config;
+    let is_own_model = config.summary_model.is_none() && config.summary_upstream.is_none();
+    let window = situation.facts.window().filter(|_| is_own_model);
     let mut call = call.clone();
     let mut api = situation.received.api;
     call.session.clone_from(&situation.context.session);
@@ -78,7 +82,8 @@ pub fn start(
     api.dialect().path().clone_into(&mut call.path);
     let model = config.summary_model.clone().unwrap_or_else(|| situation.context.model.name.clone());
     let like = if api == situation.received.api { situation.received.options.clone() } else { Options::default() };
-    let job = Job { proxy: proxy.clone(), call, api, model, like, conversation: situation.conversation.clone() };
+    let job =
+        Job { proxy: proxy.clone(), call, api, model, like, conversation: situation.conversation.clone(), window };
     let deadline = LONGEST_JOB.max(config.summary_wait.unwrap_or_default());
     proxy.summaries.spawn(async move {
         // A request that stops waiting finishes the summary as late, which ends the call.
@@ -97,7 +102,7 @@ impl Job {
         let model = self.proxy.models.get(&self.call.upstream, &self.model, &self.call.headers).await;
         let (mut notes, mut left) = (request.previous.unwrap_or_default(), VecDeque::from(request.transcript));
         let mut overflows = 0;
-        let mut named_window = None;
+        let mut named_window = self.window;
         while !left.is_empty() {
             let facts = model.facts(
                 self.api,

@@ -8,26 +8,26 @@ use pleat_strategies::Tokens;
 use super::Proxy;
 use super::attempt::{Attempt, Progress, Relay};
 use super::body::Received;
-use super::books::EndedTrip;
 use super::call::Call;
+use super::ended_trip::EndedTrip;
 use super::error::Rejection;
 use crate::engine::{Compaction, Outgoing};
 use crate::models::Facts;
 use crate::prices::Money;
 use crate::runtime::{now, random, short_id, survive};
-use crate::spend::{Bypass, Denial, Purpose, Reservation, RoundTrip, Turn};
+use crate::spend::{Bypass, Denial, Purpose, Queueing, Reservation, RoundTrip};
 use crate::wire::{Api, Refusal, Usage};
 
 /// What is reserved for a reply that has no known limit.
 const LONG_REPLY: Tokens = 32_768;
 
-/// What a round-trip is for. A new kind of upstream call is a variant here.
+/// What a round-trip is for.
 pub enum Errand {
     /// A client's request, on its way through the engine.
     Compacted(Box<Compaction>),
     /// A client's request that goes as it came.
     Unread(Bypass),
-    /// A request that pleat writes itself.
+    /// A request that pleat writes itself. Each kind has its own [`Purpose`].
     Own(Box<OwnRequest>),
 }
 
@@ -66,7 +66,7 @@ impl Errand {
     }
 
     /// The most that it could cost.
-    fn dearest(&self, model: &str) -> Result<Money, Denial> {
+    fn highest_cost(&self, model: &str) -> Result<Money, Denial> {
         let (facts, prompt, cap) = match self {
             Self::Compacted(compaction) => {
                 let situation = compaction.situation();
@@ -93,9 +93,9 @@ impl Trip {
         received: Option<Received>,
     ) -> Result<Self, Denial> {
         let record = opening_record(&call, api, &errand);
-        let dearest = call.client.has_limits().then(|| errand.dearest(&record.model)).transpose()?;
-        // The request that waits for pleat's own holds a reservation too, so that one cannot wait for it in turn.
-        let turn = if let Errand::Own(_) = errand { Turn::AtOnce } else { Turn::InLine };
+        let highest_cost = call.client.has_limits().then(|| errand.highest_cost(&record.model)).transpose()?;
+        // A summary ignores reservations, or it would wait for the request that waits for it.
+        let queueing = if let Errand::Own(_) = errand { Queueing::AtOnce } else { Queueing::InLine };
         let mut trip = Self {
             proxy: proxy.clone(),
             call: Arc::new(call),
@@ -108,8 +108,8 @@ impl Trip {
             reservation: None,
             received,
         };
-        if let Some(dearest) = dearest {
-            let reserved = proxy.limits.reserve(&trip.call.client, &trip.record, dearest, turn).await;
+        if let Some(highest_cost) = highest_cost {
+            let reserved = proxy.limits.reserve(&trip.call.client, &trip.record, highest_cost, queueing).await;
             trip.reservation = Some(reserved.inspect_err(|_| trip.errand = None)?);
         }
         Ok(trip)
@@ -181,10 +181,8 @@ impl Trip {
 
     /// Records the trip. A second call does nothing.
     pub async fn finish(&mut self) {
-        // The refusal came too late for a retry, but the harness's own retry can profit.
-        self.learn_from_refusal();
         if let Some(ended) = self.end() {
-            ended.enter(&self.proxy).await;
+            ended.record(&self.proxy).await;
         }
     }
 
@@ -203,6 +201,7 @@ impl Trip {
         Some(EndedTrip {
             record,
             errand,
+            late_refusal: self.refusal().filter(|_| !self.has_learned),
             reply: self.attempt.take_billed_reply(),
             outgoing: std::mem::take(&mut self.attempt.outgoing),
             wasted: std::mem::take(&mut self.wasted),
@@ -217,7 +216,7 @@ impl Drop for Trip {
     fn drop(&mut self) {
         if let Some(ended) = self.end() {
             let proxy = self.proxy.clone();
-            self.proxy.late_records.spawn(async move { ended.enter(&proxy).await });
+            self.proxy.late_records.spawn(async move { ended.record(&proxy).await });
         }
     }
 }

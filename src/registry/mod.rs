@@ -39,7 +39,7 @@ struct Tracked {
     model: Arc<Model>,
     is_loaded: OnceCell<()>,
     list_again_at: AtomicI64,
-    sync_again_at: AtomicI64,
+    refresh_again_at: AtomicI64,
     times_listed: AtomicI64,
     /// False while a request should wait for the list.
     is_listed: watch::Sender<bool>,
@@ -78,10 +78,10 @@ impl Registry {
             tracked.is_listed.send_replace(true);
         }
         // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
-        if now() >= tracked.sync_again_at.load(Relaxed) {
-            tracked.sync_again_at.store(now() + SECOND, Relaxed);
+        if now() >= tracked.refresh_again_at.load(Relaxed) {
+            tracked.refresh_again_at.store(now() + SECOND, Relaxed);
             if !tracked.model.lessons(now()).is_empty() {
-                let _ = self.store.sync_model(&tracked.model, now()).await;
+                let _ = self.store.refresh_model(&tracked.model, now()).await;
             }
         }
         tracked.model.clone()
@@ -95,7 +95,7 @@ impl Registry {
             model: Arc::new(model),
             is_loaded: OnceCell::new(),
             list_again_at: AtomicI64::new(0),
-            sync_again_at: AtomicI64::new(0),
+            refresh_again_at: AtomicI64::new(0),
             times_listed: AtomicI64::new(0),
             is_listed: watch::Sender::new(false),
         })

@@ -30,7 +30,7 @@ pub struct SpendLimits {
 
 /// Whether the reservations of other requests can stand in a request's way.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum Queueing {
     InLine,
     AtOnce,
 }
@@ -100,14 +100,14 @@ impl SpendLimits {
         client: &Client,
         trip: &RoundTrip,
         most: Money,
-        turn: Turn,
+        queueing: Queueing,
     ) -> Result<Reservation, Denial> {
         let accounts: Vec<Account> =
             client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
         let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
         loop {
             let reserving = self.reserving.lock().await;
-            let outcome = try_reserve(self.ledger.store(), client, &accounts, &trip.id, most, turn).await;
+            let outcome = try_reserve(self.ledger.store(), client, &accounts, &trip.id, most, queueing).await;
             drop(reserving);
             match outcome {
                 Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
@@ -190,14 +190,14 @@ async fn try_reserve<'a>(
     accounts: &'a [Account],
     trip: &str,
     most: Money,
-    turn: Turn,
+    queueing: Queueing,
 ) -> store::Result<Option<(&'a Account, Money)>> {
     let lock = 1000 + client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
     let mut connection = store.connect_in_a_hurry().await?;
     connection.begin(lock).await?;
     for account in accounts {
         let (spent, reserved) = balance(&mut connection, &account.key).await?;
-        let reserved = if turn == Turn::InLine { reserved } else { Money(0) };
+        let reserved = if queueing == Queueing::InLine { reserved } else { Money(0) };
         if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
             connection.commit().await?;
             return Ok(Some((account, spent)));

@@ -11,7 +11,7 @@ mod totals;
 
 pub use bill::Bill;
 pub use ledger::Ledger;
-pub use limits::{Denial, Reservation, SpendLimits, Turn};
+pub use limits::{Denial, Queueing, Reservation, SpendLimits};
 pub use metrics::Metrics;
 pub use record::{Bypass, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use totals::{Dimension, Figure, Totals};

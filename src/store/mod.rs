@@ -24,10 +24,9 @@ pub use postgres::Postgres;
 pub use values::{Row, Value};
 
 const MOST_CONNECTIONS: usize = 8;
-const CONNECTION_WAIT: Duration = Duration::from_secs(2);
-/// How long a statement may take while a request waits for it, and otherwise.
-const HURRIED_WAIT: Duration = Duration::from_secs(1);
-const PATIENT_WAIT: Duration = Duration::from_secs(30);
+/// While a request waits, and otherwise.
+const HURRIED: Patience = Patience { connection: Duration::from_secs(2), statement: Duration::from_secs(1) };
+const PATIENT: Patience = Patience { connection: Duration::from_secs(10), statement: Duration::from_secs(30) };
 /// After a fault, requests do not wait for the store again for this long.
 const REST_AFTER_FAULT: Millis = 5 * SECOND;
 
@@ -41,6 +40,12 @@ pub enum Error {
     Corrupt(String),
     #[error("{0}")]
     Failed(String),
+}
+
+struct Patience {
+    /// This includes opening and migrating.
+    connection: Duration,
+    statement: Duration,
 }
 
 /// Each fault is logged and counted here, so a caller that can do without the store may ignore it.
@@ -83,7 +88,7 @@ impl Store {
     }
 
     pub async fn connect(&self) -> Result<Connection<'_>> {
-        self.lend(PATIENT_WAIT).await
+        self.lend(PATIENT).await
     }
 
     /// For work that a request waits on: it gives up at once on a store that has just failed.
@@ -91,7 +96,7 @@ impl Store {
         if now() < self.resting_until.load(Relaxed) {
             return Err(Error::Failed(format!("{} is failing", self.name())));
         }
-        self.lend(HURRIED_WAIT).await
+        self.lend(HURRIED).await
     }
 
     /// Counts a fault of anything that pleat stores, and logs one of each burst.
@@ -104,7 +109,7 @@ impl Store {
         }
     }
 
-    async fn lend(&self, patience: Duration) -> Result<Connection<'_>> {
+    async fn lend(&self, patience: Patience) -> Result<Connection<'_>> {
         let epoch = self.pool.manager().epoch();
         let get = async {
             self.pool.get().await.map_err(|error| match error {
@@ -112,8 +117,8 @@ impl Store {
                 other => Error::Failed(other.to_string()),
             })
         };
-        let pooled = within(CONNECTION_WAIT, get).await.inspect_err(|error| self.note_failure(error, epoch))?;
-        Ok(Connection::new(self, pooled, patience))
+        let pooled = within(patience.connection, get).await.inspect_err(|error| self.note_failure(error, epoch))?;
+        Ok(Connection::new(self, pooled, patience.statement))
     }
 
     /// `epoch` is that of the connection that failed. The idle ones are most likely no better.

@@ -21,12 +21,19 @@ impl Store {
         Ok(())
     }
 
+    /// Takes in other processes' lessons, and writes nothing.
+    pub async fn refresh_model(&self, model: &Model, now: Millis) -> Result<()> {
+        model.merge(read(&mut self.connect_in_a_hurry().await?, model).await?.unwrap_or_default(), now);
+        Ok(())
+    }
+
     /// Exchanges lessons with other processes.
     pub async fn sync_model(&self, model: &Model, now: Millis) -> Result<()> {
         let mut connection = self.connect_in_a_hurry().await?;
         let stored = read(&mut connection, model).await?;
         let merged = model.merge(stored.clone().unwrap_or_default(), now);
-        if stored == Some(merged) {
+        if stored.as_ref() == Some(&merged) {
+            model.mark_stored(&merged);
             return Ok(());
         }
         // It is read again under the lock, so that no other process's news is overwritten.
@@ -36,7 +43,9 @@ impl Store {
                    ON CONFLICT (model) DO UPDATE SET used = excluded.used, body = excluded.body";
         let body = serde_json::to_string(&merged).unwrap_or_default();
         connection.execute(sql, &[model.key.as_str().into(), now.into(), body.into()]).await?;
-        connection.commit().await
+        connection.commit().await?;
+        model.mark_stored(&merged);
+        Ok(())
     }
 }
 

@@ -156,3 +156,24 @@ fn the_first_release_s_lessons_stay_only_if_they_contradict_nothing() {
         assert_whole(&pleat, &provider, "ben", "the parser", !is_kept);
     }
 }
+
+#[test]
+fn a_hang_up_confirms_nothing_and_odd_usage_fills_no_window() {
+    let provider = Provider::new(None, |request, wire| match size(&request.json()) {
+        _ if request.text().contains("full") => {
+            let usage = json!({"prompt_tokens": 10, "completion_tokens": 5});
+            wire.json(200, &json!({"choices": [{"finish_reason": "model_length"}], "usage": usage}));
+        }
+        4001.. => wire.json(400, &json!({"error": {"message": "The maximum context length is 4000 tokens."}})),
+        _ => _ = wire.wait_for_close(),
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    pleat.ok(Api::Chat, &conversation("a full one").request());
+    let wire = pleat.open(Api::Chat.target(), &[], conversation("the parser").request().to_string());
+    eventually("the retry", || provider.posts().len() == 3);
+    drop(wire);
+    eventually("the lesson", || !lessons(&pleat).is_empty());
+    let shown: Vec<Value> =
+        lessons(&pleat).iter().map(|it| json!([it["limit"], it["confirmed"], it["reach"]])).collect();
+    assert_eq!(shown, [json!([4000, false, "conversation"])]);
+}

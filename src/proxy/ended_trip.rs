@@ -1,4 +1,4 @@
-//! Enters a round-trip that has ended: in the engine, the ledger, the metrics and the log.
+//! Records a round-trip that has ended: in the engine, the ledger, the metrics and the log.
 
 use std::sync::Arc;
 
@@ -8,13 +8,15 @@ use crate::config::Client;
 use crate::engine::{Outgoing, Settlement};
 use crate::runtime::{now, survive};
 use crate::spend::{Bill, JournalLine, Reservation, RoundTrip, Totals};
-use crate::wire::{Reply, Usage};
+use crate::wire::{Refusal, Reply, Usage};
 
 pub struct EndedTrip {
     /// Still without its sizes and its money.
     pub record: RoundTrip,
     pub errand: Errand,
     pub outgoing: Outgoing,
+    /// It came too late for a retry, but the harness's own retry can profit.
+    pub late_refusal: Option<Refusal>,
     /// `None` if the provider did not take the request.
     pub reply: Option<Reply>,
     pub wasted: Vec<Usage>,
@@ -24,11 +26,14 @@ pub struct EndedTrip {
 
 impl EndedTrip {
     /// The record is in the journal before this first waits, so cancelling it loses none.
-    pub async fn enter(self, proxy: &Proxy) {
-        let Self { mut record, errand, outgoing, reply, wasted, client, _reservation } = self;
+    pub async fn record(self, proxy: &Proxy) {
+        let Self { mut record, errand, outgoing, late_refusal, reply, wasted, client, _reservation } = self;
         let facts = errand.facts().cloned();
         let (settlement, prompt, model) = match errand {
-            Errand::Compacted(compaction) => {
+            Errand::Compacted(mut compaction) => {
+                if let Some(refusal) = late_refusal {
+                    survive(|| compaction.take_refusal(refusal, &outgoing));
+                }
                 record.cut = compaction.made();
                 let model = compaction.situation().context.model.clone();
                 let settlement = survive(|| compaction.observe(&outgoing, reply.as_ref())).unwrap_or_default();
