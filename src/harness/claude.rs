@@ -27,6 +27,9 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
              key would go; start claude here once, or pass --upstream",
             path.display()
         );
+        if decides {
+            launch.warnings.push(format!("the upstream is the one that {} names", path.display()));
+        }
         settings.push(own);
     }
     let in_settings = |name: &str| settings.iter().find_map(|it| it["env"][name].as_str()).map(str::to_owned);
@@ -70,7 +73,7 @@ fn settings_files(launch: &Launch) -> Vec<(PathBuf, bool)> {
 
 /// Claude Code asks before it obeys a project, unless it has no terminal to ask on.
 fn obeys_project(launch: &Launch) -> bool {
-    let prints = launch.arguments.iter().any(|word| word == "-p" || word == "--print");
+    let prints = launch.arguments.iter().take_while(|word| *word != "--").any(|word| word == "-p" || word == "--print");
     let state = read_settings(&folder("CLAUDE_CONFIG_DIR", "").join(".claude.json"));
     let is_trusted = |folder: &Path| state["projects"][&*folder.to_string_lossy()]["hasTrustDialogAccepted"] == true;
     prints || !std::io::stdout().is_terminal() || std::env::current_dir().is_ok_and(|it| it.ancestors().any(is_trusted))

@@ -33,7 +33,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         }
     }
     layers.push(Layer { config: inline.clone(), folder: PathBuf::new() });
-    let mut urls = provider_urls(&layers, launch.has_upstream)?;
+    let mut urls = provider_urls(&layers, launch)?;
     // One upstream can stand in only for one provider: that of the model in use.
     let model = launch.option(&["-m", "--model"]).pop().map(|(_, model)| model);
     let model =
@@ -51,6 +51,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         !launch.has_upstream || urls.len() <= 1,
         "name the provider that --upstream is for, with `opencode -m PROVIDER/MODEL`"
     );
+    ensure!(launch.has_upstream || !urls.is_empty(), "no provider has a key or a URL that pleat can resolve, {UNSURE}");
     for (name, url) in urls {
         let slot = ["provider", &name, "options", "baseURL"].into_iter().fold(&mut inline, |parent, key| {
             if !parent.is_object() {
@@ -64,8 +65,9 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// By provider: where its calls would go. That need not be sure if the user `has_upstream` for them.
-fn provider_urls(layers: &[Layer], has_upstream: bool) -> anyhow::Result<BTreeMap<String, String>> {
+/// By provider: where its calls would go. That need not be sure if the user has named the upstream.
+fn provider_urls(layers: &[Layer], launch: &mut Launch) -> anyhow::Result<BTreeMap<String, String>> {
+    let has_upstream = launch.has_upstream;
     let logins = read_json(&folder("XDG_DATA_HOME", ".local/share").join("opencode/auth.json"));
     let fetches_config = logins.as_object().is_some_and(|all| all.values().any(|login| login["type"] == "wellknown"));
     ensure!(has_upstream || !fetches_config, "OpenCode fetches settings from your organisation, {UNSURE}");
@@ -92,8 +94,12 @@ fn provider_urls(layers: &[Layer], has_upstream: bool) -> anyhow::Result<BTreeMa
     for (name, (url, folder)) in written {
         match substitute(url, folder) {
             Some(url) if url.starts_with("http") && !url.contains('{') => drop(urls.insert(name.clone(), url)),
-            // pleat leaves a provider alone whose URL it does not know, but it must not take a built-in's for it.
-            _ => ensure!(has_upstream || !urls.contains_key(name), "the URL of {name} cannot be resolved, {UNSURE}"),
+            _ if has_upstream => {}
+            // A built-in's usual URL must not stand in for it. Any other provider can be left alone.
+            _ if urls.contains_key(name) => bail!("the URL of {name} cannot be resolved, {UNSURE}"),
+            _ => launch
+                .warnings
+                .push(format!("the URL of {name} cannot be resolved, so its calls will not pass through pleat")),
         }
     }
     Ok(urls)
