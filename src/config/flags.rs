@@ -110,7 +110,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_TOKENIZER", value_name = "NAME|DIR", help_heading = "Compaction")]
     pub tokenizer: Option<String>,
 
-    /// Save each conversation in this folder, for `pleat compare`. It holds prompts, but no credentials
+    /// Save each conversation's latest request in this folder, for `pleat compare`. It holds prompts, but no credentials
     #[arg(long, env = "PLEAT_RECORD", value_name = "DIR", help_heading = "Operation")]
     pub record: Option<PathBuf>,
 

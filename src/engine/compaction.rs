@@ -208,6 +208,7 @@ impl Compaction {
             return self.look_up(next);
         }
         let rank = |cut: &Cut| (cut.covers, cut.generation);
+        let cut = cut.filter(|cut| cut.applies(&self.situation));
         if let Some(cut) = cut.filter(|cut| Some(rank(cut)) > self.situation.cut.as_deref().map(rank)) {
             self.adopt(self.engine.memory.cuts.get(&cut.id()).unwrap_or_else(|| Arc::new(cut)));
             self.reanchor();

@@ -27,6 +27,9 @@ pub struct Cut {
     prefix: Digest,
     /// The window or budget that it was made for, if one was known.
     ceiling: Option<Tokens>,
+    /// That window came from a lesson, so the cut goes when the lesson does, even if no other window is known.
+    #[serde(default)]
+    is_for_lesson: bool,
     pub plan: Plan,
     /// The items whose reasoning is left out, for good.
     pub unreasoned: Vec<Range<usize>>,
@@ -88,6 +91,7 @@ impl Cut {
             covers,
             prefix: key(covers),
             ceiling: situation.ceiling(),
+            is_for_lesson: situation.facts.window() != situation.facts.stated_window,
             plan,
             unreasoned,
             summary,
@@ -112,7 +116,7 @@ impl Cut {
 
     /// Whether it matches this history, and was not made for a smaller window than today's.
     pub(super) fn applies(&self, situation: &Situation) -> bool {
-        let is_retired = self.ceiling.zip(situation.ceiling()).is_some_and(|(then, now)| then < now);
+        let is_retired = self.ceiling.zip(situation.ceiling()).map_or(self.is_for_lesson, |(then, now)| then < now);
         !is_retired && situation.received.chain(self.covers).is_some_and(|chain| situation.scope ^ chain == self.prefix)
     }
 

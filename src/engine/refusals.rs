@@ -28,7 +28,10 @@ pub(super) fn diagnose(
     let images = situation.sent.load().attachments.count;
     let (subject, limit, sign, sent) = match refusal {
         Refusal::Overflow(overflow) if !situation.received.options.server_holds_history => {
-            return Some(of_overflow(situation, overflow, outgoing.cap.unwrap_or(0), is_first));
+            let cap = outgoing.cap.unwrap_or(0);
+            // No tokenizer differs so much from pleat's, so a limit this far above the request is about something else.
+            let is_far_off = |limit: Tokens| overflow.prompt.is_none() && situation.sent.tokens() * 4 + cap < limit;
+            return (!overflow.limit.is_some_and(is_far_off)).then(|| of_overflow(situation, overflow, cap, is_first));
         }
         Refusal::TooManyBytes if bytes >= SMALLEST_BYTE_LIMIT => {
             (Subject::Bytes, bytes / 10 * 9, Sign::VagueRefusal, bytes)

@@ -127,14 +127,14 @@ pub(super) fn reviewed_lessons(
     accepted: &[(Subject, u64)],
     refusals: usize,
 ) -> Vec<Lesson> {
-    // If smaller requests were refused too, a vague refusal was not about size.
+    // If smaller requests were refused too, the refusals were not about size.
     let was_futile = refusals > 1 && !evidence.is_accepted;
     let review = |lesson: &Lesson| {
         let is_disproved =
             accepted.iter().any(|&(subject, amount)| subject == lesson.subject && lesson.is_disproved_by(amount));
-        let is_idle_guess = was_futile && situation.is_new(lesson) && lesson.sign == Sign::VagueRefusal;
+        let is_mistaken = was_futile && situation.is_new(lesson);
         let is_confirmed = lesson.is_confirmed || (situation.is_new(lesson) && evidence.is_accepted);
-        (!is_disproved && !is_idle_guess).then(|| Lesson { is_confirmed, ..lesson.clone() })
+        (!is_disproved && !is_mistaken).then(|| Lesson { is_confirmed, ..lesson.clone() })
     };
     situation.lessons.iter().filter_map(review).collect()
 }
@@ -146,7 +146,11 @@ pub(super) fn tell_model(situation: &Situation, evidence: &Evidence, accepted: &
     let lessons: Vec<Lesson> =
         situation.lessons.iter().filter(|it| situation.is_new(it)).filter(is_evidence).cloned().collect();
     for lesson in &lessons {
-        tracing::warn!("{}: {lesson}; see `pleat models`", context.model.key.escape_debug());
+        let name = context.model.name.escape_debug();
+        tracing::warn!(
+            "{}: {lesson}; `pleat models {name}` shows whom this holds for",
+            context.model.key.escape_debug()
+        );
     }
     // An attachment's price is a guess that says nothing about the tokenizer.
     let is_mostly_text = |anchor: &Anchor| situation.sent.sections()[Section::Attachments] * 10 < anchor.counted;

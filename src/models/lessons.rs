@@ -180,14 +180,14 @@ impl Lessons {
         viewpoint.own_lessons.iter().filter(applies).chain(others).map(|lesson| lesson.limit).min()
     }
 
-    /// A lesson that agrees with what was sent reaches everyone if it is confirmed and contradicts nothing better
-    /// known. Otherwise it takes several conversations, and those of one client speak for that client alone.
+    /// A lesson that agrees with what was sent reaches everyone if it is confirmed, is no guess, and contradicts
+    /// nothing better known. Otherwise it takes several conversations, and those of one client speak for it alone.
     pub fn reach(&self, lesson: &Lesson, now: Millis) -> Reach {
         let is_credible = |lesson: &Lesson| !lesson.is_void && lesson.agrees_with_request();
         if !is_credible(lesson) {
             return Reach::Conversation;
         }
-        if lesson.is_confirmed && !self.contradicts(lesson, now) {
+        if lesson.is_confirmed && lesson.sign != Sign::VagueRefusal && !self.contradicts(lesson, now) {
             return Reach::Everyone;
         }
         let supports = |other: &&Lesson| {

@@ -168,7 +168,10 @@ impl fmt::Display for RoundTrip {
             ("refused", self.refusal.map(Into::into)),
             ("bypassed", self.bypass.map(Into::into)),
         ];
-        let recovered = self.recovered.iter().map(|kind| ("recovered", Some(<&str>::from(kind))));
+        let recovered = self
+            .recovered
+            .iter()
+            .map(|kind| (if self.refusal.is_some() { "retried after" } else { "recovered" }, Some(<&str>::from(kind))));
         recovered
             .chain(notes)
             .try_for_each(|(label, note)| note.map_or(Ok(()), |note| write!(line, "; {label}: {note}")))

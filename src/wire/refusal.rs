@@ -17,8 +17,20 @@ const OWN_FIELDS: [&str; 10] =
 /// llama.cpp gives its figures in fields.
 const FIGURE_FIELDS: [&str; 2] = ["n_ctx", "n_prompt_tokens"];
 
-const RATE_LIMITS: [&str; 9] =
-    ["per minute", "per day", "(tpm)", "rate limit", "rate_limit", "too many tokens,", "throttl", "quota", "credits"];
+const RATE_LIMITS: [&str; 12] = [
+    "per minute",
+    "per day",
+    "(tpm)",
+    "rate limit",
+    "rate_limit",
+    "too many tokens,",
+    "throttl",
+    "quota",
+    "credits",
+    "daily",
+    "weekly",
+    "month",
+];
 
 /// The shapes of an overflow, which take in the wordings that pi lists (earendil-works/pi, `overflow.ts`).
 const OVERFLOW: &str = r"(?x)
@@ -27,6 +39,7 @@ const OVERFLOW: &str = r"(?x)
   | (prompt|input|context|conversation) [\ _] (is\ )? too[\ _]long
   | (greater|longer|larger)\ than .{0,30} (context|model)\ (length|window|size)
   | maximum\ (context|prompt)\ length | prompt\ exceeds\ max | configured\ context\ size
+  | context\ length\ of\ only | `inputs`\ tokens\ \+ | tokens\ in\ the\ prompt\ cannot\ exceed
   | range\ of\ input\ length | reduce\ the\ length\ of\ the\ messages";
 
 /// Each names some of: the `limit`, the size of the `prompt`, and the `total` of prompt and output cap.
@@ -35,7 +48,7 @@ const FIGURES: [&str; 17] = [
     r"context limit: (?<prompt>N) \+ N > (?<limit>N)",
     r"(?:context length|prompt length|context size|model length|configured limit|tokens allowed|token limit)(?: is| of|:)?(?: only)? \(?(?<limit>N)",
     r"(?<limit>N) maximum context length",
-    r"(?:exceeds the limit of|allowed input length of|input length should be \[1,) (?<limit>N)",
+    r"(?:exceeds the limit of|cannot exceed|must be <=|allowed input length of|input length should be \[1,) (?<limit>N)",
     r"context (?:window|length|size) (?:of |is |\()(?<limit>N)",
     r#"n_ctx\\?"?: ?(?<limit>N)"#,
     r#"n_prompt_tokens\\?"?: ?(?<prompt>N)"#,

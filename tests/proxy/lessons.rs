@@ -1,5 +1,7 @@
 //! Invariant 10: a lesson needs evidence, and one client cannot change what another is sent.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use crate::support::*;
 
 const TEAM: &str =
@@ -176,4 +178,22 @@ fn a_hang_up_confirms_nothing_and_odd_usage_fills_no_window() {
     let shown: Vec<Value> =
         lessons(&pleat).iter().map(|it| json!([it["limit"], it["confirmed"], it["reach"]])).collect();
     assert_eq!(shown, [json!([4000, false, "conversation"])]);
+}
+
+#[test]
+fn a_guess_stays_in_its_conversation_and_a_futile_one_leaves_no_cut() {
+    for (refusals, is_recovered) in [(1, true), (usize::MAX, false)] {
+        let left = std::sync::Arc::new(AtomicUsize::new(refusals));
+        let theirs = left.clone();
+        let provider =
+            Provider::new(None, move |_, wire| match theirs.fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1)) {
+                Ok(_) => wire.json(400, &json!({"message": "Input is too long for requested model."})),
+                Err(_) => wire.json(200, &completion("ok", &Value::Null)),
+            });
+        let pleat = Pleat::configured(&provider, TEAM);
+        assert_eq!(send(&pleat, "anna", &conversation("the lexer")).status() == 200, is_recovered);
+        left.store(0, SeqCst);
+        assert_whole(&pleat, &provider, "ben", "the parser", true);
+        assert_whole(&pleat, &provider, "anna", "the lexer", !is_recovered);
+    }
 }

@@ -9,7 +9,9 @@ fn refusal(message: String) -> (u16, String) {
 }
 
 /// With whether it tells the window.
-const WORDINGS: [(Wording, bool); 23] = [
+const WORDINGS: [(Wording, bool); 25] = [
+    (|n, cap, m| refusal(format!("`inputs` tokens + `max_new_tokens` must be <= {m}. Given: {n} and {cap}")), true),
+    (|_, _, m| refusal(format!("However, the model is loaded with context length of only {m} tokens")), true),
     (|n, _, m| refusal(format!("prompt token count of {n} exceeds the limit of {m}")), true),
     (|_, _, m| refusal(format!("Range of input length should be [1, {m}]")), true),
     (|n, _, m| refusal(format!("Input length {n} exceeds the maximum allowed input length of {m} tokens.")), true),
@@ -114,10 +116,11 @@ fn every_wording_of_an_overflow_is_recovered_from_and_remembered() {
             "wording {index}: {}",
             pleat.log()
         );
-        let window = pleat.home.run(&["models", "m", "--json"]).json()[0]["window"].take();
+        let model = &pleat.home.run(&["models", "m", "--json"]).json()[0];
+        let shared = json!({"tokens": 6000, "source": "refusal"});
         assert!(
-            window["source"] == "refusal" && (window["tokens"] == 6000) == tells_window,
-            "wording {index}: {window}"
+            model["lessons"][0].is_object() && (model["window"] == shared) == tells_window,
+            "wording {index}: {model}"
         );
     }
 }
@@ -131,6 +134,8 @@ fn other_limits_are_never_an_overflow() {
             "Request too large on tokens per minute (TPM): Limit 6000, Requested 9000, please reduce your message size",
         ),
         (400, "max_tokens exceeds the token limit of 8192 for a reply"),
+        (400, "Your request exceeds your monthly token limit of 10000 tokens."),
+        (400, "The maximum context length is 900000 tokens."),
         (400, "Your daily token limit was exceeded; ask for more quota"),
         (422, "1 validation error: {'msg': 'Extra field', 'input': 'Why is the maximum context length 4097 tokens?'}"),
         (400, "Too many tokens, please wait before trying again."),
