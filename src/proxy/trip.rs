@@ -189,19 +189,20 @@ impl Trip {
     /// Gathers what the record is made of.
     fn end(&mut self) -> Option<EndedTrip> {
         let errand = self.errand.take()?;
+        let refusal = self.refusal();
         let since_arrival = |at: std::time::Instant| (at - self.call.arrived).as_millis() as u64;
         let record = RoundTrip {
             status: self.attempt.status().map_or(0, |status| status.as_u16()),
             outcome: self.attempt.outcome(),
             latency_ms: since_arrival(std::time::Instant::now()),
             first_token_ms: self.attempt.relay().and_then(|relay| relay.first_content).map(since_arrival),
-            refusal: self.refusal().map(Refusal::into),
+            refusal: refusal.map(Refusal::into),
             ..std::mem::take(&mut self.record)
         };
         Some(EndedTrip {
             record,
             errand,
-            late_refusal: self.refusal().filter(|_| !self.has_learned),
+            late_refusal: refusal.filter(|_| !self.has_learned),
             reply: self.attempt.take_billed_reply(),
             outgoing: std::mem::take(&mut self.attempt.outgoing),
             wasted: std::mem::take(&mut self.wasted),

@@ -113,8 +113,8 @@ impl Dialect for Chat {
         match read_choices(&chunk, "delta", reply) {
             _ if chunk.get("error").is_present() => Event::Last,
             0 if chunk.get("usage").is_present() => Event::UsageOnly,
-            _ if says_nothing(&chunk) && !reply.finished => Event::Prelude,
             0 => Event::Prelude,
+            _ if reply.output_bytes == 0 && !reply.finished && says_nothing(&chunk) => Event::Prelude,
             _ => Event::Content,
         }
     }
