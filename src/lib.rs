@@ -28,6 +28,7 @@ mod strategy;
 #[allow(dead_code, clippy::unwrap_used)]
 mod support {
     pub mod agent;
+    pub mod moves;
     pub mod turns;
 }
 mod tokens;

@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use pleat_strategies::{Tokens, Trigger};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Answer, Compaction, Context, Cut, CutRow, Engine, Extras, Fallback, Need, Outgoing, Stored, hex};
 use crate::models::{Model, ModelSettings};
 use crate::runtime::{MINUTE, Millis};
 use crate::strategy::Strategies;
-use crate::support::agent::{APIS, Agent, TASK, words};
-use crate::support::turns::{defect, said_by, size, turns};
+use crate::support::agent::{APIS, Agent, TASK};
+use crate::support::moves::{Move, any_move, has_in_order, seeded_runner};
+use crate::support::turns::{defect, size, turns};
 use crate::wire::{Api, Overflow, Refusal, Reply, Usage};
 
 const WINDOW: Tokens = 2400;
@@ -23,12 +23,8 @@ const MEMORY_BYTES: u64 = 1 << 22;
 const CASES_PER_STRATEGY: u32 = 75;
 
 #[derive(Debug, Clone)]
-enum Move {
-    /// The tokens of each call's argument and result.
-    Calls(Vec<(usize, usize)>),
-    Talk(usize),
-    /// The user speaks in the middle of a tool loop.
-    Interrupt,
+enum Happening {
+    Move(Move),
     /// The next request comes to a process that has only the store.
     Restart,
     Pause(Millis),
@@ -115,46 +111,40 @@ impl World {
     }
 }
 
-fn moves() -> impl Strategy<Value = Vec<Move>> {
-    let tokens = || prop_oneof![2 => Just(0), 14 => 1..250usize, 1 => 1000..3000usize];
+fn happenings() -> impl Strategy<Value = Vec<Happening>> {
     let one = prop_oneof![
-        8 => prop::collection::vec((tokens(), tokens()), 1..3).prop_map(Move::Calls),
-        2 => tokens().prop_map(Move::Talk),
-        1 => Just(Move::Interrupt),
-        2 => Just(Move::Restart),
-        1 => (1..60 as Millis).prop_map(|minutes| Move::Pause(minutes * MINUTE)),
+        11 => any_move(WINDOW as usize).prop_map(Happening::Move),
+        2 => Just(Happening::Restart),
+        1 => (1..60 as Millis).prop_map(|minutes| Happening::Pause(minutes * MINUTE)),
     ];
     prop::collection::vec(one, 8..18)
 }
 
 /// Returns how many cuts were made. With a `stated_window` that is too large, the true one has to be learned.
-fn play(strategy: &'static str, api: usize, stated_window: Tokens, moves: &[Move]) -> Result<usize, TestCaseError> {
+fn play(
+    strategy: &'static str,
+    api: usize,
+    stated_window: Tokens,
+    happenings: &[Happening],
+) -> Result<usize, TestCaseError> {
     let mut world = World::new(strategy, stated_window);
     let mut agent = Agent::new(APIS[api]);
     let bystander = Agent::after(APIS[api], 8, 400).request();
     let api = Api::detect(crate::wire::json::Json::new(bystander.to_string().as_bytes())).unwrap();
     let mut said = vec![TASK.to_owned()];
-    let (mut before, mut cuts, mut refusals) = (Vec::new(), 0, 0);
-    for (step, next) in moves.iter().enumerate() {
-        let text = |tokens: usize| format!("\"quoted\" \\ 日本語 🙂\r\n{}", words(step, tokens)).repeat(tokens.min(1));
-        let call = |&(argument, result): &(usize, usize)| (json!({"text": text(argument)}), text(result).into());
+    let mut before = Vec::new();
+    let mut cuts = 0;
+    let mut refusals = 0;
+    for (step, next) in happenings.iter().enumerate() {
         match next {
-            Move::Calls(calls) => _ = agent.calls(&calls.iter().map(call).collect::<Vec<_>>()),
-            Move::Talk(tokens) => _ = agent.say(&text(tokens + 1)),
-            Move::Interrupt => _ = agent.step(50),
-            Move::Restart => world.engine = Arc::new(Engine::new(MEMORY_BYTES, false)),
-            Move::Pause(millis) => world.now += millis,
-        }
-        if matches!(next, Move::Talk(_) | Move::Interrupt) {
-            said.push(format!("Instruction {step}: mind the \"gap\"."));
-            agent.user(said.last().unwrap());
+            Happening::Move(next) => next.play(step, &mut agent, &mut said),
+            Happening::Restart => world.engine = Arc::new(Engine::new(MEMORY_BYTES, false)),
+            Happening::Pause(millis) => world.now += millis,
         }
         let sent = world.send("anna", api, &agent.request(), WINDOW);
         let now = turns(&sent.body);
         prop_assert_eq!(defect(&sent.body, &now), None);
-        let by_user = said_by("user", &sent.body);
-        let places: Vec<Option<usize>> = said.iter().map(|text| by_user.find(text)).collect();
-        prop_assert!(places.is_sorted() && places[0] == Some(0), "the user's words are not all there, in order");
+        prop_assert!(has_in_order(&said, &sent.body), "the user's words are not all there, in order");
         prop_assert!(sent.has_cut || now.starts_with(&before), "the prefix moved without a cut");
         before = now;
         cuts += usize::from(sent.has_cut);
@@ -168,18 +158,11 @@ fn play(strategy: &'static str, api: usize, stated_window: Tokens, moves: &[Move
 }
 
 fn check(strategy: &'static str) {
-    let rng_seed = RngSeed::Fixed(strategy.bytes().map(u64::from).sum());
-    let config = Config {
-        cases: CASES_PER_STRATEGY,
-        rng_seed,
-        failure_persistence: None,
-        max_shrink_iters: 40,
-        ..Config::default()
-    };
+    let mut runner = seeded_runner(CASES_PER_STRATEGY, strategy.bytes().map(u64::from).sum());
     let cuts = std::cell::Cell::new(0);
-    let cases = (0..APIS.len(), prop::sample::select(vec![WINDOW, 50 * WINDOW]), moves());
-    let outcome = TestRunner::new(config).run(&cases, |(api, stated_window, moves)| {
-        cuts.set(cuts.get() + play(strategy, api, stated_window, &moves)?);
+    let cases = (0..APIS.len(), prop::sample::select(vec![WINDOW, 50 * WINDOW]), happenings());
+    let outcome = runner.run(&cases, |(api, stated_window, happenings)| {
+        cuts.set(cuts.get() + play(strategy, api, stated_window, &happenings)?);
         Ok(())
     });
     outcome.unwrap();

@@ -1,5 +1,6 @@
 mod agent;
 mod http;
+mod moves;
 mod pleat;
 mod provider;
 mod strict;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use agent::*;
 pub use http::*;
+pub use moves::*;
 pub use pleat::*;
 pub use provider::*;
 pub use serde_json::{Value, json};
