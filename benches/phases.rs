@@ -12,7 +12,8 @@ use pleat_proxy::bench::{Phases, read_stream};
 
 fn request(criterion: &mut Criterion) {
     let body = Bytes::from(Agent::after(Api::Chat, 150, 500).request().to_string());
-    let (warm, cold) = (Phases::new(1 << 28), Phases::new(0));
+    let warm = Phases::new(1 << 28);
+    let cold = Phases::new(0);
     let viewed = warm.read(body.clone()).unwrap();
     let mut group = criterion.benchmark_group("request");
     group.throughput(Throughput::Bytes(body.len() as u64));
@@ -23,7 +24,8 @@ fn request(criterion: &mut Criterion) {
 }
 
 fn counting(criterion: &mut Criterion) {
-    let (phases, mut group) = (Phases::new(0), criterion.benchmark_group("count"));
+    let phases = Phases::new(0);
+    let mut group = criterion.benchmark_group("count");
     let texts = [
         ("words", agent::words(1, 30_000)),
         ("one letter, 1 MB", "a".repeat(1_000_000)),

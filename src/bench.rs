@@ -39,7 +39,8 @@ impl Request {
 
 /// Returns how many bytes of output the stream had.
 pub fn read_stream(stream: &[u8]) -> usize {
-    let (mut splitter, mut reply) = (Splitter::default(), Reply::default());
+    let mut splitter = Splitter::default();
+    let mut reply = Reply::default();
     splitter.push(stream);
     while let Some(frame) = splitter.next_frame() {
         frame.data().map(|data| Api::Chat.dialect().read_event(Json::new(&data), &mut reply));

@@ -70,7 +70,8 @@ impl Fuzzer {
     fn mutate(&mut self, seed: &[u8]) -> Vec<u8> {
         let mut bytes = seed.to_vec();
         for _ in 0..self.below(5) {
-            let (at, document) = (self.below(bytes.len() + 1), Json::new(&bytes));
+            let at = self.below(bytes.len() + 1);
+            let document = Json::new(&bytes);
             let (span, with) = match self.below(12) {
                 0 => (at..bytes.len().min(at + self.below(20)), vec![self.below(256) as u8]),
                 1 => (at..at, [&b"\r"[..], b"\n\n", b"\\", b"\"", b"data:", b","][self.below(6)].to_vec()),
@@ -85,8 +86,9 @@ impl Fuzzer {
 
 fn fuzz(quick_cases: usize, mut case: impl FnMut(&mut Fuzzer)) {
     let setting = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    let (seconds, first, started) =
-        (setting("PLEAT_FUZZ_SECONDS"), setting("PLEAT_FUZZ_SEED").unwrap_or(0), Instant::now());
+    let seconds = setting("PLEAT_FUZZ_SECONDS");
+    let first = setting("PLEAT_FUZZ_SEED").unwrap_or(0);
+    let started = Instant::now();
     let goes_on = |done: &u64| {
         seconds.map_or(*done < quick_cases as u64, |seconds| started.elapsed() < Duration::from_secs(seconds))
     };
@@ -134,7 +136,9 @@ fn engine() -> Arc<Engine> {
 
 #[test]
 fn request_bodies() {
-    let (seeds, strategies, warm) = (Api::ALL.map(request), Strategies::default(), Memo::new(1 << 22));
+    let seeds = Api::ALL.map(request);
+    let strategies = Strategies::default();
+    let warm = Memo::new(1 << 22);
     fuzz(600, |fuzzer| {
         let api = Api::ALL[fuzzer.below(3)];
         let body = Bytes::from(fuzzer.mutate(&seeds[api as usize]));
@@ -150,7 +154,8 @@ fn request_bodies() {
         assert_eq!(read(&warm, body.clone()), read(&Memo::new(0), body.clone()));
 
         let strategy = strategies.get(["fold", "truncate", "mask", "drop"][fuzzer.below(4)]).unwrap().clone();
-        let (model, window) = (["m", "gpt-5", "claude-opus-5-5"][fuzzer.below(3)], 300 + fuzzer.below(2000) as u64);
+        let model = ["m", "gpt-5", "claude-opus-5-5"][fuzzer.below(3)];
+        let window = 300 + fuzzer.below(2000) as u64;
         if let Some((sent, fallback)) = send(&engine(), api, body.clone(), strategy, model, window) {
             assert!(Json::new(&body).is_valid() && Json::new(&sent).is_valid(), "{}", String::from_utf8_lossy(&sent));
             assert!(
@@ -176,13 +181,15 @@ fn event_streams() {
     fuzz(3000, |fuzzer| {
         let mut stream = Vec::new();
         for _ in 0..4 {
-            let (event, end) =
-                (&events[fuzzer.below(4)], [&b"\n\n"[..], b"\r\n\r\n", b"\r\r", b"\n: ping\n"][fuzzer.below(4)]);
+            let event = &events[fuzzer.below(4)];
+            let end = [&b"\n\n"[..], b"\r\n\r\n", b"\r\r", b"\n: ping\n"][fuzzer.below(4)];
             stream.extend([b"event: e\ndata: ", &fuzzer.mutate(event)[..], end].concat());
         }
         let dialect = Api::ALL[fuzzer.below(3)].dialect();
         let read = |piece: usize| {
-            let (mut splitter, mut reply, mut frames) = (Splitter::default(), Reply::default(), Vec::new());
+            let mut splitter = Splitter::default();
+            let mut reply = Reply::default();
+            let mut frames = Vec::new();
             for chunk in stream.chunks(piece) {
                 splitter.push(chunk);
                 frames.extend(std::iter::from_fn(|| splitter.next_frame()));
@@ -207,7 +214,8 @@ fn plans() {
             Ok(self.0.clone())
         }
     }
-    let (memo, budget) = (Memo::new(0), Budget::new(1500, 3000));
+    let memo = Memo::new(0);
+    let budget = Budget::new(1500, 3000);
     let views =
         Api::ALL.map(|api| memo.read(memo.scan(api, request(api).into()).unwrap(), &Counter::for_model(api, "m")));
     fuzz(1000, |fuzzer| {

@@ -90,7 +90,8 @@ impl Prices {
         let cache_write = write.filter(|rate| rate.0 > 0).unwrap_or(input);
         // Providers that charge for writes charge twice the input price for the longer lifetime.
         let usual_long = if cache_write == input { input } else { Rate(input.0.saturating_mul(2).max(cache_write.0)) };
-        let (cache_read, cache_write_long) = (read.unwrap_or(input), long.unwrap_or(usual_long));
+        let cache_read = read.unwrap_or(input);
+        let cache_write_long = long.unwrap_or(usual_long);
         Some(Self { input, output: output?, cache_read, cache_write, cache_write_long })
     }
 

@@ -68,14 +68,15 @@ impl Rig {
     }
 
     pub fn start(&self, command: &str) -> Proxy {
-        let (folder, port) =
-            (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        let folder = TempDir::new().unwrap();
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let config = NGINX.replace("UPSTREAM", &self.upstream).replace("PORT", &port.to_string());
         std::fs::write(folder.path().join("nginx.conf"), config).unwrap();
         let command =
             command.replace("{port}", &port.to_string()).replace("{upstream}", &format!("http://{}", self.upstream));
         let words = shlex::split(&command.replace("{dir}", folder.path().to_str().unwrap())).unwrap();
-        let (log, started) = (std::fs::File::create(folder.path().join("log")).unwrap(), Instant::now());
+        let log = std::fs::File::create(folder.path().join("log")).unwrap();
+        let started = Instant::now();
         let child =
             Command::new(&words[0]).args(&words[1..]).stdout(Stdio::null()).stderr(log).process_group(0).spawn();
         let mut proxy = Proxy {
@@ -107,7 +108,8 @@ fn answer(request: &Message, wire: &mut Wire) {
         let pricing = json!({"prompt": "0.000003", "completion": "0.000015"});
         wire.json(200, &json!({"data": [{"id": "m", "context_length": 100_000_000, "pricing": pricing}]}));
     } else {
-        let (tokens, message) = (request.body.len() / 4, json!({"role": "assistant", "content": "ok"}));
+        let tokens = request.body.len() / 4;
+        let message = json!({"role": "assistant", "content": "ok"});
         let usage = json!({"prompt_tokens": tokens, "input_tokens": tokens, "completion_tokens": 1, "output_tokens": 1, "total_tokens": tokens + 1});
         let choices = [json!({"index": 0, "finish_reason": "stop", "message": message})];
         wire.json(200, &json!({"id": "c", "object": "chat.completion", "created": 0, "model": "m", "choices": choices, "usage": usage}));
@@ -161,7 +163,8 @@ impl Conversation {
     pub fn new(api: Api, seed: usize, steps: usize) -> Self {
         let mut agent = Agent::new(api);
         agent.say("Which module?").user(&format!("Module {seed}."));
-        let (mut history, mut ends) = (String::new(), Vec::new());
+        let mut history = String::new();
+        let mut ends = Vec::new();
         for step in 0..steps {
             let line =
                 |n: usize| format!("    let value_{n} = self.read_field({seed}, \"name_{}\")?;\n", step * 40 + n);

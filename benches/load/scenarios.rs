@@ -12,7 +12,8 @@ const SMALL_STREAM: &[u8] = br#"{"model":"m","stream":true,"messages":[{"role":"
 
 /// The median over the last `timed_steps` of `steps` growing requests.
 fn grow(proxy: &Proxy, api: Api, seed: usize, steps: usize, timed_steps: usize) -> f64 {
-    let (conversation, mut wire) = (Conversation::new(api, seed, steps), proxy.connect());
+    let conversation = Conversation::new(api, seed, steps);
+    let mut wire = proxy.connect();
     let times: Vec<f64> = (steps - timed_steps - 10..steps)
         .map(|step| timed(&mut wire, api.target(), &conversation.body(step)))
         .collect();
@@ -97,7 +98,8 @@ pub fn scaling(rig: &Rig) {
 
 /// How late each event of one stream arrives, in milliseconds.
 fn delays(proxy: &Proxy, events: usize) -> Vec<f64> {
-    let (mut wire, mut delays) = (proxy.connect(), Vec::new());
+    let mut wire = proxy.connect();
+    let mut delays = Vec::new();
     wire.request(CHAT, &[("events", &events.to_string()), ("pause", "2")], SMALL_STREAM);
     wire.head().unwrap();
     while let chunk = String::from_utf8(wire.next_chunk().unwrap()).unwrap()
@@ -143,7 +145,8 @@ pub fn memory(rig: &Rig) {
     let streams: Vec<_> = (0..2000).map(open).collect();
     println!("  {} open streams: {:.0} MB", streams.len(), pleat.megabytes());
 
-    let (pleat, mut sizes) = (rig.pleat(""), Vec::new());
+    let pleat = rig.pleat("");
+    let mut sizes = Vec::new();
     let mut wire = pleat.connect();
     for seed in 1..=5000 {
         let conversation = Conversation::new(Api::Chat, seed, 20);
@@ -158,10 +161,12 @@ pub fn memory(rig: &Rig) {
 pub fn ledger(rig: &Rig) {
     const ROWS: i64 = 1_000_000;
     let pleat = rig.pleat("");
-    let (now, folder) = (jiff::Timestamp::now().as_millisecond(), pleat.folder.path());
+    let now = jiff::Timestamp::now().as_millisecond();
+    let folder = pleat.folder.path();
     let mut journal = std::io::BufWriter::new(std::fs::File::create(folder.join("filling")).unwrap());
     for row in 0..ROWS {
-        let (at, conversation) = (now - (ROWS - row) * 2500, row / 200 * 10 + row % 10);
+        let at = now - (ROWS - row) * 2500;
+        let conversation = row / 200 * 10 + row % 10;
         let trip = json!({"id": format!("{row:016}"), "at": at, "conversation": format!("c{conversation}"), "model": format!("model-{}", conversation % 8),
             "client": format!("client-{}", conversation % 20), "harness": format!("harness-{}", conversation % 3), "outcome": "completed",
             "usage": {"input": 900, "cache_read": 30_000, "output": 200}, "cost": 14_700_000});
@@ -176,7 +181,8 @@ pub fn ledger(rig: &Rig) {
         std::thread::sleep(Duration::from_millis(200));
     }
     let report = |by: &str| {
-        let (started, mut command) = (Instant::now(), std::process::Command::new(env!("CARGO_BIN_EXE_pleat")));
+        let started = Instant::now();
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_pleat"));
         let printed =
             command.args(["report", "--since", "30d", "--csv", "--by", by, "--data-dir"]).arg(folder).output().unwrap();
         assert!(printed.status.success());

@@ -81,7 +81,8 @@ fn window(text: &str) -> Result<Window, String> {
 pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> {
     super::start_logging("warn", None);
     let config = Config::for_reading(arguments.places.clone())?;
-    let (settings, bench) = (settings(arguments, &config, strategies)?, bench(arguments, &config)?);
+    let settings = settings(arguments, &config, strategies)?;
+    let bench = bench(arguments, &config)?;
     let files = lab::find(&arguments.paths)?;
     let progress = ProgressBar::new((files.len() * settings.len()) as u64);
     progress.set_style(ProgressStyle::with_template("replaying {bar:40} {percent}%, {eta} left")?);
@@ -177,7 +178,8 @@ fn settings(arguments: &Arguments, config: &Config, mut strategies: Strategies) 
 }
 
 fn thresholds(arguments: &Arguments, config: &Config) -> anyhow::Result<Vec<Thresholds>> {
-    let (set, mut all) = (config.thresholds, Vec::new());
+    let set = config.thresholds;
+    let mut all = Vec::new();
     for keep in each_or_none(&arguments.keep) {
         for cut_at in each_or_none(&arguments.cut_at) {
             for cut_to in each_or_none(&arguments.cut_to) {

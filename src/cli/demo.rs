@@ -30,19 +30,21 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> {
-    let (scratch, anywhere) = (tempfile::tempdir()?, SocketAddr::from(([127, 0, 0, 1], 0)));
+    let scratch = tempfile::tempdir()?;
+    let anywhere = SocketAddr::from(([127, 0, 0, 1], 0));
     let stays = !arguments.exit && (arguments.listen.is_some() || std::io::IsTerminal::is_terminal(&std::io::stdout()));
     super::block_on(async {
-        let (stops, provider, listener) =
-            (Stops::listen()?, proxy::bind(anywhere)?, proxy::bind(arguments.listen.unwrap_or(anywhere))?);
+        let stops = Stops::listen()?;
+        let provider = proxy::bind(anywhere)?;
+        let listener = proxy::bind(arguments.listen.unwrap_or(anywhere))?;
         let mut file = File::default();
         file.flags.upstream = Some(serve::origin(provider.local_addr()?));
         file.flags.listen = Some(listener.local_addr()?);
         file.flags.trigger = Some(pleat_strategies::Trigger::Cost);
         tokio::spawn(provide(provider));
         let places = Places { data_dir: Some(scratch.path().to_owned()), ..Places::default() };
-        let (proxy, origin) =
-            (Arc::new(Proxy::new(Config::resolve(places, file)?, strategies)?), serve::origin(listener.local_addr()?));
+        let proxy = Arc::new(Proxy::new(Config::resolve(places, file)?, strategies)?);
+        let origin = serve::origin(listener.local_addr()?);
         proxy.open_store().await?;
         let server =
             tokio::spawn(proxy::serve(proxy.clone(), listener, std::future::pending(), std::future::pending()));
@@ -52,7 +54,8 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         ))?;
         let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).build()?;
         for (harness, task, steps, has_clock) in AGENTS {
-            let (mut agent, mut sizes) = (Agent::new(task, has_clock), [0; 2]);
+            let mut agent = Agent::new(task, has_clock);
+            let mut sizes = [0; 2];
             for _ in 0..steps {
                 let request = client.post(format!("{origin}/v1/chat/completions")).header("user-agent", harness);
                 let reply = request.body(agent.step().to_string()).send().await?.error_for_status()?;

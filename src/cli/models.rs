@@ -89,8 +89,8 @@ async fn update(source: &str, config: &Config) -> anyhow::Result<()> {
         !rows.is_empty(),
         "{unchanged}, as {source} lists no chat models; expected LiteLLM's model_prices_and_context_window.json"
     );
-    let (catalogue, path) =
-        (Catalogue::from_rows(&rows, &date_of(now()).to_string(), litellm::CREDIT), Catalogue::path(&config.data_dir));
+    let catalogue = Catalogue::from_rows(&rows, &date_of(now()).to_string(), litellm::CREDIT);
+    let path = Catalogue::path(&config.data_dir);
     crate::files::write_whole(&path, catalogue.table().as_bytes())?;
     super::print(&format!(
         "Saved {} models in {}. A running proxy takes them up when it restarts.\n",
@@ -143,9 +143,11 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
     if models.is_empty() {
         models.push((None, Model::new(name, "", config.model(name), catalogue.find(name, ""))));
     }
-    let (mut text, mut described) = (String::new(), Vec::new());
+    let mut text = String::new();
+    let mut described = Vec::new();
     for (address, model) in &models {
-        let (address, lessons) = (address.as_deref(), model.lessons(now()));
+        let address = address.as_deref();
+        let lessons = model.lessons(now());
         let betas = lessons.last().map_or("", |(lesson, _)| &lesson.betas);
         let facts = model.facts(Api::Chat, Viewpoint { betas, now: now(), ..Viewpoint::default() });
         if address.is_none() && facts.window.is_none() && facts.tariff.is_none() {

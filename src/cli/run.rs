@@ -42,7 +42,8 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
     file.flags.drain_timeout.get_or_insert(DRAIN);
     super::block_on(async {
         let listener = proxy::bind(*file.flags.listen.get_or_insert(([127, 0, 0, 1], 0).into()))?;
-        let (program, origin) = (arguments.command.remove(0), serve::origin(listener.local_addr()?));
+        let program = arguments.command.remove(0);
+        let origin = serve::origin(listener.local_addr()?);
         let launch = Launch::new(program, arguments.command, origin, file.flags.upstream.is_some())?;
         file.upstreams.extend(launch.routes.iter().map(|(name, url)| (name.clone(), UpstreamEntry::at(url))));
         let config = Config::resolve(arguments.serve.places, file)?;
@@ -118,7 +119,8 @@ pub(super) fn summary(proxy: &Proxy) -> String {
     if totals[Figure::Unpriced] > 0 && !totals.is_unpriced() {
         let _ = write!(text, " and {} unpriced", totals[Figure::Unpriced]);
     }
-    let (prompt, output) = (grouped(totals.prompt()), grouped(totals.count(Figure::Output)));
+    let prompt = grouped(totals.prompt());
+    let output = grouped(totals.count(Figure::Output));
     let _ = writeln!(text, "\n{prompt} tokens in ({:.0}% cached), {output} out", totals.cache_share() * 100.0);
     text += &table::sections(&sections);
     if proxy.store_faults() > 0 {

@@ -77,7 +77,8 @@ fn end_of_last_seam(plan: &Plan, prompt: &Prompt) -> Option<usize> {
 impl Cut {
     pub(super) fn new(content: CutContent, situation: &Situation) -> Self {
         let CutContent { plan, unreasoned, summary } = content;
-        let (prompt, previous) = (&situation.received, situation.cut.as_deref());
+        let prompt = &situation.received;
+        let previous = situation.cut.as_deref();
         // A cut that covered less than the one before it would lose to it on the next request.
         let ends = unreasoned.iter().map(|items| items.end).chain(previous.map(|cut| cut.covers));
         let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, prompt));

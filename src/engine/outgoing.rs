@@ -64,7 +64,8 @@ impl Outgoing {
 
 /// What is left of the window, if that is less than the cap asks for.
 fn lower_cap(situation: &Situation) -> Option<Tokens> {
-    let (cap, window) = (situation.sent.options.cap.as_ref()?.tokens, situation.facts.window()?);
+    let cap = situation.sent.options.cap.as_ref()?.tokens;
+    let window = situation.facts.window()?;
     if !situation.may_edit() || situation.size_at_most() + cap <= window || situation.size() + cap <= window {
         return None;
     }
@@ -76,7 +77,8 @@ fn lower_cap(situation: &Situation) -> Option<Tokens> {
 
 /// A write costs more than plain input, so only what has come before, and so may come again, is marked.
 fn marks(situation: &Situation) -> Vec<Splice> {
-    let (sent, dialect) = (&situation.sent, situation.sent.api.dialect());
+    let sent = &situation.sent;
+    let dialect = situation.sent.api.dialect();
     let client_marks = situation.received.options.has_cache_mark || situation.received.load().marks > 0;
     let is_wanted = situation.context.caches_on_request
         && situation.facts.takes_cache_marks

@@ -61,7 +61,8 @@ impl<'a> Renderer<'a> {
 
     /// Writes what stands in the place of a gap.
     fn fill(&mut self, gap: &Gap) {
-        let (plan, prompt) = (&self.cut.plan, self.prompt);
+        let plan = &self.cut.plan;
+        let prompt = self.prompt;
         let note = Piece::join(&gap.note, &self.conversation);
         let replaced =
             prompt.items().get(gap.from).map(|entry| Json::at(&prompt.body, prompt.span(entry))).unwrap_or_default();
@@ -77,7 +78,8 @@ impl<'a> Renderer<'a> {
 
     /// `None` if nothing is left of the item.
     fn edited(&mut self, index: usize, entry: &Entry, loses_results: bool) -> Option<Bytes> {
-        let (plan, message) = (&self.cut.plan, &entry.decoded.message);
+        let plan = &self.cut.plan;
+        let message = &entry.decoded.message;
         let from_here = &plan.edits[plan.edits.partition_point(|edit| edit.item < index)..];
         let own = from_here.iter().take_while(|edit| edit.item == index);
         let texts: Vec<(usize, String)> =

@@ -15,8 +15,8 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         let (key, value) = pair.split_once('=')?;
         parse(&pair).or_else(|| parse(&format!("{key}={}", Value::from(value.trim()))))
     });
-    let (mut layers, file): (Vec<Value>, _) =
-        (overrides.collect(), parse(&read(&home.join("config.toml"))).unwrap_or_default());
+    let mut layers: Vec<Value> = overrides.collect();
+    let file = parse(&read(&home.join("config.toml"))).unwrap_or_default();
     let profile = launch.option(&["-p", "--profile"]).pop().map(|(_, name)| name);
     if let Some(profile) = profile.or_else(|| text(layers.iter().chain([&file]), "/profile")) {
         layers.extend(parse(&read(&home.join(format!("{profile}.config.toml")))));

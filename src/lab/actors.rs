@@ -46,7 +46,8 @@ impl Agent {
 
     /// The next Chat request.
     pub fn step(&mut self) -> Value {
-        let (step, part) = (self.steps, PARTS[self.steps / 3 * 7 % PARTS.len()]);
+        let step = self.steps;
+        let part = PARTS[self.steps / 3 * 7 % PARTS.len()];
         let line = |n: usize| {
             format!(
                 "    let {part}_{n} = self.{}_{}(&input[{n}..])?;\n",
@@ -54,7 +55,8 @@ impl Agent {
                 n * step % 97
             )
         };
-        let (path, lines) = (format!("src/{part}.rs"), |count: usize| (0..count).map(line).collect::<String>());
+        let path = format!("src/{part}.rs");
+        let lines = |count: usize| (0..count).map(line).collect::<String>();
         let (tool, arguments, result) = match step % 3 {
             0 => ("read_file", json!({"path": path}), lines(40 + step * 37 % 110)),
             1 => ("edit_file", json!({"path": path, "old": lines(4), "new": lines(9)}), "Edited.".to_owned()),

@@ -16,7 +16,8 @@ pub(super) struct Cache {
 
 impl Cache {
     pub fn bill(&mut self, request: &Prompt, output: Tokens) -> Usage {
-        let (prompt, items) = (request.tokens(), request.items());
+        let prompt = request.tokens();
+        let items = request.items();
         let fixed = request.fixed_digest(true) ^ request.fixed_digest(false);
         let hit = items.iter().rposition(|entry| self.prompts.contains(&(fixed, entry.chain)));
         let after = |hit: usize| {

@@ -149,7 +149,8 @@ impl Setting {
 
     /// Those that are not the default, each after a comma.
     pub fn own_thresholds(&self) -> String {
-        let (own, usual) = (self.thresholds, Thresholds::default());
+        let own = self.thresholds;
+        let usual = Thresholds::default();
         let all = [
             (own.keep != usual.keep, format!(", keep {}", crate::spend::grouped(own.keep))),
             (own.cut_at != usual.cut_at, format!(", cut at {}%", own.cut_at)),

@@ -41,11 +41,13 @@ pub(super) struct Faults {
 
 impl Reading {
     pub fn of(received: &Prompt, sent: &Prompt) -> Self {
-        let (held, shown) = (messages(received), messages(sent));
+        let held = messages(received);
+        let shown = messages(sent);
         let prose = |messages: &[&Message]| {
             readable(messages.iter().copied(), |role, kind| role == Role::Assistant && kind == Kind::Text)
         };
-        let (spoken, all_shown) = (prose(&held), readable(shown.iter().copied(), is_text));
+        let spoken = prose(&held);
+        let all_shown = readable(shown.iter().copied(), is_text);
         let made: HashSet<(&str, &str)> = calls(&held).collect();
         let changes: Vec<String> = calls(&held).filter_map(sign_of_change).collect();
         let replies = shown.chunk_by(|a, b| a.role == b.role).filter(|run| run[0].role == Role::Assistant);

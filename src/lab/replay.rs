@@ -46,7 +46,8 @@ struct ReplayStep {
 
 impl Script {
     pub fn new(transcript: Transcript, bench: &Bench) -> anyhow::Result<Self> {
-        let (memo, api) = (Memo::new(0), transcript.api);
+        let memo = Memo::new(0);
+        let api = transcript.api;
         let mut scan = memo.scan(api, transcript.body.clone())?;
         ensure!(!scan.options.server_holds_history, "the server held its history");
         if scan.options.cap.is_none() {
@@ -55,7 +56,8 @@ impl Script {
         }
         let whole = memo.read(scan, &Counter::for_model(api, &bench.model));
         let mut held = readable(whole.preamble.iter().map(|decoded| &decoded.message), is_text);
-        let (mut steps, mut entries) = (Vec::new(), 0);
+        let mut steps = Vec::new();
+        let mut entries = 0;
         let is_reply = |entry: &crate::prompt::Entry| entry.decoded.message.role == Role::Assistant;
         for run in whole.entries.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
             let messages: Vec<_> = run.iter().map(|entry| &entry.decoded.message).collect();
@@ -79,7 +81,9 @@ impl Script {
         let engine = Arc::new(Engine::new(MEMO_BYTES, false));
         let settings = ModelSettings { window: setting.window, prices: Some(bench.prices), ..ModelSettings::default() };
         let model = Arc::new(Model::new(&bench.model, "", settings, None));
-        let (mut run, mut cache, mut unlimited) = (Run::default(), Cache::default(), Cache::default());
+        let mut run = Run::default();
+        let mut cache = Cache::default();
+        let mut unlimited = Cache::default();
         for (number, step) in self.steps.iter().enumerate() {
             let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;
             let context = Context {

@@ -50,7 +50,8 @@ pub fn parse(name: &str, file: &Bytes) -> anyhow::Result<Vec<Transcript>> {
 }
 
 fn requests(file: &Bytes) -> anyhow::Result<Vec<(Api, Bytes)>> {
-    let (mut cursor, mut values) = (Cursor::new(file, 0), Vec::new());
+    let mut cursor = Cursor::new(file, 0);
+    let mut values = Vec::new();
     while cursor.peek().is_some() {
         let start = cursor.position;
         match cursor.value() {

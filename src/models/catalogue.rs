@@ -56,7 +56,8 @@ impl Catalogue {
 
     /// The newer of the bundled table and the one that `pleat models update` saved.
     pub fn load(data_dir: &Path) -> Self {
-        let (bundled, path) = (Self::bundled(), Self::path(data_dir));
+        let bundled = Self::bundled();
+        let path = Self::path(data_dir);
         if !path.exists() {
             return bundled;
         }
@@ -139,7 +140,9 @@ fn spellings(name: &str) -> Vec<String> {
 impl CatalogueRow {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split('\t');
-        let (name, window, max_output) = (fields.next()?.to_owned(), fields.next()?, fields.next()?);
+        let name = fields.next()?.to_owned();
+        let window = fields.next()?;
+        let max_output = fields.next()?;
         let tier = |field: &str| {
             let ((service, above), rates) =
                 field.split_once('=').map(|(key, rates)| (key.split_once('>').unwrap_or((key, "0")), rates))?;

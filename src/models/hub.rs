@@ -23,7 +23,8 @@ pub fn is_repository(name: &str) -> bool {
 
 /// `name` is a folder, a `tokenizer.json` in one, or a repository.
 pub async fn open(name: &str, template: Option<&Path>, data_dir: &Path) -> anyhow::Result<OpenModel> {
-    let (path, own) = (Path::new(name), data_dir.join("tokenizers").join(name.replace('/', "--")));
+    let path = Path::new(name);
+    let own = data_dir.join("tokenizers").join(name.replace('/', "--"));
     let has_tokenizer = |folder: &PathBuf| folder.join(OpenModel::FILES[0]).exists();
     let folder = if path.is_dir() {
         path.to_owned()

@@ -31,7 +31,8 @@ pub fn rows(table: &Value) -> Vec<CatalogueRow> {
     };
     let rows = table.as_object().into_iter().flatten().filter(is_hosted_chat).map(|(name, model)| {
         let tokens = |key: &str| model[key].as_f64().map(|tokens| tokens as Tokens).filter(|&tokens| tokens > 0);
-        let (window, max_output) = (tokens("max_input_tokens"), tokens("max_output_tokens"));
+        let window = tokens("max_input_tokens");
+        let max_output = tokens("max_output_tokens");
         CatalogueRow { name: name.to_ascii_lowercase(), window, max_output, tariff: tariff(model) }
     });
     let by_name: BTreeMap<String, CatalogueRow> = rows.map(|row| (row.name.clone(), row)).collect();
@@ -57,8 +58,8 @@ fn tariff(model: &Value) -> Tariff {
         let served = rates(model, &service_suffix);
         for thousands in [0].iter().chain(&thresholds).filter(|_| served[0].is_some()) {
             let length_suffix = if *thousands == 0 { String::new() } else { format!("_above_{thousands}k_tokens") };
-            let (long, stated) =
-                (rates(model, &length_suffix), rates(model, &format!("{length_suffix}{service_suffix}")));
+            let long = rates(model, &length_suffix);
+            let stated = rates(model, &format!("{length_suffix}{service_suffix}"));
             // A price that is not stated for a tier moves as the input price does.
             let factor = |tier: &[Option<f64>; 5], part: usize| {
                 let of = |part: usize| Some(tier[part]? / base[part].filter(|&rate| rate > 0.0)?);

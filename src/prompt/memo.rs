@@ -104,12 +104,14 @@ impl Memo {
             return Err(Unreadable::TooComplex);
         }
         let mut cursor = Cursor::new(&body, if body.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 });
-        let (mut fields, mut history) = (Vec::new(), None);
+        let mut fields = Vec::new();
+        let mut history = None;
         cursor.expect(b'{', "a JSON object")?;
         let mut more = cursor.peek() != Some(b'}');
         while more {
             let key = cursor.key()?;
-            let (first, start) = (cursor.peek(), cursor.position);
+            let first = cursor.peek();
+            let start = cursor.position;
             if key.text() == history_field && first == Some(b'[') {
                 history = Some(self.scan_history(api, &body, &mut cursor)?);
             } else if let value = cursor.value()?
@@ -143,7 +145,8 @@ impl Memo {
         let shared = earlier.as_ref().map_or(0, |(shared, ..)| *shared);
 
         let new = blocking_if(body.len() - cursor.position > 8 * LITTLE_WORK, || {
-            let (mut new, mut is_open): (Vec<Span>, _) = (Vec::new(), false);
+            let mut new: Vec<Span> = Vec::new();
+            let mut is_open = false;
             let mut more = if resume.is_some() { cursor.eat(b',') } else { cursor.peek() != Some(b']') };
             while more {
                 let element = cursor.value()?;
@@ -179,7 +182,9 @@ impl Memo {
     pub fn read(&self, scan: Scan, counter: &Counter) -> Arc<Prompt> {
         let Scan { api, body, options, fields, history } = scan;
         let dialect = api.dialect();
-        let (mut entries, mut inherited, mut unread) = (Vec::new(), (0, Sections::default()), Vec::new());
+        let mut entries = Vec::new();
+        let mut inherited = (0, Sections::default());
+        let mut unread = Vec::new();
         let mut freed = None;
         match history.earlier {
             Some((earlier, key, shared)) if earlier.counter.id() == counter.id() => {
@@ -217,7 +222,8 @@ impl Memo {
                 ));
             }
         });
-        let (request, mut preamble_is_repeated) = (super::object(&body, &fields), true);
+        let request = super::object(&body, &fields);
+        let mut preamble_is_repeated = true;
         let present = dialect.preamble_fields().iter().filter(|name| request.get(name).is_present());
         let preamble = present.map(|name| {
             let (decoded, is_new) =
@@ -254,9 +260,11 @@ impl Memo {
 
     /// `freed` is the key and the weight of the request that this one has outgrown.
     fn remember(&self, key: u64, prompt: Arc<Prompt>, freed: Option<(u64, usize)>) {
-        let (slot, weight) = (self.requests.get(&key), prompt.weight());
+        let slot = self.requests.get(&key);
+        let weight = prompt.weight();
         let is_weighed = freed.is_some_and(|(old, before)| old == key && before / WEIGHT_STEP == weight / WEIGHT_STEP);
-        let (needs_weighing, slot) = (!is_weighed || slot.is_none(), slot.unwrap_or_default());
+        let needs_weighing = !is_weighed || slot.is_none();
+        let slot = slot.unwrap_or_default();
         *slot.lock() = Some(prompt);
         if let Some((old, _)) = freed.filter(|(old, _)| *old != key) {
             self.requests.invalidate(&old);
@@ -352,7 +360,8 @@ mod tests {
 
     #[test]
     fn old_items_are_neither_scanned_nor_decoded_nor_counted_again() {
-        let (memo, counter) = (Memo::new(1 << 24), Counter::for_model(Api::Messages, "m"));
+        let memo = Memo::new(1 << 24);
+        let counter = Counter::for_model(Api::Messages, "m");
         let first = memo.read(memo.scan(Api::Messages, request(9)).unwrap(), &counter);
         first.sections();
         for turns in (11..400).step_by(2) {

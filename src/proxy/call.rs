@@ -74,7 +74,8 @@ impl Call {
             name => crate::config::flags::trigger(name).map_err(|fix| invalid("x-pleat-trigger", fix))?,
         };
         let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
-        let (harness, tag) = (harness(&headers, proxy.harness.as_deref()), label(text(&headers, "x-pleat-tag")));
+        let harness = harness(&headers, proxy.harness.as_deref());
+        let tag = label(text(&headers, "x-pleat-tag"));
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream.adopt(&path, &mut headers);
         let query = request.uri.query().map(str::to_owned);

@@ -76,7 +76,8 @@ async fn retry(trip: &mut Trip) -> Option<Outgoing> {
 
 /// Lets the engine come to its decision, and writes the body.
 async fn prepare(trip: &mut Trip) -> Option<Outgoing> {
-    let (proxy, call) = (trip.proxy.clone(), trip.call.clone());
+    let proxy = trip.proxy.clone();
+    let call = trip.call.clone();
     let compaction = trip.compaction()?;
     needs::meet_all(&proxy, &call, compaction).await;
     let config = &call.settings.config;

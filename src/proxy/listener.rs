@@ -52,11 +52,15 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
     abort: impl Future<Output = ()>,
 ) {
-    let (mut upkeep, mut connections, graceful) = (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
+    let mut upkeep = JoinSet::new();
+    let mut connections = JoinSet::new();
+    let graceful = GracefulShutdown::new();
     let for_limits = proxy.clone();
     upkeep.spawn(proxy.ledger.clone().keep_up(proxy.settings().config.retention_days));
     upkeep.spawn(async move { for_limits.limits.keep_up().await });
-    let (mut stop, mut lanes, limit) = (pin!(stop), Lanes::default(), proxy.settings().config.max_connections as usize);
+    let mut stop = pin!(stop);
+    let mut lanes = Lanes::default();
+    let limit = proxy.settings().config.max_connections as usize;
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -91,7 +95,8 @@ pub async fn serve(
 
 async fn converse(proxy: Arc<Proxy>, stream: TcpStream, has_room: bool, shutdown: Watcher) -> io::Result<()> {
     // The socket moves to the runtime that serves it.
-    let (stream, patience) = (TcpStream::from_std(stream.into_std()?)?, proxy.settings().config.client_timeout);
+    let stream = TcpStream::from_std(stream.into_std()?)?;
+    let patience = proxy.settings().config.client_timeout;
     stream.set_nodelay(true)?;
     let service =
         service_fn(move |request| route::respond(proxy.clone(), request, has_room).map(Ok::<_, Infallible>).boxed());

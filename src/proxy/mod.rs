@@ -72,7 +72,8 @@ impl Proxy {
         strategies.put(default_strategy.clone());
         let recorder = config.record.as_deref().map(recorder::Recorder::new).transpose()?;
         std::thread::Builder::new().spawn(crate::tokens::load_vocabulary)?;
-        let (store, config) = (Arc::new(config.store()?), Arc::new(config));
+        let store = Arc::new(config.store()?);
+        let config = Arc::new(config);
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
         Ok(Self {
             harness: None,

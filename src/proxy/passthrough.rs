@@ -41,7 +41,8 @@ pub async fn count(proxy: &Arc<Proxy>, call: Call, api: Api, incoming: Incoming)
 }
 
 fn as_it_comes(mut answer: reqwest::Response, patience: Duration) -> Response<Body> {
-    let (status, mut headers) = (answer.status(), std::mem::take(answer.headers_mut()));
+    let status = answer.status();
+    let mut headers = std::mem::take(answer.headers_mut());
     remove_hop_by_hop(&mut headers);
     let chunks = futures_util::stream::try_unfold(answer, move |mut answer| async move {
         let chunk = tokio::time::timeout(patience, answer.chunk()).await?.map_err(io::Error::other)?;

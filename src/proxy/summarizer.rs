@@ -100,7 +100,8 @@ impl Job {
     /// Folds the transcript into the notes, one chunk at a time.
     async fn write(&self, request: SummaryRequest) -> Result<String, Fallback> {
         let model = self.proxy.models.get(&self.call.upstream, &self.model, &self.call.headers).await;
-        let (mut notes, mut left) = (request.previous.unwrap_or_default(), VecDeque::from(request.transcript));
+        let mut notes = request.previous.unwrap_or_default();
+        let mut left = VecDeque::from(request.transcript);
         let mut overflows = 0;
         let mut named_window = self.window;
         while !left.is_empty() {
@@ -185,7 +186,8 @@ fn next_chunk(left: &mut VecDeque<String>, room: Tokens, facts: &Facts) -> Strin
         excess = excess.saturating_sub(skipped);
         left.pop_front_if(|oldest| oldest.is_empty());
     }
-    let (mut chunk, mut free) = (String::new(), room);
+    let mut chunk = String::new();
+    let mut free = room;
     while let Some(mut entry) = left.pop_front() {
         let tokens = facts.counter.text(&entry);
         if tokens > free {

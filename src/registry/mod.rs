@@ -48,7 +48,8 @@ struct Tracked {
 impl Registry {
     pub fn new(config: Arc<Config>, store: Arc<Store>) -> Self {
         let lists = config.upstreams.iter().map(|upstream| (upstream.name.clone(), listing::List::default())).collect();
-        let (tracked, open_models) = (Cache::new(MOST_MODELS), Cache::new(MOST_TOKENIZERS));
+        let tracked = Cache::new(MOST_MODELS);
+        let open_models = Cache::new(MOST_TOKENIZERS);
         Self { config, store, catalogue: OnceLock::new(), tracked, lists, open_models }
     }
 

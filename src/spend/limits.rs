@@ -104,7 +104,8 @@ impl SpendLimits {
     ) -> Result<Reservation, Denial> {
         let accounts: Vec<Account> =
             client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
+        let started = Instant::now();
+        let mut pause = Duration::from_millis(10);
         loop {
             let reserving = self.reserving.lock().await;
             let outcome = try_reserve(self.ledger.store(), client, &accounts, &trip.id, most, queueing).await;

@@ -110,7 +110,8 @@ impl Metrics {
         };
         let observe = |histogram: &HistogramVec, value: f64| histogram.with_label_values(&source[..2]).observe(value);
         add(&self.round_trips, &[&trip.api, trip.purpose.into(), trip.outcome.into()], 1);
-        let (usage, estimated) = (&trip.usage, if trip.estimated { "true" } else { "false" });
+        let usage = &trip.usage;
+        let estimated = if trip.estimated { "true" } else { "false" };
         let kinds = [
             ("input", usage.input),
             ("cache_read", usage.cache_read),

@@ -133,7 +133,8 @@ pub struct Miss {
 impl fmt::Display for RoundTrip {
     fn fmt(&self, line: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Usage { cache_read, cache_write, output, .. } = self.usage;
-        let (about, purpose) = (if self.estimated { "~" } else { "" }, self.purpose);
+        let about = if self.estimated { "~" } else { "" };
+        let purpose = self.purpose;
         write!(line, "{} {} {}", self.conversation, self.model.escape_debug(), self.status)?;
         if purpose != Purpose::Call {
             write!(line, " {}", <&str>::from(purpose))?;

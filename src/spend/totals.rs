@@ -95,7 +95,8 @@ impl Totals {
 
     /// What one entry adds, and under which name of which dimension.
     pub(super) fn shares(entry: &JournalLine) -> impl Iterator<Item = (Dimension, &str, Self)> {
-        let (trip, mut whole) = (&entry.trip, Self::of(&entry.trip));
+        let trip = &entry.trip;
+        let mut whole = Self::of(&entry.trip);
         whole[Figure::Calls] = entry.tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
         let names = [
             (Dimension::Day, Some("")),

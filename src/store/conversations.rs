@@ -11,7 +11,8 @@ impl Store {
     /// One query for both the cut and the state. A body that this version cannot read counts as absent.
     pub async fn find(&self, lookup: &Lookup) -> Result<Stored> {
         let mut connection = self.connect_in_a_hurry().await?;
-        let (cut_keys, state_keys) = (connection.list(1), connection.list(2));
+        let cut_keys = connection.list(1);
+        let state_keys = connection.list(2);
         let sql = format!(
             "SELECT (SELECT body FROM {cut_keys} CROSS JOIN cuts WHERE prefix = list.value AND ceiling >= $3
                      ORDER BY list.key DESC, generation DESC, made LIMIT 1),

@@ -33,7 +33,9 @@ impl Postgres {
         if !(base.starts_with("postgres://") || base.starts_with("postgresql://")) {
             return Err("use a URL like postgres://user:password@host/database".to_owned());
         }
-        let (mut verifies, mut root_certificate, mut kept) = (false, None, Vec::new());
+        let mut verifies = false;
+        let mut root_certificate = None;
+        let mut kept = Vec::new();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match form_urlencoded::parse(pair.as_bytes()).next().as_ref().map(|(name, value)| (&**name, &**value)) {
                 Some(("sslmode", "verify-full" | "verify-ca")) => verifies = true,

@@ -32,7 +32,8 @@ fn image((width, height): (u64, u64), low_detail: bool, family: Family) -> Token
         OpenAiImages::Tiles(base, _) if low_detail => base,
         OpenAiImages::Tiles(base, tile) => {
             // The image is shrunk to fit 2048 pixels, and then until its short side is at most 768.
-            let (long, short) = (width.max(height) as f64, width.min(height) as f64);
+            let long = width.max(height) as f64;
+            let short = width.min(height) as f64;
             let scale = (2048.0 / long).min(768.0 / short).min(1.0);
             let tiles = |side: f64| ((side * scale).round().max(1.0) as u64).div_ceil(512);
             base + tile * tiles(long) * tiles(short)

@@ -10,7 +10,8 @@ const SHORT_WORD: usize = 7;
 
 pub(super) fn estimate(text: &str, dense: bool) -> Tokens {
     static HUNDREDTHS: [PieceCounts; 2] = [const { PieceCounts::new() }; 2];
-    let (encoding, weights) = (bpe_openai::o200k_base(), if dense { ClaudeText::DENSE } else { ClaudeText::CLASSIC });
+    let encoding = bpe_openai::o200k_base();
+    let weights = if dense { ClaudeText::DENSE } else { ClaudeText::CLASSIC };
     let hundredths = HUNDREDTHS[usize::from(dense)].sum(encoding, text, |piece| {
         let tokens = encoding.bpe.encode_via_backtracking(piece).into_iter();
         let estimates = tokens.map(|token| 1.0 + extra(encoding.bpe.token_bytes(token), &weights));

@@ -156,7 +156,8 @@ impl Counter {
 
     /// What the provider adds to a request as a whole.
     pub fn overhead(&self, options: &Options, has_tools: bool, has_system: bool) -> Sections {
-        let (framing, mut sections) = (&self.framing, Sections::default());
+        let framing = &self.framing;
+        let mut sections = Sections::default();
         sections[Section::Framing] = framing.reply;
         if options.thinking == Thinking::Budgeted {
             sections[Section::Framing] += framing.thinking;

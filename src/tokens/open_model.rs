@@ -121,7 +121,9 @@ impl OpenModel {
         let size = |messages: &[Value], tools: &[Value]| {
             self.render(messages, tools, &serde_json::Map::new()).map_or(0, |prompt| self.count(&prompt))
         };
-        let (system, user, assistant) = (say("system"), say("user"), say("assistant"));
+        let system = say("system");
+        let user = say("user");
+        let assistant = say("assistant");
         let one = size(std::slice::from_ref(&user), &[]);
         let message = size(&[user.clone(), assistant, user.clone()], &[]).saturating_sub(one + 2) / 2;
         let two = size(&[system.clone(), user.clone()], &[]);
@@ -170,7 +172,8 @@ fn environment() -> Environment<'static> {
     templates.add_filter("tojson", |value: minijinja::Value, options: minijinja::value::Kwargs| {
         let value = serde_json::to_value(value).unwrap_or_default();
         let Some(indent) = options.get::<Option<usize>>("indent").ok().flatten() else { return spaced(&value) };
-        let (indent, mut written) = (" ".repeat(indent.min(16)), Vec::new());
+        let indent = " ".repeat(indent.min(16));
+        let mut written = Vec::new();
         let formatter = serde_json::ser::PrettyFormatter::with_indent(indent.as_bytes());
         let _ =
             serde::Serialize::serialize(&value, &mut serde_json::Serializer::with_formatter(&mut written, formatter));

@@ -22,7 +22,8 @@ impl PieceCounts {
     pub fn sum(&self, tokenizer: &Tokenizer, text: &str, measure: impl Fn(&[u8]) -> u64) -> u64 {
         let measured = |piece: &str| {
             let hash = FxBuildHasher.hash_one(piece);
-            let (slot, tag) = (&self.0[(hash & ((1 << SLOT_BITS) - 1)) as usize], hash & !VALUE_MASK);
+            let slot = &self.0[(hash & ((1 << SLOT_BITS) - 1)) as usize];
+            let tag = hash & !VALUE_MASK;
             let known = slot.load(Relaxed);
             if known & !VALUE_MASK == tag {
                 return known & VALUE_MASK;

@@ -66,7 +66,8 @@ fn spend_chart(over_time: &[(Millis, Totals)], during: &Range<Millis>, step: Mil
     let label = |at: Millis| timestamp(at).strftime(if step < DAY { "%b %-d, %H:%M" } else { "%b %-d" }).to_string();
     let bars = during.clone().step_by(step as usize).map(|at| {
         let totals = over_time.iter().find(|(start, _)| *start == at).map(|(_, totals)| *totals).unwrap_or_default();
-        let (cost, missed) = (totals.money(Figure::Cost).usd(), totals.money(Figure::MissCost).usd());
+        let cost = totals.money(Figure::Cost).usd();
+        let missed = totals.money(Figure::MissCost).usd();
         Bar {
             values: if is_unpriced {
                 vec![totals.prompt() as f64]

@@ -37,7 +37,8 @@ pub(super) fn read(message: &mut Message, content: Json<'_>, call: Option<&Arc<s
 }
 
 pub(super) fn read_result(message: &mut Message, content: Json<'_>, id: Json<'_>) {
-    let (call, first_block): (Arc<str>, _) = (id.text().into(), message.blocks.len());
+    let call: Arc<str> = id.text().into();
+    let first_block = message.blocks.len();
     read(message, content, Some(&call));
     message.close_result(&call, first_block);
 }
@@ -92,7 +93,8 @@ pub(super) fn text_block(text_type: &str, text: &str) -> String {
 pub(super) fn with_opening(item: &Bytes, text: &str) -> Bytes {
     let content = Json::new(item).get("content");
     let splice = if content.is_array() {
-        let (blocks, opening) = (content.elements(), text_block("text", text));
+        let blocks = content.elements();
+        let opening = text_block("text", text);
         let place = blocks.iter().take_while(|&&block| is_reasoning(block)).count();
         let mut blocks: Vec<&[u8]> = blocks.iter().map(|block| block.bytes).collect();
         blocks.insert(place, opening.as_bytes());
@@ -116,7 +118,8 @@ pub fn without_empty_text(item: &Bytes) -> Bytes {
 
 pub(super) fn without_blocks(item: &Bytes, goes: impl Fn(Json<'_>) -> bool) -> Bytes {
     let content = Json::new(item).get("content");
-    let (blocks, stand_in) = (content.elements(), text_block("text", "[pleat: reasoning omitted]"));
+    let blocks = content.elements();
+    let stand_in = text_block("text", "[pleat: reasoning omitted]");
     let mut kept: Vec<&[u8]> = blocks.iter().filter(|&&block| !goes(block)).map(|block| block.bytes).collect();
     if kept.len() == blocks.len() {
         return item.clone();

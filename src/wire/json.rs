@@ -49,7 +49,8 @@ impl<'a> Cursor<'a> {
 
     pub fn value(&mut self) -> Result<Json<'a>, SyntaxError> {
         self.peek();
-        let (start, rest) = (self.position, self.bytes.get(self.position..).unwrap_or_default());
+        let start = self.position;
+        let rest = self.bytes.get(self.position..).unwrap_or_default();
         let mut values = serde_json::Deserializer::from_slice(rest).into_iter::<IgnoredAny>();
         match values.next() {
             Some(Ok(_)) => {
@@ -183,7 +184,8 @@ impl<'a> Json<'a> {
     }
 
     pub fn object(self) -> Object<'a> {
-        let (mut cursor, mut fields) = (Cursor::new(self.bytes, 0), Vec::new());
+        let mut cursor = Cursor::new(self.bytes, 0);
+        let mut fields = Vec::new();
         let mut more = cursor.eat(b'{') && !cursor.eat(b'}');
         while more && let (Ok(key), Ok(value)) = (cursor.key(), cursor.value()) {
             fields.push(Field { name: key.text(), key: self.member(key), value: self.member(value) });
@@ -202,7 +204,8 @@ impl<'a> Json<'a> {
     }
 
     fn values_from(self, position: usize) -> Vec<Self> {
-        let (mut cursor, mut values) = (Cursor::new(self.bytes, position), Vec::new());
+        let mut cursor = Cursor::new(self.bytes, position);
+        let mut values = Vec::new();
         let mut more = !cursor.eat(b']');
         while more && let Ok(value) = cursor.value() {
             values.push(self.member(value));

@@ -34,7 +34,9 @@ pub struct ListedModel {
 pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
     let entries = list.get("data").or(list).elements().into_iter().map(Json::object);
     let read = |model: super::json::Object<'_>| {
-        let (meta, provider, pricing) = (model.get("meta"), model.get("top_provider"), model.get("pricing").object());
+        let meta = model.get("meta");
+        let provider = model.get("top_provider");
+        let pricing = model.get("pricing").object();
         // `meta.n_ctx_train` is what the model could do, not what is served.
         let windows = ["max_model_len", "context_length", "context_window", "max_input_tokens", "max_context_length"];
         let window = windows.into_iter().map(|name| model.get(name)).fold(meta.get("n_ctx"), Json::or);

@@ -178,7 +178,8 @@ impl Message {
 
     /// Prose, or the result of `call`. Empty prose is the same as none.
     pub(super) fn push_text(&mut self, value: Json<'_>, call: Option<&Arc<str>>) {
-        let (text, kind) = (value.text(), if call.is_some() { Kind::Result } else { Kind::Text });
+        let text = value.text();
+        let kind = if call.is_some() { Kind::Result } else { Kind::Text };
         if !text.is_empty() {
             self.push(kind, &text, call, Detail::None, Site::String(value.span()));
         }
@@ -285,7 +286,8 @@ impl Message {
     }
 
     fn push(&mut self, kind: Kind, text: &str, call: Option<&Arc<str>>, detail: Detail, site: Site) -> &mut Block {
-        let (text, call) = (text.into(), call.cloned());
+        let text = text.into();
+        let call = call.cloned();
         self.blocks.push_mut(Block { kind, text, call, detail, field: None, is_error: false, loads_tools: false, site })
     }
 }

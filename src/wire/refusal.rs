@@ -125,7 +125,8 @@ fn says_overflow(text: &str) -> bool {
 
 /// An error's messages and codes, one to a line.
 fn own_words(body: &[u8]) -> String {
-    let (error, mut lines) = (Json::new(body), Vec::new());
+    let error = Json::new(body);
+    let mut lines = Vec::new();
     if error.is_object() || error.is_array() || error.is_string() {
         collect_words(error, 0, &mut lines);
     } else {

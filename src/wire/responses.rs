@@ -175,7 +175,8 @@ fn read_element(element: Json<'_>, message: &mut Message) {
 }
 
 fn read_output(element: Json<'_>, output: Json<'_>, id: Json<'_>, message: &mut Message) {
-    let (call, streams): (Arc<str>, _) = (id.text().into(), output.elements());
+    let call: Arc<str> = id.text().into();
+    let streams = output.elements();
     if streams.iter().any(|stream| stream.get("stdout").is_string()) {
         for stream in streams.into_iter().map(Json::object) {
             message.push_text(stream.get("stdout"), Some(&call));

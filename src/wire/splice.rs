@@ -40,7 +40,8 @@ impl Splice {
     /// The outcome as pieces that share the memory of `original`. A splice that overlaps an earlier one is skipped.
     pub fn pieces(original: &Bytes, mut splices: Vec<Self>) -> Vec<Bytes> {
         splices.sort_by_key(|splice| splice.span.start);
-        let (mut pieces, mut position) = (Vec::with_capacity(splices.len() * 2 + 1), 0);
+        let mut pieces = Vec::with_capacity(splices.len() * 2 + 1);
+        let mut position = 0;
         for Self { span, with } in splices {
             if position <= span.start && span.end <= original.len() {
                 pieces.extend([original.slice(position..span.start), with]);

@@ -64,7 +64,8 @@ struct Turns<'a>(Vec<(&'a str, &'a Value, Vec<Value>)>);
 impl<'a> Turns<'a> {
     /// Each block of a reply has a line of its own, and the results of parallel calls can come between them.
     fn add(&mut self, record: &'a Value) {
-        let (message, id) = (&record["message"], &record["message"]["id"]);
+        let message = &record["message"];
+        let id = &record["message"]["id"];
         let (role, blocks) = match record["type"].as_str() {
             Some("assistant") if message["model"] != "<synthetic>" => ("assistant", blocks(&message["content"])),
             Some("user") => ("user", blocks(&message["content"])),

@@ -26,7 +26,8 @@ pub fn is_user_turn(item: &Bytes) -> bool {
 /// One turn with the fields of `first`.
 pub fn join(dialect: &dyn Dialect, first: &Bytes, additions: &[Addition]) -> Bytes {
     let fields = Json::new(first).object();
-    let (own, mut name) = (fields.get("content"), fields.get("name").text());
+    let own = fields.get("content");
+    let mut name = fields.get("name").text();
     let mut contents: Vec<Bytes> = vec![first.slice(own.span())];
     for addition in additions {
         match addition {
@@ -52,7 +53,8 @@ pub fn join(dialect: &dyn Dialect, first: &Bytes, additions: &[Addition]) -> Byt
 
 /// `None` unless each content is one text with nothing but a cache mark beside it.
 fn as_one_text(contents: &[Json<'_>]) -> Option<Vec<u8>> {
-    let (mut texts, mut mark) = (Vec::new(), Json::default());
+    let mut texts = Vec::new();
+    let mut mark = Json::default();
     for &content in contents {
         let text = match content.elements()[..] {
             [block] => {
@@ -90,7 +92,8 @@ pub(super) fn note_in_result(result: Json<'_>, field: &str, note: &str, text_typ
     if !blocks.iter().all(is_plain) || content.is_object() {
         None
     } else if last_text.is_string() {
-        let (end, space) = (last_text.span().end, if last_text.bytes == b"\"\"" { "" } else { "\n\n" });
+        let end = last_text.span().end;
+        let space = if last_text.bytes == b"\"\"" { "" } else { "\n\n" };
         Some(Splice::new(end - 1..end, quoted(&format!("{space}{note}")).split_off(1)))
     } else if let Some(image) = blocks.last() {
         Some(Splice::insert(image.span().end, format!(",{}", text_block(text_type, note))))

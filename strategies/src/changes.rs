@@ -86,7 +86,8 @@ impl<'o, 'a> Writer<'o, 'a> {
 
     /// Where the lines start that fit `allowance`, taken from the end.
     fn latest_within(&mut self, lines: &[Line<'o, 'a>], allowance: Tokens) -> usize {
-        let (mut start, mut spent) = (lines.len(), 0);
+        let mut start = lines.len();
+        let mut spent = 0;
         while let Some(line) = start.checked_sub(1).map(|before| &lines[before]) {
             let next = lines.get(start).and_then(|next| self.request_before(next));
             let heading = next.filter(|next| Some(next.at) != self.request_before(line).map(|own| own.at));
@@ -147,7 +148,9 @@ impl<'o, 'a> Writer<'o, 'a> {
                 *slot = Some(pieces);
             }
         }
-        let (mut files, mut commands, mut unlisted) = (Vec::new(), Vec::new(), 0);
+        let mut files = Vec::new();
+        let mut commands = Vec::new();
+        let mut unlisted = 0;
         for (line, slot) in newest_first.iter().zip(written).rev() {
             match slot {
                 Some(pieces) if line.action.effect == Effect::Writes => files.extend(pieces),
@@ -229,7 +232,8 @@ impl<'o, 'a> Writer<'o, 'a> {
 
     /// The user's last message before the line's call.
     fn request_before(&self, line: &Line<'_, '_>) -> Option<Quote<'a>> {
-        let (remarks, start) = (&self.outline.remarks, self.outline.steps[line.action.step].items.start);
+        let remarks = &self.outline.remarks;
+        let start = self.outline.steps[line.action.step].items.start;
         let earlier = &remarks[..remarks.partition_point(|remark| remark.at.item < start)];
         let typed = earlier.iter().rfind(|remark| remark.content == RemarkRole::Typed)?;
         Some(Quote::whole(typed.at, self.outline.conversation.part(typed.at)?).slice(typed.bytes.clone()))

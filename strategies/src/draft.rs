@@ -299,7 +299,8 @@ impl<'a> Draft<'a> {
         let (sent_before, dropped_before) = self.weigh(step);
         let was_dropped = self.is_dropped(step);
         change(&mut self.steps[step]);
-        let (is_dropped, exchange) = (self.is_dropped(step), &mut self.exchanges[self.steps[step].exchange]);
+        let is_dropped = self.is_dropped(step);
+        let exchange = &mut self.exchanges[self.steps[step].exchange];
         exchange.dropped_steps = exchange.dropped_steps + usize::from(is_dropped) - usize::from(was_dropped);
         exchange.kept_steps = exchange.kept_steps + usize::from(was_dropped) - usize::from(is_dropped);
         let (sent, dropped) = self.weigh(step);

@@ -29,7 +29,8 @@ pub(crate) fn head_and_tail(part: &Part, within: Range<usize>, tokens: Tokens) -
 
 /// About `tokens` of whole lines, from a little before the line that starts at `offset`.
 pub(crate) fn lines_around(part: &Part, offset: usize, tokens: Tokens) -> Range<usize> {
-    let (text, share) = (&*part.text, part.bytes_in(tokens));
+    let text = &*part.text;
+    let share = part.bytes_in(tokens);
     if part.tokens <= tokens + STUB_TOKENS {
         return 0..text.len();
     }

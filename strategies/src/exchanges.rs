@@ -23,7 +23,8 @@ pub(crate) struct Exchange<'a> {
 
 /// With all steps kept. Also gives the exchange of each step.
 pub(crate) fn exchanges<'a>(outline: &Outline<'a>) -> (Vec<Exchange<'a>>, Vec<usize>) {
-    let (mut exchanges, mut by_step) = (Vec::new(), Vec::new());
+    let mut exchanges = Vec::new();
+    let mut by_step = Vec::new();
     for steps in outline.steps.split_inclusive(|step| step.keeps_user_turn()) {
         by_step.extend(std::iter::repeat_n(exchanges.len(), steps.len()));
         let mut exchange = Exchange { kept_steps: steps.len(), ..Exchange::default() };

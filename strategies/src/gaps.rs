@@ -84,7 +84,8 @@ impl Draft<'_> {
 
     /// What has to be said at the end of the runs that lie between two replies.
     fn note(&self, turn: &[DroppedRun], dropped: &Range<usize>) -> Option<String> {
-        let (first, last) = (&turn[0], &turn[turn.len() - 1]);
+        let first = &turn[0];
+        let last = &turn[turn.len() - 1];
         let follows_user = self.has_typed(self.turn_before(first.steps.start));
         let ends_with_user = self.has_typed(self.turn_before(last.steps.end));
         let between = turn[1..].iter().filter(|run| self.has_typed(self.turn_before(run.steps.start))).count();

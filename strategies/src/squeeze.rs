@@ -39,7 +39,8 @@ impl Draft<'_> {
     /// Takes about `excess` tokens off by giving all parts of these ranks one cap. Returns how many it took.
     fn shed(&mut self, ranks: RangeInclusive<Rank>, excess: Tokens) -> Tokens {
         let parts = self.sizes(ranks.clone());
-        let (mut cap, mut too_high) = (MARKER_TOKENS, parts.iter().map(|(_, tokens)| tokens + 1).max().unwrap_or(0));
+        let mut cap = MARKER_TOKENS;
+        let mut too_high = parts.iter().map(|(_, tokens)| tokens + 1).max().unwrap_or(0);
         while cap + 1 < too_high {
             let middle = cap.midpoint(too_high);
             if slack(&parts, middle) >= excess { cap = middle } else { too_high = middle }

@@ -94,7 +94,8 @@ fn check_note(gap: &Gap, side: Side, outline: &Outline<'_>) -> Result<(), Invali
 }
 
 fn check_edit(edit: &Edit, plan: &Plan, outline: &Outline<'_>) -> Result<(), InvalidPlan> {
-    let (at, conversation) = (edit.at(), outline.conversation);
+    let at = edit.at();
+    let conversation = outline.conversation;
     let part = conversation.part(at).filter(|part| part.kind != Kind::Opaque && !plan.removes(conversation, at));
     let part = part.ok_or(InvalidPlan::NotEditable(at.item, at.part))?;
     let quotes_the_rest =

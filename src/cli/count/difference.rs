@@ -58,7 +58,8 @@ fn place(view: &Prompt, position: usize, ours: &Decoded, theirs: Option<&Decoded
         Some(index) => format!("{}[{index}]", view.api.dialect().history_field()),
         None => "system".to_owned(),
     };
-    let (first, second) = (characters(Some(ours)), characters(theirs));
+    let first = characters(Some(ours));
+    let second = characters(theirs);
     let start = first.iter().zip(&second).take_while(|(a, b)| a == b).count().saturating_sub(EXCERPT_CHARACTERS / 2);
     let excerpt = |text: &[char]| text.iter().skip(start).take(EXCERPT_CHARACTERS).collect();
     Divergence { at, first: excerpt(&first), second: excerpt(&second) }

@@ -107,14 +107,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyhow::Result<(Count, Arc<Prompt>)> {
-    let (memo, file) = (Memo::new(0), Bytes::from(crate::files::read_text(path)?));
+    let memo = Memo::new(0);
+    let file = Bytes::from(crate::files::read_text(path)?);
     let (body, recorded_api) = Api::unwrap_recording(&file);
     let detected = arguments.api.or(recorded_api).or_else(|| Api::detect(Json::new(&body)));
     let scan = memo.scan(detected.unwrap_or(Api::Chat), body).map_err(|error| {
         let alternative = if detected.is_none() && error.is_about_fields() { ", or `input` for Responses" } else { "" };
         anyhow!("{} is not a request: {error}{alternative}", path.display())
     })?;
-    let (api, name) = (scan.api, arguments.model.clone().unwrap_or(scan.options.model.clone()));
+    let api = scan.api;
+    let name = arguments.model.clone().unwrap_or(scan.options.model.clone());
     let model = model(&name, arguments, config).await?;
     let facts = model.facts(api, Viewpoint::default());
     let view = memo.read(scan, &facts.counter);
@@ -131,8 +133,10 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
         }
         None => view.sections(),
     };
-    let (total, attachments) = (sections.total(), view.sections()[Section::Attachments]);
-    let (mut sections, is_whole) = (sections, !view.options.server_holds_history);
+    let total = sections.total();
+    let attachments = view.sections()[Section::Attachments];
+    let mut sections = sections;
+    let is_whole = !view.options.server_holds_history;
     let total = total + attachments - std::mem::replace(&mut sections[Section::Attachments], attachments);
     let window = arguments.window.or(facts.window());
     let cost_usd = facts.prices("", total).map(|prices| Cost {

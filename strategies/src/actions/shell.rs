@@ -78,7 +78,10 @@ fn commands(script: Quote<'_>) -> Vec<SimpleCommand<'_>> {
         | (?<end>&&|[;|&\n]|\z)"#
     );
     let mut commands = Vec::new();
-    let (mut start, mut position, mut redirects, mut delimiter) = (0, 0, false, None);
+    let mut start = 0;
+    let mut position = 0;
+    let mut redirects = false;
+    let mut delimiter = None;
     while let Some(groups) = tokens.captures_at(script.text, position) {
         position = groups.get_match().end();
         delimiter = groups.name("delimiter").or(delimiter);

@@ -94,7 +94,8 @@ impl<'a> Index<'a> {
 
     fn add(&mut self, at: At, part: &'a Part, source: Origin, step: Option<usize>) {
         for bytes in passages(&part.text) {
-            let (number, mut terms) = (self.passages.len(), Vec::new());
+            let number = self.passages.len();
+            let mut terms = Vec::new();
             let mut found = |term: Term<'a>| {
                 let id = *self.ids.entry(term.key()).or_insert_with(|| {
                     self.terms.push(TermUse {
@@ -107,8 +108,10 @@ impl<'a> Index<'a> {
                     self.terms.len() as u32 - 1
                 });
                 let usage = &mut self.terms[id as usize];
-                if std::mem::replace(&mut usage.last_passage, number) != number {
-                    let (seen, step) = (&mut usage.seen[source as usize], step.unwrap_or(0));
+                if usage.last_passage != number {
+                    usage.last_passage = number;
+                    let seen = &mut usage.seen[source as usize];
+                    let step = step.unwrap_or(0);
                     *seen = Seen { times: seen.times + u32::from(seen.times == 0 || seen.last != step), last: step };
                     usage.passages += 1;
                     terms.push(id);
@@ -132,7 +135,8 @@ impl TermUse<'_> {
 
 /// Runs of whole lines. Only a very long line, such as minified JSON, is split, after a comma or a space.
 fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let (mut start, mut is_in_long_line) = (0, false);
+    let mut start = 0;
+    let mut is_in_long_line = false;
     std::iter::from_fn(move || {
         let reach = if is_in_long_line { 2 * PASSAGE_BYTES } else { LONGEST_LINE };
         let reach = &text[start..text.floor_char_boundary(start + reach)];

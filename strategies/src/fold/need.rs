@@ -79,7 +79,9 @@ pub(super) fn needs(index: &Index<'_>) -> Vec<f32> {
 }
 
 fn all_signs<'a>(index: &'a Index<'a>) -> impl Iterator<Item = Signs<'a>> {
-    let (relevance, targets, errors) = (relevance(index), targets(index), index.terms_in(&ERROR_WORDS.join(" ")));
+    let relevance = relevance(index);
+    let targets = targets(index);
+    let errors = index.terms_in(&ERROR_WORDS.join(" "));
     index.terms.iter().map(move |usage| {
         let passage = &index.passages[usage.last_passage];
         Signs {

@@ -100,7 +100,8 @@ impl<'s, 'a> Selection<'s, 'a> {
         selection.own_worth = worths.map(|(it, &tokens)| selection.worth_per_token(it) * tokens as f32).collect();
         let mut first = 0;
         for part in index.passages.chunk_by(|a, b| a.at == b.at) {
-            let (at, passages) = (part[0].at, first..first + part.len());
+            let at = part[0].at;
+            let passages = first..first + part.len();
             first = passages.end;
             if selection.draft.is_shortened(at) {
                 selection.shortened.push(Shortened { at, passages, holes: 1 });
@@ -209,7 +210,8 @@ impl<'s, 'a> Selection<'s, 'a> {
     }
 
     fn take(&mut self, candidate: Candidate) {
-        let (price, run) = (self.price(candidate), candidate.first..candidate.end);
+        let price = self.price(candidate);
+        let run = candidate.first..candidate.end;
         self.left.tokens -= price.tokens;
         self.left.markers -= price.markers;
         let index = self.index;

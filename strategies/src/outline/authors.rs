@@ -61,7 +61,8 @@ pub(super) fn remarks(conversation: &Conversation<'_>, steps: &[Step], is_output
 
 /// `rest` is what the text counts as where no convention speaks for it.
 fn remarks_in(conversation: &Conversation<'_>, at: At, part: &Part, rest: Option<RemarkRole>) -> Vec<Remark> {
-    let (conventions, text) = (conversation.conventions, &*part.text);
+    let conventions = conversation.conventions;
+    let text = &*part.text;
     if conventions.matches(Convention::OutputPatterns, text) {
         return Vec::new();
     }

@@ -108,7 +108,8 @@ impl Outline<'_> {
         let mut claims = Vec::new();
         for action in self.actions.iter().rev().filter(|action| action.outcome == CallOutcome::Done) {
             let tool = action.call.tools().find(|tool| conventions.matches(Convention::PlanTools, tool));
-            if tool.is_some_and(|tool| seen.insert(tool)) {
+            let is_newest = tool.is_some_and(|tool| seen.insert(tool));
+            if is_newest {
                 claims.push(Claim::of_step(Rank::Standing, action.step, whole(&action.results)));
             }
         }
@@ -178,7 +179,8 @@ impl Outline<'_> {
 
     /// The latest errors that nothing has put right or repeated.
     pub(super) fn open_errors(&self) -> Vec<Claim> {
-        let (mut tried_later, mut passes_later) = (FxHashSet::default(), false);
+        let mut tried_later = FxHashSet::default();
+        let mut passes_later = false;
         let mut claims = Vec::new();
         for action in self.actions.iter().rev().filter(|action| action.effect != Effect::Reads) {
             let is_last_try = tried_later.insert(action.aim());

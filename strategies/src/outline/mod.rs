@@ -69,7 +69,8 @@ impl<'a> Outline<'a> {
     }
 
     pub fn with_nothing_held(conversation: &'a Conversation<'a>) -> Self {
-        let (steps, is_output) = (steps::steps(conversation), outputs::outputs(&conversation.items));
+        let steps = steps::steps(conversation);
+        let is_output = outputs::outputs(&conversation.items);
         let in_step =
             |(step, shape): (usize, &Step)| Action::all_in(conversation, step, shape.items.clone(), &is_output);
         Self {
@@ -116,7 +117,8 @@ impl<'a> Outline<'a> {
 
     /// The rank of the part as a whole. A stretch of it can be held with a higher one.
     pub fn rank(&self, at: At, part: &Part) -> Rank {
-        let (role, step) = (self.conversation.items[at.item].role, self.step_of(at.item));
+        let role = self.conversation.items[at.item].role;
+        let step = self.step_of(at.item);
         if role == Role::System || part.kind == Kind::Opaque {
             return Rank::Fixed;
         }

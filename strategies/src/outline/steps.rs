@@ -73,7 +73,8 @@ pub(super) fn leading_reasoning(conversation: &Conversation<'_>, steps: &[Step])
 fn starts(conversation: &Conversation<'_>) -> Vec<usize> {
     let mut made_at: FxHashMap<&str, usize> = FxHashMap::default();
     let mut starts: Vec<usize> = Vec::new();
-    let (mut previous, mut run) = (None, 0);
+    let mut previous = None;
+    let mut run = 0;
     for (index, item) in conversation.items.iter().enumerate().filter(|(_, item)| item.role != Role::System) {
         run = if previous == Some(item.role) { run + 1 } else { 0 };
         let takes_turn = item.role == Role::Assistant && run == 0 && previous.is_some();
