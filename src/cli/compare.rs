@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::table::{columns, percent};
 use crate::config::{Config, Places, flags};
 use crate::lab::{self, Bench, Run, Score, Script, Setting};
-use crate::models::{Catalogue, Model, Viewpoint};
+use crate::models::{Catalogue, Viewpoint};
 use crate::prices::{Money, Prices, Rate};
 use crate::spend::grouped;
 use crate::strategy::Strategies;
@@ -200,7 +200,7 @@ fn bench(arguments: &Arguments, config: &Config) -> anyhow::Result<Bench> {
     let prices = match &arguments.model {
         None => Prices::from_parts(std::array::from_fn(|part| USUAL_PRICES.get(part).copied().map(Rate::per_million))),
         Some(name) => {
-            let known = Model::new(name, "", config.model(name), Catalogue::load(&config.data_dir).find(name, ""));
+            let known = config.model(name, "", &Catalogue::load(&config.data_dir));
             known.facts(crate::wire::Api::Chat, Viewpoint::default()).prices("", 0)
         }
     };

@@ -109,8 +109,7 @@ async fn served(
     let keys = if store.is_shared() || config.data_dir.is_dir() { store.model_keys().await? } else { Vec::new() };
     let mut models = Vec::new();
     for (address, _) in keys.iter().filter_map(|key| key.split_once(' ')).filter(|(_, served)| *served == name) {
-        let host = address.split(['/', ':']).nth(3).unwrap_or_default();
-        let model = Model::new(name, address, config.model(name), catalogue.find(name, host));
+        let model = config.model(name, address, catalogue);
         store.load_model(&model, now()).await?;
         models.push((Some(address.to_owned()), model));
     }
@@ -141,7 +140,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
     let catalogue = Catalogue::load(&config.data_dir);
     let mut models = served(name, config, &config.store()?, &catalogue).await.unwrap_or_default();
     if models.is_empty() {
-        models.push((None, Model::new(name, "", config.model(name), catalogue.find(name, ""))));
+        models.push((None, config.model(name, "", &catalogue)));
     }
     let mut text = String::new();
     let mut described = Vec::new();

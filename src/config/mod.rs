@@ -17,7 +17,7 @@ pub use file::{File, UpstreamEntry};
 pub use flags::{Flags, Outage, Places};
 pub use keys::{Client, Secret};
 
-use crate::models::ModelSettings;
+use crate::models::{Catalogue, Model, ModelSettings};
 use crate::prices::{Money, Prices, Rate};
 use crate::store::{Postgres, Store};
 use crate::upstream::Upstream;
@@ -162,8 +162,14 @@ impl Config {
         Store::new(self.database.clone(), &self.data_dir)
     }
 
+    /// A model as the config and the catalogue describe it. `address` is its upstream's, or empty for none.
+    pub fn model(&self, name: &str, address: &str, catalogue: &Catalogue) -> Model {
+        let host = address.split(['/', ':']).nth(3).unwrap_or_default();
+        Model::new(name, address, self.model_settings(name), catalogue.find(name, host))
+    }
+
     /// The entry with this name, or else the longest that matches it with a final `*`.
-    pub fn model(&self, name: &str) -> ModelSettings {
+    fn model_settings(&self, name: &str) -> ModelSettings {
         let name = name.to_ascii_lowercase();
         let matches =
             |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));

@@ -21,7 +21,8 @@ pub struct Model {
     pub key: String,
     pub settings: ModelSettings,
     catalogued: Option<CatalogueRow>,
-    state: Mutex<State>,
+    /// What has been learned outlives the settings and the catalogue.
+    state: Arc<Mutex<State>>,
 }
 
 /// What the operator has set.
@@ -39,7 +40,6 @@ struct State {
     /// There is something that the store should have now, and not only at the next listing.
     has_news: bool,
     counters: [Counter; Api::ALL.len()],
-    tariff: Option<(Arc<Tariff>, Source)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
@@ -83,10 +83,13 @@ pub struct Observation<'a> {
 impl Model {
     pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<CatalogueRow>) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
-        let state = Mutex::new(State { learned: Learned::default(), has_news: false, counters, tariff: None });
-        let model = Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, state };
-        model.relist(Listed::default());
-        model
+        let state = Arc::new(Mutex::new(State { learned: Learned::default(), has_news: false, counters }));
+        Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, state }
+    }
+
+    /// This model, with all that has been learned of `earlier`.
+    pub fn succeeding(self, earlier: &Self) -> Self {
+        Self { state: earlier.state.clone(), ..self }
     }
 
     pub fn catalogued_as(&self) -> Option<&str> {
@@ -108,7 +111,7 @@ impl Model {
             window: taught.map(|window| (window, Source::Refusal)).or(stated),
             stated_window,
             max_output: first_stated(self.settings.max_output, learned.listed.max_output, catalogued_output),
-            tariff: state.tariff.clone(),
+            tariff: self.tariff(&learned.listed),
             ratio: learned.ratios.get(viewpoint.client, counter.id()),
             counter,
             reasoning: self.reasoning(api, limit(Subject::BoundReasoning).is_some()),
@@ -194,14 +197,15 @@ impl Model {
     }
 
     pub fn relist(&self, listed: Listed) {
-        let mut state = self.state.lock();
-        state.learned.listed = listed;
-        let listed = &state.learned.listed;
+        self.state.lock().learned.listed = listed;
+    }
+
+    fn tariff(&self, listed: &Listed) -> Option<(Arc<Tariff>, Source)> {
         let flat = |prices: Option<Prices>, source| Some((Arc::new(Tariff::flat(prices?)), source));
         let catalogued = self.row(listed).filter(|row| !row.tariff.0.is_empty());
-        state.tariff = flat(self.settings.prices, Source::Config)
+        flat(self.settings.prices, Source::Config)
             .or_else(|| flat(listed.prices, Source::ModelList))
-            .or_else(|| catalogued.map(|row| (Arc::new(row.tariff.clone()), Source::Catalogue)));
+            .or_else(|| catalogued.map(|row| (Arc::new(row.tariff.clone()), Source::Catalogue)))
     }
 
     fn stated_window(&self, listed: &Listed) -> Option<(Tokens, Source)> {

@@ -11,6 +11,7 @@ use super::body::Pieces;
 use super::error::Rejection;
 use super::{Proxy, Settings};
 use crate::config::Client;
+use crate::models::Model;
 use crate::strategy::NamedStrategy;
 use crate::upstream::{Upstream, describe};
 
@@ -94,6 +95,10 @@ impl Call {
             trigger,
             arrived: Instant::now(),
         })
+    }
+
+    pub async fn model(&self, proxy: &Proxy, name: &str) -> Arc<Model> {
+        proxy.models.get(&self.settings.config, &self.upstream, name, &self.headers).await
     }
 
     /// The set of beta flags, which can change a model's window.

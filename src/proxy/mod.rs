@@ -79,7 +79,7 @@ impl Proxy {
             harness: None,
             tally: Mutex::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
-            models: Arc::new(Registry::new(config.clone(), store)),
+            models: Arc::new(Registry::new(config.data_dir.clone(), store)),
             limits: SpendLimits::new(ledger.clone(), config.store_outage),
             ledger,
             recorder,

@@ -22,7 +22,7 @@ pub async fn open(
     let config = &call.settings.config;
     let body = received.decoded.clone().ok_or(Bypass::Encoding)?;
     let scan = survive(|| proxy.engine.memo.scan(api, body)).ok_or(Bypass::InternalError)??;
-    let model = proxy.models.get(&call.upstream, &scan.options.model, &call.headers).await;
+    let model = call.model(proxy, &scan.options.model).await;
     let is_own_summarizer = config.summary_upstream.as_ref().is_none_or(|other| other.address == call.upstream.address);
     let context = Context {
         client: call.client.name.clone(),

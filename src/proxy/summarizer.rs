@@ -99,7 +99,7 @@ pub fn start(
 impl Job {
     /// Folds the transcript into the notes, one chunk at a time.
     async fn write(&self, request: SummaryRequest) -> Result<String, Fallback> {
-        let model = self.proxy.models.get(&self.call.upstream, &self.model, &self.call.headers).await;
+        let model = self.call.model(&self.proxy, &self.model).await;
         let mut notes = request.previous.unwrap_or_default();
         let mut left = VecDeque::from(request.transcript);
         let mut overflows = 0;

@@ -2,13 +2,14 @@
 
 mod listing;
 
-use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::HeaderMap;
 use moka::sync::Cache;
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
 use crate::config::Config;
@@ -27,16 +28,24 @@ const LONGEST_NAME: usize = 200;
 const LIST_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Registry {
-    config: Arc<Config>,
+    data_dir: PathBuf,
     store: Arc<Store>,
     catalogue: OnceLock<Catalogue>,
+    /// By the upstream's address and the model's name.
     tracked: Cache<(String, String), Arc<Tracked>>,
-    lists: HashMap<String, listing::List>,
+    /// By the upstream's address.
+    lists: Cache<String, Arc<listing::List>>,
     open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
 }
 
-struct Tracked {
+/// A model, and the settings that it was made from.
+struct Described {
     model: Arc<Model>,
+    config: Arc<Config>,
+}
+
+struct Tracked {
+    described: Mutex<Described>,
     is_loaded: OnceCell<()>,
     list_again_at: AtomicI64,
     refresh_again_at: AtomicI64,
@@ -46,32 +55,39 @@ struct Tracked {
 }
 
 impl Registry {
-    pub fn new(config: Arc<Config>, store: Arc<Store>) -> Self {
-        let lists = config.upstreams.iter().map(|upstream| (upstream.name.clone(), listing::List::default())).collect();
-        let tracked = Cache::new(MOST_MODELS);
-        let open_models = Cache::new(MOST_TOKENIZERS);
-        Self { config, store, catalogue: OnceLock::new(), tracked, lists, open_models }
+    pub fn new(data_dir: PathBuf, store: Arc<Store>) -> Self {
+        Self {
+            data_dir,
+            store,
+            catalogue: OnceLock::new(),
+            tracked: Cache::new(MOST_MODELS),
+            lists: Cache::new(MOST_MODELS),
+            open_models: Cache::new(MOST_TOKENIZERS),
+        }
     }
 
     /// `headers` are those of the caller's request, so that the list is fetched with the caller's key.
-    pub async fn get(self: &Arc<Self>, upstream: &Arc<Upstream>, name: &str, headers: &HeaderMap) -> Arc<Model> {
-        let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
-        let key = (upstream.name.clone(), name.to_owned());
-        let meet = || blocking(|| self.tracked.get_with_by_ref(&key, || self.meet(upstream, name)));
-        let tracked = self.tracked.get(&key).unwrap_or_else(meet);
+    pub async fn get(
+        self: &Arc<Self>,
+        config: &Arc<Config>,
+        upstream: &Arc<Upstream>,
+        name: &str,
+        headers: &HeaderMap,
+    ) -> Arc<Model> {
+        let (tracked, model) = self.track(config, &upstream.address, name);
         // Without the store, what is in memory still holds.
         if !tracked.is_loaded.initialized() {
-            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&tracked.model, now()).await) }).await;
+            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&model, now()).await) }).await;
         }
         let due = tracked.list_again_at.load(Relaxed);
         let has_turn =
             now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok();
         if has_turn {
             // Ollama tells its window only once the model is loaded, and cuts silently past it.
-            if tracked.is_waiting_for_load() {
+            if tracked.is_waiting_for_load(&model) {
                 tracked.is_listed.send_replace(false);
             }
-            tokio::spawn(self.clone().list(tracked.clone(), upstream.clone(), headers.clone()));
+            tokio::spawn(self.clone().list(tracked.clone(), model.clone(), upstream.clone(), headers.clone()));
         }
         if !*tracked.is_listed.borrow() {
             let _ =
@@ -81,33 +97,38 @@ impl Registry {
         // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
         if now() >= tracked.refresh_again_at.load(Relaxed) {
             tracked.refresh_again_at.store(now() + SECOND, Relaxed);
-            if !tracked.model.lessons(now()).is_empty() {
-                let _ = self.store.refresh_model(&tracked.model, now()).await;
+            if !model.lessons(now()).is_empty() {
+                let _ = self.store.refresh_model(&model, now()).await;
             }
         }
-        tracked.model.clone()
+        model
     }
 
-    fn meet(&self, upstream: &Upstream, name: &str) -> Arc<Tracked> {
-        let catalogue = self.catalogue.get_or_init(|| Catalogue::load(&self.config.data_dir));
-        let row = catalogue.find(name, upstream.base.host());
-        let model = Model::new(name, &upstream.address, self.config.model(name), row);
-        Arc::new(Tracked {
-            model: Arc::new(model),
-            is_loaded: OnceCell::new(),
-            list_again_at: AtomicI64::new(0),
-            refresh_again_at: AtomicI64::new(0),
-            times_listed: AtomicI64::new(0),
-            is_listed: watch::Sender::new(false),
-        })
+    /// The model is described anew if the settings have changed, and keeps what has been learned of it.
+    fn track(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
+        let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
+        let describe = || config.model(name, address, self.catalogue.get_or_init(|| Catalogue::load(&self.data_dir)));
+        let meet = || Arc::new(Tracked::new(Described { model: Arc::new(describe()), config: config.clone() }));
+        let key = (address.to_owned(), name.to_owned());
+        let tracked = self.tracked.get(&key).unwrap_or_else(|| blocking(|| self.tracked.get_with(key, meet)));
+        let mut described = tracked.described.lock();
+        if !Arc::ptr_eq(&described.config, config) {
+            *described = Described { model: Arc::new(describe().succeeding(&described.model)), config: config.clone() };
+        }
+        let model = described.model.clone();
+        drop(described);
+        (tracked, model)
     }
 
-    async fn list(self: Arc<Self>, tracked: Arc<Tracked>, upstream: Arc<Upstream>, headers: HeaderMap) {
-        let model = &tracked.model;
-        let listed = match self.lists.get(&upstream.name) {
-            Some(list) => list.describe(&upstream, &headers, &model.name).await,
-            None => None,
-        };
+    async fn list(
+        self: Arc<Self>,
+        tracked: Arc<Tracked>,
+        model: Arc<Model>,
+        upstream: Arc<Upstream>,
+        headers: HeaderMap,
+    ) {
+        let list = self.lists.get_with_by_ref(&upstream.address, Arc::default);
+        let listed = list.describe(&upstream, &headers, &model.name).await;
         let has_answered = listed.is_some();
         if let Some(mut listed) = listed {
             // A model that was unloaded will most likely come back with the window that it had.
@@ -116,10 +137,10 @@ impl Registry {
             }
             model.relist(listed);
         }
-        let _ = self.store.sync_model(model, now()).await;
+        let _ = self.store.sync_model(&model, now()).await;
         tracked.times_listed.fetch_add(1, Relaxed);
         let pause = match model.listed().server {
-            _ if tracked.is_waiting_for_load() => 0,
+            _ if tracked.is_waiting_for_load(&model) => 0,
             Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
             Server::Other => MINUTE,
             // People restart their own servers with another window.
@@ -127,7 +148,7 @@ impl Registry {
         };
         tracked.list_again_at.store(now() + pause, Relaxed);
         tracked.is_listed.send_replace(true);
-        self.load_tokenizer(model, &upstream).await;
+        self.load_tokenizer(&model, &upstream).await;
     }
 
     async fn load_tokenizer(&self, model: &Model, upstream: &Upstream) {
@@ -140,7 +161,7 @@ impl Registry {
         let template = model.settings.chat_template.as_deref();
         let slot = self.open_models.get_with(format!("{name} {template:?}"), Arc::default);
         let load = || async {
-            let opened = hub::open(name, template, &self.config.data_dir).await;
+            let opened = hub::open(name, template, &self.data_dir).await;
             match &opened {
                 Ok(_) => tracing::info!("counting {} at {} with the tokenizer {name}", model.name, upstream.address),
                 Err(error) => tracing::warn!("counts for {} are estimates: {error:#}", model.name),
@@ -154,9 +175,20 @@ impl Registry {
 }
 
 impl Tracked {
+    fn new(described: Described) -> Self {
+        Self {
+            described: Mutex::new(described),
+            is_loaded: OnceCell::new(),
+            list_again_at: AtomicI64::new(0),
+            refresh_again_at: AtomicI64::new(0),
+            times_listed: AtomicI64::new(0),
+            is_listed: watch::Sender::new(false),
+        }
+    }
+
     /// Some models never show as loaded, so requests wait for that only a few times.
-    fn is_waiting_for_load(&self) -> bool {
-        let listed = self.model.listed();
+    fn is_waiting_for_load(&self, model: &Model) -> bool {
+        let listed = model.listed();
         listed.server.cuts_silently() && listed.window.is_none() && self.times_listed.load(Relaxed) < 4
     }
 }

@@ -126,18 +126,18 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
             path.display()
         );
     }
-    let sections = match facts.counter.open_model() {
+    let mut sections = match facts.counter.open_model() {
         Some(open_model) => {
             let messages: Vec<_> = view.all().map(|known| &known.message).collect();
             open_model.count_exactly(&TemplateInput::new(&view.object(), &messages), &messages)?
         }
         None => view.sections(),
     };
-    let total = sections.total();
+    // A template shows no attachments, so they go by the usual rules.
     let attachments = view.sections()[Section::Attachments];
-    let mut sections = sections;
+    sections[Section::Attachments] = attachments;
+    let total = sections.total();
     let is_whole = !view.options.server_holds_history;
-    let total = total + attachments - std::mem::replace(&mut sections[Section::Attachments], attachments);
     let window = arguments.window.or(facts.window());
     let cost_usd = facts.prices("", total).map(|prices| Cost {
         cold: prices.cost(&Usage { input: total, ..Usage::default() }).usd(),
@@ -162,8 +162,8 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
 
 /// A tokenizer that was asked for must load. One that the model's name suggests may give way to an estimate.
 async fn model(name: &str, arguments: &Arguments, config: &Config) -> anyhow::Result<Model> {
-    let settings = config.model(name);
-    let model = Model::new(name, "", settings.clone(), Catalogue::load(&config.data_dir).find(name, ""));
+    let model = config.model(name, "", &Catalogue::load(&config.data_dir));
+    let settings = &model.settings;
     let template = arguments.chat_template.as_deref().or(settings.chat_template.as_deref());
     let is_open = hub::is_repository(name) && model.facts(Api::Chat, Viewpoint::default()).counter.is_stand_in();
     match (&arguments.tokenizer, settings.tokenizer.as_deref().or(is_open.then_some(name))) {
