@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::Usage;
 
+/// Anthropic and OpenAI both charge $10 for a thousand searches.
+const USUAL_WEB_SEARCH: Money = Money(10_000_000);
+
 /// Billionths of a dollar.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -25,8 +28,21 @@ pub struct Prices {
 }
 
 /// A model's prices for each service tier and length of prompt.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Tariff(pub Vec<Tier>);
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tariff {
+    pub tiers: Vec<Tier>,
+    /// The fee for one search by the provider's own tool.
+    pub web_search: Money,
+}
+
+/// What the operator has set of a model's prices.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct OwnPrices {
+    /// In the order of [`Prices::parts`].
+    pub rates: [Option<Rate>; 5],
+    /// The share that comes off, from 0 to 1.
+    pub discount: f64,
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tier {
@@ -47,6 +63,10 @@ impl Money {
 
     pub fn for_one_trip(self) -> Self {
         Self(self.0.min(Self::MOST_PER_TRIP))
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self((self.0 as f64 * factor).round() as i64)
     }
 
     pub fn usd(self) -> f64 {
@@ -80,6 +100,10 @@ impl Rate {
     pub fn usd_per_million(self) -> f64 {
         self.0 as f64 / 1e6
     }
+
+    fn times(self, factor: f64) -> Self {
+        Self((self.0 as f64 * factor).round() as u64)
+    }
 }
 
 impl Prices {
@@ -99,6 +123,13 @@ impl Prices {
         [self.input, self.output, self.cache_read, self.cache_write, self.cache_write_long]
     }
 
+    fn map(&self, change: impl Fn(usize, Rate) -> Rate) -> Self {
+        let parts = self.parts();
+        let [input, output, cache_read, cache_write, cache_write_long] =
+            std::array::from_fn(|part| change(part, parts[part]));
+        Self { input, output, cache_read, cache_write, cache_write_long }
+    }
+
     pub fn cost(&self, usage: &Usage) -> Money {
         let long = usage.cache_write_long.min(usage.cache_write);
         let tokens = [usage.input, usage.output, usage.cache_read, usage.cache_write - long, long];
@@ -115,8 +146,18 @@ impl Prices {
 }
 
 impl Tariff {
+    /// `None` without any tier.
+    pub fn new(tiers: Vec<Tier>) -> Option<Self> {
+        (!tiers.is_empty()).then_some(Self { tiers, web_search: USUAL_WEB_SEARCH })
+    }
+
     pub fn flat(prices: Prices) -> Self {
-        Self(vec![Tier { prices, ..Tier::default() }])
+        Self { tiers: vec![Tier { prices, ..Tier::default() }], web_search: USUAL_WEB_SEARCH }
+    }
+
+    fn map(&self, change: impl Fn(usize, Rate) -> Rate) -> Self {
+        let tiers = self.tiers.iter().map(|tier| Tier { prices: tier.prices.map(&change), ..tier.clone() });
+        Self { tiers: tiers.collect(), web_search: self.web_search }
     }
 
     /// A service that the tariff does not know is priced as the standard one.
@@ -124,9 +165,42 @@ impl Tariff {
         let service = if service == "fast" { "priority" } else { service };
         let of = |service: &str| {
             let tiers =
-                self.0.iter().filter(|tier| tier.service == service && (tier.above == 0 || prompt > tier.above));
+                self.tiers.iter().filter(|tier| tier.service == service && (tier.above == 0 || prompt > tier.above));
             tiers.max_by_key(|tier| tier.above).map(|tier| tier.prices)
         };
         of(service).or_else(|| of("")).unwrap_or_default()
+    }
+}
+
+impl OwnPrices {
+    pub fn exactly(prices: Prices) -> Self {
+        Self { rates: prices.parts().map(Some), discount: 0.0 }
+    }
+
+    pub fn has_rates(&self) -> bool {
+        self.rates.iter().any(Option::is_some)
+    }
+
+    /// Whether they price a model of which nothing else is known.
+    pub fn are_enough(&self) -> bool {
+        Prices::from_parts(self.rates).is_some()
+    }
+
+    /// A price that is not set keeps its ratio to the input price in `base`, and each tier its ratio to the standard one.
+    pub fn over(&self, base: Option<&Tariff>) -> Option<Tariff> {
+        let standard = base.map(|base| base.prices("", 0).parts()).unwrap_or_default();
+        let factor =
+            |part: usize| Some(self.rates[part]?.0 as f64 / standard[part].0 as f64).filter(|it| it.is_finite());
+        let own_rate = |part: usize, rate: Rate| match (factor(part), self.rates[part]) {
+            (None, Some(own)) => own,
+            (own_factor, _) => rate.times(own_factor.or(factor(0)).unwrap_or(1.0)),
+        };
+        // A model that is listed as free has no ratios to keep.
+        let tariff = match (base, Prices::from_parts(self.rates)) {
+            (_, Some(own)) if standard[0].0 == 0 => Tariff::flat(own),
+            (base, _) => base?.map(own_rate),
+        };
+        let share = 1.0 - self.discount;
+        Some(Tariff { web_search: tariff.web_search.times(share), ..tariff.map(|_, rate| rate.times(share)) })
     }
 }

@@ -38,6 +38,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
+const FETCH_WAIT: Duration = Duration::from_secs(20);
 const CONNECT_WAIT: Duration = Duration::from_secs(15);
 
 /// A base URL as an SDK takes it, or the name of a preset.
@@ -74,6 +75,11 @@ impl FromStr for BaseUrl {
 }
 
 impl BaseUrl {
+    /// It holds no credential.
+    pub fn address(&self) -> String {
+        format!("{}{}", self.0.origin().ascii_serialization(), self.path())
+    }
+
     pub fn host(&self) -> &str {
         self.0.host_str().unwrap_or_default()
     }
@@ -95,8 +101,7 @@ impl BaseUrl {
 
 impl Upstream {
     pub fn new(name: &str, base: BaseUrl, key: Option<String>) -> Self {
-        let address = format!("{}{}", base.0.origin().ascii_serialization(), base.path());
-        Self { name: name.to_owned(), base, key, address }
+        Self { name: name.to_owned(), address: base.address(), base, key }
     }
 
     pub fn holds_key(&self) -> bool {
@@ -146,6 +151,15 @@ impl Upstream {
             value.set_sensitive(true);
             headers.insert(HeaderName::from_static(name), value);
         }
+    }
+
+    /// A question of pleat's own, with the key from a caller's `headers`. `None` if there is no answer.
+    pub async fn get(&self, url: Url, headers: &HeaderMap) -> Option<reqwest::Response> {
+        let mut headers = headers.clone();
+        for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING, header::ACCEPT] {
+            headers.remove(name);
+        }
+        self.client().ok()?.get(url).headers(headers).timeout(FETCH_WAIT).send().await.ok()
     }
 
     pub fn client(&self) -> Result<&'static reqwest::Client, String> {

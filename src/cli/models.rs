@@ -1,19 +1,18 @@
 //! `pleat models`
 
 use std::fmt::Write;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow};
 use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
 
 use super::table::columns;
 use crate::config::{Config, Places};
-use crate::models::{Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm};
-use crate::runtime::{date_of, now, timestamp};
+use crate::models::{
+    Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm, update_catalogue,
+};
+use crate::runtime::{now, timestamp};
 use crate::spend::grouped;
 use crate::store::Store;
-use crate::upstream::{client_builder, describe, read_body};
 use crate::wire::Api;
 
 const PRICE_NAMES: [&str; 5] = ["input", "output", "cache_read", "cache_write", "cache_write_long"];
@@ -69,33 +68,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 async fn update(source: &str, config: &Config) -> anyhow::Result<()> {
-    let text = if source.starts_with("http://") || source.starts_with("https://") {
-        let answer = client_builder().timeout(Duration::from_mins(2)).build()?.get(source).send().await;
-        let answer = answer
-            .and_then(reqwest::Response::error_for_status)
-            .map_err(|error| anyhow!("cannot fetch {source}: {}", describe(error)))?;
-        crate::files::decode(read_body(answer, 64 << 20).await?)?
-    } else {
-        crate::files::read_text(source.as_ref())?
-    };
-    let unchanged = "the catalogue is unchanged";
-    let rows = match Catalogue::from_table(text.clone()) {
-        Some(catalogue) => catalogue.rows(),
-        None => litellm::rows(
-            &serde_json::from_str(&text).with_context(|| format!("{unchanged}, as {source} is not JSON"))?,
-        ),
-    };
-    anyhow::ensure!(
-        !rows.is_empty(),
-        "{unchanged}, as {source} lists no chat models; expected LiteLLM's model_prices_and_context_window.json"
-    );
-    let catalogue = Catalogue::from_rows(&rows, &date_of(now()).to_string(), litellm::CREDIT);
-    let path = Catalogue::path(&config.data_dir);
-    crate::files::write_whole(&path, catalogue.table().as_bytes())?;
+    let models = grouped(update_catalogue(source, &config.data_dir).await? as u64);
     super::print(&format!(
-        "Saved {} models in {}. A running proxy takes them up when it restarts.\n",
-        grouped(rows.len() as u64),
-        path.display()
+        "Saved {models} models in {}. A running proxy takes them up when it next lacks a price, or restarts.\n",
+        Catalogue::path(&config.data_dir).display()
     ))
 }
 
@@ -149,7 +125,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
         let lessons = model.lessons(now());
         let betas = lessons.last().map_or("", |(lesson, _)| &lesson.betas);
         let facts = model.facts(Api::Chat, Viewpoint { betas, now: now(), ..Viewpoint::default() });
-        if address.is_none() && facts.window.is_none() && facts.tariff.is_none() {
+        if address.is_none() && facts.window.is_none() && facts.pricing.is_none() {
             let similar: Vec<&str> =
                 catalogue.names().filter(|other| other.contains(&name.to_ascii_lowercase())).take(8).collect();
             let hint =
@@ -162,12 +138,13 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
             Source::Catalogue => {
                 format!("the catalogue of {}, as {}", catalogue.date(), model.catalogued_as().unwrap_or(name))
             }
+            Source::Relative => format!("its relative {}, as an estimate", model.catalogued_as().unwrap_or(name)),
             Source::Config => "the config".to_owned(),
             Source::Refusal => "what the upstream refused or cut".to_owned(),
             Source::ModelList => "the upstream's model list".to_owned(),
         };
         let _ = writeln!(text, "{name}{}", address.map(|address| format!(" at {address}")).unwrap_or_default());
-        text += &beliefs(&facts, origin);
+        text += &beliefs(&facts, model.settings.prices.discount, origin);
         for (client, ratio) in model.ratios(&facts.counter).into_iter().filter(|(_, it)| (it - 1.0).abs() > 0.005) {
             let _ = writeln!(text, "    times {ratio:.2} for the client {client}, as the upstream's usage shows");
         }
@@ -177,7 +154,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
     super::print(&if as_json { format!("{:#}\n", Value::from(described)) } else { text })
 }
 
-fn beliefs(facts: &Facts, origin: impl Fn(Source) -> String) -> String {
+fn beliefs(facts: &Facts, discount: f64, origin: impl Fn(Source) -> String) -> String {
     let line = |label: &str, fact: Option<(String, Source)>, otherwise: &str| {
         let (value, from) = fact.map_or((otherwise.to_owned(), String::new()), |(value, source)| {
             (value, format!("from {}", origin(source)))
@@ -186,14 +163,15 @@ fn beliefs(facts: &Facts, origin: impl Fn(Source) -> String) -> String {
     };
     let tokens =
         |fact: Option<(u64, Source)>| fact.map(|(tokens, source)| (format!("{} tokens", grouped(tokens)), source));
+    let less = if discount > 0.0 { format!(", less {}%", (discount * 1e4).round() / 100.0) } else { String::new() };
     let lines = [
         line("window", tokens(facts.window), "unknown"),
         line("output limit", tokens(facts.max_output), "unknown"),
-        line("prices", facts.tariff.as_ref().map(|(_, source)| ("per million tokens".to_owned(), *source)), "unpriced"),
+        line("prices", facts.pricing.as_ref().map(|it| (format!("per million tokens{less}"), it.source)), "unpriced"),
     ];
     let mut prices =
         vec![["    tier"].into_iter().chain(PRICE_NAMES).map(|name| name.replace('_', " ")).collect::<Vec<_>>()];
-    for tier in facts.tariff.iter().flat_map(|(tariff, _)| &tariff.0) {
+    for tier in facts.pricing.iter().flat_map(|pricing| &pricing.tariff.tiers) {
         let above = if tier.above > 0 { format!(", over {}", grouped(tier.above)) } else { String::new() };
         let name = format!("    {}{above}", if tier.service.is_empty() { "standard" } else { &tier.service });
         prices.push(
@@ -226,12 +204,12 @@ fn json_of(name: &str, upstream: Option<&str>, facts: &Facts, lessons: &[(Lesson
     let tokens = |fact: Option<(u64, Source)>| {
         fact.map(|(tokens, source)| json!({"tokens": tokens, "source": <&str>::from(source)}))
     };
-    let prices = facts.tariff.as_ref().map(|(tariff, source)| {
-        let tiers = tariff.0.iter().map(|tier| {
+    let prices = facts.pricing.as_ref().map(|pricing| {
+        let tiers = pricing.tariff.tiers.iter().map(|tier| {
             let rates: Value = PRICE_NAMES.into_iter().zip(tier.prices.parts().map(|rate| rate.usd_per_million())).collect();
             json!({"service": if tier.service.is_empty() { "standard" } else { &tier.service }, "above": tier.above, "usd_per_million": rates})
         });
-        json!({"tiers": tiers.collect::<Value>(), "source": <&str>::from(*source)})
+        json!({"tiers": tiers.collect::<Value>(), "source": <&str>::from(pricing.source)})
     });
     let lesson = |(lesson, reach): &(Lesson, Reach)| {
         json!({

@@ -11,7 +11,7 @@ use clap::{ArgMatches, Args};
 
 use super::signals::Forwarder;
 use super::{serve, table};
-use crate::config::{Config, Flags, UpstreamEntry};
+use crate::config::{Config, Flags};
 use crate::harness::Launch;
 use crate::proxy::{self, Proxy};
 use crate::spend::{Figure, grouped};
@@ -45,7 +45,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let program = arguments.command.remove(0);
         let origin = serve::origin(listener.local_addr()?);
         let launch = Launch::new(program, arguments.command, origin, file.flags.upstream.is_some())?;
-        file.upstreams.extend(launch.routes.iter().map(|(name, url)| (name.clone(), UpstreamEntry::at(url))));
+        launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
         let config = Config::resolve(arguments.serve.places, file)?;
         // The terminal belongs to the command.
         let log = open_log(&config);

@@ -20,6 +20,8 @@ pub struct File {
     pub places: Places,
     pub flags: Flags,
     pub upstreams: BTreeMap<String, UpstreamEntry>,
+    /// Their discounts still hold for their URLs.
+    pub replaced_upstreams: Vec<UpstreamEntry>,
     pub models: BTreeMap<String, ModelEntry>,
     pub clients: BTreeMap<String, ClientEntry>,
     pub strategies: BTreeMap<String, StrategyEntry>,
@@ -36,6 +38,8 @@ pub struct UpstreamEntry {
     pub url: String,
     pub key_env: Option<String>,
     pub key_file: Option<PathBuf>,
+    #[serde(default, deserialize_with = "discount")]
+    pub discount: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -45,16 +49,18 @@ pub struct ModelEntry {
     pub window: Option<u64>,
     #[serde(default, deserialize_with = "tokens")]
     pub max_output: Option<u64>,
-    #[serde(default, deserialize_with = "dollars")]
+    #[serde(default, deserialize_with = "price")]
     pub input: Option<f64>,
-    #[serde(default, deserialize_with = "dollars")]
+    #[serde(default, deserialize_with = "price")]
     pub output: Option<f64>,
-    #[serde(default, deserialize_with = "dollars")]
+    #[serde(default, deserialize_with = "price")]
     pub cache_read: Option<f64>,
-    #[serde(default, deserialize_with = "dollars")]
+    #[serde(default, deserialize_with = "price")]
     pub cache_write: Option<f64>,
-    #[serde(default, deserialize_with = "dollars")]
+    #[serde(default, deserialize_with = "price")]
     pub cache_write_long: Option<f64>,
+    #[serde(default, deserialize_with = "discount")]
+    pub discount: Option<f64>,
     pub tokenizer: Option<String>,
     pub chat_template: Option<PathBuf>,
 }
@@ -79,13 +85,13 @@ pub struct StrategyEntry {
     pub strategy: String,
 }
 
-impl UpstreamEntry {
-    pub fn at(url: &str) -> Self {
-        Self { url: url.to_owned(), key_env: None, key_file: None }
-    }
-}
-
 impl File {
+    /// Adds an upstream whose caller brings the key.
+    pub fn add_upstream(&mut self, name: &str, url: &str) {
+        let entry = UpstreamEntry { url: url.to_owned(), key_env: None, key_file: None, discount: None };
+        self.replaced_upstreams.extend(self.upstreams.insert(name.to_owned(), entry));
+    }
+
     /// `trusts_cwd` is false where the working folder is somebody else's project, whose file could redirect the
     /// user's key or name a command to run.
     pub fn find(named: Option<&Path>, trusts_cwd: bool) -> anyhow::Result<Self> {
@@ -233,4 +239,12 @@ fn tokens<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::
 
 fn dollars<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     parsed(input, flags::dollars)
+}
+
+fn price<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    parsed(input, flags::price)
+}
+
+fn discount<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    parsed(input, flags::discount)
 }

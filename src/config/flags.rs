@@ -142,6 +142,10 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, help_heading = "Operation")]
     pub session_usd: Option<f64>,
 
+    /// Fetch a newer catalogue of prices when a model is missing from it, from LiteLLM or this URL [default: off]
+    #[arg(long, env = "PLEAT_REFRESH_CATALOGUE", value_name = "on|off|URL", value_parser = catalogue_source, help_heading = "Operation")]
+    pub refresh_catalogue: Option<CatalogueSource>,
+
     /// What happens to requests under a spending limit while the store is down [default: admit]
     #[arg(
         long,
@@ -159,6 +163,10 @@ pub enum Outage {
     Admit,
     Refuse,
 }
+
+/// `None` for off.
+#[derive(Clone)]
+pub struct CatalogueSource(pub Option<String>);
 
 /// Also takes `32k`, `1M` and `32,768`.
 pub fn tokens(text: &str) -> Result<Tokens, String> {
@@ -212,8 +220,52 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub fn dollars(text: &str) -> Result<f64, String> {
-    let amount = text.trim().trim_start_matches('$').parse().ok().filter(|usd: &f64| (0.0..=1e9).contains(usd));
+    let digits = text.trim().trim_start_matches('$');
+    // Many countries write a thousand so.
+    if let Some((whole, rest)) = digits.split_once(['.', ','])
+        && let Ok(grouped @ 1000..1_000_000) = format!("{whole}{rest}").parse::<u32>()
+        && rest.len() == 3
+        && (rest.ends_with('0') || digits.contains(','))
+    {
+        return Err(format!("that can be read two ways; write {grouped} or {}", f64::from(grouped) / 1000.0));
+    }
+    let amount = digits.parse().ok().filter(|usd: &f64| (0.0..=1e9).contains(usd));
     amount.ok_or_else(|| "use an amount of dollars such as 2.50".to_owned())
+}
+
+/// In dollars per million tokens.
+pub fn price(text: &str) -> Result<f64, String> {
+    /// The dearest token costs less than this, and the cheapest million more.
+    const LOWEST: f64 = 0.001;
+    match dollars(text)? {
+        usd if usd > 0.0 && usd < LOWEST => {
+            Err(format!("prices are per million tokens, and not per token; write {}", (usd * 1e12).round() / 1e6))
+        }
+        usd => Ok(usd),
+    }
+}
+
+/// Takes a percentage, and returns a share from 0 to 1.
+pub fn discount(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_end_matches('%').trim_end().parse::<f64>().ok();
+    match number.filter(|percent| (0.0..=100.0).contains(percent)) {
+        Some(share) if share > 0.0 && share < 1.0 && !text.contains('%') => {
+            Err(format!("a discount is a percentage; write \"{}%\" or \"{share}%\"", (share * 1e4).round() / 100.0))
+        }
+        Some(percent) => Ok(percent / 100.0),
+        None => Err("use the percentage that comes off, such as \"15%\"".to_owned()),
+    }
+}
+
+fn catalogue_source(text: &str) -> Result<CatalogueSource, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "on" | "true" | "yes" | "1" => Ok(CatalogueSource(Some(crate::models::litellm::URL.to_owned()))),
+        "off" | "false" | "no" | "0" => Ok(CatalogueSource(None)),
+        url if url.starts_with("http://") || url.starts_with("https://") => {
+            Ok(CatalogueSource(Some(text.trim().to_owned())))
+        }
+        _ => Err("use on, off, or a URL that starts with https://".to_owned()),
+    }
 }
 
 fn positive(text: &str) -> Result<u64, String> {

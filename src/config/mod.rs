@@ -4,6 +4,7 @@ mod file;
 pub mod flags;
 mod keys;
 mod memory;
+mod models;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,12 +14,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
-pub use file::{File, UpstreamEntry};
+pub use file::File;
 pub use flags::{Flags, Outage, Places};
 pub use keys::{Client, Secret};
 
-use crate::models::{Catalogue, Model, ModelSettings};
-use crate::prices::{Money, Prices, Rate};
+use crate::models::{Catalogue, Model};
+use crate::prices::Money;
 use crate::store::{Postgres, Store};
 use crate::upstream::Upstream;
 
@@ -34,9 +35,9 @@ pub struct Config {
     database: Option<Postgres>,
     pub upstreams: Vec<Arc<Upstream>>,
     pub default_upstream: Option<Arc<Upstream>>,
-    models: Vec<(String, ModelSettings)>,
-    /// For models that the file does not name.
-    any_model: ModelSettings,
+    models: models::ModelTable,
+    /// Where a newer catalogue may be fetched.
+    pub catalogue_source: Option<String>,
     pub strategy: String,
     /// Names and what they stand for.
     pub strategies: Vec<(String, String)>,
@@ -101,14 +102,12 @@ impl Config {
             upstream
                 .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
         });
-        let tokenizer = flags.tokenizer.clone();
-        let any_model = ModelSettings { window: flags.window, tokenizer, ..ModelSettings::default() };
         Ok(Self {
             listen: flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787))),
             data_dir: data_dir.context("there is no home folder to keep data in; set --data-dir")?,
             database: database.transpose()?,
-            models: models(&file, &any_model)?,
-            any_model,
+            models: models::ModelTable::new(&file),
+            catalogue_source: flags.refresh_catalogue.clone().and_then(|source| source.0),
             strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
             is_from_working_folder: file.is_unnamed,
@@ -165,17 +164,7 @@ impl Config {
     /// A model as the config and the catalogue describe it. `address` is its upstream's, or empty for none.
     pub fn model(&self, name: &str, address: &str, catalogue: &Catalogue) -> Model {
         let host = address.split(['/', ':']).nth(3).unwrap_or_default();
-        Model::new(name, address, self.model_settings(name), catalogue.find(name, host))
-    }
-
-    /// The entry with this name, or else the longest that matches it with a final `*`.
-    fn model_settings(&self, name: &str) -> ModelSettings {
-        let name = name.to_ascii_lowercase();
-        let matches =
-            |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
-        let entries = self.models.iter().filter(|(pattern, _)| matches(pattern));
-        let best = entries.max_by_key(|(pattern, _)| (*pattern == name, pattern.len()));
-        best.map_or(&self.any_model, |(_, settings)| settings).clone()
+        Model::new(name, address, self.models.settings(name, address), catalogue.find(name, host))
     }
 }
 
@@ -208,29 +197,6 @@ fn upstreams(file: &File) -> anyhow::Result<Upstreams> {
         }
     };
     Ok((all, default))
-}
-
-fn models(file: &File, any_model: &ModelSettings) -> anyhow::Result<Vec<(String, ModelSettings)>> {
-    let settings = |(name, entry): (&String, &file::ModelEntry)| {
-        let rates = [entry.input, entry.output, entry.cache_read, entry.cache_write, entry.cache_write_long];
-        let prices = Prices::from_parts(rates.map(|usd| usd.map(Rate::per_million)));
-        ensure!(
-            prices.is_some() || rates.iter().all(Option::is_none),
-            "[models.{name}]: prices need both `input` and `output`, in dollars per million tokens"
-        );
-        let folder = |name: &String| Some(file::resolve(&file.folder, name.as_ref())).filter(|path| path.exists());
-        let tokenizer =
-            entry.tokenizer.as_ref().map(|name| folder(name).map_or(name.clone(), |path| path.display().to_string()));
-        let settings = ModelSettings {
-            window: entry.window.or(any_model.window),
-            max_output: entry.max_output,
-            prices,
-            tokenizer: tokenizer.or(any_model.tokenizer.clone()),
-            chat_template: entry.chat_template.as_deref().map(|path| file::resolve(&file.folder, path)),
-        };
-        Ok((name.to_ascii_lowercase(), settings))
-    };
-    file.models.iter().map(settings).collect()
 }
 
 fn project_folders() -> Option<directories::ProjectDirs> {

@@ -12,6 +12,7 @@ use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
 use crate::engine::{Compaction, Context, Engine, Extras, Need, Outgoing};
 use crate::models::{Model, ModelSettings};
+use crate::prices::OwnPrices;
 use crate::prices::Prices;
 use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
@@ -49,7 +50,7 @@ impl Script {
         let memo = Memo::new(0);
         let api = transcript.api;
         let mut scan = memo.scan(api, transcript.body.clone())?;
-        ensure!(!scan.options.server_holds_history, "the server held its history");
+        ensure!(!scan.options.server_holds_history(), "the server held its history");
         if scan.options.cap.is_none() {
             let cap = Splice::set(Json::new(&transcript.body), api.dialect().cap_field(), &USUAL_CAP.to_string());
             scan = memo.scan(api, Splice::apply(&transcript.body, vec![cap]))?;
@@ -79,7 +80,11 @@ impl Script {
 
     pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
         let engine = Arc::new(Engine::new(MEMO_BYTES, false));
-        let settings = ModelSettings { window: setting.window, prices: Some(bench.prices), ..ModelSettings::default() };
+        let settings = ModelSettings {
+            window: setting.window,
+            prices: OwnPrices::exactly(bench.prices),
+            ..ModelSettings::default()
+        };
         let model = Arc::new(Model::new(&bench.model, "", settings, None));
         let mut run = Run::default();
         let mut cache = Cache::default();

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use pleat_strategies::Tokens;
 
-use crate::prices::{Prices, Rate, Tariff, Tier};
+use super::names::{Lineage, spellings};
+use crate::prices::{Money, Prices, Rate, Tariff, Tier};
 
 const BUNDLED: &str = include_str!("catalogue.tsv");
 const HEADER: &str = "# pleat catalogue 1\t";
@@ -32,17 +33,27 @@ const HOSTS: [(&str, &str); 14] = [
 ];
 /// Companies that host their own models, whose price is the best guess wherever the name turns up.
 const MAKERS: [&str; 6] = ["gemini", "deepseek", "xai", "mistral", "moonshot", "zai"];
+/// OpenAI charges $25 for a thousand searches with these models.
+const DEARER_SEARCH: (&str, Money) = ("gpt-4", Money(25_000_000));
 
 pub struct Catalogue {
     table: Cow<'static, str>,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct CatalogueRow {
     pub name: String,
     pub window: Option<Tokens>,
     pub max_output: Option<Tokens>,
-    pub tariff: Tariff,
+    pub tariff: Option<Tariff>,
+}
+
+/// What the catalogue has for a model.
+#[derive(Debug, Clone)]
+pub struct Catalogued {
+    pub row: CatalogueRow,
+    /// The model itself is missing, and the row is that of the nearest in its family.
+    pub is_relative: bool,
 }
 
 impl Catalogue {
@@ -54,7 +65,7 @@ impl Catalogue {
         Self { table: BUNDLED.into() }
     }
 
-    /// The newer of the bundled table and the one that `pleat models update` saved.
+    /// The table that `pleat models update` saved, unless the bundled one is newer. That also fills its gaps.
     pub fn load(data_dir: &Path) -> Self {
         let bundled = Self::bundled();
         let path = Self::path(data_dir);
@@ -62,7 +73,7 @@ impl Catalogue {
             return bundled;
         }
         match crate::files::read_text(&path).ok().and_then(Self::from_table) {
-            Some(saved) if saved.date() >= bundled.date() => saved,
+            Some(saved) if saved.date() >= bundled.date() => Self { table: format!("{}{BUNDLED}", saved.table).into() },
             Some(_) => bundled,
             None => {
                 tracing::warn!(
@@ -93,48 +104,44 @@ impl Catalogue {
     }
 
     pub fn rows(&self) -> Vec<CatalogueRow> {
-        self.table.lines().skip(1).filter_map(CatalogueRow::parse).collect()
+        self.lines().filter_map(CatalogueRow::parse).collect()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.table.lines().skip(1).filter_map(|line| Some(line.split_once('\t')?.0))
+        self.lines().filter_map(|line| Some(line.split_once('\t')?.0))
     }
 
-    /// Tries the name as given and then ever plainer: without its provider, its variant and its date.
-    pub fn find(&self, model: &str, host: &str) -> Option<CatalogueRow> {
-        let name = model.trim().trim_start_matches("models/").to_ascii_lowercase();
+    /// `host` is the upstream's.
+    pub fn find(&self, model: &str, host: &str) -> Option<Catalogued> {
         let provider = HOSTS.iter().find(|(domain, _)| host == *domain || host.ends_with(&format!(".{domain}")));
-        let suffixes = std::iter::successors(Some(name.as_str()), |name| Some(name.split_once('/')?.1)).take(4);
-        let spellings: Vec<String> = suffixes.flat_map(spellings).collect();
-        let exact = provider.map(|(_, prefix)| *prefix).into_iter().chain([""]);
-        let with =
-            |prefix: &str, name: &str| self.row(&format!("{prefix}{}{name}", if prefix.is_empty() { "" } else { "/" }));
-        exact.chain(MAKERS).find_map(|prefix| spellings.iter().find_map(|name| with(prefix, name)))
+        let providers = provider.map(|(_, name)| *name).into_iter().chain([""]).chain(MAKERS);
+        let prefixes: Vec<String> =
+            providers.map(|name| if name.is_empty() { String::new() } else { format!("{name}/") }).collect();
+        let spellings = spellings(model);
+        let own_row = |prefix: &String| spellings.iter().find_map(|name| self.row(&format!("{prefix}{name}")));
+        if let Some(row) = prefixes.iter().find_map(own_row) {
+            return Some(Catalogued { row, is_relative: false });
+        }
+        let relative = |prefix: &String| spellings.iter().find_map(|name| self.relative(prefix, name));
+        prefixes.iter().find_map(relative).map(|row| Catalogued { row, is_relative: true })
+    }
+
+    fn relative(&self, prefix: &str, name: &str) -> Option<CatalogueRow> {
+        let lineage = Lineage::of(name)?;
+        let priced = self.lines().filter(|line| line.contains('=')).filter_map(|line| Some(line.split_once('\t')?.0));
+        let candidates = priced.filter_map(|other| other.strip_prefix(prefix));
+        let nearest = lineage.nearest(candidates.filter(|other| other.starts_with(&lineage.words[0])))?;
+        self.row(&format!("{prefix}{nearest}"))
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &str> {
+        self.table.lines().filter(|line| !line.starts_with('#'))
     }
 
     fn row(&self, name: &str) -> Option<CatalogueRow> {
         let start = memchr::memmem::find(self.table.as_bytes(), format!("\n{name}\t").as_bytes())?;
         CatalogueRow::parse(self.table[start + 1..].lines().next()?)
     }
-}
-
-fn spellings(name: &str) -> Vec<String> {
-    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-    let plain = name.split(['[', '@']).next().unwrap_or(name);
-    let plain = [":nitro", ":floor", ":online", ":thinking", "-latest"]
-        .iter()
-        .fold(plain, |name, end| name.trim_end_matches(end));
-    // -2024-08-06, -20250929, -0613
-    let undated = [11, 9, 5].into_iter().filter_map(|length| plain.split_at_checked(plain.len().checked_sub(length)?));
-    let undated = undated.filter(|(_, date)| date.starts_with('-') && is_digits(date) && !date[1..5].contains('-'));
-    let names = [name, plain].into_iter().chain(undated.map(|(name, _)| name));
-    // OpenRouter writes claude-sonnet-4.5 for claude-sonnet-4-5.
-    let both = |name: &str| {
-        [name.to_owned(), if name.starts_with("claude") { name.replace('.', "-") } else { name.to_owned() }]
-    };
-    let mut spellings: Vec<String> = names.flat_map(both).collect();
-    spellings.dedup();
-    spellings
 }
 
 impl CatalogueRow {
@@ -150,7 +157,10 @@ impl CatalogueRow {
             let prices = Prices::from_parts(std::array::from_fn(|_| rates.next().flatten()))?;
             Some(Tier { service: service.to_owned(), above: above.parse().ok()?, prices })
         };
-        let tariff = Tariff(fields.map(tier).collect::<Option<_>>()?);
+        let mut tariff = Tariff::new(fields.map(tier).collect::<Option<_>>()?);
+        if let Some(tariff) = tariff.as_mut().filter(|_| name.starts_with(DEARER_SEARCH.0)) {
+            tariff.web_search = DEARER_SEARCH.1;
+        }
         let tokens = |text: &str| text.parse::<u32>().ok().filter(|&tokens| tokens > 0).map(Tokens::from);
         Some(Self { name, window: tokens(window), max_output: tokens(max_output), tariff })
     }
@@ -158,7 +168,7 @@ impl CatalogueRow {
     fn line(&self) -> String {
         let number = |tokens: Option<Tokens>| tokens.map(|tokens| tokens.to_string()).unwrap_or_default();
         let mut line = format!("{}\t{}\t{}", self.name, number(self.window), number(self.max_output));
-        for Tier { service, above, prices } in &self.tariff.0 {
+        for Tier { service, above, prices } in self.tariff.iter().flat_map(|tariff| &tariff.tiers) {
             // Prices that follow from the others are left out.
             let parts = prices.parts();
             let implies_rest = |&given: &usize| {

@@ -22,36 +22,39 @@ const RATES: [&[&str]; 5] = [
 ];
 
 pub fn rows(table: &Value) -> Vec<CatalogueRow> {
-    let is_hosted_chat = |(name, model): &(&String, &Value)| {
+    let is_hosted_text = |(name, model): &(&String, &Value)| {
         let provider = model["litellm_provider"].as_str().unwrap_or_default();
         // A local server's window is its own setting, and Bedrock's rows by region repeat its others.
         let is_regional = provider.starts_with("bedrock") && name.matches('/').count() > 1;
-        matches!(model["mode"].as_str(), Some("chat" | "responses"))
+        matches!(model["mode"].as_str(), Some("chat" | "responses" | "completion" | "embedding"))
             && !(provider.starts_with("ollama") || is_regional || name.contains(char::is_whitespace))
     };
-    let rows = table.as_object().into_iter().flatten().filter(is_hosted_chat).map(|(name, model)| {
+    let rows = table.as_object().into_iter().flatten().filter(is_hosted_text).map(|(name, model)| {
         let tokens = |key: &str| model[key].as_f64().map(|tokens| tokens as Tokens).filter(|&tokens| tokens > 0);
         let window = tokens("max_input_tokens");
         let max_output = tokens("max_output_tokens");
         CatalogueRow { name: name.to_ascii_lowercase(), window, max_output, tariff: tariff(model) }
     });
     let by_name: BTreeMap<String, CatalogueRow> = rows.map(|row| (row.name.clone(), row)).collect();
-    by_name.into_values().filter(|row| row.window.is_some() || !row.tariff.0.is_empty()).collect()
+    by_name.into_values().filter(|row| row.window.is_some() || row.tariff.is_some()).collect()
 }
 
-fn tariff(model: &Value) -> Tariff {
+fn tariff(model: &Value) -> Option<Tariff> {
     if let Some(steps) = model["tiered_pricing"].as_array().filter(|_| model["input_cost_per_token"].is_null()) {
         let tier = |step: &Value| {
             let prices = Prices::from_parts(rates(step, "").map(|rate| rate.map(Rate::per_token)))?;
             Some(Tier { service: String::new(), above: step["range"][0].as_f64()? as Tokens, prices })
         };
-        return Tariff(steps.iter().filter_map(tier).collect());
+        return Tariff::new(steps.iter().filter_map(tier).collect());
     }
     let threshold =
         |key: &String| key.strip_prefix("input_cost_per_token_above_")?.strip_suffix("k_tokens")?.parse().ok();
     let thresholds: BTreeSet<u32> =
         model.as_object().into_iter().flat_map(|it| it.keys()).filter_map(threshold).collect();
-    let base = rates(model, "");
+    let mut base = rates(model, "");
+    if model["mode"] == "embedding" {
+        base[1].get_or_insert(0.0);
+    }
     let mut tiers = Vec::new();
     for service in SERVICES {
         let service_suffix = if service.is_empty() { String::new() } else { format!("_{service}") };
@@ -75,7 +78,7 @@ fn tariff(model: &Value) -> Tariff {
             }));
         }
     }
-    Tariff(tiers)
+    Tariff::new(tiers)
 }
 
 fn rates(model: &Value, suffix: &str) -> [Option<f64>; 5] {

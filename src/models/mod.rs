@@ -7,10 +7,16 @@ mod learned;
 mod lessons;
 pub mod litellm;
 mod model;
+mod names;
 mod ratios;
+mod update;
 
 pub use catalogue::Catalogue;
 pub use learned::{Learned, Listed};
 pub use lessons::{Lesson, Reach, Sign, Subject, Viewpoint, WIRE_BYTES_PER_TOKEN};
-pub use model::{Facts, Model, ModelSettings, Observation, Source};
+pub use model::{Facts, Model, ModelSettings, Observation, Pricing, Source};
 pub use ratios::{is_plausible, ratio_of};
+pub use update::update_catalogue;
+
+pub const PRICE_REMEDY: &str =
+    "run `pleat models update`, or set `input` and `output` for it under [models] in pleat.toml";

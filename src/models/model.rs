@@ -6,10 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pleat_strategies::{AttachmentLoad, Reasoning, Tokens};
 
-use super::catalogue::CatalogueRow;
+use super::catalogue::{CatalogueRow, Catalogued};
 use super::learned::{Learned, Listed};
 use super::lessons::{Lesson, Reach, Subject, Viewpoint};
-use crate::prices::{Prices, Tariff};
+use crate::prices::{OwnPrices, Prices, Tariff};
 use crate::runtime::Millis;
 use crate::tokens::{Counter, OpenModel, claude_version};
 use crate::wire::Api;
@@ -20,7 +20,9 @@ pub struct Model {
     /// The upstream's address and the name: the model's key in the store.
     pub key: String,
     pub settings: ModelSettings,
-    catalogued: Option<CatalogueRow>,
+    catalogued: Option<Catalogued>,
+    /// By the settings and the catalogue, for an upstream that lists no prices.
+    hosted_pricing: Option<Pricing>,
     /// What has been learned outlives the settings and the catalogue.
     state: Arc<Mutex<State>>,
 }
@@ -30,7 +32,7 @@ pub struct Model {
 pub struct ModelSettings {
     pub window: Option<Tokens>,
     pub max_output: Option<Tokens>,
-    pub prices: Option<Prices>,
+    pub prices: OwnPrices,
     pub tokenizer: Option<String>,
     pub chat_template: Option<PathBuf>,
 }
@@ -49,16 +51,26 @@ pub enum Source {
     Refusal,
     ModelList,
     Catalogue,
+    /// The catalogue, for another model of the family.
+    Relative,
+}
+
+#[derive(Clone)]
+pub struct Pricing {
+    pub tariff: Arc<Tariff>,
+    pub source: Source,
 }
 
 /// The beliefs that one request goes by.
 #[derive(Clone)]
 pub struct Facts {
     pub window: Option<(Tokens, Source)>,
-    /// The window apart from all lessons.
+    /// The window apart from all lessons and guesses.
     pub stated_window: Option<Tokens>,
     pub max_output: Option<(Tokens, Source)>,
-    pub tariff: Option<(Arc<Tariff>, Source)>,
+    pub pricing: Option<Pricing>,
+    /// The catalogue applies at its upstream.
+    pub is_hosted: bool,
     pub counter: Counter,
     /// The provider's count over the counter's.
     pub ratio: f64,
@@ -81,10 +93,12 @@ pub struct Observation<'a> {
 }
 
 impl Model {
-    pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<CatalogueRow>) -> Self {
+    pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<Catalogued>) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
         let state = Arc::new(Mutex::new(State { learned: Learned::default(), has_news: false, counters }));
-        Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, state }
+        let base = catalogued.as_ref().and_then(|it| Some((it.row.tariff.as_ref()?, it.source())));
+        let hosted_pricing = Pricing::new(&settings.prices, base);
+        Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, hosted_pricing, state }
     }
 
     /// This model, with all that has been learned of `earlier`.
@@ -93,7 +107,21 @@ impl Model {
     }
 
     pub fn catalogued_as(&self) -> Option<&str> {
-        self.catalogued.as_ref().map(|row| row.name.as_str())
+        self.catalogued.as_ref().map(|it| it.row.name.as_str())
+    }
+
+    pub fn pricing(&self) -> Option<Pricing> {
+        self.pricing_under(&self.state.lock().learned.listed)
+    }
+
+    /// Whether the catalogue applies at its upstream.
+    pub fn is_hosted(&self) -> bool {
+        self.server() == Server::Other
+    }
+
+    /// Whether a newer catalogue could give it a price of its own.
+    pub fn lacks_own_price(&self) -> bool {
+        self.is_hosted() && self.pricing().is_none_or(|pricing| pricing.is_estimate())
     }
 
     pub fn facts(&self, api: Api, viewpoint: Viewpoint<'_>) -> Facts {
@@ -104,14 +132,21 @@ impl Model {
         let stated_window = stated.map(|(window, _)| window);
         let limit = |subject| learned.lessons.limit(subject, viewpoint, stated_window);
         let taught = limit(Subject::Window).filter(|&taught| stated_window.is_none_or(|stated| taught < stated));
-        let catalogued_output = self.row(&learned.listed).and_then(|row| row.max_output);
+        let catalogued = |figure: fn(&CatalogueRow) -> Option<Tokens>| {
+            self.catalogued(&learned.listed).and_then(|it| Some((figure(&it.row)?, it.source())))
+        };
         let usual = api.dialect().attachment_limit();
         let most_bytes = limit(Subject::Bytes);
         Facts {
-            window: taught.map(|window| (window, Source::Refusal)).or(stated),
+            window: taught.map(|window| (window, Source::Refusal)).or(stated).or(catalogued(|row| row.window)),
             stated_window,
-            max_output: first_stated(self.settings.max_output, learned.listed.max_output, catalogued_output),
-            tariff: self.tariff(&learned.listed),
+            max_output: first_stated(
+                self.settings.max_output,
+                learned.listed.max_output,
+                catalogued(|row| row.max_output),
+            ),
+            pricing: self.pricing_under(&learned.listed),
+            is_hosted: learned.listed.server == Server::Other,
             ratio: learned.ratios.get(viewpoint.client, counter.id()),
             counter,
             reasoning: self.reasoning(api, limit(Subject::BoundReasoning).is_some()),
@@ -200,20 +235,22 @@ impl Model {
         self.state.lock().learned.listed = listed;
     }
 
-    fn tariff(&self, listed: &Listed) -> Option<(Arc<Tariff>, Source)> {
-        let flat = |prices: Option<Prices>, source| Some((Arc::new(Tariff::flat(prices?)), source));
-        let catalogued = self.row(listed).filter(|row| !row.tariff.0.is_empty());
-        flat(self.settings.prices, Source::Config)
-            .or_else(|| flat(listed.prices, Source::ModelList))
-            .or_else(|| catalogued.map(|row| (Arc::new(row.tariff.clone()), Source::Catalogue)))
+    fn pricing_under(&self, listed: &Listed) -> Option<Pricing> {
+        match listed.prices {
+            Some(prices) => Pricing::new(&self.settings.prices, Some((&Tariff::flat(prices), Source::ModelList))),
+            None if listed.server == Server::Other => self.hosted_pricing.clone(),
+            None => Pricing::new(&self.settings.prices, None),
+        }
     }
 
+    /// A relative's window is a guess, which no lesson has to argue with.
     fn stated_window(&self, listed: &Listed) -> Option<(Tokens, Source)> {
-        first_stated(self.settings.window, listed.window, self.row(listed).and_then(|row| row.window))
+        let own_row = self.catalogued(listed).filter(|it| !it.is_relative);
+        first_stated(self.settings.window, listed.window, own_row.and_then(|it| Some((it.row.window?, it.source()))))
     }
 
     /// A self-hosted model has neither the window nor the price of a hosted one with the same name.
-    fn row(&self, listed: &Listed) -> Option<&CatalogueRow> {
+    fn catalogued(&self, listed: &Listed) -> Option<&Catalogued> {
         self.catalogued.as_ref().filter(|_| listed.server == Server::Other)
     }
 
@@ -232,10 +269,31 @@ impl Model {
 fn first_stated(
     configured: Option<Tokens>,
     listed: Option<Tokens>,
-    catalogued: Option<Tokens>,
+    catalogued: Option<(Tokens, Source)>,
 ) -> Option<(Tokens, Source)> {
-    let sources = [(configured, Source::Config), (listed, Source::ModelList), (catalogued, Source::Catalogue)];
-    sources.into_iter().find_map(|(tokens, source)| Some((tokens?, source)))
+    let sources = [(configured, Source::Config), (listed, Source::ModelList)];
+    sources.into_iter().find_map(|(tokens, source)| Some((tokens?, source))).or(catalogued)
+}
+
+impl Catalogued {
+    fn source(&self) -> Source {
+        if self.is_relative { Source::Relative } else { Source::Catalogue }
+    }
+}
+
+impl Pricing {
+    fn new(own: &OwnPrices, base: Option<(&Tariff, Source)>) -> Option<Self> {
+        let source = match base {
+            Some((_, Source::Relative)) if !own.are_enough() => Source::Relative,
+            Some((_, source)) if !own.has_rates() => source,
+            _ => Source::Config,
+        };
+        Some(Self { tariff: Arc::new(own.over(base.map(|(tariff, _)| tariff))?), source })
+    }
+
+    pub fn is_estimate(&self) -> bool {
+        self.source == Source::Relative
+    }
 }
 
 impl Facts {
@@ -244,6 +302,6 @@ impl Facts {
     }
 
     pub fn prices(&self, service: &str, prompt: Tokens) -> Option<Prices> {
-        self.tariff.as_ref().map(|(tariff, _)| tariff.prices(service, prompt))
+        self.pricing.as_ref().map(|pricing| pricing.tariff.prices(service, prompt))
     }
 }

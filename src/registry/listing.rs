@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, header};
+use http::HeaderMap;
 
 use crate::models::Listed;
 use crate::prices::{Prices, Rate};
@@ -11,7 +11,6 @@ use crate::upstream::{Upstream, read_body};
 use crate::wire::json::Json;
 use crate::wire::listing::{ListedModel, STATUS_ROUTES, Server, read_list, read_status, same_model};
 
-const FETCH_WAIT: Duration = Duration::from_secs(20);
 const LARGEST_LIST: usize = 32 << 20;
 /// One fetch serves all the models that are first asked for within this time.
 const SHARED_FOR: Duration = Duration::from_secs(10);
@@ -27,14 +26,7 @@ impl List {
     /// `None` if the upstream said nothing at all, so that what it said before still stands.
     pub async fn describe(&self, upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<Listed> {
         let entries = self.entries(upstream, headers).await;
-        let all = entries.as_deref().map_or(&[][..], Vec::as_slice);
-        let entry = all.iter().find(|entry| same_model(&entry.id, model)).or(match all {
-            // llama.cpp serves its one model under any name.
-            [only] if only.server == Server::LlamaCpp => Some(only),
-            // Anthropic lists dated names, and takes them without the date.
-            _ => all.iter().find(|entry| entry.id.strip_prefix(model).is_some_and(is_date_suffix)),
-        });
-        let mut listed = entry.map(listed).unwrap_or_default();
+        let mut listed = entries.as_deref().and_then(|all| find(all, model)).unwrap_or_default();
         let mut has_answered = entries.is_some();
         if listed.window.is_none() && (listed.server != Server::Other || upstream.base.may_be_self_hosted()) {
             let ask = |route| async move {
@@ -50,6 +42,11 @@ impl List {
         has_answered.then_some(listed)
     }
 
+    /// By the last list, whatever its age.
+    pub fn recall(&self, model: &str) -> Option<Listed> {
+        find(self.0.try_lock().ok()?.as_ref()?.1.as_deref()?, model)
+    }
+
     async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> ListedModels {
         let mut last = self.0.lock().await;
         if let Some((_, entries)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHARED_FOR) {
@@ -61,6 +58,16 @@ impl List {
         let entries = body.map(|body| Arc::new(crate::runtime::blocking(|| read_list(Json::new(&body)))));
         last.insert((Instant::now(), entries)).1.clone()
     }
+}
+
+fn find(all: &[ListedModel], model: &str) -> Option<Listed> {
+    let entry = all.iter().find(|entry| same_model(&entry.id, model)).or(match all {
+        // llama.cpp serves its one model under any name.
+        [only] if only.server == Server::LlamaCpp => Some(only),
+        // Anthropic lists dated names, and takes them without the date.
+        _ => all.iter().find(|entry| entry.id.strip_prefix(model).is_some_and(is_date_suffix)),
+    });
+    entry.map(listed)
 }
 
 fn is_date_suffix(rest: &str) -> bool {
@@ -78,10 +85,5 @@ fn listed(entry: &ListedModel) -> Listed {
 }
 
 async fn get(upstream: &Upstream, url: reqwest::Url, headers: &HeaderMap) -> Option<Vec<u8>> {
-    let mut headers = headers.clone();
-    for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING, header::ACCEPT] {
-        headers.remove(name);
-    }
-    let response = upstream.client().ok()?.get(url).headers(headers).timeout(FETCH_WAIT).send().await.ok()?;
-    read_body(response.error_for_status().ok()?, LARGEST_LIST).await.ok()
+    read_body(upstream.get(url, headers).await?.error_for_status().ok()?, LARGEST_LIST).await.ok()
 }

@@ -1,10 +1,11 @@
 //! The models that a proxy has met. It keeps each up to date with its upstream's list and with the store.
 
 mod listing;
+mod shelf;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
 use crate::config::Config;
-use crate::models::{Catalogue, Model, hub};
+use crate::models::{Catalogue, Model, PRICE_REMEDY, Pricing, hub};
 use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
 use crate::store::Store;
 use crate::tokens::OpenModel;
@@ -30,7 +31,7 @@ const LIST_WAIT: Duration = Duration::from_secs(2);
 pub struct Registry {
     data_dir: PathBuf,
     store: Arc<Store>,
-    catalogue: OnceLock<Catalogue>,
+    shelf: Arc<shelf::Shelf>,
     /// By the upstream's address and the model's name.
     tracked: Cache<(String, String), Arc<Tracked>>,
     /// By the upstream's address.
@@ -38,10 +39,11 @@ pub struct Registry {
     open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
 }
 
-/// A model, and the settings that it was made from.
+/// A model, and what it was made from.
 struct Described {
     model: Arc<Model>,
     config: Arc<Config>,
+    catalogue: Arc<Catalogue>,
 }
 
 struct Tracked {
@@ -50,6 +52,8 @@ struct Tracked {
     list_again_at: AtomicI64,
     refresh_again_at: AtomicI64,
     times_listed: AtomicI64,
+    /// The log has said that it has no price of its own.
+    is_noted: AtomicBool,
     /// False while a request should wait for the list.
     is_listed: watch::Sender<bool>,
 }
@@ -57,9 +61,9 @@ struct Tracked {
 impl Registry {
     pub fn new(data_dir: PathBuf, store: Arc<Store>) -> Self {
         Self {
+            shelf: Arc::new(shelf::Shelf::new(data_dir.clone())),
             data_dir,
             store,
-            catalogue: OnceLock::new(),
             tracked: Cache::new(MOST_MODELS),
             lists: Cache::new(MOST_MODELS),
             open_models: Cache::new(MOST_TOKENIZERS),
@@ -101,19 +105,50 @@ impl Registry {
                 let _ = self.store.refresh_model(&model, now()).await;
             }
         }
+        if model.lacks_own_price() {
+            self.shelf.look_for_newer(config.catalogue_source.as_deref());
+        }
         model
     }
 
-    /// The model is described anew if the settings have changed, and keeps what has been learned of it.
+    /// For a model that a reply names. Nothing is fetched.
+    pub fn pricing(&self, config: &Arc<Config>, address: &str, name: &str) -> Option<Pricing> {
+        let (tracked, model) = self.track(config, address, name);
+        if tracked.times_listed.load(Relaxed) == 0
+            && let Some(listed) = self.lists.get(address).and_then(|list| list.recall(name))
+        {
+            model.relist(listed);
+        }
+        model.pricing()
+    }
+
+    /// Says once for each model that its round-trips are estimated or unpriced.
+    pub fn note_missing_price(&self, config: &Arc<Config>, address: &str, name: &str) {
+        let (tracked, model) = self.track(config, address, name);
+        let was_noted = tracked.is_noted.swap(true, Relaxed);
+        if was_noted || !model.lacks_own_price() {
+            return;
+        }
+        let effect = match model.catalogued_as().filter(|_| model.pricing().is_some()) {
+            Some(relative) => format!("its cost is estimated by that of {relative}"),
+            None => "it is unpriced".to_owned(),
+        };
+        tracing::warn!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug());
+    }
+
+    /// The model is described anew if the settings or the catalogue have changed, and keeps what has been learned of it.
     fn track(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
         let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
-        let describe = || config.model(name, address, self.catalogue.get_or_init(|| Catalogue::load(&self.data_dir)));
-        let meet = || Arc::new(Tracked::new(Described { model: Arc::new(describe()), config: config.clone() }));
+        let catalogue = self.shelf.catalogue();
+        let describe = || config.model(name, address, &catalogue);
+        let with_sources =
+            |model| Described { model: Arc::new(model), config: config.clone(), catalogue: catalogue.clone() };
+        let meet = || Arc::new(Tracked::new(with_sources(describe())));
         let key = (address.to_owned(), name.to_owned());
         let tracked = self.tracked.get(&key).unwrap_or_else(|| blocking(|| self.tracked.get_with(key, meet)));
         let mut described = tracked.described.lock();
-        if !Arc::ptr_eq(&described.config, config) {
-            *described = Described { model: Arc::new(describe().succeeding(&described.model)), config: config.clone() };
+        if !Arc::ptr_eq(&described.config, config) || !Arc::ptr_eq(&described.catalogue, &catalogue) {
+            *described = with_sources(describe().succeeding(&described.model));
         }
         let model = described.model.clone();
         drop(described);
@@ -182,6 +217,7 @@ impl Tracked {
             list_again_at: AtomicI64::new(0),
             refresh_again_at: AtomicI64::new(0),
             times_listed: AtomicI64::new(0),
+            is_noted: AtomicBool::new(false),
             is_listed: watch::Sender::new(false),
         }
     }

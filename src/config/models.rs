@@ -1,0 +1,64 @@
+//! What `[models]` and the upstreams' discounts say of a model.
+
+use super::file::{self, File};
+use crate::models::ModelSettings;
+use crate::prices::{OwnPrices, Rate};
+
+pub(super) struct ModelTable {
+    rows: Vec<Row>,
+    /// For models that the file does not name.
+    any_model: ModelSettings,
+    /// By the upstream's address, without `/v1`.
+    discounts: Vec<(String, f64)>,
+}
+
+struct Row {
+    pattern: String,
+    settings: ModelSettings,
+    discount: Option<f64>,
+}
+
+impl ModelTable {
+    pub fn new(file: &File) -> Self {
+        let tokenizer = file.flags.tokenizer.clone();
+        let any_model = ModelSettings { window: file.flags.window, tokenizer, ..ModelSettings::default() };
+        let row = |(name, entry): (&String, &file::ModelEntry)| {
+            let rates = [entry.input, entry.output, entry.cache_read, entry.cache_write, entry.cache_write_long];
+            let folder = |name: &String| Some(file::resolve(&file.folder, name.as_ref())).filter(|path| path.exists());
+            let tokenizer = entry
+                .tokenizer
+                .as_ref()
+                .map(|name| folder(name).map_or(name.clone(), |path| path.display().to_string()));
+            let settings = ModelSettings {
+                window: entry.window.or(any_model.window),
+                max_output: entry.max_output,
+                prices: OwnPrices { rates: rates.map(|usd| usd.map(Rate::per_million)), discount: 0.0 },
+                tokenizer: tokenizer.or(any_model.tokenizer.clone()),
+                chat_template: entry.chat_template.as_deref().map(|path| file::resolve(&file.folder, path)),
+            };
+            Row { pattern: name.to_ascii_lowercase(), settings, discount: entry.discount }
+        };
+        let discount = |entry: &file::UpstreamEntry| Some((root_of(&entry.url)?, entry.discount?));
+        let discounts = file.upstreams.values().chain(&file.replaced_upstreams).filter_map(discount).collect();
+        Self { rows: file.models.iter().map(row).collect(), any_model, discounts }
+    }
+
+    /// By the row with this name, or else the longest that matches it with a final `*`. The discount is that of the
+    /// best row that has one, or else the upstream's.
+    pub fn settings(&self, name: &str, address: &str) -> ModelSettings {
+        let name = name.to_ascii_lowercase();
+        let matches = |row: &&Row| row.pattern.strip_suffix('*').map_or(row.pattern == name, |it| name.starts_with(it));
+        let mut rows: Vec<&Row> = self.rows.iter().filter(matches).collect();
+        rows.sort_by_key(|row| std::cmp::Reverse((row.pattern == name, row.pattern.len())));
+        let root = root_of(address);
+        let of_upstream =
+            self.discounts.iter().find(|(other, _)| Some(other) == root.as_ref()).map(|(_, share)| *share);
+        let mut settings = rows.first().map_or(&self.any_model, |row| &row.settings).clone();
+        settings.prices.discount = rows.iter().find_map(|row| row.discount).or(of_upstream).unwrap_or(0.0);
+        settings
+    }
+}
+
+fn root_of(url: &str) -> Option<String> {
+    Some(url.parse::<crate::upstream::BaseUrl>().ok()?.address().trim_end_matches("/v1").to_owned())
+}

@@ -1,0 +1,75 @@
+//! The catalogue that a proxy goes by. While a model is missing from it, the proxy looks out for a newer one.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use crate::models::{Catalogue, update_catalogue};
+use crate::runtime::{HOUR, Millis, SECOND, blocking, now};
+
+const LOOK_EVERY: Millis = SECOND;
+const FETCH_EVERY: Millis = HOUR;
+/// A catalogue that was saved since then is not fetched again, also by another process.
+const FRESH_FOR: Duration = Duration::from_hours(6);
+
+pub(super) struct Shelf {
+    data_dir: PathBuf,
+    /// With the time at which its file was saved.
+    loaded: Mutex<Option<(Arc<Catalogue>, Option<SystemTime>)>>,
+    look_again_at: AtomicI64,
+    fetch_again_at: AtomicI64,
+}
+
+impl Shelf {
+    pub fn new(data_dir: PathBuf) -> Self {
+        Self { data_dir, loaded: Mutex::default(), look_again_at: AtomicI64::new(0), fetch_again_at: AtomicI64::new(0) }
+    }
+
+    pub fn catalogue(&self) -> Arc<Catalogue> {
+        let load = || {
+            let saved_at = self.saved_at();
+            (Arc::new(Catalogue::load(&self.data_dir)), saved_at)
+        };
+        self.loaded.lock().get_or_insert_with(load).0.clone()
+    }
+
+    /// `source` is where the operator lets pleat fetch one. No request waits for that.
+    pub fn look_for_newer(self: &Arc<Self>, source: Option<&str>) {
+        let Ok(_) = take_turn(&self.look_again_at, LOOK_EVERY) else { return };
+        let saved_at = self.drop_if_outdated();
+        let is_fresh = saved_at.is_some_and(|at| at.elapsed().is_ok_and(|age| age < FRESH_FOR));
+        let Some(source) = source.filter(|_| !is_fresh).map(str::to_owned) else { return };
+        let Ok(_) = take_turn(&self.fetch_again_at, FETCH_EVERY) else { return };
+        tokio::spawn(self.clone().fetch(source));
+    }
+
+    async fn fetch(self: Arc<Self>, source: String) {
+        match update_catalogue(&source, &self.data_dir).await {
+            Ok(models) => {
+                self.drop_if_outdated();
+                blocking(|| self.catalogue());
+                tracing::info!("fetched a catalogue of {models} models");
+            }
+            Err(error) => tracing::warn!("{error:#}"),
+        }
+    }
+
+    /// Returns when the file was saved.
+    fn drop_if_outdated(&self) -> Option<SystemTime> {
+        let saved_at = self.saved_at();
+        self.loaded.lock().take_if(|(_, loaded_at)| *loaded_at != saved_at);
+        saved_at
+    }
+
+    fn saved_at(&self) -> Option<SystemTime> {
+        Catalogue::path(&self.data_dir).metadata().and_then(|file| file.modified()).ok()
+    }
+}
+
+/// Fails if it is not time yet.
+fn take_turn(next_at: &AtomicI64, pause: Millis) -> Result<Millis, Millis> {
+    next_at.fetch_update(Relaxed, Relaxed, |due| (now() >= due).then(|| now() + pause))
+}
