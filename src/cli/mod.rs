@@ -5,6 +5,7 @@ mod count;
 mod demo;
 mod models;
 mod report;
+mod reprice;
 mod run;
 mod serve;
 mod signals;

@@ -1,5 +1,6 @@
 //! `pleat report`
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use clap::Args;
@@ -10,6 +11,7 @@ use crate::config::{Config, Places};
 use crate::runtime::{DAY, HOUR, Millis, midnight, now};
 use crate::spend::report::{self, ALL_TIME, Group};
 use crate::spend::{Dimension, Figure, Ledger, Totals, grouped};
+use crate::store::Store;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -28,43 +30,53 @@ pub struct Arguments {
     /// Print CSV
     #[arg(long)]
     csv: bool,
+    /// Show what today's prices would make of past round-trips, of all models or of this one
+    #[arg(long, value_name = "MODEL", num_args = 0..=1, conflicts_with_all = ["json", "csv", "by"])]
+    reprice: Option<Option<String>>,
+    /// Write what --reprice shows to the ledger and the budgets
+    #[arg(long, requires = "reprice")]
+    apply: bool,
     #[command(flatten)]
     places: Places,
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     super::start_logging("warn", None);
-    let config = Config::for_reading(arguments.places)?;
+    let config = Config::for_reading(arguments.places.clone())?;
     let during = arguments.since.unwrap_or(ALL_TIME.start)..arguments.until.unwrap_or(ALL_TIME.end);
     anyhow::ensure!(!during.is_empty(), "--since must come before --until");
     let store = Arc::new(config.store()?);
-    let (total, groups) = super::block_on(async {
-        // A mistyped folder must not pass for one in which nothing was spent.
-        let folder = &config.data_dir;
-        anyhow::ensure!(
-            store.is_shared() || folder.is_dir(),
-            "there is no ledger in {}; run `pleat serve` first, or pass its --data-dir",
-            folder.display()
-        );
+    // A mistyped folder must not pass for one in which nothing was spent.
+    anyhow::ensure!(
+        store.is_shared() || config.data_dir.is_dir(),
+        "there is no ledger in {}; run `pleat serve` first, or pass its --data-dir",
+        config.data_dir.display()
+    );
+    super::print(&super::block_on(async {
         Ledger::new(store.clone(), &config).flush_all().await?;
-        let mut connection = store.connect().await?;
-        let total = report::total(&mut connection, &during).await?;
-        Ok((total, report::groups(&mut connection, arguments.by, &during).await?))
-    })?;
+        match &arguments.reprice {
+            Some(model) => super::reprice::run(&config, &store, during, model.as_deref(), !arguments.apply).await,
+            None => sums(&arguments, &store, &during).await,
+        }
+    })?)
+}
+
+async fn sums(arguments: &Arguments, store: &Store, during: &Range<Millis>) -> anyhow::Result<String> {
+    let mut connection = store.connect().await?;
+    let total = report::total(&mut connection, during).await?;
+    let groups = report::groups(&mut connection, arguments.by, during).await?;
     let by: &str = arguments.by.into();
-    super::print(&if arguments.json {
+    if arguments.json {
         let row = |group: &Group| {
             Map::from_iter([("name".to_owned(), json!(group.name))].into_iter().chain(fields(&group.totals)))
         };
-        format!(
-            "{:#}\n",
-            json!({"total": fields(&total), "by": by, "rows": groups.iter().map(row).collect::<Vec<_>>()})
-        )
+        let rows: Vec<_> = groups.iter().map(row).collect();
+        Ok(format!("{:#}\n", json!({"total": fields(&total), "by": by, "rows": rows})))
     } else if arguments.csv {
-        csv(by, &groups)?
+        csv(by, &groups)
     } else {
-        table(arguments.by, &groups, &total)
-    })
+        Ok(table(arguments.by, &groups, &total))
+    }
 }
 
 fn moment(text: &str, into_day: Millis) -> Result<Millis, String> {
@@ -113,7 +125,7 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
             ("tokens", |it| grouped(it.prompt())),
             ("cost", Totals::cost_text),
         ],
-        Dimension::Miss => vec![("round-trips", trips), ("extra cost", |it| it.money(Figure::MissCost).to_string())],
+        Dimension::Miss => vec![("round-trips", trips), ("extra cost", |it| it.money_text(Figure::MissCost))],
         _ => vec![
             ("round-trips", trips),
             ("tokens in", |it| grouped(it.prompt())),
@@ -121,7 +133,7 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
             ("tokens out", |it| grouped(it.count(Figure::Output))),
             ("cuts", |it| grouped(it.count(Figure::Cuts))),
             ("cost", Totals::cost_text),
-            ("saved (est.)", |it| it.money(Figure::Saved).to_string()),
+            ("saved (est.)", |it| it.money_text(Figure::Saved)),
         ],
     };
     let row = |name: &str, totals: &Totals| {
@@ -137,8 +149,11 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
         total.money(Figure::BeyondWindowCost)
     );
     let notes = [
-        (Figure::Unpriced, "are unpriced and missing from the cost; set their prices under [models]"),
-        (Figure::Estimated, "have estimated usage, as the provider reported none"),
+        (Figure::Unpriced, "are unpriced and missing from the cost; set prices under [models], and see --reprice"),
+        (
+            Figure::Estimated,
+            "are estimates (~): the provider reported no usage, or the price is that of a related model",
+        ),
         (Figure::BeyondWindow, &beyond),
     ];
     let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);

@@ -77,6 +77,8 @@ pub struct ClientEntry {
     pub monthly_usd: Option<f64>,
     #[serde(default, deserialize_with = "dollars")]
     pub session_usd: Option<f64>,
+    #[serde(default)]
+    pub paths: Vec<String>,
 }
 
 #[derive(Deserialize)]

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 use super::file::{File, resolve};
+use super::grants::Grant;
 use crate::prices::Money;
 
 pub const ONLY_CLIENT: &str = "default";
@@ -16,6 +17,14 @@ pub struct Client {
     pub daily_limit: Option<Money>,
     pub monthly_limit: Option<Money>,
     pub session_limit: Option<Money>,
+    grants: Vec<Grant>,
+}
+
+impl Client {
+    /// `path` is what follows `/v1`.
+    pub fn is_granted(&self, method: &http::Method, path: &str) -> bool {
+        self.grants.iter().any(|grant| grant.covers(method, path))
+    }
 }
 
 /// Held as a hash, whose comparison takes the same time whatever is compared.
@@ -44,7 +53,11 @@ pub(super) fn clients(file: &File, session_limit: Option<Money>) -> anyhow::Resu
         if let Some(other) = clients.iter().find(|other| other.key == key) {
             bail!("{setting} has the same key as [clients.{}]; give each its own", other.name);
         }
+        let grant = |text: &String| {
+            Grant::parse(text).map_err(|fix| anyhow!("invalid value '{text}' in `paths` of {setting}: {fix}"))
+        };
         clients.push(Arc::new(Client {
+            grants: entry.paths.iter().map(grant).collect::<anyhow::Result<_>>()?,
             name: name.clone(),
             key,
             daily_limit: entry.daily_usd.map(Money::from_usd),
@@ -54,7 +67,14 @@ pub(super) fn clients(file: &File, session_limit: Option<Money>) -> anyhow::Resu
     }
     if clients.is_empty() {
         let name = ONLY_CLIENT.to_owned();
-        clients.push(Arc::new(Client { name, key: None, daily_limit: None, monthly_limit: None, session_limit }));
+        clients.push(Arc::new(Client {
+            name,
+            key: None,
+            daily_limit: None,
+            monthly_limit: None,
+            session_limit,
+            grants: Vec::new(),
+        }));
     }
     Ok(clients)
 }

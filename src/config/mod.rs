@@ -2,6 +2,7 @@
 
 mod file;
 pub mod flags;
+mod grants;
 mod keys;
 mod memory;
 mod models;

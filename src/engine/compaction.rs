@@ -104,7 +104,7 @@ impl Compaction {
     }
 
     /// `reply` is `None` if the provider did not take the request.
-    pub fn observe(mut self, outgoing: &Outgoing, reply: Option<&Reply>) -> Settlement {
+    pub fn observe(&mut self, outgoing: &Outgoing, reply: Option<&Reply>) -> Settlement {
         let evidence = settlement::read(&self.situation, reply);
         let accepted = settlement::accepted(&self.situation, outgoing, &evidence, self.made.is_some());
         self.situation.lessons = settlement::reviewed_lessons(&self.situation, &evidence, &accepted, self.refusals);
@@ -115,7 +115,7 @@ impl Compaction {
         let situation = &self.situation;
         let mut settlement = settlement::settle(situation, &self.engine.memory, self.made.is_some(), outgoing, reply);
         let Some(newest) =
-            situation.received.items().last().filter(|_| !situation.received.options.server_holds_history)
+            situation.received.items().last().filter(|_| !situation.received.options.server_holds_history())
         else {
             return settlement;
         };
@@ -123,7 +123,7 @@ impl Compaction {
         let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
         let cut = situation.cut.as_deref().map(Cut::id);
-        let remembered = Arc::new(Remembered { state, cut, summary: self.summary });
+        let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take() });
         self.engine.memory.latest.insert(situation.root(), remembered.clone());
         self.engine.memory.states.insert(key, remembered);
         settlement
@@ -168,7 +168,7 @@ impl Compaction {
     fn recall(&mut self) -> Move {
         let received = self.situation.received.clone();
         // What the server holds cannot be seen, so equal bodies say nothing about equal histories.
-        if received.items().is_empty() || received.options.server_holds_history {
+        if received.items().is_empty() || received.options.server_holds_history() {
             return (Stage::Rest, None);
         }
         let mut keys = received.items().iter().rev().map(|entry| self.situation.client_scope ^ entry.chain);

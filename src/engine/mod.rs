@@ -55,6 +55,8 @@ pub struct Context {
     pub session: Option<String>,
     /// The id that the conversation gets if it is a new one.
     pub fresh_id: String,
+    /// The size of the history that the server holds for it, if pleat has seen that.
+    pub held_tokens: Option<Tokens>,
     pub model: Arc<Model>,
     pub betas: String,
     /// The upstream caches only what a request marks.
@@ -87,6 +89,7 @@ impl Context {
             client: String::new(),
             session: None,
             fresh_id: String::new(),
+            held_tokens: None,
             model,
             betas: String::new(),
             caches_on_request: false,

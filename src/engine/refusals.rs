@@ -27,7 +27,7 @@ pub(super) fn diagnose(
     let bytes = outgoing.len() as u64;
     let images = situation.sent.load().attachments.count;
     let (subject, limit, sign, sent) = match refusal {
-        Refusal::Overflow(overflow) if !situation.received.options.server_holds_history => {
+        Refusal::Overflow(overflow) if !situation.received.options.server_holds_history() => {
             let cap = outgoing.cap.unwrap_or(0);
             // No tokenizer differs so much from pleat's, so a limit this far above the request is about something else.
             let is_far_off = |limit: Tokens| overflow.prompt.is_none() && situation.sent.tokens() * 4 + cap < limit;

@@ -59,7 +59,7 @@ pub(super) fn read(situation: &Situation, reply: Option<&Reply>) -> Evidence {
         next_anchor: continued.and_then(|last| last.anchor),
         ..Evidence::default()
     };
-    if situation.received.options.server_holds_history || reply.is_some_and(|reply| reply.prompt_was_changed) {
+    if situation.received.options.server_holds_history() || reply.is_some_and(|reply| reply.prompt_was_changed) {
         return evidence;
     }
     let stall_before = continued.map(|last| last.stall).unwrap_or_default();
@@ -142,7 +142,7 @@ pub(super) fn reviewed_lessons(
 pub(super) fn tell_model(situation: &Situation, evidence: &Evidence, accepted: &[(Subject, u64)]) {
     let context = &situation.context;
     // Where the server holds the history, each retry of the harness would pass for one more conversation.
-    let is_evidence = |lesson: &&Lesson| lesson.is_confirmed || !situation.received.options.server_holds_history;
+    let is_evidence = |lesson: &&Lesson| lesson.is_confirmed || !situation.received.options.server_holds_history();
     let lessons: Vec<Lesson> =
         situation.lessons.iter().filter(|it| situation.is_new(it)).filter(is_evidence).cloned().collect();
     for lesson in &lessons {

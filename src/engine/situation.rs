@@ -72,7 +72,7 @@ impl Situation {
 
     /// Whether pleat may change the history at all.
     pub(super) fn may_edit(&self) -> bool {
-        self.context.trigger != Trigger::Off && !self.received.options.server_holds_history
+        self.context.trigger != Trigger::Off && !self.received.options.server_holds_history()
     }
 
     /// The smaller of the window and `--budget`.

@@ -130,7 +130,7 @@ impl Memo {
             return Err(cursor.error("the end of the request").into());
         }
         let options = api.dialect().read_options(&super::object(&body, &fields));
-        let history = history.or_else(|| options.server_holds_history.then(ScannedHistory::default));
+        let history = history.or_else(|| options.server_holds_history().then(ScannedHistory::default));
         Ok(Scan { api, options, fields, history: history.ok_or(Unreadable::NoHistory(history_field))?, body })
     }
 

@@ -6,7 +6,7 @@ use http::{HeaderMap, StatusCode};
 
 use crate::engine::Outgoing;
 use crate::spend::Outcome;
-use crate::wire::{Api, Reply, ReplyReader};
+use crate::wire::{Reply, ReplyReader};
 
 /// Past this much prelude, the reply is passed on without waiting to see whether it is a refusal.
 const LONGEST_PRELUDE: usize = 4 << 20;
@@ -78,8 +78,8 @@ impl Attempt {
     /// What there is of the reply, if the provider bills for it.
     pub fn take_billed_reply(&mut self) -> Option<Reply> {
         let reader = match &mut self.progress {
+            Progress::Sent | Progress::Unanswered(StatusCode::GATEWAY_TIMEOUT) => return Some(Reply::default()),
             Progress::Unsent | Progress::Unanswered(_) => return None,
-            Progress::Sent => return Some(Reply::default()),
             Progress::Answered(relay) => &mut relay.reader,
         };
         let reply = &reader.reply;
@@ -89,9 +89,8 @@ impl Attempt {
 }
 
 impl Relay {
-    pub fn new(api: Api, mut source: reqwest::Response, patience: Duration, hides_usage: bool) -> Self {
+    pub fn new(mut source: reqwest::Response, reader: ReplyReader, patience: Duration) -> Self {
         let headers = std::mem::take(source.headers_mut());
-        let reader = ReplyReader::new(api, source.status(), &headers, hides_usage);
         Self { headers, reader, first_content: None, end: None, source, patience }
     }
 
@@ -105,6 +104,15 @@ impl Relay {
             } else {
                 let Ok(()) = tokio::time::timeout_at(deadline, self.pump()).await else { return };
             }
+        }
+    }
+
+    /// Reads for as long as the model writes nothing new.
+    pub async fn read_on_for_usage(&mut self) {
+        let has_usage = |reply: &Reply| reply.finished && reply.usage.is_some();
+        while !self.is_over() && self.reader.reply.is_at_boundary && !has_usage(&self.reader.reply) {
+            self.reader.take();
+            self.pump().await;
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request};
+use hyper::body::{Body as _, Incoming};
 use pleat_strategies::Trigger;
 
 use super::access::{self, text};
@@ -12,6 +13,7 @@ use super::error::Rejection;
 use super::{Proxy, Settings};
 use crate::config::Client;
 use crate::models::Model;
+use crate::runtime::random;
 use crate::strategy::NamedStrategy;
 use crate::upstream::{Upstream, describe};
 
@@ -30,6 +32,9 @@ const LONGEST_LABEL: usize = 100;
 
 #[derive(Clone)]
 pub struct Call {
+    /// That of its record, and of the client's call that it serves if it is one of pleat's own.
+    pub id: String,
+    pub on_behalf_of: Option<String>,
     /// As they were when the request came.
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
@@ -81,6 +86,8 @@ impl Call {
         upstream.adopt(&path, &mut headers);
         let query = request.uri.query().map(str::to_owned);
         Ok(Self {
+            id: new_id(),
+            on_behalf_of: None,
             settings,
             upstream,
             path,
@@ -95,6 +102,16 @@ impl Call {
             trigger,
             arrived: Instant::now(),
         })
+    }
+
+    /// One of pleat's own, for the sake of this one.
+    pub fn on_its_behalf(&self) -> Self {
+        Self { id: new_id(), on_behalf_of: Some(self.id.clone()), arrived: Instant::now(), ..self.clone() }
+    }
+
+    /// Whether the provider would take this client for any of the others.
+    pub fn shares_held_key(&self) -> bool {
+        self.client.key.is_some() && self.upstream.holds_key()
     }
 
     pub async fn model(&self, proxy: &Proxy, name: &str) -> Arc<Model> {
@@ -131,7 +148,13 @@ impl Call {
         self.send(Method::POST, headers, Some(body)).await
     }
 
-    pub async fn send(
+    /// Sends the client's body as it arrives.
+    pub async fn forward(&self, method: Method, incoming: Incoming) -> Result<reqwest::Response, Rejection> {
+        let body = (!incoming.is_end_stream()).then(|| reqwest::Body::wrap(incoming));
+        self.send(method, self.headers.clone(), body).await
+    }
+
+    async fn send(
         &self,
         method: Method,
         headers: HeaderMap,
@@ -156,6 +179,11 @@ impl Call {
         let message = format!("the upstream {} was silent for {patience:?}; see --idle-timeout", self.upstream.address);
         Rejection::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", message)
     }
+}
+
+/// Round-trips of the same millisecond are put in order by their ids.
+fn new_id() -> String {
+    format!("{:016x}{:012x}", jiff::Timestamp::now().as_nanosecond(), random() >> 16)
 }
 
 /// A client's word, cut to a length that the ledger can hold.

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use super::Proxy;
-use super::trip::Errand;
-use crate::config::Client;
+use super::background::{self, Unsettled};
+use super::call::Call;
+use super::errand::Errand;
+use super::objects::{Object, history_path};
 use crate::engine::{Outgoing, Settlement};
+use crate::models::Facts;
 use crate::runtime::{now, survive};
-use crate::spend::{Bill, JournalLine, Reservation, RoundTrip, Totals};
-use crate::wire::{Refusal, Reply, Usage};
+use crate::spend::{Bill, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse, Totals};
+use crate::wire::objects::path_of;
+use crate::wire::{Charge, Refusal, Reply};
 
 pub struct EndedTrip {
     /// Still without its sizes and its money.
@@ -19,46 +23,116 @@ pub struct EndedTrip {
     pub late_refusal: Option<Refusal>,
     /// `None` if the provider did not take the request.
     pub reply: Option<Reply>,
-    pub wasted: Vec<Usage>,
-    pub client: Arc<Client>,
-    pub _reservation: Option<Reservation>,
+    pub wasted: Vec<Charge>,
+    pub call: Arc<Call>,
+    pub reservation: Option<Reservation>,
 }
 
 impl EndedTrip {
     /// The record is in the journal before this first waits, so cancelling it loses none.
-    pub async fn record(self, proxy: &Proxy) {
-        let Self { mut record, errand, outgoing, late_refusal, reply, wasted, client, _reservation } = self;
-        let facts = errand.facts().cloned();
-        let (settlement, prompt, model) = match errand {
-            Errand::Compacted(mut compaction) => {
-                if let Some(refusal) = late_refusal {
-                    survive(|| compaction.take_refusal(refusal, &outgoing));
-                }
-                record.cut = compaction.made();
-                let model = compaction.situation().context.model.clone();
-                let settlement = survive(|| compaction.observe(&outgoing, reply.as_ref())).unwrap_or_default();
-                let prompt = settlement.sections.total();
-                (settlement, prompt, Some(model))
-            }
-            Errand::Unread(_) => (Settlement::default(), 0, None),
-            Errand::Own(own) => (Settlement { window: own.facts.window(), ..Settlement::default() }, own.prompt, None),
+    pub async fn record(mut self, proxy: &Arc<Proxy>) {
+        if self.goes_on_in_background() {
+            self.record.is_provisional = true;
+            self.record.outcome = Outcome::Completed;
+        }
+        let settlement = self.settle();
+        let tools = self.bill(proxy, &settlement);
+        let accounts = self.call.client.account_keys(&self.record);
+        let has_kept_object = self.keep_objects(proxy, &accounts);
+        let held = self.reservation.as_ref().filter(|_| self.record.is_provisional).map(|it| it.amount);
+        let line = JournalLine { trip: self.record, state: settlement.state, tools, accounts, held };
+        let is_provisional = line.trip.is_provisional;
+        if !is_provisional {
+            proxy.announce(&line);
+        }
+        proxy.ledger.append(line);
+        // Otherwise nothing but the grouping of a chain depends on it, and it is saved in a moment.
+        if has_kept_object && (is_provisional || self.call.shares_held_key() || proxy.ledger.store().is_shared()) {
+            proxy.objects.save().await;
+        }
+        if let Some(model) = self.errand.situation().map(|it| &it.context.model).filter(|model| model.has_news()) {
+            let _ = proxy.ledger.store().sync_model(model, now()).await;
+        }
+    }
+
+    fn goes_on_in_background(&self) -> bool {
+        let is_unfinished =
+            |reply: &Reply| !reply.id.is_empty() && reply.error.is_none() && (reply.is_pending || !reply.finished);
+        self.errand.options().is_some_and(|options| options.is_background)
+            && self.reply.as_ref().is_some_and(is_unfinished)
+    }
+
+    /// Shows the engine the reply.
+    fn settle(&mut self) -> Settlement {
+        let Errand::Compacted(compaction) = &mut self.errand else {
+            return Settlement { window: self.errand.facts().and_then(Facts::window), ..Settlement::default() };
         };
-        let bill =
-            Bill { reply: reply.as_ref(), wasted: &wasted, facts: facts.as_ref(), prompt, settlement: &settlement };
-        let tools = bill.fill_in(&mut record);
-        proxy.metrics.record(&record);
-        {
-            let (totals, sections) = &mut *proxy.tally.lock();
-            *totals += Totals::of(&record);
-            *sections += record.sections;
+        if let Some(refusal) = self.late_refusal {
+            survive(|| compaction.take_refusal(refusal, &self.outgoing));
         }
-        let line = LogLine(record.clone());
+        self.record.cut = compaction.made();
+        survive(|| compaction.observe(&self.outgoing, self.reply.as_ref())).unwrap_or_default()
+    }
+
+    fn bill(&mut self, proxy: &Proxy, settlement: &Settlement) -> Vec<ToolUse> {
+        let config = &self.call.settings.config;
+        let address = &self.call.upstream.address;
+        let facts = self.errand.facts();
+        // What a self-hosted server calls its model says nothing of a price.
+        let is_hosted = facts.map_or(!matches!(self.errand, Errand::Unmetered), |facts| facts.is_hosted);
+        let of_model = |name: &str| is_hosted.then(|| proxy.models.pricing(config, address, name)).flatten();
+        let prices = PriceList { requested: facts.and_then(|facts| facts.pricing.clone()), of_model: &of_model };
+        let outlook = survive(|| self.errand.outlook()).unwrap_or_default();
+        let bill = Bill {
+            reply: self.reply.as_ref(),
+            wasted: std::mem::take(&mut self.wasted),
+            outlook: &outlook,
+            settlement,
+        };
+        let tools = bill.fill_in(&mut self.record, &prices);
+        self.record.estimated &= !matches!(self.errand, Errand::Unmetered);
+        if facts.is_some() && (self.record.cost.is_none() || self.record.price_is_estimated) {
+            proxy.models.note_missing_price(config, address, &self.record.model);
+        }
+        tools
+    }
+
+    /// Returns whether the provider has stored anything.
+    fn keep_objects(&self, proxy: &Arc<Proxy>, accounts: &[String]) -> bool {
+        let Call { upstream, path, headers, .. } = &*self.call;
+        let options = self.errand.options();
+        let is_stored = match &self.errand {
+            Errand::Compacted(_) => options.is_some_and(|options| options.is_stored),
+            Errand::Unread(..) | Errand::Unmetered => self.call.shares_held_key(),
+            Errand::Plain(_) => false,
+        };
+        let growing = options.and_then(|it| it.held_history.as_ref()).filter(|held| held.grows && self.reply.is_some());
+        if let Some(held) = growing {
+            proxy.objects.keep(&upstream.address, &history_path(held), Object::of_reply(&self.record));
+        }
+        let Some(id) = self.record.response_id.as_ref().filter(|_| is_stored) else { return growing.is_some() };
+        let path = path_of(path, id);
+        let mut object = Object::of_reply(&self.record);
+        if self.record.is_provisional {
+            let unsettled = Unsettled { path: path.clone(), trip: self.record.clone(), accounts: accounts.to_vec() };
+            object.unsettled = Some(Box::new(unsettled.clone()));
+            background::watch(proxy, upstream.clone(), headers.clone(), unsettled);
+        }
+        proxy.objects.keep(&upstream.address, &path, object);
+        true
+    }
+}
+
+impl Proxy {
+    /// Counts a final record in all that this process shows of its own.
+    pub(super) fn announce(&self, line: &JournalLine) {
+        self.metrics.record(&line.trip);
+        self.limits.note(line);
+        let (totals, sections) = &mut *self.tally.lock();
+        *totals += Totals::of(&line.trip);
+        *sections += line.trip.sections;
+        let line = LogLine(line.trip.clone());
         tokio::spawn(async move { drop(line) });
-        let accounts = client.account_keys(&record);
-        proxy.ledger.append(JournalLine { trip: record, state: settlement.state, tools, accounts });
-        if let Some(model) = model.filter(|model| model.has_news()) {
-            let _ = proxy.ledger.store().sync_model(&model, now()).await;
-        }
     }
 }
 

@@ -34,11 +34,10 @@ impl Rejection {
     }
 }
 
-/// SDKs retry 429 and 5xx, but not 402.
+/// Every harness and SDK retries 503, and none retries 402.
 impl From<Denial> for Rejection {
     fn from(denial: Denial) -> Self {
-        let is_passing = matches!(denial, Denial::StoreDown);
-        let status = if is_passing { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
+        let status = if denial.is_passing() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
         Self::new(status, (&denial).into(), denial.to_string())
     }
 }

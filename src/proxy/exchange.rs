@@ -8,12 +8,13 @@ use hyper::body::Incoming;
 
 use super::body::{self, Body};
 use super::call::Call;
+use super::errand::Errand;
 use super::error::Rejection;
-use super::trip::{Errand, Trip};
+use super::trip::Trip;
 use super::{Proxy, needs, response};
 use crate::engine::{Extras, Outgoing};
 use crate::runtime::survive;
-use crate::wire::Api;
+use crate::wire::{Api, PlainApi, Refusal};
 
 /// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
 const MOST_RETRIES: usize = 8;
@@ -33,15 +34,17 @@ pub async fn run(
     call.ask_for_plain_replies();
 
     // Find its conversation and the cut in force.
-    let opened = needs::open(proxy, &call, api, &received, false).await;
-    if let (Some(recorder), Ok(compaction)) = (&proxy.recorder, &opened) {
-        recorder.save(&compaction.situation().conversation, &compaction.situation().received);
+    let errand = needs::open(proxy, &call, api, &received, false).await?;
+    if let (Some(recorder), Some(situation)) = (&proxy.recorder, errand.situation()) {
+        recorder.save(&situation.conversation, &situation.received);
     }
-    let errand = opened.map_or_else(Errand::Unread, Errand::Compacted);
 
     // Reserve what it could cost.
-    let mut trip = Trip::begin(proxy, call, api, errand, Some(received)).await?;
+    let trip = Trip::begin(proxy, call, errand, Some(received)).await?;
+    complete(trip).await
+}
 
+async fn complete(mut trip: Trip) -> Result<Response<Body>, Rejection> {
     // Cut if that is due, and send. Decide again for each refusal that teaches something.
     let mut next = Some(first_request(&mut trip).await);
     while let Some(outgoing) = next {
@@ -57,11 +60,44 @@ pub async fn run(
     response::relay(trip).await
 }
 
+pub async fn run_plain(
+    proxy: &Arc<Proxy>,
+    mut call: Call,
+    api: PlainApi,
+    incoming: Incoming,
+) -> Result<Response<Body>, Rejection> {
+    let received = body::read(proxy, &call, incoming).await?;
+    call.ask_for_plain_replies();
+    let errand = Errand::of_plain_api(proxy, &call, api, &received).await;
+    complete(Trip::begin(proxy, call, errand, Some(received)).await?).await
+}
+
+/// The body can be a large upload, so it is not held.
+pub async fn run_unmetered(
+    proxy: &Arc<Proxy>,
+    mut call: Call,
+    incoming: Incoming,
+) -> Result<Response<Body>, Rejection> {
+    call.ask_for_plain_replies();
+    let mut trip = match Trip::begin(proxy, call, Errand::Unmetered, None).await {
+        Ok(trip) => trip,
+        Err(denial) => {
+            body::discard(incoming);
+            return Err(denial.into());
+        }
+    };
+    if let Err(rejection) = trip.forward(incoming).await {
+        trip.finish().await;
+        return Err(rejection);
+    }
+    response::relay(trip).await
+}
+
 async fn first_request(trip: &mut Trip) -> Outgoing {
     if let Some(compaction) = trip.compaction() {
         compaction.decide();
     }
-    prepare(trip).await.unwrap_or_else(|| trip.untouched())
+    prepare(trip).await.unwrap_or_else(|| trip.as_prepared())
 }
 
 /// A different request to try, after a refusal that the client has not seen.
@@ -70,8 +106,13 @@ async fn retry(trip: &mut Trip) -> Option<Outgoing> {
     if has_output || trip.record().recovered.len() == MOST_RETRIES {
         return None;
     }
-    trip.learn_from_refusal().then_some(())?;
-    prepare(trip).await.filter(|next| !trip.has_sent(next))
+    let can_decide_again = trip.learn_from_refusal();
+    let next = match trip.refusal()? {
+        _ if can_decide_again => prepare(trip).await,
+        Refusal::UsageOption if trip.compaction().is_none() => Some(trip.untouched()),
+        _ => None,
+    };
+    next.filter(|next| !trip.has_sent(next))
 }
 
 /// Lets the engine come to its decision, and writes the body.

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::Sleep;
 
 use super::lanes::Lanes;
-use super::{Proxy, route};
+use super::{Proxy, background, route};
 
 const BACKLOG: u32 = 4096;
 /// This many connections past the limit are told so; more are closed at once.
@@ -55,9 +55,10 @@ pub async fn serve(
     let mut upkeep = JoinSet::new();
     let mut connections = JoinSet::new();
     let graceful = GracefulShutdown::new();
-    let for_limits = proxy.clone();
+    let keeper = proxy.clone();
     upkeep.spawn(proxy.ledger.clone().keep_up(proxy.settings().config.retention_days));
-    upkeep.spawn(async move { for_limits.limits.keep_up().await });
+    upkeep.spawn(async move { _ = tokio::join!(keeper.limits.keep_up(), keeper.objects.keep_up()) });
+    upkeep.spawn(background::resume(proxy.clone()));
     let mut stop = pin!(stop);
     let mut lanes = Lanes::default();
     let limit = proxy.settings().config.max_connections as usize;
@@ -88,6 +89,8 @@ pub async fn serve(
     proxy.summaries.cancel_all().await;
     proxy.late_records.wait_for_all().await;
     upkeep.shutdown().await;
+    proxy.watchers.tasks.cancel_all().await;
+    proxy.objects.save().await;
     let _ = proxy.ledger.flush().await;
     // The store's connections may run on these threads, so they end after the flush.
     drop(lanes);

@@ -3,14 +3,18 @@
 mod access;
 mod admin;
 mod attempt;
+mod background;
 mod body;
 mod call;
 mod ended_trip;
+mod errand;
 mod error;
 mod exchange;
+mod held_key;
 mod lanes;
 mod listener;
 mod needs;
+mod objects;
 mod passthrough;
 mod recorder;
 mod response;
@@ -57,6 +61,8 @@ pub struct Proxy {
     ledger: Arc<Ledger>,
     limits: SpendLimits,
     metrics: Metrics,
+    objects: objects::Objects,
+    watchers: background::Watchers,
     recorder: Option<recorder::Recorder>,
     bytes_in_flight: Arc<AtomicU64>,
     summaries: tasks::Tasks,
@@ -75,15 +81,21 @@ impl Proxy {
         let store = Arc::new(config.store()?);
         let config = Arc::new(config);
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
+        let metrics = Metrics::new()?;
+        for client in config.clients.iter().filter(|client| client.key.is_some()) {
+            config.upstreams.iter().for_each(|upstream| metrics.introduce(&upstream.name, &client.name));
+        }
         Ok(Self {
             harness: None,
             tally: Mutex::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
-            models: Arc::new(Registry::new(config.data_dir.clone(), store)),
-            limits: SpendLimits::new(ledger.clone(), config.store_outage),
+            models: Arc::new(Registry::new(config.data_dir.clone(), store.clone())),
+            objects: objects::Objects::new(store),
+            watchers: background::Watchers::default(),
+            limits: SpendLimits::new(ledger.clone()),
             ledger,
             recorder,
-            metrics: Metrics::new()?,
+            metrics,
             bytes_in_flight: Arc::default(),
             summaries: tasks::Tasks::default(),
             late_records: tasks::Tasks::default(),

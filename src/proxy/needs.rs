@@ -4,32 +4,62 @@ use std::sync::Arc;
 
 use super::body::Received;
 use super::call::{Call, label};
-use super::{Proxy, summarizer};
+use super::errand::Errand;
+use super::error::Rejection;
+use super::objects::history_path;
+use super::{Proxy, held_key, summarizer};
 use crate::engine::{Answer, Compaction, Context, Fallback, Need, Situation, SummaryNeed};
+use crate::prompt::Scan;
 use crate::runtime::{now, short_id, survive};
 use crate::spend::Bypass;
 use crate::wire::Api;
 use crate::wire::listing::Server;
 
-/// Reads a request into the engine and finds its conversation, or says why it has to be forwarded as it came.
+/// Reads a request into the engine and finds its conversation. One that cannot be read is to go as it came.
 pub async fn open(
     proxy: &Arc<Proxy>,
     call: &Call,
     api: Api,
     received: &Received,
     is_preview: bool,
-) -> Result<Box<Compaction>, Bypass> {
-    let config = &call.settings.config;
+) -> Result<Errand, Rejection> {
+    let scan = scan(proxy, api, received);
+    let held = scan.as_ref().ok().and_then(|scan| scan.options.held_history.as_ref());
+    held_key::check_body(proxy, call, received.decoded.as_ref().unwrap_or(&received.wire), held).await?;
+    let scan = match scan {
+        Ok(scan) => scan,
+        Err(reason) => return Ok(Errand::Unread(api, reason)),
+    };
+    let context = context(proxy, call, &scan, is_preview).await;
+    let Some(mut compaction) = survive(|| Box::new(Compaction::new(&proxy.engine, scan, context))) else {
+        return Ok(Errand::Unread(api, Bypass::InternalError));
+    };
+    meet_all(proxy, call, &mut compaction).await;
+    Ok(Errand::Compacted(compaction))
+}
+
+fn scan(proxy: &Proxy, api: Api, received: &Received) -> Result<Scan, Bypass> {
     let body = received.decoded.clone().ok_or(Bypass::Encoding)?;
-    let scan = survive(|| proxy.engine.memo.scan(api, body)).ok_or(Bypass::InternalError)??;
+    Ok(survive(|| proxy.engine.memo.scan(api, body)).ok_or(Bypass::InternalError)??)
+}
+
+async fn context(proxy: &Proxy, call: &Call, scan: &Scan, is_preview: bool) -> Context {
+    let config = &call.settings.config;
     let model = call.model(proxy, &scan.options.model).await;
+    let held = match &scan.options.held_history {
+        Some(held) => proxy.objects.find_one(&call.upstream.address, &history_path(held)).await,
+        None => None,
+    };
+    let own_held = held.as_ref().filter(|held| held.client == call.client.name);
+    let session = call.session.clone().or_else(|| label(scan.options.session.as_ref()?));
     let is_own_summarizer = config.summary_upstream.as_ref().is_none_or(|other| other.address == call.upstream.address);
-    let context = Context {
+    Context {
         client: call.client.name.clone(),
-        session: call.session.clone().or_else(|| label(scan.options.session.as_ref()?)),
-        fresh_id: short_id(),
+        session: session.or_else(|| own_held?.session.clone()),
+        fresh_id: own_held.map_or_else(short_id, |held| held.conversation.clone()),
+        held_tokens: held.map(|held| held.tokens),
         summarizes_in_turn: is_own_summarizer && model.server() == Server::LlamaCpp,
-        caches_on_request: api.dialect().caches_on_request(&model.name, call.upstream.base.host()),
+        caches_on_request: scan.api.dialect().caches_on_request(&model.name, call.upstream.base.host()),
         model,
         betas: call.betas(),
         strategy: call.strategy.clone(),
@@ -40,11 +70,7 @@ pub async fn open(
         conventions: config.conventions.clone(),
         is_preview,
         now: now(),
-    };
-    let mut compaction =
-        survive(|| Box::new(Compaction::new(&proxy.engine, scan, context))).ok_or(Bypass::InternalError)?;
-    meet_all(proxy, call, &mut compaction).await;
-    Ok(compaction)
+    }
 }
 
 pub async fn meet_all(proxy: &Arc<Proxy>, call: &Call, compaction: &mut Compaction) {

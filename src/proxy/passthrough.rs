@@ -1,35 +1,65 @@
-//! Requests that are relayed but are no round-trips: token counts, and all other paths.
+//! Requests that are relayed but are no round-trips: token counts, and what costs nothing.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, Response};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 
 use super::body::{self, Body};
 use super::call::Call;
+use super::errand::Errand;
 use super::error::Rejection;
-use super::{Proxy, needs};
-use crate::spend::Denial;
-use crate::upstream::remove_hop_by_hop;
-use crate::wire::Api;
+use super::objects::Object;
+use super::{Proxy, background, needs};
+use crate::runtime::{DAY, Millis, now};
+use crate::upstream::{read_body, remove_hop_by_hop};
+use crate::wire::encoding::LARGEST_BODY;
+use crate::wire::json::Json;
+use crate::wire::objects::{path_of, response_at};
+use crate::wire::{Api, JSON_TYPE, has_type};
 
-pub async fn relay(call: &Call, method: Method, incoming: Incoming) -> Result<Response<Body>, Rejection> {
-    // Embeddings, images and batches cost money that pleat does not meter.
-    if method == Method::POST && call.client.has_limits() {
-        body::discard(incoming);
-        return Err(Denial::Unmetered.into());
+/// A reply is read only where it ends a background response, or names an object that the client has just made.
+pub async fn relay(
+    proxy: &Proxy,
+    mut call: Call,
+    method: Method,
+    incoming: Incoming,
+) -> Result<Response<Body>, Rejection> {
+    let fetched = match response_at(&call.path).filter(|_| method != Method::DELETE) {
+        Some(path) => proxy.objects.find_one(&call.upstream.address, path).await,
+        None => None,
+    };
+    let unsettled = fetched.as_ref().and_then(|object| object.unsettled.as_ref());
+    let makes_object = method == Method::POST && call.shares_held_key() && !call.path.ends_with("/cancel");
+    let is_read = unsettled.is_some() || makes_object;
+    if is_read {
+        call.ask_for_plain_replies();
     }
-    let body = (!incoming.is_end_stream()).then(|| reqwest::Body::wrap(incoming));
-    Ok(as_it_comes(call.send(method, call.headers.clone(), body).await?, call.settings.config.idle_timeout))
+    let patience = call.settings.config.idle_timeout;
+    let mut answer = call.forward(method.clone(), incoming).await?;
+    if method == Method::DELETE && answer.status().is_success() {
+        retire(proxy, &call).await;
+    }
+    if !is_read || !answer.status().is_success() || !has_type(answer.headers(), JSON_TYPE) {
+        return Ok(as_it_comes(answer, patience));
+    }
+    let head = head_of(&mut answer);
+    let document = tokio::time::timeout(patience, read_body(answer, LARGEST_BODY)).await.map_err(|_| call.silence())?;
+    let document = document.map_err(|error| call.no_answer(&error.to_string()))?;
+    match unsettled {
+        Some(unsettled) => _ = background::take_in(proxy, unsettled, &document).await,
+        None => claim(proxy, &call, &Json::new(&document).get("id").text()).await,
+    }
+    Ok(head.map(|()| body::whole(document)))
 }
 
 /// Has the provider count what would really be sent, without making a cut.
 pub async fn count(proxy: &Arc<Proxy>, call: Call, api: Api, incoming: Incoming) -> Result<Response<Body>, Rejection> {
     let received = body::read(proxy, &call, incoming).await?;
     let mut cut = None;
-    if let Ok(mut compaction) = needs::open(proxy, &call, api, &received, true).await {
+    if let Errand::Compacted(mut compaction) = needs::open(proxy, &call, api, &received, true).await? {
         compaction.decide();
         needs::meet_all(proxy, &call, &mut compaction).await;
         let situation = compaction.situation();
@@ -40,16 +70,38 @@ pub async fn count(proxy: &Arc<Proxy>, call: Call, api: Api, incoming: Incoming)
     Ok(as_it_comes(answer, call.settings.config.idle_timeout))
 }
 
+async fn claim(proxy: &Proxy, call: &Call, id: &str) {
+    if !id.is_empty() {
+        let object = Object { client: call.client.name.clone(), expires: Millis::MAX, ..Object::default() };
+        proxy.objects.keep(&call.upstream.address, &path_of(&call.path, id), object);
+        proxy.objects.save().await;
+    }
+}
+
+/// A deleted object stays its client's for a while, who then hears from the provider that it is gone.
+async fn retire(proxy: &Proxy, call: &Call) {
+    if let Some(object) = proxy.objects.find_one(&call.upstream.address, &call.path).await {
+        proxy.objects.keep(
+            &call.upstream.address,
+            &call.path,
+            Object { expires: now() + DAY, ..Object::clone(&object) },
+        );
+    }
+}
+
 fn as_it_comes(mut answer: reqwest::Response, patience: Duration) -> Response<Body> {
-    let status = answer.status();
-    let mut headers = std::mem::take(answer.headers_mut());
-    remove_hop_by_hop(&mut headers);
+    let head = head_of(&mut answer);
     let chunks = futures_util::stream::try_unfold(answer, move |mut answer| async move {
         let chunk = tokio::time::timeout(patience, answer.chunk()).await?.map_err(io::Error::other)?;
         Ok(chunk.map(|chunk| (chunk, answer)))
     });
-    let mut response = Response::new(body::streamed(chunks));
-    *response.status_mut() = status;
-    *response.headers_mut() = headers;
-    response
+    head.map(|()| body::streamed(chunks))
+}
+
+fn head_of(answer: &mut reqwest::Response) -> Response<()> {
+    let mut head = Response::new(());
+    *head.status_mut() = answer.status();
+    *head.headers_mut() = std::mem::take(answer.headers_mut());
+    remove_hop_by_hop(head.headers_mut());
+    head
 }

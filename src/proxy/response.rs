@@ -65,6 +65,7 @@ async fn next_chunk(mut trip: Trip) -> io::Result<Option<(Bytes, Trip)>> {
         if relay.is_over() {
             trip.finish().await;
         }
+        trip.claim_background_reply().await;
         if chunk.is_some() || has_ended_well {
             return Ok(chunk.map(|chunk| (chunk, trip)));
         }

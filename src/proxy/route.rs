@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use http::{Method, Request, Response, StatusCode, header};
+use http::{Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use pleat_strategies::Trigger;
 
 use super::body::{self, Body};
 use super::call::Call;
 use super::error::Rejection;
-use super::{Proxy, access, admin, exchange, passthrough};
+use super::{Proxy, access, admin, exchange, held_key, passthrough};
 use crate::config::Config;
 use crate::upstream::Upstream;
 use crate::wire::{Api, Route};
@@ -57,21 +57,27 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
         }
         Call::new(proxy, settings.clone(), upstream, path, request)
     });
-    let mut call = match call {
+    let checked = async {
+        let call = call?;
+        held_key::check_path(proxy, &call, &method).await.map(|()| call)
+    };
+    let mut call = match checked.await {
         Ok(call) => call,
         Err(rejection) => {
             body::discard(incoming);
             return Err(rejection);
         }
     };
-    match Route::of(&call.path).filter(|_| method == Method::POST) {
-        Some(Route::Model(api)) => exchange::run(proxy, call, api, incoming).await,
-        Some(Route::ServerCompaction(api)) => {
+    match Route::of(&method, &call.path) {
+        Route::Model(api) => exchange::run(proxy, call, api, incoming).await,
+        Route::ServerCompaction(api) => {
             call.trigger = Trigger::Off;
             exchange::run(proxy, call, api, incoming).await
         }
-        Some(Route::Count(api)) => passthrough::count(proxy, call, api, incoming).await,
-        None => passthrough::relay(&call, method, incoming).await,
+        Route::Plain(api) => exchange::run_plain(proxy, call, api, incoming).await,
+        Route::Unmetered => exchange::run_unmetered(proxy, call, incoming).await,
+        Route::Count(api) => passthrough::count(proxy, call, api, incoming).await,
+        Route::Free => passthrough::relay(proxy, call, method, incoming).await,
     }
 }
 
@@ -84,10 +90,10 @@ fn destination(config: &Config, path: &str) -> Result<(Arc<Upstream>, String), R
     segments.drain(..usize::from(named.is_some()));
     let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
     let rest = format!("/{}", segments[versions..].join("/"));
-    // The URL parser would resolve these, and so reach beyond the base URL.
-    let climbs = rest.contains('\\')
-        || segments.iter().any(|it| matches!(&*it.to_ascii_lowercase().replace("%2e", "."), "." | ".."));
-    let is_api = !climbs && (versions > 0 || rest == "/models" || Route::of(&rest).is_some());
+    // The URL parser or the upstream would resolve these, and so reach beyond the base URL or the client's object.
+    let decoded = rest.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
+    let climbs = decoded.contains('\\') || decoded.split(['/', ';']).any(|segment| matches!(segment, "." | ".."));
+    let is_api = !climbs && (versions > 0 || Route::is_familiar(&rest));
     let upstream = named.or(config.default_upstream.as_ref()).filter(|_| is_api);
     upstream.map(|upstream| (upstream.clone(), rest)).ok_or_else(|| {
         let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));

@@ -2,18 +2,19 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::header;
 use pleat_strategies::{SummaryRequest, Tokens};
 
 use super::Proxy;
 use super::call::Call;
-use super::trip::{Errand, OwnRequest, Trip};
+use super::errand::{Errand, PlainRequest};
+use super::trip::Trip;
 use crate::engine::{Fallback, Outgoing, PendingSummary, Situation};
 use crate::models::{Facts, Viewpoint};
 use crate::runtime::{blocking, now};
-use crate::spend::{Denial, Purpose};
+use crate::spend::{Denial, Outlook, Purpose};
 use crate::wire::{Api, OneOff, Options, Refusal};
 
 const USUAL_PATIENCE: Duration = Duration::from_secs(30);
@@ -139,29 +140,31 @@ impl Job {
     }
 
     async fn ask(&self, prompt: &str, cap: Tokens, facts: Facts) -> Result<String, Setback> {
-        let own = OwnRequest {
+        let request = OneOff { model: &self.model, system: INSTRUCTIONS, user: prompt, cap, like: &self.like };
+        let own = PlainRequest {
             purpose: Purpose::Summary,
+            api: self.api,
+            api_name: self.api.name(),
             model: self.model.clone(),
             conversation: self.conversation.clone(),
-            prompt: blocking(|| facts.counter.text(prompt)) + PROMPT_TOKENS / 2,
+            outlook: Outlook::of_one_reply(blocking(|| facts.counter.text(prompt)) + PROMPT_TOKENS / 2, cap),
+            outgoing: Outgoing::untouched(self.api.dialect().one_off(&request)),
             facts,
-            cap,
         };
-        let call = Call { arrived: Instant::now(), ..self.call.clone() };
-        let mut trip = match Trip::begin(&self.proxy, call, self.api, Errand::Own(Box::new(own)), None).await {
-            Ok(trip) => trip,
-            Err(Denial::UnpricedModel(_)) => return Err(Setback::Final(Fallback::SummaryUnpriced)),
-            Err(_) => return Err(FAILED),
-        };
-        let request = OneOff { model: &self.model, system: INSTRUCTIONS, user: prompt, cap, like: &self.like };
-        let text = read_text(&mut trip, Outgoing::untouched(self.api.dialect().one_off(&request))).await;
+        let mut trip =
+            match Trip::begin(&self.proxy, self.call.on_its_behalf(), Errand::Plain(Box::new(own)), None).await {
+                Ok(trip) => trip,
+                Err(Denial::UnpricedModel(_)) => return Err(Setback::Final(Fallback::SummaryUnpriced)),
+                Err(_) => return Err(FAILED),
+            };
+        let text = read_text(&mut trip).await;
         trip.finish().await;
         text
     }
 }
 
-async fn read_text(trip: &mut Trip, outgoing: Outgoing) -> Result<String, Setback> {
-    trip.attempt(outgoing, Duration::ZERO).await.map_err(|_| FAILED)?;
+async fn read_text(trip: &mut Trip) -> Result<String, Setback> {
+    trip.attempt(trip.as_prepared(), Duration::ZERO).await.map_err(|_| FAILED)?;
     while let Some(relay) = trip.relay().filter(|relay| !relay.is_over()) {
         relay.reader.take();
         relay.pump().await;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Method;
+use hyper::body::Incoming;
 use pleat_strategies::Tokens;
 
 use super::Proxy;
@@ -10,40 +12,21 @@ use super::attempt::{Attempt, Progress, Relay};
 use super::body::Received;
 use super::call::Call;
 use super::ended_trip::EndedTrip;
+use super::errand::Errand;
 use super::error::Rejection;
+use super::objects::Object;
 use crate::engine::{Compaction, Outgoing};
-use crate::models::Facts;
-use crate::prices::Money;
-use crate::runtime::{now, random, short_id, survive};
-use crate::spend::{Bypass, Denial, Purpose, Queueing, Reservation, RoundTrip};
-use crate::wire::{Api, Refusal, Usage};
+use crate::runtime::{now, survive};
+use crate::spend::{Demand, Denial, Reservation, RoundTrip};
+use crate::wire::objects::path_of;
+use crate::wire::{Charge, Refusal, ReplyReader, request_id};
 
-/// What is reserved for a reply that has no known limit.
-const LONG_REPLY: Tokens = 32_768;
-
-/// What a round-trip is for.
-pub enum Errand {
-    /// A client's request, on its way through the engine.
-    Compacted(Box<Compaction>),
-    /// A client's request that goes as it came.
-    Unread(Bypass),
-    /// A request that pleat writes itself. Each kind has its own [`Purpose`].
-    Own(Box<OwnRequest>),
-}
-
-pub struct OwnRequest {
-    pub purpose: Purpose,
-    pub model: String,
-    pub conversation: String,
-    pub facts: Facts,
-    pub prompt: Tokens,
-    pub cap: Tokens,
-}
+/// How long pleat waits for the usage when a client leaves at what looks like the end of its reply.
+const READ_ON: Duration = Duration::from_secs(3);
 
 pub struct Trip {
     pub proxy: Arc<Proxy>,
     pub call: Arc<Call>,
-    api: Api,
     record: RoundTrip,
     /// `None` once the trip has ended.
     errand: Option<Errand>,
@@ -51,36 +34,11 @@ pub struct Trip {
     /// The engine has seen the refusal of this attempt.
     has_learned: bool,
     /// What the provider billed for attempts that it then gave up on.
-    wasted: Vec<Usage>,
+    wasted: Vec<Charge>,
     reservation: Option<Reservation>,
     received: Option<Received>,
-}
-
-impl Errand {
-    pub fn facts(&self) -> Option<&Facts> {
-        match self {
-            Self::Compacted(compaction) => Some(&compaction.situation().facts),
-            Self::Unread(_) => None,
-            Self::Own(request) => Some(&request.facts),
-        }
-    }
-
-    /// The most that it could cost.
-    fn highest_cost(&self, model: &str) -> Result<Money, Denial> {
-        let (facts, prompt, cap) = match self {
-            Self::Compacted(compaction) => {
-                let situation = compaction.situation();
-                (&situation.facts, situation.size(), situation.received.options.cap.as_ref().map(|cap| cap.tokens))
-            }
-            Self::Unread(_) => return Err(Denial::Unmetered),
-            Self::Own(request) => (&request.facts, request.prompt, Some(request.cap)),
-        };
-        let prompt = prompt.min(facts.window().unwrap_or(Tokens::MAX));
-        let prices = facts.prices("", prompt).ok_or_else(|| Denial::UnpricedModel(model.to_owned()))?;
-        let output = cap.or(facts.max_output.map(|(tokens, _)| tokens)).unwrap_or(LONG_REPLY);
-        let reply = Usage { output, ..Usage::default() };
-        Ok(prices.cost(&Usage { input: prompt, ..reply }).max(prices.cost(&Usage { cache_write: prompt, ..reply })))
-    }
+    /// Nobody waits for it any more.
+    is_left: bool,
 }
 
 impl Trip {
@@ -88,18 +46,14 @@ impl Trip {
     pub async fn begin(
         proxy: &Arc<Proxy>,
         call: Call,
-        api: Api,
         errand: Errand,
         received: Option<Received>,
     ) -> Result<Self, Denial> {
-        let record = opening_record(&call, api, &errand);
+        let record = errand.describe(&call, opening_record(&call));
         let highest_cost = call.client.has_limits().then(|| errand.highest_cost(&record.model)).transpose()?;
-        // A summary ignores reservations, or it would wait for the request that waits for it.
-        let queueing = if let Errand::Own(_) = errand { Queueing::AtOnce } else { Queueing::InLine };
         let mut trip = Self {
             proxy: proxy.clone(),
             call: Arc::new(call),
-            api,
             record,
             errand: Some(errand),
             attempt: Attempt::default(),
@@ -107,9 +61,14 @@ impl Trip {
             wasted: Vec::new(),
             reservation: None,
             received,
+            is_left: false,
         };
         if let Some(highest_cost) = highest_cost {
-            let reserved = proxy.limits.reserve(&trip.call.client, &trip.record, highest_cost, queueing).await;
+            let Call { client, on_behalf_of, settings, .. } = &*trip.call;
+            let outage = settings.config.store_outage;
+            let demand =
+                Demand { client, trip: &trip.record, highest_cost, on_behalf_of: on_behalf_of.as_deref(), outage };
+            let reserved = proxy.limits.reserve(demand).await;
             trip.reservation = Some(reserved.inspect_err(|_| trip.errand = None)?);
         }
         Ok(trip)
@@ -136,6 +95,11 @@ impl Trip {
         Outgoing::untouched(self.received.as_ref().map(|received| received.wire.clone()).unwrap_or_default())
     }
 
+    /// What is sent where the engine has no say.
+    pub fn as_prepared(&self) -> Outgoing {
+        if let Some(Errand::Plain(request)) = &self.errand { request.outgoing.clone() } else { self.untouched() }
+    }
+
     /// Whether the last attempt sent just this.
     pub fn has_sent(&self, outgoing: &Outgoing) -> bool {
         self.attempt.outgoing.is_same_as(outgoing)
@@ -146,8 +110,8 @@ impl Trip {
     pub async fn attempt(&mut self, outgoing: Outgoing, hold: Duration) -> Result<(), Rejection> {
         if let Some(refusal) = self.refusal() {
             self.record.recovered.push(refusal.into());
-            self.wasted
-                .extend(self.attempt.take_billed_reply().filter(|it| it.error.is_none()).and_then(|it| it.usage));
+            let billed = self.attempt.take_billed_reply().filter(|reply| reply.error.is_none());
+            self.wasted.extend(billed.and_then(|reply| Some(reply.charges(reply.usage?))).unwrap_or_default());
         }
         self.attempt = Attempt { outgoing, progress: Progress::Sent };
         self.has_learned = false;
@@ -161,14 +125,43 @@ impl Trip {
         let original = self.received.as_ref().filter(|_| outgoing.is_untouched).map(|received| [received.wire.clone()]);
         let pieces = original.as_ref().map_or(&outgoing.pieces[..], |wire| wire);
         let (answer, _) = tokio::join!(biased; self.call.post(pieces, original.is_some()), count);
+        self.open(answer, hold).await
+    }
+
+    /// Sends a body as it arrives, unread.
+    pub async fn forward(&mut self, incoming: Incoming) -> Result<(), Rejection> {
+        self.attempt.progress = Progress::Sent;
+        let answer = self.call.forward(Method::POST, incoming).await;
+        self.open(answer, Duration::ZERO).await
+    }
+
+    async fn open(&mut self, answer: Result<reqwest::Response, Rejection>, hold: Duration) -> Result<(), Rejection> {
         let answer = answer.inspect_err(|rejection| self.attempt.progress = Progress::Unanswered(rejection.status))?;
-        let patience = self.call.settings.config.idle_timeout;
-        let relay = Relay::new(self.api, answer, patience, self.attempt.outgoing.hides_usage);
+        self.record.request_id = request_id(answer.headers());
+        let reader = match self.errand.as_ref().and_then(Errand::api) {
+            Some(api) => ReplyReader::new(api, answer.status(), answer.headers(), self.attempt.outgoing.hides_usage),
+            None => ReplyReader::of_any_kind(answer.status(), answer.headers()),
+        };
+        let relay = Relay::new(answer, reader, self.call.settings.config.idle_timeout);
         self.attempt.progress = Progress::Answered(Box::new(relay));
         if let Some(relay) = self.relay() {
             relay.open(hold).await;
         }
         Ok(())
+    }
+
+    /// A response in the background can be cancelled or fetched while it streams, so it is the client's from the start.
+    pub async fn claim_background_reply(&mut self) {
+        let is_background = self.errand.as_ref().and_then(Errand::options).is_some_and(|options| options.is_background);
+        let id = self.attempt.relay().map(|relay| &relay.reader.reply.id).filter(|id| !id.is_empty());
+        let Some(id) = id.filter(|_| is_background && self.record.response_id.is_none()) else { return };
+        self.record.response_id = Some(id.clone());
+        self.proxy.objects.keep(
+            &self.call.upstream.address,
+            &path_of(&self.call.path, id),
+            Object::of_reply(&self.record),
+        );
+        self.proxy.objects.save().await;
     }
 
     /// Shows the engine the refusal of the last attempt, once. Returns whether that can lead to another request.
@@ -206,49 +199,50 @@ impl Trip {
             reply: self.attempt.take_billed_reply(),
             outgoing: std::mem::take(&mut self.attempt.outgoing),
             wasted: std::mem::take(&mut self.wasted),
-            client: self.call.client.clone(),
-            _reservation: self.reservation.take(),
+            call: self.call.clone(),
+            reservation: self.reservation.take(),
         })
     }
 }
 
 impl Drop for Trip {
-    /// The client has hung up, or the proxy is stopping. The work of recording is left to a task.
+    /// The client has hung up, or the proxy is stopping. A task takes the trip over, and records it.
     fn drop(&mut self) {
-        if let Some(ended) = self.end() {
-            let proxy = self.proxy.clone();
-            self.proxy.late_records.spawn(async move { ended.record(&proxy).await });
+        if self.errand.is_none() || self.is_left {
+            return;
         }
+        let mut left = Self {
+            proxy: self.proxy.clone(),
+            call: self.call.clone(),
+            record: std::mem::take(&mut self.record),
+            errand: self.errand.take(),
+            attempt: std::mem::take(&mut self.attempt),
+            has_learned: self.has_learned,
+            wasted: std::mem::take(&mut self.wasted),
+            reservation: self.reservation.take(),
+            received: None,
+            is_left: true,
+        };
+        self.proxy.late_records.spawn(async move {
+            if let Some(relay) = left.relay() {
+                let _ = tokio::time::timeout(READ_ON, relay.read_on_for_usage()).await;
+            }
+            left.finish().await;
+        });
     }
 }
 
-fn opening_record(call: &Call, api: Api, errand: &Errand) -> RoundTrip {
-    let record = RoundTrip {
-        // Round-trips of the same millisecond are put in order by their ids.
-        id: format!("{:016x}{:012x}", jiff::Timestamp::now().as_nanosecond(), random() >> 16),
+fn opening_record(call: &Call) -> RoundTrip {
+    RoundTrip {
+        id: call.id.clone(),
         at: now(),
         client: call.client.name.clone(),
         upstream: call.upstream.name.clone(),
-        api: api.name().to_owned(),
+        upstream_address: call.upstream.address.clone(),
         harness: call.harness.clone(),
         session: call.session.clone(),
         tag: call.tag.clone(),
         strategy: call.strategy.name.to_string(),
         ..RoundTrip::default()
-    };
-    match errand {
-        Errand::Compacted(compaction) => RoundTrip {
-            model: compaction.situation().context.model.name.clone(),
-            conversation: compaction.situation().conversation.clone(),
-            session: compaction.situation().context.session.clone(),
-            ..record
-        },
-        Errand::Unread(reason) => RoundTrip { bypass: Some(*reason), conversation: short_id(), ..record },
-        Errand::Own(own) => RoundTrip {
-            purpose: own.purpose,
-            model: own.model.clone(),
-            conversation: own.conversation.clone(),
-            ..record
-        },
     }
 }

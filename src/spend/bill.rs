@@ -1,14 +1,14 @@
-//! Prices a round-trip.
+//! Works out what a round-trip is billed for, where need be by estimates.
 
 use std::sync::Arc;
 
 use pleat_strategies::Tokens;
 
-use super::{Miss, Purpose, RoundTrip, ToolUse};
-use crate::engine::{MissReason, Settlement};
-use crate::models::Facts;
-use crate::prices::{Money, Prices};
-use crate::wire::{Reply, Usage};
+use super::price_list::Quote;
+use super::{Miss, Outcome, Outlook, PriceList, RoundTrip, ToolUse};
+use crate::engine::Settlement;
+use crate::prices::Money;
+use crate::wire::{Charge, Reply, Usage};
 
 const OUTPUT_BYTES_PER_TOKEN: usize = 4;
 const MOST_TOOLS: usize = 512;
@@ -18,80 +18,61 @@ pub struct Bill<'a> {
     /// `None` if the provider did not take the request.
     pub reply: Option<&'a Reply>,
     /// What was billed for earlier attempts.
-    pub wasted: &'a [Usage],
-    pub facts: Option<&'a Facts>,
-    /// The size of the prompt, in case the reply does not say.
-    pub prompt: Tokens,
+    pub wasted: Vec<Charge>,
+    pub outlook: &'a Outlook,
     pub settlement: &'a Settlement,
 }
 
 impl Bill<'_> {
     /// Fills in the record's sizes and money, and returns what each tool cost.
-    pub fn fill_in(&self, record: &mut RoundTrip) -> Vec<ToolUse> {
-        record.received = self.settlement.received;
-        record.sections = self.settlement.sections;
-        record.window = self.settlement.window;
-        record.cost = Some(Money(0));
-        let tools = self.reply.map(|reply| self.price(record, reply)).unwrap_or_default();
-        for wasted in self.wasted {
-            let cost = self.prices("", wasted).map(|prices| prices.cost(wasted));
-            record.usage += *wasted;
-            record.cost = record.cost.map(|own| Money(own.0 + cost.unwrap_or_default().0));
-        }
-        tools
+    pub fn fill_in(self, record: &mut RoundTrip, prices: &PriceList<'_>) -> Vec<ToolUse> {
+        let settlement = self.settlement;
+        record.received = settlement.received;
+        record.sections = settlement.sections;
+        record.window = settlement.window;
+        record.beyond_window = settlement.is_beyond_window;
+        record.without_pleat = settlement.without_pleat.filter(|_| !settlement.is_beyond_window);
+        record.miss = settlement.miss.map(|(reason, tokens)| Miss { reason, tokens, cost: Money(0) });
+        let mut charges = self.reply.map(|reply| self.charges(record, reply)).unwrap_or_default();
+        charges.extend(self.wasted);
+        record.set_charges(charges);
+        let quote = prices.price(record);
+        let Some(reply) = self.reply else { return Vec::new() };
+        let tools = settlement.tools.iter().take(MOST_TOOLS);
+        tools.map(|(name, tokens)| tool_use(name, *tokens, reply, &record.usage, quote.as_ref())).collect()
     }
 
-    fn price(&self, record: &mut RoundTrip, reply: &Reply) -> Vec<ToolUse> {
-        let (usage, is_estimate) = self.usage(reply);
-        let prices = self.prices(&reply.service_tier, &usage);
-        let cost_of = |usage: &Usage| Some(self.prices(&reply.service_tier, usage)?.cost(usage));
-        record.usage = usage;
+    fn charges(&self, record: &mut RoundTrip, reply: &Reply) -> Vec<Charge> {
+        record.name_reply(reply);
+        let (usage, is_estimate) = self.usage(record, reply);
         record.estimated = is_estimate;
-        record.cost = reply.cost_usd.map(|usd| Money::from_usd(usd).for_one_trip()).or(cost_of(&usage));
-        record.beyond_window = self.settlement.is_beyond_window;
-        record.saved = match self.settlement.without_pleat.as_ref().and_then(cost_of).zip(cost_of(&usage)) {
-            _ if record.purpose != Purpose::Call => Money(-record.cost.unwrap_or_default().0),
-            Some((without, with)) if !record.beyond_window => Money(without.0 - with.0),
-            _ => Money(0),
-        };
-        record.miss = self.settlement.miss.map(|(reason, tokens)| miss(reason, tokens, &usage, prices));
-        let tools = self.settlement.tools.iter().take(MOST_TOOLS);
-        tools.map(|(name, tokens)| tool_use(name, *tokens, reply, &usage, prices)).collect()
-    }
-
-    fn prices(&self, service_tier: &str, usage: &Usage) -> Option<Prices> {
-        self.facts?.prices(service_tier, usage.prompt())
+        let mut charges = reply.charges(usage);
+        if reply.usage.is_none() {
+            charges.iter_mut().for_each(|charge| charge.terms = self.outlook.terms.clone());
+        }
+        charges
     }
 
     /// The reported usage, filled in by estimates where the reply ended without it. Also tells whether it was.
-    fn usage(&self, reply: &Reply) -> (Usage, bool) {
-        let output = reply.output_bytes.div_ceil(OUTPUT_BYTES_PER_TOKEN) as Tokens;
+    fn usage(&self, record: &RoundTrip, reply: &Reply) -> (Usage, bool) {
+        let seen = reply.output_bytes.div_ceil(OUTPUT_BYTES_PER_TOKEN) as Tokens;
+        let is_given_up = record.is_provisional || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
+        let output = if is_given_up { seen.max(self.outlook.unseen_output(record.latency_ms)) } else { seen };
         let cache_read = self.settlement.likely_cached;
         match reply.usage {
-            Some(usage) if reply.finished || usage.output >= output => {
-                (usage, !reply.finished && reply.error.is_none())
-            }
+            Some(usage) if reply.finished && !reply.is_pending => (usage, false),
+            Some(usage) if usage.output >= output => (usage, reply.error.is_none()),
             Some(usage) => (Usage { output, ..usage }, true),
-            None => {
-                (Usage { input: self.prompt.saturating_sub(cache_read), cache_read, output, ..Usage::default() }, true)
-            }
+            None => (
+                Usage { input: self.outlook.prompt.saturating_sub(cache_read), cache_read, output, ..Usage::default() },
+                true,
+            ),
         }
-    }
-}
-
-fn miss(reason: MissReason, tokens: Tokens, usage: &Usage, prices: Option<Prices>) -> Miss {
-    let written = tokens.min(usage.cache_write);
-    let paid = Usage { input: tokens - written, cache_write: written, ..Usage::default() };
-    let if_hit = Usage { cache_read: tokens, ..Usage::default() };
-    Miss {
-        reason,
-        tokens,
-        cost: Money(prices.map_or(0, |prices| prices.cost(&paid).0 - prices.cost(&if_hit).0).max(0)),
     }
 }
 
 /// Tools stand first in a prompt, so they are the first to be read from the cache, or written to it.
-fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, prices: Option<Prices>) -> ToolUse {
+fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, quote: Option<&Quote>) -> ToolUse {
     let carried = match usage {
         Usage { cache_read: 1.., .. } => Usage { cache_read: tokens, ..Usage::default() },
         Usage { cache_write: 1.., .. } => Usage { cache_write: tokens, ..Usage::default() },
@@ -100,5 +81,5 @@ fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, price
     let calls = reply.calls.iter().filter(|called| **called == **name).count() as u64;
     let short = || name[..name.floor_char_boundary(LONGEST_TOOL_NAME)].into();
     let name = if name.len() > LONGEST_TOOL_NAME { short() } else { name.clone() };
-    ToolUse(name, tokens, prices.map(|prices| prices.cost(&carried)).unwrap_or_default(), calls)
+    ToolUse(name, tokens, quote.map(|quote| quote.cost(&carried)).unwrap_or_default(), calls)
 }

@@ -1,18 +1,17 @@
 //! Moves records from the journal into the store, each exactly once, and rolls old ones up.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
 
+use super::booking::{LEDGER_LOCK, add_to_totals, book};
 use super::journal::{Journal, WaitingFile};
-use super::{Dimension, Figure, JournalLine, Totals, limits};
+use super::{Figure, JournalLine, accounts};
 use crate::config::Config;
 use crate::runtime::{DAY, HOUR, Millis, SECOND, aside, now};
-use crate::store::{self, Store, Value};
+use crate::store::{self, Store};
 
-const LEDGER_LOCK: i64 = 2;
 /// Records are gathered for this long, so that many share one transaction.
 const GATHER: Duration = Duration::from_millis(250);
 /// How soon a store that failed is tried again, and the journals of dead processes are found.
@@ -74,12 +73,12 @@ impl Ledger {
         for path in self.journal.paths() {
             let Some(mut file) = WaitingFile::open(path, with_open) else { continue };
             while let Some(batch) = file.next_batch() {
-                insert(&self.store, &batch).await?;
+                book(&self.store, &batch).await?;
             }
             file.retire();
         }
         while let Some(batch) = Some(self.journal.unwritten()).filter(|batch| !batch.is_empty()) {
-            insert(&self.store, &batch).await?;
+            book(&self.store, &batch).await?;
             self.journal.forget_unwritten(batch.len());
         }
         Ok(())
@@ -114,7 +113,7 @@ impl Ledger {
             return Ok(true);
         }
         store::expire(&mut connection, now).await?;
-        limits::expire(&mut connection, now).await?;
+        accounts::expire(&mut connection, now).await?;
         let sums = Figure::list(|_, name| format!("SUM({name})"));
         let hourly = format!("period < $1 AND period % {DAY} <> 0");
         let day = format!("period - period % {DAY}");
@@ -126,40 +125,4 @@ impl Ledger {
         connection.commit().await?;
         Ok(false)
     }
-}
-
-fn add_to_totals(rows: &str) -> String {
-    let sums = Figure::list(|_, name| format!("{name} = totals.{name} + excluded.{name}"));
-    format!("INSERT INTO totals {rows} ON CONFLICT (dimension, period, name) DO UPDATE SET {sums}")
-}
-
-async fn insert(store: &Store, lines: &[JournalLine]) -> store::Result<()> {
-    let mut connection = store.connect().await?;
-    connection.begin(LEDGER_LOCK).await?;
-    let mut totals: BTreeMap<(Dimension, Millis, &str), Totals> = BTreeMap::new();
-    let mut added = Vec::new();
-    for line @ JournalLine { trip, .. } in lines {
-        let body = serde_json::to_string(trip).unwrap_or_default();
-        let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body.into()];
-        let sql = "INSERT INTO trips VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING at";
-        let is_new = connection.execute(sql, &row).await? > 0;
-        if !is_new {
-            continue;
-        }
-        for (dimension, name, share) in Totals::shares(line) {
-            *totals.entry((dimension, trip.at / HOUR * HOUR, name)).or_default() += share;
-        }
-        if let Some((key, state)) = &line.state {
-            store::save_state(&mut connection, key, state, trip.at).await?;
-        }
-        added.push(line);
-    }
-    let add = add_to_totals(&format!("VALUES ($1, $2, $3, {})", Figure::list(|index, _| format!("${}", index + 4))));
-    for ((dimension, period, name), share) in totals {
-        let key = [<&str>::from(dimension).into(), period.into(), name.into()];
-        let row: Vec<Value> = key.into_iter().chain(share.iter().map(|(_, sum)| sum.into())).collect();
-        connection.execute(&add, &row).await?;
-    }
-    limits::settle(&mut connection, &added).await?;
-    connection.commit().await
 }

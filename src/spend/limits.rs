@@ -1,52 +1,65 @@
 //! Spending limits. The most that a request could cost is reserved before the call. Storing its record releases that
 //! and books the real cost in one transaction, so parallel requests and replicas never see the same money as free.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use moka::sync::Cache;
 use parking_lot::Mutex;
 
+use super::accounts::{self, Account, Balance, balance};
 use super::{JournalLine, Ledger, Metrics, RoundTrip};
 use crate::config::{Client, Outage};
+use crate::models::PRICE_REMEDY;
 use crate::prices::Money;
-use crate::runtime::{DAY, Millis, SECOND, date_of, midnight, now};
-use crate::store::{self, Connection, Row, Store, Value};
+use crate::runtime::{Millis, SECOND, date_of, now};
+use crate::store::{self, Value};
 
 /// A dead process's reservations last this long. A living one renews them well before.
 const LEASE: Millis = 30 * SECOND;
 const RENEWAL: Duration = Duration::from_secs(10);
 /// Reservations are generous, so a request that only they stand in the way of waits for them to settle.
 const SETTLE_WAIT: Duration = Duration::from_secs(20);
-const ACCOUNT_LIFETIME: Millis = 62 * DAY;
+const MOST_KNOWN_ACCOUNTS: u64 = 50_000;
 
 pub struct SpendLimits {
     ledger: Arc<Ledger>,
-    outage: Outage,
     in_flight: Arc<Mutex<HashSet<String>>>,
+    /// What each account has spent at least: the store's last word, and this process's round-trips since.
+    known_spent: Cache<String, Money>,
     /// The store takes one reservation at a time anyway. Waiting here holds neither a thread nor a connection.
     reserving: tokio::sync::Mutex<()>,
 }
 
-/// Whether the reservations of other requests can stand in a request's way.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Queueing {
-    InLine,
-    AtOnce,
+/// What a round-trip asks of its client's accounts.
+pub struct Demand<'a> {
+    pub client: &'a Client,
+    pub trip: &'a RoundTrip,
+    pub highest_cost: Money,
+    /// The round-trip that this one serves. That may be waiting for it, so its reservation is not in the way.
+    pub on_behalf_of: Option<&'a str>,
+    pub outage: Outage,
 }
 
 /// Keeps a reservation alive until it is dropped.
-pub struct Reservation(Arc<Mutex<HashSet<String>>>, String);
+pub struct Reservation {
+    pub amount: Money,
+    in_flight: Arc<Mutex<HashSet<String>>>,
+    trip: String,
+}
 
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Denial {
-    #[error("the {period} limit of {limit} for the client {client} is used up ({spent} spent{}); {reset}",
-        if spent < limit { ", and the rest reserved for requests in flight" } else { "" })]
+    #[error("the {period} limit of {limit} for the client {client} is used up ({spent} spent); {reset}")]
     BudgetExceeded { period: &'static str, client: String, limit: Money, spent: Money, reset: String },
     #[error(
-        "a spending limit applies, but {0} has no known price; set `input` and `output` for it under [models] in pleat.toml"
+        "of the {period} limit of {limit} for the client {client}, {spent} is spent and the rest is reserved for \
+         requests in flight; try again when they have ended"
     )]
+    BudgetReserved { period: &'static str, client: String, limit: Money, spent: Money },
+    #[error("a spending limit applies, but {0} has no known price; {PRICE_REMEDY}")]
     UnpricedModel(String),
     #[error("a spending limit applies, and pleat cannot tell what this request would cost")]
     Unmetered,
@@ -54,86 +67,60 @@ pub enum Denial {
     StoreDown,
 }
 
-struct Account {
-    key: String,
-    period: &'static str,
-    limit: Option<Money>,
-    resets: Option<Millis>,
-}
-
-impl Client {
-    pub fn has_limits(&self) -> bool {
-        self.daily_limit.or(self.monthly_limit).or(self.session_limit).is_some()
+impl Denial {
+    /// Whether the same request may well be admitted soon.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::BudgetReserved { .. } | Self::StoreDown)
     }
 
-    /// The accounts that a round-trip's cost goes to. Days and months are booked even without a limit, so that one
-    /// which is set later counts what was spent before.
-    pub fn account_keys(&self, trip: &RoundTrip) -> Vec<String> {
-        self.accounts(trip).into_iter().map(|account| account.key).collect()
-    }
-
-    fn accounts(&self, trip: &RoundTrip) -> Vec<Account> {
-        let day = date_of(trip.at);
-        let account = |period, which: &dyn std::fmt::Display, limit, resets| Account {
-            key: format!("{} {period} {which}", self.name),
-            period,
-            limit,
-            resets,
+    fn of(account: &Account, client: &Client, spent: Money) -> Self {
+        let period = account.period;
+        let client = client.name.clone();
+        let limit = account.limit.unwrap_or_default();
+        if spent < limit {
+            return Self::BudgetReserved { period, client, limit, spent };
+        }
+        let reset = match account.resets {
+            Some(at) => format!("it resets at {}T00:00:00Z", date_of(at)),
+            None => "it resets with a new session or conversation".to_owned(),
         };
-        let session = trip.session.as_ref().unwrap_or(&trip.conversation);
-        let mut accounts = vec![
-            account("daily", &day, self.daily_limit, Some(midnight(day) + DAY)),
-            account("monthly", &day.first_of_month(), self.monthly_limit, Some(midnight(day.last_of_month()) + DAY)),
-        ];
-        accounts.extend(self.session_limit.map(|limit| account("session", session, Some(limit), None)));
-        accounts
+        Self::BudgetExceeded { period, client, limit, spent, reset }
     }
 }
 
 impl SpendLimits {
-    pub fn new(ledger: Arc<Ledger>, outage: Outage) -> Self {
-        Self { ledger, outage, in_flight: Arc::default(), reserving: tokio::sync::Mutex::default() }
+    pub fn new(ledger: Arc<Ledger>) -> Self {
+        let known_spent = Cache::new(MOST_KNOWN_ACCOUNTS);
+        Self { ledger, in_flight: Arc::default(), known_spent, reserving: tokio::sync::Mutex::default() }
     }
 
-    pub async fn reserve(
-        &self,
-        client: &Client,
-        trip: &RoundTrip,
-        most: Money,
-        queueing: Queueing,
-    ) -> Result<Reservation, Denial> {
-        let accounts: Vec<Account> =
-            client.accounts(trip).into_iter().filter(|account| account.limit.is_some()).collect();
+    pub async fn reserve(&self, demand: Demand<'_>) -> Result<Reservation, Denial> {
+        let mut accounts = demand.client.accounts(demand.trip);
+        accounts.retain(|account| account.limit.is_some());
         let started = Instant::now();
         let mut pause = Duration::from_millis(10);
         loop {
             let reserving = self.reserving.lock().await;
-            let outcome = try_reserve(self.ledger.store(), client, &accounts, &trip.id, most, queueing).await;
+            let denial = self.try_reserve(&demand, &accounts).await;
             drop(reserving);
-            match outcome {
-                Err(_) if self.outage == Outage::Refuse => return Err(Denial::StoreDown),
-                Err(_) | Ok(None) => {
-                    self.in_flight.lock().insert(trip.id.clone());
-                    return Ok(Reservation(self.in_flight.clone(), trip.id.clone()));
-                }
-                Ok(Some((account, spent))) => {
-                    let limit = account.limit.unwrap_or_default();
-                    if spent >= limit || started.elapsed() > SETTLE_WAIT {
-                        let reset = |at| format!("it resets at {}T00:00:00Z", date_of(at));
-                        let reset =
-                            account.resets.map_or("it resets with a new session or conversation".to_owned(), reset);
-                        return Err(Denial::BudgetExceeded {
-                            period: account.period,
-                            client: client.name.clone(),
-                            limit,
-                            spent,
-                            reset,
-                        });
-                    }
-                }
+            match denial.unwrap_or_else(|_| self.denial_without_store(&demand, &accounts)) {
+                None => break,
+                Some(Denial::BudgetReserved { .. }) if started.elapsed() < SETTLE_WAIT => {}
+                Some(denial) => return Err(denial),
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(300));
+        }
+        self.in_flight.lock().insert(demand.trip.id.clone());
+        Ok(Reservation { amount: demand.highest_cost, in_flight: self.in_flight.clone(), trip: demand.trip.id.clone() })
+    }
+
+    /// Counts a cost at once, since the store may be down when the next request comes.
+    pub fn note(&self, line: &JournalLine) {
+        let cost = line.trip.cost.filter(|_| !line.trip.is_provisional).unwrap_or_default();
+        for account in line.accounts.iter().filter(|account| self.known_spent.contains_key(*account)) {
+            let more = |known: Option<moka::Entry<String, Money>>| Money(known.map_or(0, |it| it.value().0) + cost.0);
+            self.known_spent.entry_by_ref(account).and_upsert_with(more);
         }
     }
 
@@ -146,90 +133,70 @@ impl SpendLimits {
         }
     }
 
+    pub async fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) -> store::Result<()> {
+        let today = RoundTrip { at: now(), ..RoundTrip::default() };
+        for client in clients {
+            for account in client.accounts(&today) {
+                let (Some(limit), Some(_)) = (account.limit, account.resets) else { continue };
+                let balance = balance(&mut self.ledger.store().connect_in_a_hurry().await?, &account.key, "").await?;
+                self.remember(&account, balance);
+                metrics.set_budget(&client.name, account.period, balance.spent, limit);
+            }
+        }
+        Ok(())
+    }
+
+    /// Admits a request while any money is free, so a limit is passed by one request at most.
+    async fn try_reserve(&self, demand: &Demand<'_>, accounts: &[Account]) -> store::Result<Option<Denial>> {
+        let lock = 1000 + demand.client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
+        let mut connection = self.ledger.store().connect_in_a_hurry().await?;
+        connection.begin(lock).await?;
+        let mut denials = Vec::new();
+        for account in accounts {
+            let balance = balance(&mut connection, &account.key, demand.on_behalf_of.unwrap_or_default()).await?;
+            self.remember(account, balance);
+            if Some(Money(balance.spent.0.saturating_add(balance.reserved.0))) >= account.limit {
+                denials.push(Denial::of(account, demand.client, balance.spent));
+            }
+        }
+        for account in accounts.iter().filter(|_| denials.is_empty()) {
+            accounts::reserve(&mut connection, &demand.trip.id, &account.key, demand.highest_cost, now() + LEASE)
+                .await?;
+        }
+        connection.commit().await?;
+        Ok(denials.into_iter().min_by_key(Denial::is_passing))
+    }
+
+    fn denial_without_store(&self, demand: &Demand<'_>, accounts: &[Account]) -> Option<Denial> {
+        let exhausted = accounts.iter().find_map(|account| {
+            let spent = self.known_spent.get_with_by_ref(&account.key, Money::default);
+            (Some(spent) >= account.limit).then(|| Denial::of(account, demand.client, spent))
+        });
+        exhausted.or((demand.outage == Outage::Refuse).then_some(Denial::StoreDown))
+    }
+
+    /// A cost that is counted here may still be on its way to the store, which has it as a reservation meanwhile.
+    fn remember(&self, account: &Account, balance: Balance) {
+        let known = self.known_spent.get(&account.key).unwrap_or_default();
+        let at_most = Money(balance.spent.0.saturating_add(balance.reserved.0));
+        self.known_spent.insert(account.key.clone(), known.min(at_most).max(balance.spent));
+    }
+
     async fn renew(&self) -> store::Result<()> {
         let trips = self.in_flight.lock().clone();
         if trips.is_empty() {
             return Ok(());
         }
         let mut connection = self.ledger.store().connect().await?;
+        let list = connection.list(1);
         let sql =
-            format!("UPDATE reservations SET expires = $2 WHERE trip IN (SELECT value FROM {})", connection.list(1));
+            format!("UPDATE reservations SET expires = $2 WHERE expires < $2 AND trip IN (SELECT value FROM {list})");
         connection.execute(&sql, &[Value::list(trips), (now() + LEASE).into()]).await.map(drop)
-    }
-
-    pub async fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) -> store::Result<()> {
-        let today = RoundTrip { at: now(), ..RoundTrip::default() };
-        for client in clients {
-            for account in client.accounts(&today) {
-                let (Some(limit), Some(_)) = (account.limit, account.resets) else { continue };
-                let (spent, _) = balance(&mut self.ledger.store().connect_in_a_hurry().await?, &account.key).await?;
-                metrics.set_budget(&client.name, account.period, spent, limit);
-            }
-        }
-        Ok(())
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.lock().remove(&self.1);
+        self.in_flight.lock().remove(&self.trip);
     }
-}
-
-/// What is spent and what is reserved. One statement reads both, so a settlement cannot fall between them.
-async fn balance(connection: &mut Connection<'_>, account: &str) -> store::Result<(Money, Money)> {
-    let sql = "SELECT (SELECT spent FROM accounts WHERE account = $1),
-                      (SELECT CAST(SUM(amount) AS BIGINT) FROM reservations WHERE account = $1 AND expires > $2)";
-    let read = |row: &Row| Ok((Money(row.sum(0)?), Money(row.sum(1)?)));
-    Ok(connection.query(sql, &[account.into(), now().into()], read).await?.pop().unwrap_or_default())
-}
-
-/// Admits a request while any money is free, so a limit is passed by one request at most. Else returns the full account.
-async fn try_reserve<'a>(
-    store: &Store,
-    client: &Client,
-    accounts: &'a [Account],
-    trip: &str,
-    most: Money,
-    queueing: Queueing,
-) -> store::Result<Option<(&'a Account, Money)>> {
-    let lock = 1000 + client.name.bytes().fold(0, |hash, byte| (hash * 31 + i64::from(byte)) % 1_000_000);
-    let mut connection = store.connect_in_a_hurry().await?;
-    connection.begin(lock).await?;
-    for account in accounts {
-        let (spent, reserved) = balance(&mut connection, &account.key).await?;
-        let reserved = if queueing == Queueing::InLine { reserved } else { Money(0) };
-        if Some(Money(spent.0.saturating_add(reserved.0))) >= account.limit {
-            connection.commit().await?;
-            return Ok(Some((account, spent)));
-        }
-    }
-    for account in accounts {
-        let row = [trip.into(), account.key.as_str().into(), most.0.into(), (now() + LEASE).into()];
-        connection.execute("INSERT INTO reservations VALUES ($1, $2, $3, $4)", &row).await?;
-    }
-    connection.commit().await?;
-    Ok(None)
-}
-
-pub(super) async fn settle(connection: &mut Connection<'_>, lines: &[&JournalLine]) -> store::Result<()> {
-    let mut costs: BTreeMap<&str, i64> = BTreeMap::new();
-    for line in lines {
-        for account in &line.accounts {
-            *costs.entry(account).or_default() += line.trip.cost.unwrap_or_default().0;
-        }
-    }
-    for (account, cost) in costs {
-        let sql = "INSERT INTO accounts VALUES ($1, $2, $3)
-                   ON CONFLICT (account) DO UPDATE SET used = excluded.used, spent = accounts.spent + excluded.spent";
-        connection.execute(sql, &[account.into(), now().into(), cost.into()]).await?;
-    }
-    let trips = Value::list(lines.iter().map(|line| line.trip.id.clone()));
-    let release = format!("DELETE FROM reservations WHERE trip IN (SELECT value FROM {})", connection.list(1));
-    connection.execute(&release, &[trips]).await.map(drop)
-}
-
-pub(super) async fn expire(connection: &mut Connection<'_>, now: Millis) -> store::Result<()> {
-    connection.execute("DELETE FROM reservations WHERE expires < $1", &[now.into()]).await?;
-    connection.execute("DELETE FROM accounts WHERE used < $1", &[(now - ACCOUNT_LIFETIME).into()]).await.map(drop)
 }

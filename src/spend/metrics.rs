@@ -6,13 +6,14 @@ use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
-use super::{Outcome, RoundTrip};
+use super::{Outcome, Purpose, RoundTrip};
 use crate::prices::Money;
 use crate::store::Store;
 
 /// Clients name the models, so past this many the label is `other`.
 const MOST_MODELS: usize = 100;
 const SOURCE: [&str; 3] = ["upstream", "model", "client"];
+const TOKEN_KINDS: [&str; 4] = ["input", "cache_read", "cache_write", "output"];
 const SECONDS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 600.0];
 const DOLLARS: [f64; 11] = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0];
 const SHARES: [f64; 10] = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0];
@@ -103,6 +104,25 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// Gives a client's counters a first value of zero, without a model, so that its first spend shows as a rise.
+    pub fn introduce(&self, upstream: &str, client: &str) {
+        let source = [upstream, "", client];
+        for counter in [&self.cost, &self.unpriced, &self.received_tokens] {
+            counter.with_label_values(&source);
+        }
+        self.round_trips.with_label_values(&[
+            upstream,
+            "",
+            client,
+            "",
+            Purpose::Call.into(),
+            Outcome::Completed.into(),
+        ]);
+        for kind in TOKEN_KINDS {
+            self.tokens.with_label_values(&[upstream, "", client, kind, "false"]);
+        }
+    }
+
     pub fn record(&self, trip: &RoundTrip) {
         let source = [&*trip.upstream, self.model_label(&trip.model), &*trip.client];
         let add = |counter: &IntCounterVec, more: &[&str], amount: u64| {
@@ -112,26 +132,22 @@ impl Metrics {
         add(&self.round_trips, &[&trip.api, trip.purpose.into(), trip.outcome.into()], 1);
         let usage = &trip.usage;
         let estimated = if trip.estimated { "true" } else { "false" };
-        let kinds = [
-            ("input", usage.input),
-            ("cache_read", usage.cache_read),
-            ("cache_write", usage.cache_write),
-            ("output", usage.output),
-        ];
-        kinds.into_iter().for_each(|(kind, tokens)| add(&self.tokens, &[kind, estimated], tokens));
+        let kinds = TOKEN_KINDS.into_iter().zip([usage.input, usage.cache_read, usage.cache_write, usage.output]);
+        kinds.for_each(|(kind, tokens)| add(&self.tokens, &[kind, estimated], tokens));
         if usage.prompt() > 0 {
             trip.sections.iter().for_each(|(section, tokens)| add(&self.section_tokens, &[section.name()], tokens));
             add(&self.received_tokens, &[], trip.received);
             trip.window.inspect(|&window| observe(&self.window_fill, usage.prompt() as f64 / window as f64));
-            match trip.cost {
-                Some(cost) => {
-                    add(&self.cost, &[], cost.0.unsigned_abs());
-                    add(&self.savings, &["gain"], trip.saved.0.max(0).unsigned_abs());
-                    add(&self.savings, &["loss"], trip.saved.0.min(0).unsigned_abs());
-                    observe(&self.trip_cost, cost.usd());
-                }
-                None => add(&self.unpriced, &[], 1),
+        }
+        match trip.cost {
+            Some(Money(0)) if usage.prompt() == 0 => {}
+            Some(cost) => {
+                add(&self.cost, &[], cost.0.unsigned_abs());
+                add(&self.savings, &["gain"], trip.saved.0.max(0).unsigned_abs());
+                add(&self.savings, &["loss"], trip.saved.0.min(0).unsigned_abs());
+                observe(&self.trip_cost, cost.usd());
             }
+            None => add(&self.unpriced, &[], 1),
         }
         if trip.outcome == Outcome::Completed {
             observe(&self.latency, trip.latency_ms as f64 / 1000.0);

@@ -1,17 +1,25 @@
 //! What each round-trip cost. One record is made of it, and the ledger, metrics, log line and pages derive from that.
 
+mod accounts;
 mod bill;
+mod booking;
 mod journal;
 mod ledger;
 mod limits;
 mod metrics;
+mod outlook;
+mod price_list;
 mod record;
 pub mod report;
+mod reprice;
 mod totals;
 
 pub use bill::Bill;
 pub use ledger::Ledger;
-pub use limits::{Denial, Queueing, Reservation, SpendLimits};
+pub use limits::{Demand, Denial, Reservation, SpendLimits};
 pub use metrics::Metrics;
+pub use outlook::Outlook;
+pub use price_list::PriceList;
 pub use record::{Bypass, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
+pub use reprice::{Correction, Repricing};
 pub use totals::{Dimension, Figure, Totals};

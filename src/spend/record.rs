@@ -11,7 +11,7 @@ use crate::prices::Money;
 use crate::prompt::Unreadable;
 use crate::runtime::Millis;
 use crate::tokens::Sections;
-use crate::wire::{RefusalKind, Usage};
+use crate::wire::{Charge, RefusalKind, Reply, Usage};
 
 /// A record with what else has to reach the store together with it: one line of the journal.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct JournalLine {
     pub tools: Vec<ToolUse>,
     /// The budget accounts that the cost goes to.
     pub accounts: Vec<String>,
+    /// For a provisional record: what stays reserved in those accounts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<Money>,
 }
 
 /// A tool's name, its tokens, what carrying them cost, and how often the reply called it.
@@ -38,6 +41,7 @@ pub struct RoundTrip {
     pub purpose: Purpose,
     pub client: String,
     pub upstream: String,
+    pub upstream_address: String,
     pub api: String,
     pub model: String,
     pub harness: String,
@@ -47,6 +51,14 @@ pub struct RoundTrip {
     pub strategy: String,
     /// Why the body was forwarded unread.
     pub bypass: Option<Bypass>,
+
+    /// The provider's ids, and the model that its reply names if that is not the request's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response_id: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reply_model: String,
 
     pub status: u16,
     pub outcome: Outcome,
@@ -61,9 +73,21 @@ pub struct RoundTrip {
     pub sections: Sections,
     pub window: Option<Tokens>,
     pub cut: Option<CutMade>,
+    /// The sum of the charges.
     pub usage: Usage,
+    /// `None` in a record of the first release.
+    pub charges: Option<Vec<Charge>>,
+    /// The usage that the request would have had without pleat, where that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub without_pleat: Option<Usage>,
     /// The provider did not report all of the usage.
     pub estimated: bool,
+    /// The cost goes by another model's price.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub price_is_estimated: bool,
+    /// The provider works on in the background. A record with the same id will take this one's place.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_provisional: bool,
     /// `None` is "unpriced".
     pub cost: Option<Money>,
     /// The estimated cost without pleat, less the real one.
@@ -129,6 +153,27 @@ pub struct Miss {
     pub cost: Money,
 }
 
+impl RoundTrip {
+    /// Of a call to any other path that may cost money.
+    pub const UNMETERED_API: &str = "other";
+
+    pub fn cost_is_estimated(&self) -> bool {
+        self.estimated || self.price_is_estimated
+    }
+
+    pub fn set_charges(&mut self, charges: Vec<Charge>) {
+        self.usage = charges.iter().map(|charge| charge.usage).sum();
+        self.charges = Some(charges);
+    }
+
+    pub fn name_reply(&mut self, reply: &Reply) {
+        self.response_id = Some(reply.id.clone()).filter(|id| !id.is_empty());
+        if reply.model != self.model {
+            self.reply_model.clone_from(&reply.model);
+        }
+    }
+}
+
 /// The log line.
 impl fmt::Display for RoundTrip {
     fn fmt(&self, line: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -148,7 +193,7 @@ impl fmt::Display for RoundTrip {
         }
         write!(line, "), {about}{} out, ", grouped(output))?;
         match self.cost {
-            Some(cost) => write!(line, "{about}{cost}")?,
+            Some(cost) => write!(line, "{}{cost}", if self.cost_is_estimated() { "~" } else { "" })?,
             None => line.write_str("unpriced")?,
         }
         write!(line, ", {:.1} s", self.latency_ms as f64 / 1000.0)?;
@@ -168,6 +213,7 @@ impl fmt::Display for RoundTrip {
             ("cache miss", miss),
             ("refused", self.refusal.map(Into::into)),
             ("bypassed", self.bypass.map(Into::into)),
+            ("the provider's id", self.request_id.as_deref().filter(|_| self.outcome != Outcome::Completed)),
         ];
         let recovered = self
             .recovered

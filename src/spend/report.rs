@@ -60,7 +60,7 @@ pub async fn conversation_total(connection: &mut Connection<'_>, id: &str) -> Re
 }
 
 /// `None` for a record that this version cannot read.
-fn read_trip(row: &Row) -> Result<Option<RoundTrip>> {
+pub(super) fn read_trip(row: &Row) -> Result<Option<RoundTrip>> {
     Ok(serde_json::from_str(&row.get::<String>(0)?).ok())
 }
 

@@ -1,10 +1,10 @@
 //! Sums of the ledger. They are kept as records arrive, so that no report has to read the records.
 
-use std::ops::{AddAssign, Index, IndexMut};
+use std::ops::{AddAssign, Index, IndexMut, Neg};
 
 use strum::{EnumCount, VariantArray};
 
-use super::{JournalLine, Outcome, Purpose, RoundTrip, ToolUse};
+use super::{Outcome, Purpose, RoundTrip, ToolUse};
 use crate::prices::Money;
 use crate::store::Row;
 
@@ -76,7 +76,7 @@ impl Totals {
             Figure::RoundTrips => 1,
             Figure::Failed => (trip.outcome != Outcome::Completed).into(),
             Figure::Unpriced => trip.cost.is_none().into(),
-            Figure::Estimated => trip.estimated.into(),
+            Figure::Estimated => trip.cost_is_estimated().into(),
             Figure::Cuts => trip.cut.is_some().into(),
             Figure::Summaries => (trip.purpose == Purpose::Summary).into(),
             Figure::Input => trip.usage.input as i64,
@@ -93,11 +93,13 @@ impl Totals {
         }))
     }
 
-    /// What one entry adds, and under which name of which dimension.
-    pub(super) fn shares(entry: &JournalLine) -> impl Iterator<Item = (Dimension, &str, Self)> {
-        let trip = &entry.trip;
-        let mut whole = Self::of(&entry.trip);
-        whole[Figure::Calls] = entry.tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
+    /// What one record adds, and under which name of which dimension.
+    pub(super) fn shares<'a>(
+        trip: &'a RoundTrip,
+        tools: &'a [ToolUse],
+    ) -> impl Iterator<Item = (Dimension, &'a str, Self)> {
+        let mut whole = Self::of(trip);
+        whole[Figure::Calls] = tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
         let names = [
             (Dimension::Day, Some("")),
             (Dimension::Model, Some(&*trip.model)),
@@ -110,7 +112,7 @@ impl Totals {
             (Dimension::Upstream, Some(&*trip.upstream)),
             (Dimension::Miss, trip.miss.map(|miss| miss.reason.into())),
         ];
-        let tools = entry.tools.iter().map(|ToolUse(name, tokens, cost, calls)| {
+        let tools = tools.iter().map(|ToolUse(name, tokens, cost, calls)| {
             let mut share = Self::default();
             share[Figure::RoundTrips] = 1;
             share[Figure::Unpriced] = trip.cost.is_none().into();
@@ -157,7 +159,13 @@ impl Totals {
     }
 
     pub fn cost_text(&self) -> String {
-        if self.is_unpriced() { "unpriced".to_owned() } else { self.money(Figure::Cost).to_string() }
+        self.money_text(Figure::Cost)
+    }
+
+    /// No sum of money is known where nothing has a price.
+    pub fn money_text(&self, figure: Figure) -> String {
+        let about = if figure == Figure::Cost && self[Figure::Estimated] > 0 { "~" } else { "" };
+        if self.is_unpriced() { "unpriced".to_owned() } else { format!("{about}{}", self.money(figure)) }
     }
 }
 
@@ -178,5 +186,13 @@ impl IndexMut<Figure> for Totals {
 impl AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours = ours.saturating_add(theirs));
+    }
+}
+
+impl Neg for Totals {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Self(self.0.map(i64::saturating_neg))
     }
 }

@@ -55,5 +55,5 @@ pub async fn expire(connection: &mut Connection<'_>, now: Millis) -> Result<()> 
     for (table, lifetime) in [("cuts", CUT_LIFETIME), ("facts", CUT_LIFETIME), ("tips", STATE_LIFETIME)] {
         connection.execute(&format!("DELETE FROM {table} WHERE used < $1"), &[(now - lifetime).into()]).await?;
     }
-    Ok(())
+    connection.execute("DELETE FROM objects WHERE expires < $1", &[now.into()]).await.map(drop)
 }

@@ -3,6 +3,7 @@
 mod connection;
 mod conversations;
 mod models;
+mod objects;
 mod pool;
 mod postgres;
 mod schema;
@@ -19,6 +20,7 @@ use deadpool::managed::{Pool, PoolError};
 use crate::runtime::{Millis, SECOND, now};
 pub use connection::Connection;
 pub use conversations::{expire, save_state};
+pub use objects::ObjectRow;
 use pool::{Backend, Connector};
 pub use postgres::Postgres;
 pub use values::{Row, Value};

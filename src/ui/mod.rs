@@ -80,5 +80,5 @@ fn render(template: &str, values: Value) -> anyhow::Result<String> {
 /// Totals under the names of their figures, with what templates derive from them.
 fn totals(totals: &crate::spend::Totals) -> Value {
     let figures: Value = totals.iter().map(|(figure, sum)| (figure.name(), sum)).collect();
-    context! { prompt => totals.prompt(), cache_share => totals.cache_share(), cost_text => totals.cost_text(), ..figures }
+    context! { prompt => totals.prompt(), cache_share => totals.cache_share(), cost_text => totals.cost_text(), saved_text => totals.money_text(crate::spend::Figure::Saved), miss_text => totals.money_text(crate::spend::Figure::MissCost), ..figures }
 }

@@ -49,6 +49,7 @@ impl Dialect for Chat {
 
     fn read_options(&self, request: &Object<'_>) -> Options {
         Options {
+            is_stored: request.get("store").is_true(),
             format: Format::read(request.get("response_format").get("json_schema")),
             ..Options::common(request, &["max_completion_tokens", "max_tokens"])
         }
@@ -142,20 +143,23 @@ fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
     let choices = fields.get("choices").elements();
     for choice in choices.iter().map(|choice| choice.object()) {
         let message = choice.get(holder).object();
-        reply.say(message.get("content"));
+        // A legacy completion has its text in the choice itself.
+        reply.say(message.get("content").or(choice.get("text")));
         message.get("content").elements().into_iter().for_each(|block| reply.say(block.get("text")));
         reply.work(message.get("reasoning_content").or(message.get("reasoning")));
         for (_, function) in calls(&message).map(function) {
             reply.call(function.get("name"));
             reply.work(function.get("arguments"));
         }
-        reply.finished |= !choice.get("finish_reason").text().is_empty();
+        reply.is_at_boundary = !choice.get("finish_reason").text().is_empty();
+        reply.finished |= reply.is_at_boundary;
         reply.stop(choice.get("finish_reason"));
         reply.fail(choice.get("error"));
         reply.read_inclusive_usage(choice.get("usage"));
     }
     reply.fail(fields.get("error"));
-    reply.tier(fields.get("service_tier"));
+    reply.read_names(fields);
+    reply.terms.read(fields);
     reply.read_inclusive_usage(fields.get("usage").or(fields.get("x_groq").get("usage")));
     choices.len()
 }

@@ -11,6 +11,8 @@ use super::sse::{Frame, Splitter};
 use super::{Api, Event, Refusal, Reply};
 use crate::runtime::blocking_if;
 
+pub const JSON_TYPE: &str = "application/json";
+
 /// Reads a reply on the side as it arrives, and says what may be passed on.
 pub struct ReplyReader {
     pub status: StatusCode,
@@ -41,8 +43,7 @@ enum Framing {
 
 impl ReplyReader {
     pub fn new(api: Api, status: StatusCode, headers: &HeaderMap, hides_usage: bool) -> Self {
-        let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let is_stream = status.is_success() && content_type.to_ascii_lowercase().starts_with("text/event-stream");
+        let is_stream = status.is_success() && has_type(headers, "text/event-stream");
         let encoding = encoding(headers).map(str::to_owned);
         let framing = match encoding {
             None if status.is_success() => Framing::Undecided,
@@ -60,6 +61,12 @@ impl ReplyReader {
             framing,
             ready: Vec::new(),
         }
+    }
+
+    /// For a reply that can be anything, such as sound. Only JSON is held and read.
+    pub fn of_any_kind(status: StatusCode, headers: &HeaderMap) -> Self {
+        let reader = Self::new(Api::Chat, status, headers, false);
+        if has_type(headers, JSON_TYPE) { reader } else { Self { framing: Framing::Unread, ..reader } }
     }
 
     pub fn refusal(&self, overflow_pattern: Option<&Regex>) -> Option<Refusal> {
@@ -154,4 +161,9 @@ impl ReplyReader {
             self.saw_last = true;
         }
     }
+}
+
+pub fn has_type(headers: &HeaderMap, wanted: &str) -> bool {
+    let start = headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(..wanted.len()));
+    start.is_some_and(|start| start.eq_ignore_ascii_case(wanted.as_bytes()))
 }

@@ -5,9 +5,14 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::{Cap, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns};
+use super::objects::HeldHistory;
+use super::{
+    Api, Cap, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns,
+};
 
 const SMALLEST_THINKING_BUDGET: Tokens = 1024;
+/// Further ones are priced together.
+const MOST_ITERATIONS: usize = 64;
 
 pub struct Messages;
 
@@ -35,8 +40,11 @@ impl Dialect for Messages {
     fn read_options(&self, request: &Object<'_>) -> Options {
         let user = request.get("metadata").get("user_id").text();
         let session = Json::new(user.as_bytes()).get("session_id").text();
+        let thread = request.get("thread");
         Options {
-            server_holds_history: request.get("thread").get("type").text() == "continue",
+            held_history: (thread.get("type").text() == "continue")
+                .then(|| HeldHistory::reply(Api::Messages, &thread.get("previous_message_id").text())),
+            is_stored: thread.is_present(),
             thinking: match &*request.get("thinking").get("type").text() {
                 "enabled" => Thinking::Budgeted,
                 "adaptive" => Thinking::Adaptive,
@@ -112,7 +120,9 @@ impl Dialect for Messages {
                 return Event::Prelude;
             }
             "message_delta" => read_usage(&event, reply),
+            "content_block_stop" => reply.is_at_boundary = true,
             "content_block_start" | "content_block_delta" => {
+                reply.is_at_boundary = false;
                 read_block(event.get("content_block").or(event.get("delta")), reply);
             }
             "message_stop" => {
@@ -156,34 +166,54 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
 fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let edits = holder.get("context_management").get("applied_edits").or(holder.get("input_transformations"));
     reply.prompt_was_changed |= !edits.elements().is_empty();
-    reply.stop(holder.get("stop_reason").or(holder.get("delta").get("stop_reason")));
+    let stop_reason = holder.get("stop_reason").or(holder.get("delta").get("stop_reason"));
+    reply.stop(stop_reason);
+    reply.read_names(holder);
     let figures = holder.get("usage").object();
     if figures.fields.is_empty() {
         return;
     }
-    reply.tier(figures.get("service_tier"));
+    reply.finished |= stop_reason.is_present();
+    reply.read_extras(&figures);
     reply.reports_cache |= figures.get("cache_read_input_tokens").is_present();
-    reply.cost_usd = figures.get("cost").number().or(reply.cost_usd);
-    // Server-side compaction is billed only in the list of iterations, which includes the reply's own.
-    let iterations = figures.get("iterations").elements();
-    reply.prompt_was_changed |= iterations.len() > 1;
-    let figure = |read: &dyn Fn(&Object<'_>) -> Option<Tokens>, before: Tokens| {
-        let summed: Tokens = iterations.iter().filter_map(|iteration| read(&iteration.object())).sum();
-        // Some gateways end with zeros for what they reported at the start.
-        read(&figures).filter(|&tokens| tokens > 0).unwrap_or(before).max(summed)
-    };
-    let before = reply.usage.unwrap_or_default();
-    let long =
-        figure(&|usage| usage.get("cache_creation").get("ephemeral_1h_input_tokens").count(), before.cache_write_long);
-    let cache_write = figure(&|usage| usage.get("cache_creation_input_tokens").count(), before.cache_write);
-    let usage = Usage {
-        input: figure(&|usage| usage.get("input_tokens").count(), before.input),
-        cache_read: figure(&|usage| usage.get("cache_read_input_tokens").count(), before.cache_read),
+    let mut usage = tokens(&figures, reply.usage.unwrap_or_default());
+    // What other models and the server's compaction used is only in this list, which includes the reply's own.
+    let iterations: Vec<Object<'_>> = figures.get("iterations").elements().into_iter().map(Json::object).collect();
+    if !iterations.is_empty() {
+        reply.prompt_was_changed |= iterations.len() > 1;
+        reply.iterations = billed_iterations(&iterations, &reply.model);
+        let listed: Usage = reply.iterations.iter().map(|iteration| iteration.usage).sum();
+        usage += listed.less(usage);
+        reply.iterations.truncate(MOST_ITERATIONS);
+    }
+    reply.usage = Some(usage).filter(|usage| *usage != Usage::default());
+}
+
+fn tokens(figures: &Object<'_>, before: Usage) -> Usage {
+    // Some gateways end with zeros for what they reported at the start.
+    let figure = |value: Json<'_>, before: Tokens| value.count().filter(|&tokens| tokens > 0).unwrap_or(before);
+    let cache_write = figure(figures.get("cache_creation_input_tokens"), before.cache_write);
+    let long = figure(figures.get("cache_creation").get("ephemeral_1h_input_tokens"), before.cache_write_long);
+    Usage {
+        input: figure(figures.get("input_tokens"), before.input),
+        cache_read: figure(figures.get("cache_read_input_tokens"), before.cache_read),
         cache_write,
         cache_write_long: long.min(cache_write),
-        output: figure(&|usage| usage.get("output_tokens").count(), before.output),
+        output: figure(figures.get("output_tokens"), before.output),
+    }
+}
+
+/// A model that declined before it wrote anything, so that a fallback took over, is not billed.
+fn billed_iterations(iterations: &[Object<'_>], reply_model: &str) -> Vec<Charge> {
+    let has_fallen_back = iterations.iter().any(|iteration| iteration.get("type").text() == "fallback_message");
+    let charge = |iteration: &Object<'_>| {
+        let usage = tokens(iteration, Usage::default());
+        let model = super::label(&iteration.get("model").text());
+        let is_other = !model.is_empty() && (has_fallen_back || model != reply_model);
+        let has_declined = has_fallen_back && usage.output == 0 && iteration.get("type").text() == "message";
+        (!has_declined).then(|| Charge { usage, other_model: is_other.then_some(model), ..Charge::default() })
     };
-    reply.usage = Some(usage).filter(|usage| *usage != Usage::default());
+    iterations.iter().filter_map(charge).collect()
 }
 
 /// Whether a request with `messages` has anything that only this API has.

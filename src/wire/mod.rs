@@ -9,6 +9,8 @@ pub mod json;
 pub mod listing;
 mod message;
 mod messages;
+pub mod objects;
+mod plain;
 mod recording;
 mod refusal;
 mod reply;
@@ -19,6 +21,7 @@ pub mod sse;
 pub mod template;
 pub mod transcript;
 pub mod turns;
+mod usage;
 
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Role, Tokens};
@@ -26,17 +29,23 @@ use serde::{Deserialize, Serialize};
 
 pub use attachment::{Attachment, Media};
 pub use content::without_empty_text;
-pub use framing::ReplyReader;
+pub use framing::{JSON_TYPE, ReplyReader, has_type};
 use json::{Json, Object, Span};
 pub use message::{Block, Detail, Message, Tool};
+use objects::HeldHistory;
+pub use plain::PlainApi;
 pub use refusal::{Overflow, Refusal, RefusalKind};
-pub use reply::{Event, Reply, Usage};
-pub use route::Route;
+pub use reply::{Event, Reply};
+pub use route::{Route, is_below};
 pub use splice::Splice;
+pub use usage::{Charge, Reported, Terms, Usage};
 
 pub const CACHE_MARK: &str = r#"{"type":"ephemeral"}"#;
 /// A provider looks for an earlier mark within 20 blocks of a new one.
 pub const LOOK_BACK_BLOCKS: usize = 15;
+const LONGEST_LABEL: usize = 512;
+/// Where providers give their id for a request.
+const REQUEST_ID_HEADERS: [&str; 4] = ["request-id", "x-request-id", "apim-request-id", "x-amzn-requestid"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -199,8 +208,15 @@ pub struct Options {
     pub model: String,
     pub stream: bool,
     pub cap: Option<Cap>,
+    /// How many replies it asks for beyond the first.
+    pub more_choices: u64,
+    pub terms: Terms,
     /// The body holds only the newest turns, and the server the rest.
-    pub server_holds_history: bool,
+    pub held_history: Option<HeldHistory>,
+    /// The provider keeps the reply, for a later call to name.
+    pub is_stored: bool,
+    /// The provider works on whether or not anybody waits.
+    pub is_background: bool,
     /// A mark on the request as a whole, which the provider moves along by itself.
     pub has_cache_mark: bool,
     pub cache_lifetime_secs: Option<u64>,
@@ -253,6 +269,10 @@ pub struct OneOff<'a> {
 }
 
 impl Options {
+    pub fn server_holds_history(&self) -> bool {
+        self.held_history.is_some()
+    }
+
     fn common(request: &Object<'_>, cap_fields: &[&'static str]) -> Self {
         let cap = cap_fields.iter().find_map(|&field| {
             let value = request.get(field);
@@ -269,7 +289,11 @@ impl Options {
             request.get("prompt_cache_options").get("ttl"),
             request.get("prompt_cache_retention"),
         ];
+        let mut terms = Terms::default();
+        terms.read(request);
         Self {
+            terms,
+            more_choices: request.get("n").count().max(request.get("best_of").count()).unwrap_or(0).saturating_sub(1),
             model: request.get("model").text().into_owned(),
             stream: request.get("stream").is_true(),
             cap,
@@ -296,4 +320,13 @@ impl Format {
 /// Reads "5m" or "12h".
 fn lifetime_secs(value: Json<'_>) -> Option<u64> {
     value.text().parse::<jiff::SignedDuration>().ok().map(|lifetime| lifetime.as_secs().unsigned_abs())
+}
+
+pub fn request_id(headers: &http::HeaderMap) -> Option<String> {
+    REQUEST_ID_HEADERS.iter().find_map(|name| headers.get(*name)?.to_str().ok()).map(label)
+}
+
+/// A provider's word, cut to a length that a record can hold.
+fn label(text: &str) -> String {
+    text[..text.floor_char_boundary(LONGEST_LABEL)].to_owned()
 }

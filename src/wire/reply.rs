@@ -1,43 +1,41 @@
 //! What pleat learns from a reply while it relays it.
 
-use pleat_strategies::Tokens;
-use serde::{Deserialize, Serialize};
-
-use super::json::Json;
+use super::json::{Json, Object};
+use super::{Charge, Reported, Terms, Usage, label};
 
 /// The text of a reply is kept for a summary or an estimate; past this, only its length is.
 const TEXT_BYTES: usize = 1 << 20;
 const MOST_CALLS: usize = 256;
 
-/// Billed tokens. The four kinds are disjoint, whatever the API's own convention.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub input: Tokens,
-    pub cache_read: Tokens,
-    pub cache_write: Tokens,
-    /// The part of `cache_write` that was bought for the longer lifetime.
-    pub cache_write_long: Tokens,
-    pub output: Tokens,
-}
-
 #[derive(Debug, Default)]
 pub struct Reply {
+    /// The provider's id for it, and the model that it names.
+    pub id: String,
+    pub model: String,
     pub usage: Option<Usage>,
+    pub terms: Terms,
+    /// The parts of the usage, where the server has called a model several times.
+    pub iterations: Vec<Charge>,
+    /// What a server's tool used of a model of its own. It is not in the usage.
+    pub tool_model: Option<Charge>,
+    pub web_searches: u64,
+    pub reported: Option<Reported>,
     /// The usage has a figure for cached tokens, so a zero there is a miss.
     pub reports_cache: bool,
     /// The server added to the prompt or edited it, so the usage says nothing about what pleat sent.
     pub prompt_was_changed: bool,
     /// The model stopped because prompt and reply had filled its window.
     pub filled_window: bool,
-    pub cost_usd: Option<f64>,
-    pub service_tier: String,
     pub text: String,
     /// All that the model wrote, with reasoning and arguments.
     pub output_bytes: usize,
     pub calls: Vec<String>,
     /// The model has finished, though more events may follow.
     pub finished: bool,
+    /// The latest event has closed a part of the reply, which may have been the last.
+    pub is_at_boundary: bool,
+    /// The server goes on with it in the background.
+    pub is_pending: bool,
     /// An error inside a reply with status 200, as JSON.
     pub error: Option<Vec<u8>>,
 }
@@ -51,22 +49,6 @@ pub enum Event {
     /// Carries usage and nothing else.
     UsageOnly,
     Last,
-}
-
-impl Usage {
-    pub fn prompt(&self) -> Tokens {
-        self.input + self.cache_read + self.cache_write
-    }
-}
-
-impl std::ops::AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.input += other.input;
-        self.cache_read += other.cache_read;
-        self.cache_write += other.cache_write;
-        self.cache_write_long += other.cache_write_long;
-        self.output += other.output;
-    }
 }
 
 impl Reply {
@@ -112,34 +94,12 @@ impl Reply {
         }
     }
 
-    pub(super) fn tier(&mut self, tier: Json<'_>) {
-        if tier.is_string() {
-            self.service_tier = tier.text().into_owned();
+    /// `holder` is a whole reply, or an event that repeats its fields.
+    pub(super) fn read_names(&mut self, holder: &Object<'_>) {
+        for (name, field) in [(&mut self.id, "id"), (&mut self.model, "model")] {
+            if name.is_empty() {
+                *name = label(&holder.get(field).text());
+            }
         }
-    }
-
-    /// Reads OpenAI's two shapes of usage, in which the prompt's figure includes the cached tokens.
-    pub(super) fn read_inclusive_usage(&mut self, usage: Json<'_>) {
-        let usage = usage.object();
-        let Some(prompt) = usage.get("prompt_tokens").or(usage.get("input_tokens")).count() else { return };
-        let details = usage.get("prompt_tokens_details").or(usage.get("input_tokens_details")).object();
-        let read = details.get("cached_tokens").or(usage.get("prompt_cache_hit_tokens")).or(usage.get("cached_tokens"));
-        let cache_read = read.count().unwrap_or(0).min(prompt);
-        let write = details.get("cache_write_tokens").or(usage.get("cache_creation_input_tokens"));
-        let cache_write = write.count().unwrap_or(0).min(prompt - cache_read);
-        // xAI and Gemini leave reasoning out of the completion's figure, but not out of the total.
-        let completion = usage.get("completion_tokens").or(usage.get("output_tokens")).count().unwrap_or(0);
-        let output = completion.max(usage.get("total_tokens").count().unwrap_or(0).saturating_sub(prompt));
-        if prompt + output == 0 {
-            return;
-        }
-        let input = prompt - cache_read - cache_write;
-        self.usage = Some(Usage { input, cache_read, cache_write, cache_write_long: 0, output });
-        self.reports_cache = read.is_present();
-        // With the user's own provider key, OpenRouter's `cost` is only its fee.
-        let billed_apart = usage.get("cost_details").get("upstream_inference_cost").number();
-        let billed_apart = billed_apart.filter(|_| usage.get("is_byok").is_true()).unwrap_or(0.0);
-        let in_ticks = usage.get("cost_in_usd_ticks").number().map(|ticks| ticks / 1e10);
-        self.cost_usd = usage.get("cost").number().map(|cost| cost + billed_apart).or(in_ticks);
     }
 }

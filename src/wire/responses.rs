@@ -7,7 +7,8 @@ use pleat_strategies::Role;
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::{Attachment, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
+use super::objects::HeldHistory;
+use super::{Api, Attachment, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
 pub struct Responses;
 
@@ -35,8 +36,17 @@ impl Dialect for Responses {
     }
 
     fn read_options(&self, request: &Object<'_>) -> Options {
+        let previous = request.get("previous_response_id");
+        let conversation = request.get("conversation");
+        let in_reply = previous.is_present().then(|| HeldHistory::reply(Api::Responses, &previous.text()));
+        let in_conversation = conversation
+            .is_present()
+            .then(|| HeldHistory::conversation(&conversation.get("id").or(conversation).text()));
+        let is_background = request.get("background").is_true();
         Options {
-            server_holds_history: request.get("previous_response_id").or(request.get("conversation")).is_present(),
+            held_history: in_reply.or(in_conversation),
+            is_stored: is_background || request.get("store").bytes != b"false",
+            is_background,
             format: Format::read(request.get("text").get("format")),
             ..Options::common(request, &[self.cap_field()])
         }
@@ -105,12 +115,18 @@ impl Dialect for Responses {
             read_output_item(&item, reply);
         }
         read_outcome(&response, reply);
+        reply.is_pending = matches!(&*response.get("status").text(), "queued" | "in_progress");
     }
 
     fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event {
         let event = data.object();
-        match &*event.get("type").text() {
-            "response.created" | "response.queued" | "response.in_progress" | "keepalive" => return Event::Prelude,
+        let kind = event.get("type").text();
+        reply.is_at_boundary = kind.ends_with(".done");
+        match &*kind {
+            "response.created" | "response.queued" | "response.in_progress" | "keepalive" => {
+                reply.read_names(&event.get("response").object());
+                return Event::Prelude;
+            }
             "response.completed" | "response.incomplete" | "response.failed" => {
                 read_outcome(&event.get("response").object(), reply);
                 return Event::Last;
@@ -196,9 +212,19 @@ fn read_output_item(item: &Object<'_>, reply: &mut Reply) {
     reply.prompt_was_changed |= kind == "compaction" || (kind.ends_with("_call") && !item.get("call_id").is_present());
 }
 
+fn read_tool_usage(tools: Json<'_>, reply: &mut Reply) {
+    reply.web_searches = reply.web_searches.max(tools.get("web_search").get("num_requests").count().unwrap_or(0));
+    let mut painter = Reply::default();
+    painter.read_inclusive_usage(tools.get("image_gen"));
+    let other_model = Some("image_generation".to_owned());
+    reply.tool_model = painter.usage.map(|usage| Charge { usage, other_model, ..Charge::default() });
+}
+
 fn read_outcome(response: &Object<'_>, reply: &mut Reply) {
     reply.read_inclusive_usage(response.get("usage"));
-    reply.tier(response.get("service_tier"));
+    reply.read_names(response);
+    reply.terms.read(response);
+    read_tool_usage(response.get("tool_usage"), reply);
     reply.fail(response.get("error"));
     reply.stop(response.get("incomplete_details").get("reason"));
     reply.prompt_was_changed |= response.get("truncation").text() == "auto";

@@ -1,23 +1,76 @@
-//! What a path is for. The model, and whether the reply streams, are in the body in each of these APIs.
+//! What a path below `/v1` is for. The model, and whether the reply streams, are in the body in each of these APIs.
 
-use super::Api;
+use http::Method;
 
-/// The paths below `/v1` that carry a prompt.
-#[derive(Debug, Clone, Copy)]
+use super::{Api, PlainApi};
+
+/// They call a model, and leave nothing behind at the provider.
+const STATELESS: [&str; 8] = [
+    "/audio/speech",
+    "/audio/transcriptions",
+    "/audio/translations",
+    "/images/edits",
+    "/images/generations",
+    "/images/variations",
+    "/moderations",
+    "/rerank",
+];
+/// A `POST` to these makes an object that costs nothing.
+const FREE_OBJECTS: [&str; 2] = ["/conversations", "/files"];
+const FREE_ROOTS: [&str; 3] = ["/moderations", "/skills", "/uploads"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Model(Api),
     Count(Api),
     /// The provider summarises the history, and bills for it.
     ServerCompaction(Api),
+    Plain(PlainApi),
+    /// It may cost money, and pleat cannot tell how much.
+    Unmetered,
+    Free,
 }
 
 impl Route {
-    pub fn of(path: &str) -> Option<Self> {
+    pub fn of(method: &Method, path: &str) -> Self {
+        let is_free =
+            FREE_OBJECTS.iter().chain(&FREE_ROOTS).any(|root| is_below(path, root)) || path.ends_with("/cancel");
+        match Self::with_prompt(path) {
+            _ if method != Method::POST || is_free => Self::Free,
+            route => route.unwrap_or(Self::Unmetered),
+        }
+    }
+
+    /// Whether the path is surely an API's, also where the base URL lacks its `/v1`.
+    pub fn is_familiar(path: &str) -> bool {
+        Self::with_prompt(path).is_some()
+            || ["/models", Api::Responses.dialect().path()].iter().any(|root| is_below(path, root))
+    }
+
+    /// Whether the call shows and changes nothing that another user of the provider's key has made.
+    pub fn is_for_everyone(method: &Method, path: &str) -> bool {
+        match *method {
+            Method::POST => {
+                Self::with_prompt(path).is_some() || STATELESS.contains(&path) || FREE_OBJECTS.contains(&path)
+            }
+            Method::GET | Method::HEAD => is_below(path, "/models"),
+            _ => false,
+        }
+    }
+
+    fn with_prompt(path: &str) -> Option<Self> {
         match path {
             "/messages/count_tokens" => Some(Self::Count(Api::Messages)),
             "/responses/input_tokens" => Some(Self::Count(Api::Responses)),
             "/responses/compact" => Some(Self::ServerCompaction(Api::Responses)),
+            "/embeddings" => Some(Self::Plain(PlainApi::Embeddings)),
+            "/completions" => Some(Self::Plain(PlainApi::Completions)),
             _ => Api::ALL.into_iter().find(|api| api.dialect().path() == path).map(Self::Model),
         }
     }
+}
+
+/// Or is `root` itself.
+pub fn is_below(path: &str, root: &str) -> bool {
+    path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }

@@ -77,8 +77,8 @@ fn other_paths_are_relayed_and_websockets_are_turned_to_http() {
     let provider = Provider::easy();
     let pleat = Pleat::new(&provider, &[]);
     assert_eq!(pleat.call("GET /v1/models", &[], "").json(), listing(Some(1_000_000)));
-    assert_eq!(pleat.call("POST /v1/embeddings", &[], "input").status(), 200);
-    assert_eq!((provider.last().path(), provider.last().text().as_str()), ("/v1/embeddings", "input"));
+    assert_eq!(pleat.call("POST /v1/files", &[], "input").status(), 200);
+    assert_eq!((provider.last().path(), provider.last().text().as_str()), ("/v1/files", "input"));
     assert_eq!(
         pleat.call("GET /v1/responses", &[("connection", "Upgrade"), ("upgrade", "websocket")], "").status(),
         426

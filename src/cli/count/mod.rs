@@ -137,7 +137,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     let attachments = view.sections()[Section::Attachments];
     sections[Section::Attachments] = attachments;
     let total = sections.total();
-    let is_whole = !view.options.server_holds_history;
+    let is_whole = !view.options.server_holds_history();
     let window = arguments.window.or(facts.window());
     let cost_usd = facts.prices("", total).map(|prices| Cost {
         cold: prices.cost(&Usage { input: total, ..Usage::default() }).usd(),

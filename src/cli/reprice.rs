@@ -1,0 +1,97 @@
+//! `pleat report --reprice`
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Write;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+
+use super::table::columns;
+use crate::config::Config;
+use crate::models::{Catalogue, Model, Pricing};
+use crate::runtime::{Millis, now};
+use crate::spend::{Correction, Figure, Repricing, RoundTrip, Totals, grouped};
+use crate::store::Store;
+
+/// Today's prices, by the config, the catalogue and what upstreams last listed.
+struct Prices<'a> {
+    config: &'a Config,
+    catalogue: Catalogue,
+    /// By the upstream's address and the model's name.
+    models: Mutex<HashMap<(String, String), Model>>,
+    /// For records that do not have their upstream's address: one at which each model was served.
+    addresses: HashMap<String, String>,
+}
+
+pub async fn run(
+    config: &Config,
+    store: &Store,
+    during: Range<Millis>,
+    model: Option<&str>,
+    is_preview: bool,
+) -> anyhow::Result<String> {
+    let prices = Prices::load(config, store).await?;
+    let repricing = Repricing { during, model, pricing: &|trip, name| prices.of(trip, name), is_preview };
+    Ok(text(&repricing.run(store).await?, is_preview))
+}
+
+impl<'a> Prices<'a> {
+    async fn load(config: &'a Config, store: &Store) -> anyhow::Result<Self> {
+        let catalogue = Catalogue::load(&config.data_dir);
+        let mut models = HashMap::new();
+        let mut addresses = HashMap::new();
+        for (address, name) in store.model_keys().await?.iter().filter_map(|key| key.split_once(' ')) {
+            let model = config.model(name, address, &catalogue);
+            store.load_model(&model, now()).await?;
+            models.insert((address.to_owned(), name.to_owned()), model);
+            addresses.insert(name.to_owned(), address.to_owned());
+        }
+        Ok(Self { config, catalogue, models: Mutex::new(models), addresses })
+    }
+
+    fn of(&self, trip: &RoundTrip, name: &str) -> Option<Pricing> {
+        let configured = self.config.upstreams.iter().find(|it| it.name == trip.upstream).map(|it| &it.address);
+        let recorded = Some(&trip.upstream_address).filter(|address| !address.is_empty());
+        let address = recorded.or(configured).or(self.addresses.get(&trip.model)).map_or("", String::as_str);
+        let mut models = self.models.lock();
+        let mut model = |name: &str| {
+            let key = (address.to_owned(), name.to_owned());
+            let model = models.entry(key).or_insert_with(|| self.config.model(name, address, &self.catalogue));
+            (model.is_hosted(), model.pricing())
+        };
+        let (is_hosted, _) = model(&trip.model);
+        model(name).1.filter(|_| is_hosted || name == trip.model)
+    }
+}
+
+fn text(corrections: &BTreeMap<String, Correction>, is_preview: bool) -> String {
+    if corrections.is_empty() {
+        return "Today's prices change no round-trip. They are those of this config: pass the proxy's with --config.\n"
+            .to_owned();
+    }
+    let row = |name: &str, before: &Totals, after: &Totals| {
+        vec![name.to_owned(), grouped(before.count(Figure::RoundTrips)), before.cost_text(), after.cost_text()]
+    };
+    let mut rows = vec![["model", "round-trips", "before", "after"].map(str::to_owned).to_vec()];
+    let mut total = Correction::default();
+    for (model, correction) in corrections {
+        rows.push(row(model, &correction.before, &correction.after));
+        total.before += correction.before;
+        total.after += correction.after;
+        total.from_tokens_alone += correction.from_tokens_alone;
+    }
+    rows.push(row("total", &total.before, &total.after));
+    let mut text = columns(&rows, |column| column > 0);
+    if total.from_tokens_alone > 0 {
+        let _ = writeln!(
+            text,
+            "{} of these were recorded by a release that kept neither a reply's tier nor the cost that it named, so \
+             they go by the standard price.",
+            grouped(total.from_tokens_alone)
+        );
+    }
+    text + match is_preview {
+        true => "Nothing has been changed. To write this to the ledger and the budgets, add --apply.\n",
+        false => "The ledger and the budgets have been corrected.\n",
+    }
+}

@@ -1,0 +1,161 @@
+//! What a round-trip is for, and so what it may cost.
+
+use pleat_strategies::Tokens;
+
+use super::Proxy;
+use super::body::Received;
+use super::call::Call;
+use crate::engine::{Compaction, Outgoing, Situation};
+use crate::models::{Facts, Viewpoint};
+use crate::prices::Money;
+use crate::runtime::{blocking, now, short_id, survive};
+use crate::spend::{Bypass, Denial, Outlook, Purpose, RoundTrip};
+use crate::wire::json::Json;
+use crate::wire::{Api, Options, PlainApi, Splice};
+
+pub enum Errand {
+    /// A client's request, on its way through the engine.
+    Compacted(Box<Compaction>),
+    /// A client's request that goes as it came.
+    Unread(Api, Bypass),
+    Plain(Box<PlainRequest>),
+    /// A call of another kind, which pleat cannot price.
+    Unmetered,
+}
+
+/// A request without a history to cut: one that pleat writes itself, or a client's of a [`PlainApi`].
+pub struct PlainRequest {
+    pub purpose: Purpose,
+    /// The API that its reply is read as, and the name that its record gives.
+    pub api: Api,
+    pub api_name: &'static str,
+    pub model: String,
+    pub conversation: String,
+    pub facts: Facts,
+    pub outlook: Outlook,
+    pub outgoing: Outgoing,
+}
+
+impl Errand {
+    pub async fn of_plain_api(proxy: &Proxy, call: &Call, api: PlainApi, received: &Received) -> Self {
+        let Some(body) = &received.decoded else { return Self::Unread(Api::Chat, Bypass::Encoding) };
+        let document = Json::new(body);
+        let request = blocking(|| document.object());
+        if request.fields.is_empty() {
+            return Self::Unread(Api::Chat, Bypass::NotJson);
+        }
+        let options = api.read_options(&request);
+        let model = call.model(proxy, &options.model).await;
+        let facts = model.facts(Api::Chat, Viewpoint { client: &call.client.name, now: now(), ..Viewpoint::default() });
+        let prompt = blocking(|| survive(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));
+        let outlook = Outlook::new(prompt.unwrap_or(body.len() as Tokens), &options, None, &facts);
+        let wants_usage = options.stream && call.settings.config.stream_usage;
+        let usage_option = wants_usage.then(|| Api::Chat.dialect().ask_for_usage(&request, document.span())).flatten();
+        let asking =
+            |option| Outgoing { pieces: Splice::pieces(body, vec![option]), hides_usage: true, ..Outgoing::default() };
+        Self::Plain(Box::new(PlainRequest {
+            purpose: Purpose::Call,
+            api: Api::Chat,
+            api_name: api.into(),
+            model: model.name.clone(),
+            conversation: short_id(),
+            outlook: if api == PlainApi::Embeddings { outlook.without_output() } else { outlook },
+            outgoing: usage_option.map_or_else(|| Outgoing::untouched(received.wire.clone()), asking),
+            facts,
+        }))
+    }
+
+    pub fn situation(&self) -> Option<&Situation> {
+        if let Self::Compacted(compaction) = self { Some(compaction.situation()) } else { None }
+    }
+
+    pub fn options(&self) -> Option<&Options> {
+        self.situation().map(|situation| &situation.received.options)
+    }
+
+    /// That of its reply.
+    pub fn api(&self) -> Option<Api> {
+        match self {
+            Self::Compacted(compaction) => Some(compaction.situation().received.api),
+            Self::Unread(api, _) => Some(*api),
+            Self::Plain(request) => Some(request.api),
+            Self::Unmetered => None,
+        }
+    }
+
+    pub fn facts(&self) -> Option<&Facts> {
+        match self {
+            Self::Compacted(compaction) => Some(&compaction.situation().facts),
+            Self::Plain(request) => Some(&request.facts),
+            Self::Unread(..) | Self::Unmetered => None,
+        }
+    }
+
+    pub fn outlook(&self) -> Outlook {
+        match self {
+            Self::Compacted(compaction) => {
+                let situation = compaction.situation();
+                outlook_at(situation, situation.size() + situation.context.held_tokens.unwrap_or(0))
+            }
+            Self::Plain(request) => request.outlook.clone(),
+            Self::Unread(..) | Self::Unmetered => Outlook::default(),
+        }
+    }
+
+    pub fn highest_cost(&self, model: &str) -> Result<Money, Denial> {
+        let facts = self.facts().ok_or(Denial::Unmetered)?;
+        let outlook = self.situation().map_or_else(|| self.outlook(), |it| outlook_at(it, longest_prompt(it)));
+        outlook.highest_cost(facts).ok_or_else(|| Denial::UnpricedModel(model.to_owned()))
+    }
+
+    /// Adds what it knows to a record that has only the call's own fields.
+    pub fn describe(&self, call: &Call, record: RoundTrip) -> RoundTrip {
+        match self {
+            Self::Compacted(compaction) => {
+                let Situation { context, conversation, received, .. } = compaction.situation();
+                RoundTrip {
+                    api: received.api.name().to_owned(),
+                    model: context.model.name.clone(),
+                    conversation: conversation.clone(),
+                    session: context.session.clone(),
+                    ..record
+                }
+            }
+            Self::Unread(api, reason) => {
+                RoundTrip { api: api.name().to_owned(), bypass: Some(*reason), conversation: short_id(), ..record }
+            }
+            Self::Plain(request) => RoundTrip {
+                purpose: request.purpose,
+                api: request.api_name.to_owned(),
+                model: request.model.clone(),
+                conversation: request.conversation.clone(),
+                ..record
+            },
+            Self::Unmetered => {
+                let api = RoundTrip::UNMETERED_API.to_owned();
+                RoundTrip { api, model: without_ids(&call.path), conversation: short_id(), ..record }
+            }
+        }
+    }
+}
+
+fn outlook_at(situation: &Situation, prompt: Tokens) -> Outlook {
+    let received = &situation.received;
+    let cache_secs = received.options.cache_lifetime_secs.max(received.load().cache_lifetime_secs);
+    Outlook::new(prompt, &received.options, cache_secs, &situation.facts)
+}
+
+/// A history that the server holds, and that pleat has not seen, may fill the window.
+fn longest_prompt(situation: &Situation) -> Tokens {
+    let window = situation.facts.window();
+    let unseen = window.filter(|_| situation.received.options.server_holds_history());
+    let prompt = situation.size() + situation.context.held_tokens.or(unseen).unwrap_or(0);
+    prompt.min(window.unwrap_or(Tokens::MAX))
+}
+
+/// The start of a path, to stand for a model in the ledger.
+fn without_ids(path: &str) -> String {
+    let is_word =
+        |segment: &&str| segment.len() < 30 && segment.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+    path.split('/').take(3).take_while(is_word).collect::<Vec<_>>().join("/")
+}

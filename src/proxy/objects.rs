@@ -1,0 +1,163 @@
+//! Remembers what providers store for clients: whose each object is, and which conversation it goes on with.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use pleat_strategies::Tokens;
+use serde::{Deserialize, Serialize};
+
+use super::background::Unsettled;
+use crate::runtime::{DAY, Millis};
+use crate::spend::RoundTrip;
+use crate::store::{self, ObjectRow, Store};
+use crate::wire::objects::HeldHistory;
+
+/// Providers keep a response for a month.
+const REPLY_LIFETIME: Millis = 62 * DAY;
+const MOST_REMEMBERED: u64 = 20_000;
+/// While the store is down, later ones are only remembered.
+const MOST_UNSAVED: usize = 50_000;
+const SAVE_BATCH: usize = 200;
+const SAVE_EVERY: Duration = Duration::from_millis(500);
+
+pub struct Objects {
+    store: Arc<Store>,
+    remembered: Cache<String, Arc<Object>>,
+    unsaved: Mutex<HashMap<String, Arc<Object>>>,
+    saving: tokio::sync::Mutex<()>,
+}
+
+/// It is stored as JSON, so new fields need defaults.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Object {
+    pub client: String,
+    pub expires: Millis,
+    pub conversation: String,
+    pub session: Option<String>,
+    /// The size of the history that it holds.
+    pub tokens: Tokens,
+    pub unsettled: Option<Box<Unsettled>>,
+}
+
+impl Object {
+    /// A reply, or the history that it ends.
+    pub fn of_reply(trip: &RoundTrip) -> Self {
+        Self {
+            client: trip.client.clone(),
+            expires: trip.at + REPLY_LIFETIME,
+            conversation: trip.conversation.clone(),
+            session: trip.session.clone(),
+            tokens: trip.usage.prompt() + trip.usage.output,
+            unsettled: None,
+        }
+    }
+
+    fn row(&self, key: &str) -> ObjectRow {
+        ObjectRow {
+            key: key.to_owned(),
+            client: self.client.clone(),
+            expires: self.expires,
+            is_unsettled: self.unsettled.is_some(),
+            body: serde_json::to_string(self).unwrap_or_default(),
+        }
+    }
+}
+
+pub struct Found {
+    /// One for each path.
+    pub objects: Vec<Option<Arc<Object>>>,
+    /// The store was needed and did not answer.
+    pub is_incomplete: bool,
+}
+
+/// Where the size and the conversation of a held history are kept. No request can have the path of a growing one's,
+/// so naming an object does not make it the client's.
+pub fn history_path(held: &HeldHistory) -> String {
+    if held.grows { format!("history of {}", held.path) } else { held.path.clone() }
+}
+
+impl Objects {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, remembered: Cache::new(MOST_REMEMBERED), unsaved: Mutex::default(), saving: Default::default() }
+    }
+
+    /// `address` is the upstream's.
+    pub async fn find(&self, address: &str, paths: &[String]) -> Found {
+        let keys: Vec<String> = paths.iter().map(|path| key(address, path)).collect();
+        let mut wanted = keys.clone();
+        // Another replica may have changed what this one remembers.
+        wanted.retain(|key| self.store.is_shared() || !self.remembered.contains_key(key));
+        let stored = if wanted.is_empty() { Ok(Vec::new()) } else { self.store.find_objects(&wanted).await };
+        let is_incomplete = stored.is_err();
+        let parse = |(key, body): (String, String)| Some((key, Arc::new(serde_json::from_str(&body).ok()?)));
+        let stored: HashMap<String, Arc<Object>> = stored.into_iter().flatten().filter_map(parse).collect();
+        let unsaved = self.unsaved.lock();
+        let newest = |key: &String| unsaved.get(key).or(stored.get(key)).cloned().or_else(|| self.remembered.get(key));
+        Found { objects: keys.iter().map(newest).collect(), is_incomplete }
+    }
+
+    pub async fn find_one(&self, address: &str, path: &str) -> Option<Arc<Object>> {
+        self.find(address, &[path.to_owned()]).await.objects.pop().flatten()
+    }
+
+    /// This process knows it at once, and the store after the next [`Objects::save`].
+    pub fn keep(&self, address: &str, path: &str, object: Object) {
+        let key = key(address, path);
+        if self.remembered.get(&key).is_some_and(|known| known.client != object.client) {
+            return;
+        }
+        let object = Arc::new(object);
+        self.remembered.insert(key.clone(), object.clone());
+        let mut unsaved = self.unsaved.lock();
+        if unsaved.len() < MOST_UNSAVED || unsaved.contains_key(&key) {
+            unsaved.insert(key, object);
+        }
+    }
+
+    /// The store has counted and logged a fault, and what is unsaved waits for the next call.
+    pub async fn save(&self) {
+        let _turn = self.saving.lock().await;
+        while let Ok(SAVE_BATCH) = self.save_batch().await {}
+    }
+
+    /// Runs for as long as the proxy does.
+    pub async fn keep_up(&self) {
+        loop {
+            tokio::time::sleep(SAVE_EVERY).await;
+            self.save().await;
+        }
+    }
+
+    pub async fn unsettled(&self, most: usize) -> store::Result<Vec<Unsettled>> {
+        let bodies = self.store.unsettled_objects(most).await?;
+        Ok(bodies
+            .iter()
+            .filter_map(|body| serde_json::from_str::<Object>(body).ok()?.unsettled.map(|it| *it))
+            .collect())
+    }
+
+    /// Returns how many it saved.
+    async fn save_batch(&self) -> store::Result<usize> {
+        let batch: Vec<(String, Arc<Object>)> =
+            self.unsaved.lock().iter().take(SAVE_BATCH).map(|(key, object)| (key.clone(), object.clone())).collect();
+        if batch.is_empty() {
+            return Ok(0);
+        }
+        self.store.save_objects(batch.iter().map(|(key, object)| object.row(key)).collect()).await?;
+        let mut unsaved = self.unsaved.lock();
+        for (key, saved) in &batch {
+            if unsaved.get(key).is_some_and(|newest| Arc::ptr_eq(newest, saved)) {
+                unsaved.remove(key);
+            }
+        }
+        Ok(batch.len())
+    }
+}
+
+fn key(address: &str, path: &str) -> String {
+    format!("{:.32}", blake3::hash(format!("{address} {path}").as_bytes()).to_hex())
+}

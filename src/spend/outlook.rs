@@ -1,0 +1,74 @@
+//! What a request may come to, as far as that is known before its reply.
+
+use pleat_strategies::Tokens;
+
+use super::price_list::token_cost;
+use crate::models::Facts;
+use crate::prices::Money;
+use crate::wire::{Options, Terms, Usage};
+
+/// What is reserved for a reply that has no known limit.
+const LONG_REPLY: Tokens = 32_768;
+/// What is booked for one that nobody saw.
+const USUAL_REPLY: Tokens = 4096;
+/// A model that reasons in silence writes about this much.
+const TOKENS_PER_SECOND: Tokens = 100;
+/// The longest that a cache lasts at the ordinary price of a write.
+const SHORT_CACHE_SECS: u64 = 30 * 60;
+
+#[derive(Clone, Default)]
+pub struct Outlook {
+    pub prompt: Tokens,
+    pub terms: Terms,
+    cap: Option<Tokens>,
+    longest_reply: Tokens,
+    choices: u64,
+    is_streamed: bool,
+    buys_long_cache: bool,
+}
+
+impl Outlook {
+    /// `cache_secs` is the longest lifetime that any part of the request asks for.
+    pub fn new(prompt: Tokens, options: &Options, cache_secs: Option<u64>, facts: &Facts) -> Self {
+        let cap = options.cap.as_ref().map(|cap| cap.tokens);
+        Self {
+            prompt,
+            terms: options.terms.clone(),
+            cap,
+            longest_reply: cap.or(facts.max_output.map(|(tokens, _)| tokens)).unwrap_or(LONG_REPLY),
+            choices: options.more_choices + 1,
+            is_streamed: options.stream && !options.is_background,
+            buys_long_cache: cache_secs.is_some_and(|secs| secs > SHORT_CACHE_SECS),
+        }
+    }
+
+    /// For a request that pleat writes itself.
+    pub fn of_one_reply(prompt: Tokens, cap: Tokens) -> Self {
+        Self { prompt, cap: Some(cap), longest_reply: cap, choices: 1, ..Self::default() }
+    }
+
+    pub fn without_output(self) -> Self {
+        Self { choices: 0, ..self }
+    }
+
+    /// `None` without a price.
+    pub fn highest_cost(&self, facts: &Facts) -> Option<Money> {
+        let tariff = &facts.pricing.as_ref()?.tariff;
+        let reply = Usage { output: self.longest_reply.saturating_mul(self.choices), ..Usage::default() };
+        let cache_write_long = if self.buys_long_cache { self.prompt } else { 0 };
+        let usages =
+            [Usage { input: self.prompt, ..reply }, Usage { cache_write: self.prompt, cache_write_long, ..reply }];
+        // A cheaper service that is asked for may not be had.
+        let standard = Terms { service: String::new(), ..self.terms.clone() };
+        let costs = |terms| usages.map(|usage| token_cost(tariff, terms, self.prompt, &usage));
+        [&self.terms, &standard].into_iter().flat_map(costs).max()
+    }
+
+    /// A cautious figure for a reply that was given up after `millis`. A provider stops a stream that nobody reads,
+    /// but may write any other reply to its end.
+    pub fn unseen_output(&self, millis: u64) -> Tokens {
+        let by_time = millis / 1000 * TOKENS_PER_SECOND;
+        let each = if self.is_streamed { by_time } else { self.cap.unwrap_or(USUAL_REPLY.max(by_time)) };
+        each.min(self.longest_reply).saturating_mul(self.choices).min(u32::MAX.into())
+    }
+}

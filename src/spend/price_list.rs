@@ -1,0 +1,90 @@
+//! Turns a record's charges into money, when it is made and when it is priced again.
+
+use super::{Purpose, RoundTrip};
+use crate::models::Pricing;
+use crate::prices::{Money, Tariff};
+use crate::wire::{Charge, Reported, Terms, Usage};
+
+/// Anthropic's factors, which the usage announces but does not state.
+const FAST_MODE: f64 = 2.0;
+const ONE_REGION: f64 = 1.1;
+
+/// The prices at one upstream.
+pub struct PriceList<'a> {
+    /// Of the model that the request names.
+    pub requested: Option<Pricing>,
+    pub of_model: &'a (dyn Fn(&str) -> Option<Pricing> + Sync),
+}
+
+/// For the model's own tokens, on the terms of one round-trip.
+pub struct Quote {
+    pricing: Pricing,
+    terms: Terms,
+    /// The whole prompt decides the tier.
+    prompt: u64,
+}
+
+impl PriceList<'_> {
+    /// Sets the cost, the saving and the cost of a miss. Returns what the model's own tokens went by.
+    pub fn price(&self, trip: &mut RoundTrip) -> Option<Quote> {
+        let charges = trip.charges.as_deref().unwrap_or_default();
+        let own = self.own_pricing(&trip.reply_model);
+        let costs: Option<Vec<(Money, bool)>> = charges.iter().map(|charge| self.cost(charge, own.as_ref())).collect();
+        trip.price_is_estimated = costs.iter().flatten().any(|&(_, is_estimate)| is_estimate);
+        trip.cost = costs.map(|costs| Money(costs.iter().map(|(cost, _)| cost.0).sum()).for_one_trip());
+
+        let terms = charges.first().map(|charge| charge.terms.clone()).unwrap_or_default();
+        let quote = own.map(|pricing| Quote { pricing, terms, prompt: trip.usage.prompt() });
+        trip.saved = match (&quote, &trip.without_pleat) {
+            _ if trip.purpose != Purpose::Call => Money(-trip.cost.unwrap_or_default().0),
+            (Some(quote), Some(without)) => {
+                let cost = |usage: &Usage| token_cost(&quote.pricing.tariff, &quote.terms, usage.prompt(), usage).0;
+                Money(cost(without) - cost(&trip.usage))
+            }
+            _ => Money(0),
+        };
+        if let Some(miss) = &mut trip.miss {
+            let written = miss.tokens.min(trip.usage.cache_write);
+            let paid = Usage { input: miss.tokens - written, cache_write: written, ..Usage::default() };
+            let if_hit = Usage { cache_read: miss.tokens, ..Usage::default() };
+            miss.cost = Money(quote.as_ref().map_or(0, |quote| quote.cost(&paid).0 - quote.cost(&if_hit).0).max(0));
+        }
+        quote
+    }
+
+    /// Behind an alias, or a name that is newer than the catalogue, the reply may name a model that is known.
+    fn own_pricing(&self, reply_model: &str) -> Option<Pricing> {
+        if reply_model.is_empty() || self.requested.as_ref().is_some_and(|pricing| !pricing.is_estimate()) {
+            return self.requested.clone();
+        }
+        [(self.of_model)(reply_model), self.requested.clone()].into_iter().flatten().min_by_key(Pricing::is_estimate)
+    }
+
+    /// Also tells whether it is an estimate. A cost that the provider names outranks any price.
+    fn cost(&self, charge: &Charge, own: Option<&Pricing>) -> Option<(Money, bool)> {
+        let fee = match charge.reported {
+            Some(Reported::Cost(usd)) => return Some((Money::from_usd(usd).for_one_trip(), false)),
+            Some(Reported::Fee(usd)) => Money::from_usd(usd).for_one_trip(),
+            None => Money(0),
+        };
+        let other = charge.other_model.as_deref().and_then(self.of_model);
+        let is_stand_in = charge.other_model.is_some() && other.is_none();
+        let pricing = other.as_ref().or(own)?;
+        let tokens = token_cost(&pricing.tariff, &charge.terms, charge.usage.prompt(), &charge.usage);
+        let searches = pricing.tariff.web_search.times(charge.web_searches as f64).for_one_trip();
+        Some((Money(fee.0 + tokens.0 + searches.0), is_stand_in || pricing.is_estimate()))
+    }
+}
+
+impl Quote {
+    /// Of a part of the round-trip's tokens.
+    pub fn cost(&self, usage: &Usage) -> Money {
+        token_cost(&self.pricing.tariff, &self.terms, self.prompt, usage)
+    }
+}
+
+pub(super) fn token_cost(tariff: &Tariff, terms: &Terms, prompt: u64, usage: &Usage) -> Money {
+    let factor = |applies: bool, factor: f64| if applies { factor } else { 1.0 };
+    let cost = tariff.prices(&terms.service, prompt).cost(usage);
+    cost.times(factor(terms.is_fast, FAST_MODE) * factor(terms.is_regional, ONE_REGION))
+}

@@ -1,0 +1,44 @@
+//! What providers store for clients.
+
+use super::{Result, Store, Value};
+use crate::runtime::{Millis, now};
+
+const OBJECTS_LOCK: i64 = 4;
+
+pub struct ObjectRow {
+    pub key: String,
+    pub client: String,
+    pub expires: Millis,
+    pub is_unsettled: bool,
+    pub body: String,
+}
+
+impl Store {
+    /// The key and the body of each that is there.
+    pub async fn find_objects(&self, keys: &[String]) -> Result<Vec<(String, String)>> {
+        let mut connection = self.connect_in_a_hurry().await?;
+        let sql =
+            format!("SELECT object, body FROM {} CROSS JOIN objects WHERE object = list.value", connection.list(1));
+        connection.query(&sql, &[Value::list(keys.iter().cloned())], |row| Ok((row.get(0)?, row.get(1)?))).await
+    }
+
+    /// The bodies of the background responses that have no final record yet.
+    pub async fn unsettled_objects(&self, most: usize) -> Result<Vec<String>> {
+        let sql = "SELECT body FROM objects WHERE is_unsettled = 1 AND expires > $1 ORDER BY expires DESC LIMIT $2";
+        self.connect().await?.query(sql, &[now().into(), (most as i64).into()], |row| row.get(0)).await
+    }
+
+    /// An object stays the first client's.
+    pub async fn save_objects(&self, rows: Vec<ObjectRow>) -> Result<()> {
+        let sql = "INSERT INTO objects VALUES ($1, $2, $3, $4, $5) ON CONFLICT (object) DO UPDATE
+                   SET expires = excluded.expires, is_unsettled = excluded.is_unsettled, body = excluded.body
+                   WHERE objects.client = excluded.client";
+        let mut connection = self.connect_in_a_hurry().await?;
+        connection.begin(OBJECTS_LOCK).await?;
+        for ObjectRow { key, client, expires, is_unsettled, body } in rows {
+            let values = [key.into(), client.into(), expires.into(), i64::from(is_unsettled).into(), body.into()];
+            connection.execute(sql, &values).await?;
+        }
+        connection.commit().await
+    }
+}
