@@ -17,8 +17,8 @@ use super::cutting::{self, Due, PlanFault, PlanJob, Proposal};
 use super::memory::Remembered;
 use super::settlement::{self, Settlement};
 use super::{
-    Answer, Context, CutMade, CutReason, Engine, Lookup, Need, Outgoing, PendingSummary, Situation, Stored, refusals,
-    summaries,
+    Answer, Context, CutMade, CutReason, Engine, Lookup, Need, Outgoing, PendingSummary, Situation, Stored, identity,
+    refusals, summaries,
 };
 use crate::models::{Facts, Lesson, ratio_of};
 use crate::prompt::{Digest, Scan};
@@ -122,6 +122,9 @@ impl Compaction {
         let key = situation.client_scope ^ newest.chain;
         let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
+        if state.is_opening && !state.was_not_taken && !self.engine.has_peers {
+            identity::note_opening(situation, &self.engine.memory, key);
+        }
         let cut = situation.cut.as_deref().map(Cut::id);
         let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take() });
         self.engine.memory.latest.insert(situation.root(), remembered.clone());
@@ -171,8 +174,12 @@ impl Compaction {
         if received.items().is_empty() || received.options.server_holds_history() {
             return (Stage::Rest, None);
         }
-        let mut keys = received.items().iter().rev().map(|entry| self.situation.client_scope ^ entry.chain);
-        let before = keys.find_map(|key| self.engine.memory.states.get(&key));
+        let items = received.items().len();
+        let keys = received.items().iter().rev().map(|entry| self.situation.client_scope ^ entry.chain);
+        let mut states = keys.filter_map(|key| self.engine.memory.states.get(&key));
+        let longest = states.next();
+        let shorter = longest.as_ref().filter(|it| it.state.items == items).and_then(|_| states.next());
+        let before = identity::predecessor(items, longest.into_iter().chain(shorter).collect());
         let wanted = before.as_ref().and_then(|before| before.cut);
         before.into_iter().for_each(|before| self.follow(before));
         let cut = wanted.and_then(|id| self.engine.memory.cuts.get(&id)).filter(|cut| cut.applies(&self.situation));
@@ -186,9 +193,11 @@ impl Compaction {
     fn look_up(&mut self, next: Stage) -> Move {
         let Situation { received, cut, before, scope, client_scope, .. } = &self.situation;
         let keys = |scope: Digest, from: usize| received.items().iter().skip(from).map(|it| scope ^ it.chain).collect();
+        // Another run may have written a state since, over that of the request which this one extends.
+        let extended = before.as_ref().map(|before| before.state.items).filter(|&items| items < received.items().len());
         let lookup = Lookup {
             cut_keys: keys(*scope, cut.as_ref().map_or(0, |cut| cut.covers.saturating_sub(1))),
-            state_keys: keys(*client_scope, before.as_ref().map_or(0, |before| before.state.items)),
+            state_keys: keys(*client_scope, extended.map_or(0, |items| items.saturating_sub(1))),
             ceiling: self.situation.ceiling().unwrap_or(0),
         };
         self.has_looked_up = true;
@@ -197,11 +206,18 @@ impl Compaction {
 
     fn take_stored(&mut self, answer: Answer, next: Stage) -> Move {
         let Answer::Stored(stored) = answer else { return (next, None) };
-        let Stored { cut, state } = *stored;
+        let Stored { cut, states } = *stored;
         let ceiling = self.situation.ceiling();
-        if let Some(state) = state {
-            let summary = self.situation.before.as_ref().and_then(|before| before.summary.clone());
-            self.follow(Arc::new(Remembered { state, cut: None, summary }));
+        let known = self.situation.before.clone();
+        let summary = known.as_ref().and_then(|before| before.summary.clone());
+        let stored =
+            states.into_iter().map(|state| Arc::new(Remembered { state, cut: None, summary: summary.clone() }));
+        let before = identity::predecessor(
+            self.situation.received.items().len(),
+            known.clone().into_iter().chain(stored).collect(),
+        );
+        if let Some(before) = before.filter(|before| known.is_none_or(|known| !Arc::ptr_eq(&known, before))) {
+            self.follow(before);
         }
         // The conversation has seen a smaller window, and cuts that were made for that were passed over.
         if self.situation.ceiling().zip(ceiling).is_some_and(|(now, then)| now < then) {
@@ -217,11 +233,17 @@ impl Compaction {
     }
 
     fn identify(&mut self) -> Move {
+        let begins_run =
+            self.situation.before.as_ref().is_some_and(|before| identity::begins_run(&self.situation, &before.state));
+        if begins_run {
+            self.situation.before = None;
+            self.situation.lessons.clear();
+            self.review_facts();
+        }
         let situation = &mut self.situation;
-        let by_state = situation.before.as_ref().map(|before| &before.state.conversation);
-        if let Some(conversation) = by_state.or(situation.cut.as_ref().map(|cut| &cut.conversation)) {
-            situation.conversation.clone_from(conversation);
-            situation.continues = true;
+        situation.continues = situation.before.is_some() || (situation.cut.is_some() && !begins_run);
+        if let Some(conversation) = identity::conversation(situation, &self.engine.memory) {
+            situation.conversation = conversation;
         }
         self.summary = situation.before.as_ref().and_then(|before| before.summary.clone());
         self.futile_at = situation.last().and_then(|last| last.futile_at);
@@ -336,9 +358,13 @@ impl Compaction {
     }
 
     fn learn(&mut self, lesson: Lesson) {
+        self.situation.lessons.retain(|older| older.subject != lesson.subject);
+        self.situation.lessons.push(lesson);
+        self.review_facts();
+    }
+
+    fn review_facts(&mut self) {
         let Situation { lessons, context, facts, received, .. } = &mut self.situation;
-        lessons.retain(|older| older.subject != lesson.subject);
-        lessons.push(lesson);
         // The request has been counted, so it keeps its counter.
         *facts =
             Facts { counter: facts.counter.clone(), ..context.model.facts(received.api, context.viewpoint(lessons)) };

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use moka::policy::EvictionPolicy;
 use moka::sync::{Cache, CacheBuilder};
+use parking_lot::Mutex;
 
 use super::PendingSummary;
 use super::cut::Cut;
+use super::identity::WaitingRun;
 use super::state::ConversationState;
 use crate::prompt::Digest;
 
 const STATE_BYTES: u64 = 800;
+const MOST_OPENINGS: u64 = 4096;
 const MOST_SUMMARIES: u64 = 1024;
 
 pub(super) struct Memory {
@@ -18,6 +21,8 @@ pub(super) struct Memory {
     pub states: Cache<Digest, Arc<Remembered>>,
     /// By conversation root: the latest request, to explain a miss when no state matches.
     pub latest: Cache<Digest, Arc<Remembered>>,
+    /// By client and opening request, oldest first.
+    pub waiting_runs: Cache<Digest, Arc<Mutex<Vec<WaitingRun>>>>,
     pub cuts: Cache<Digest, Arc<Cut>>,
     /// By conversation root: the last summary that was asked for, until a later request has used it.
     pub unused_summaries: Cache<Digest, Arc<PendingSummary>>,
@@ -38,6 +43,7 @@ impl Memory {
         Self {
             states: lru(bytes / 4 / STATE_BYTES).build(),
             latest: lru(bytes / 8 / STATE_BYTES).build(),
+            waiting_runs: lru(MOST_OPENINGS).build(),
             cuts: lru(bytes / 2).weigher(|_, cut: &Arc<Cut>| cut.weight()).build(),
             unused_summaries: lru(MOST_SUMMARIES).build(),
         }

@@ -8,6 +8,7 @@ mod compaction;
 mod cut;
 mod cutting;
 mod history;
+mod identity;
 mod memory;
 mod need;
 mod outgoing;

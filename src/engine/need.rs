@@ -28,7 +28,7 @@ pub enum Answer {
     Plan(Result<Plan, PlanFault>),
 }
 
-/// Asks for the cut and the state that match the latest of these keys.
+/// Asks for the cut that matches the latest of these keys, and for the two states that do.
 pub struct Lookup {
     pub cut_keys: Vec<Digest>,
     pub state_keys: Vec<Digest>,
@@ -39,7 +39,7 @@ pub struct Lookup {
 #[derive(Default)]
 pub struct Stored {
     pub cut: Option<Cut>,
-    pub state: Option<ConversationState>,
+    pub states: Vec<ConversationState>,
 }
 
 impl Need {

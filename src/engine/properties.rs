@@ -94,10 +94,10 @@ impl World {
                     let rows = self.cuts.iter().filter(|row| row.prefix == key && row.ceiling >= Some(lookup.ceiling));
                     Cut::parse(&rows.max_by_key(|row| row.generation)?.body)
                 };
-                let state = lookup.state_keys.iter().rev().find_map(|&key| self.states.get(&hex(key)));
+                let states = lookup.state_keys.iter().rev().filter_map(|&key| self.states.get(&hex(key))).take(2);
                 Answer::Stored(Box::new(Stored {
                     cut: lookup.cut_keys.iter().rev().copied().find_map(cut_at),
-                    state: state.map(|body| serde_json::from_str(body).unwrap()),
+                    states: states.map(|body| serde_json::from_str(body).unwrap()).collect(),
                 }))
             }
             Need::Save(row) => {

@@ -201,6 +201,11 @@ pub(super) fn next_state(
     let mut state = situation.before.as_ref().map(|before| before.state.clone()).unwrap_or_default();
     state.conversation.clone_from(&situation.conversation);
     state.streak = state.streak.saturating_add(situation.before.is_some().into());
+    state.session = Some(situation.session_digest() as u64);
+    let is_first = !situation.continues || (state.is_opening && state.items == situation.received.items().len());
+    // A history that needs a cut has been resumed.
+    state.is_opening = is_first && situation.cut.is_none();
+    state.was_not_taken = reply.is_none();
     state.items = situation.received.items().len();
     state.futile_at = futile_at;
     state.lessons.clone_from(&situation.lessons);

@@ -92,8 +92,11 @@ impl Situation {
 
     /// The same for the requests of one session that open alike, however their histories differ after that.
     pub(super) fn root(&self) -> Digest {
-        let session = self.context.session.as_ref().map_or(0, |session| digest(blake3::hash(session.as_bytes())));
-        self.client_scope ^ session ^ self.received.chain(1).unwrap_or_default()
+        self.client_scope ^ self.session_digest() ^ self.received.chain(1).unwrap_or_default()
+    }
+
+    pub(super) fn session_digest(&self) -> Digest {
+        self.context.session.as_ref().map_or(0, |session| digest(blake3::hash(session.as_bytes())))
     }
 
     /// Whether this very request has taught it.

@@ -14,6 +14,14 @@ use crate::runtime::Millis;
 #[serde(default)]
 pub struct ConversationState {
     pub conversation: String,
+    /// The hash of the harness's session, or 0 for none. The first release did not keep it.
+    pub session: Option<u64>,
+    /// Of the first request of a run.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_opening: bool,
+    /// The provider refused the request, or did not answer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_not_taken: bool,
     pub scope: u64,
     pub at: Millis,
     /// How many requests in a row have extended the one before.

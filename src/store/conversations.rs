@@ -8,15 +8,18 @@ const CUT_LIFETIME: Millis = 42 * DAY;
 const STATE_LIFETIME: Millis = 7 * DAY;
 
 impl Store {
-    /// One query for both the cut and the state. A body that this version cannot read counts as absent.
+    /// One query for both the cut and the states. A body that this version cannot read counts as absent.
     pub async fn find(&self, lookup: &Lookup) -> Result<Stored> {
         let mut connection = self.connect_in_a_hurry().await?;
         let cut_keys = connection.list(1);
-        let state_keys = connection.list(2);
+        let states = format!(
+            "SELECT body FROM {} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC",
+            connection.list(2)
+        );
         let sql = format!(
             "SELECT (SELECT body FROM {cut_keys} CROSS JOIN cuts WHERE prefix = list.value AND ceiling >= $3
                      ORDER BY list.key DESC, generation DESC, made LIMIT 1),
-                    (SELECT body FROM {state_keys} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT 1)"
+                    ({states} LIMIT 1), ({states} LIMIT 1 OFFSET 1)"
         );
         let values = [
             Value::list(lookup.cut_keys.iter().copied().map(hex)),
@@ -24,9 +27,10 @@ impl Store {
             (lookup.ceiling as i64).into(),
         ];
         let read = |row: &Row| {
+            let states: [Option<String>; 2] = [row.get(1)?, row.get(2)?];
             Ok(Stored {
                 cut: row.get::<Option<String>>(0)?.and_then(|body| Cut::parse(&body)),
-                state: row.get::<Option<String>>(1)?.and_then(|body| serde_json::from_str(&body).ok()),
+                states: states.iter().flatten().filter_map(|body| serde_json::from_str(body).ok()).collect(),
             })
         };
         Ok(connection.query(&sql, &values, read).await?.pop().unwrap_or_default())
