@@ -3,7 +3,7 @@
 use pleat_strategies::Tokens;
 
 use super::framing::{Family, OpenAiImages};
-use crate::wire::Media;
+use crate::wire::{Media, Resolution};
 
 /// Assumed for an image behind a link.
 const USUAL_IMAGE: (u64, u64) = (1024, 1024);
@@ -15,11 +15,11 @@ pub(super) fn tokens(media: Media, family: Family) -> Tokens {
         (Media::Document { pages }, Family::Gemini) => pages * 560,
         (Media::Document { pages }, Family::Claude { .. }) => pages * 2250,
         (Media::Document { pages }, _) => pages * 1000,
-        (Media::Image { size, low_detail }, _) => image(size.unwrap_or(USUAL_IMAGE), low_detail, family),
+        (Media::Image { size, resolution }, _) => image(size.unwrap_or(USUAL_IMAGE), resolution, family),
     }
 }
 
-fn image((width, height): (u64, u64), low_detail: bool, family: Family) -> Tokens {
+fn image((width, height): (u64, u64), resolution: Resolution, family: Family) -> Tokens {
     let patches = |side: u64| width.div_ceil(side) * height.div_ceil(side);
     let rule = match family {
         Family::Gemini => return 1120,
@@ -28,8 +28,13 @@ fn image((width, height): (u64, u64), low_detail: bool, family: Family) -> Token
         Family::OldOpenAi | Family::Other => OpenAiImages::Tiles(85, 170),
     };
     match rule {
-        OpenAiImages::Patches(hundredths) => (patches(32).min(1536) * hundredths).div_ceil(100),
-        OpenAiImages::Tiles(base, _) if low_detail => base,
+        OpenAiImages::Patches(hundredths, version) => {
+            let (longest_side, most_patches) = patch_limits(version, resolution);
+            let scale = (longest_side as f64 / width.max(height) as f64).min(1.0);
+            let along = |side: u64| ((side as f64 * scale).round().max(1.0) as u64).div_ceil(32);
+            ((along(width) * along(height)).min(most_patches) * hundredths).div_ceil(100)
+        }
+        OpenAiImages::Tiles(base, _) if resolution == Resolution::Low => base,
         OpenAiImages::Tiles(base, tile) => {
             // The image is shrunk to fit 2048 pixels, and then until its short side is at most 768.
             let long = width.max(height) as f64;
@@ -38,5 +43,18 @@ fn image((width, height): (u64, u64), low_detail: bool, family: Family) -> Token
             let tiles = |side: f64| ((side * scale).round().max(1.0) as u64).div_ceil(512);
             base + tile * tiles(long) * tiles(short)
         }
+    }
+}
+
+/// The longest side in pixels, and the most patches, to which a GPT of this version shrinks an image.
+fn patch_limits(version: (u32, u32), resolution: Resolution) -> (u64, u64) {
+    match resolution {
+        _ if version < (5, 4) => (2048, 1536),
+        Resolution::Low => (512, 256),
+        Resolution::High => (2048, 2500),
+        Resolution::Auto if version < (5, 5) => (2048, 2500),
+        _ if version < (5, 6) => (6000, 10_000),
+        // It is not shrunk at all, and a larger one is refused.
+        _ => (u64::MAX, 30_000),
     }
 }

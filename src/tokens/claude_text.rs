@@ -1,41 +1,119 @@
-//! Claude's tokenizer is not public. Its count is estimated from OpenAI's tokens, some of which it splits further.
+//! Claude's tokenizer is not public. Its count is estimated from OpenAI's tokens, each weighed by its shape.
+//!
+//! The weights are fitted to billed text; see `docs/counting.md`.
 
 use pleat_strategies::Tokens;
 
-use super::framing::ClaudeText;
 use super::pieces::PieceCounts;
 
-/// Longer words are the first that a smaller vocabulary splits.
-const SHORT_WORD: usize = 7;
+/// OpenAI numbers its tokens from the commonest on, and these first ones are in any vocabulary.
+const COMMON_TOKENS: f64 = 1000.0;
+const SHORT_WORD: usize = 3;
+
+/// Claude's tokens for one of OpenAI's. Those in the second group are added to a word's or a run of punctuation's.
+struct Weights {
+    word: f64,
+    number: f64,
+    punctuation: f64,
+    line_break: f64,
+    tabs: f64,
+    spaces: f64,
+    emoji: f64,
+    /// The billed text has little in other scripts, so this is hardly more than a guess.
+    foreign: f64,
+
+    /// Punctuation before a word, as in `_name`.
+    joined: f64,
+    /// For each letter after the first of a word in capitals.
+    capital: f64,
+    capitalised: f64,
+    /// For each letter by which a capitalised word is longer than a short one.
+    capitalised_letter: f64,
+    /// For each doubling of a word's rank.
+    rarity: f64,
+    /// For each change of sign within punctuation.
+    mixed: f64,
+    ends_line: f64,
+}
+
+const CLASSIC: Weights = Weights {
+    word: 1.0,
+    number: 1.51,
+    punctuation: 0.83,
+    line_break: 1.62,
+    tabs: 0.11,
+    spaces: 0.7,
+    emoji: 2.8,
+    foreign: 1.17,
+    joined: 0.57,
+    capital: 0.38,
+    capitalised: 0.0,
+    capitalised_letter: 0.094,
+    rarity: 0.024,
+    mixed: 0.07,
+    ends_line: 2.22,
+};
+
+const DENSE: Weights = Weights {
+    word: 1.11,
+    number: 1.17,
+    punctuation: 1.18,
+    line_break: 1.46,
+    tabs: 0.33,
+    spaces: 0.88,
+    emoji: 3.18,
+    foreign: 1.5,
+    joined: 0.45,
+    capital: 0.68,
+    capitalised: 0.43,
+    capitalised_letter: 0.175,
+    rarity: 0.199,
+    mixed: 0.25,
+    ends_line: 0.9,
+};
 
 pub(super) fn estimate(text: &str, dense: bool) -> Tokens {
     static HUNDREDTHS: [PieceCounts; 2] = [const { PieceCounts::new() }; 2];
     let encoding = bpe_openai::o200k_base();
-    let weights = if dense { ClaudeText::DENSE } else { ClaudeText::CLASSIC };
+    let weights = if dense { &DENSE } else { &CLASSIC };
     let hundredths = HUNDREDTHS[usize::from(dense)].sum(encoding, text, |piece| {
-        let tokens = encoding.bpe.encode_via_backtracking(piece).into_iter();
-        let estimates = tokens.map(|token| 1.0 + extra(encoding.bpe.token_bytes(token), &weights));
-        (estimates.sum::<f64>() * weights.scale * 100.0).round() as u64
+        let ranks = encoding.bpe.encode_via_backtracking(piece).into_iter();
+        (ranks.map(|rank| weights.of(encoding.bpe.token_bytes(rank), rank)).sum::<f64>() * 100.0).round() as u64
     });
     (hundredths + 50) / 100
 }
 
-fn extra(token: &[u8], weights: &ClaudeText) -> f64 {
-    let word = token.trim_ascii();
-    let letters = word.iter().filter(|byte| byte.is_ascii_alphabetic()).count();
-    match word {
-        [] => 0.0,
-        _ if word.iter().any(|&byte| byte >= 0xf0) => weights.emoji,
-        _ if !word.is_ascii() => weights.foreign,
-        [first, .., last] | [first @ last] if last.is_ascii_alphabetic() => {
-            let capitals = if word.iter().any(u8::is_ascii_lowercase) { 0 } else { letters.saturating_sub(2) };
-            let joined = if first.is_ascii_alphabetic() { 0.0 } else { weights.joined };
-            joined
-                + weights.long_word_letter * letters.saturating_sub(SHORT_WORD) as f64
-                + weights.capital * capitals as f64
+impl Weights {
+    fn of(&self, token: &[u8], rank: u32) -> f64 {
+        let core = token.trim_ascii();
+        match core {
+            [] if token.contains(&b'\n') || token.contains(&b'\r') => self.line_break,
+            [] if token.contains(&b'\t') => self.tabs,
+            [] => self.spaces,
+            _ if core.iter().any(|&byte| byte >= 0xf0) => self.emoji,
+            _ if !core.is_ascii() => self.foreign,
+            [.., last] if last.is_ascii_alphabetic() => self.of_word(token, rank),
+            _ if core.iter().all(u8::is_ascii_digit) => self.number,
+            _ => {
+                let changes = core.windows(2).filter(|pair| pair[0] != pair[1]).count();
+                self.punctuation
+                    + self.mixed * changes as f64
+                    + if token.ends_with(b"\n") { self.ends_line } else { 0.0 }
+            }
         }
-        _ if word.iter().all(u8::is_ascii_digit) => weights.number,
-        _ if token.ends_with(b"\n") => weights.joined,
-        _ => 0.0,
+    }
+
+    fn of_word(&self, token: &[u8], rank: u32) -> f64 {
+        let letters = token.iter().filter(|byte| byte.is_ascii_alphabetic()).count();
+        let capitals = token.iter().filter(|byte| byte.is_ascii_uppercase()).count();
+        let is_joined = token.first().is_some_and(|first| !first.is_ascii_alphabetic() && *first != b' ');
+        let word = self.word + if is_joined { self.joined } else { 0.0 };
+        if capitals == letters && letters > 1 {
+            return word + self.capital * (letters - 1) as f64;
+        }
+        let capitalised = self.capitalised + self.capitalised_letter * letters.saturating_sub(SHORT_WORD) as f64;
+        let doublings = (f64::from(rank + 1) / COMMON_TOKENS).log2().max(0.0);
+        word + if capitals > 0 { capitalised } else { 0.0 }
+            + if letters >= SHORT_WORD { self.rarity * doublings } else { 0.0 }
     }
 }

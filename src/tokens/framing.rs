@@ -23,8 +23,8 @@ pub(super) enum Family {
 pub(super) enum OpenAiImages {
     /// A base price, and a price for each 512-pixel tile.
     Tiles(Tokens, Tokens),
-    /// Hundredths of a token for each 32-pixel patch.
-    Patches(Tokens),
+    /// Hundredths of a token for each 32-pixel patch, and the model's version, by which it shrinks an image.
+    Patches(Tokens, (u32, u32)),
 }
 
 /// The tokens that a provider adds, by what it adds them for.
@@ -58,25 +58,6 @@ pub(super) struct Framing {
     pub forgets_reasoning: bool,
 }
 
-/// What Claude's tokenizer adds to one of OpenAI's tokens, by what that holds.
-pub(super) struct ClaudeText {
-    /// Punctuation joined to a word or a line's end, as in `_name`.
-    pub joined: f64,
-    pub number: f64,
-    pub long_word_letter: f64,
-    pub capital: f64,
-    pub emoji: f64,
-    /// The billed requests have too little text in other scripts to fit this, so it is a guess.
-    pub foreign: f64,
-    pub scale: f64,
-}
-
-impl ClaudeText {
-    pub const CLASSIC: Self =
-        Self { joined: 1.0, number: 0.45, long_word_letter: 0.07, capital: 0.45, emoji: 1.8, foreign: 0.5, scale: 1.0 };
-    pub const DENSE: Self = Self { long_word_letter: 0.4, foreign: 0.2, scale: 1.3, ..Self::CLASSIC };
-}
-
 impl Framing {
     pub(super) fn with_tools(self, tools: Tokens) -> Self {
         Self { tools, tools_single: tools, tools_required: tools, tools_named: tools, ..self }
@@ -99,17 +80,19 @@ pub(super) fn of(api: Api, model: &str) -> (Family, Framing) {
 fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
     let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
     let reasons = !is(&["gpt-3", "gpt-4", "chatgpt"]);
+    let version = gpt_version(name);
     let images = match name {
         _ if is(&["gpt-4o-mini"]) => OpenAiImages::Tiles(2833, 5667),
-        _ if name.contains("nano") => OpenAiImages::Patches(246),
-        _ if name.contains("mini") => OpenAiImages::Patches(162),
-        _ if is(&["gpt-5.", "gpt-6"]) => OpenAiImages::Patches(120),
+        _ if version >= (5, 4) => OpenAiImages::Patches(120, version),
+        _ if name.contains("nano") => OpenAiImages::Patches(246, version),
+        _ if name.contains("mini") => OpenAiImages::Patches(162, version),
+        _ if version >= (5, 2) => OpenAiImages::Patches(120, version),
+        _ if is(&["o"]) => OpenAiImages::Tiles(75, 150),
         _ if reasons => OpenAiImages::Tiles(70, 140),
         _ => OpenAiImages::Tiles(85, 170),
     };
     let is_old = name == "gpt-4" || is(&["gpt-3", "gpt-4-"]);
-    let minor = name.strip_prefix("gpt-5.").and_then(|rest| rest.split('-').next()?.parse::<u32>().ok());
-    let forgets_reasoning = is(&["o", "gpt-5"]) && minor.is_none_or(|minor| minor < 6);
+    let forgets_reasoning = is(&["o", "gpt-5"]) && version < (5, 6);
     let base = Framing {
         joint: 1,
         forgets_reasoning,
@@ -127,6 +110,14 @@ fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
         (_, true) => Framing { call: 7, result: 5, parallel_calls: 8, format: 9, ..base }.with_tools(97),
     };
     (if is_old { Family::OldOpenAi } else { Family::OpenAi { images } }, framing)
+}
+
+/// Reads 5.4 from `gpt-5.4-mini`. Any other name has version 0.
+fn gpt_version(name: &str) -> (u32, u32) {
+    let version = name.strip_prefix("gpt-").and_then(|rest| rest.split('-').next()).unwrap_or_default();
+    let (major, minor) = version.split_once('.').unwrap_or((version, "0"));
+    // Azure writes gpt-35-turbo.
+    (major.parse().ok().filter(|&major| major != 35).unwrap_or(0), minor.parse().unwrap_or(0))
 }
 
 fn claude(name: &str) -> (Family, Framing) {

@@ -22,6 +22,8 @@ const PROBE: &str = "A first try: 1, 2.";
 
 pub struct OpenModel {
     pub name: String,
+    /// Its template takes reasoning from a field `thinking`.
+    pub reads_thinking: bool,
     tokenizer: tokenizers::Tokenizer,
     templates: Environment<'static>,
     bos: String,
@@ -68,7 +70,18 @@ impl OpenModel {
             _ => anyhow::bail!("{name} has no chat template, in chat_template.jinja or tokenizer_config.json"),
         }
         let token = |key: &str| text(config[key].get("content").unwrap_or(&config[key])).to_owned();
-        Ok(Self { name: name.to_owned(), tokenizer, templates, bos: token("bos_token"), eos: token("eos_token") })
+        let names_field =
+            |source: &str| [".thinking", "'thinking'", "\"thinking\""].iter().any(|it| source.contains(it));
+        let reads_thinking =
+            templates.templates().any(|(_, it)| names_field(it.source()) && !it.source().contains("reasoning_content"));
+        Ok(Self {
+            name: name.to_owned(),
+            reads_thinking,
+            tokenizer,
+            templates,
+            bos: token("bos_token"),
+            eos: token("eos_token"),
+        })
     }
 
     pub(super) fn count(&self, text: &str) -> Tokens {

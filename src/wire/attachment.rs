@@ -24,7 +24,7 @@ pub enum Media {
     /// `size` is unknown for a link or a file id.
     Image {
         size: Option<(u64, u64)>,
-        low_detail: bool,
+        resolution: Resolution,
     },
     Document {
         pages: u64,
@@ -32,6 +32,15 @@ pub enum Media {
     Audio {
         seconds: u64,
     },
+}
+
+/// How closely the request asks the model to look at an image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Resolution {
+    Auto,
+    Low,
+    High,
+    Original,
 }
 
 impl Attachment {
@@ -45,7 +54,13 @@ impl Attachment {
             "image_url" | "input_image" | "image" | "computer_screenshot" => {
                 let size = imagesize::blob_size(&decode(payload, IMAGE_HEADER_BYTES)).ok();
                 let size = size.map(|size| (size.width.clamp(1, 1 << 20) as u64, size.height.clamp(1, 1 << 20) as u64));
-                Media::Image { size, low_detail: inner.get("detail").text() == "low" }
+                let resolution = match &*inner.get("detail").text() {
+                    "low" => Resolution::Low,
+                    "high" => Resolution::High,
+                    "original" => Resolution::Original,
+                    _ => Resolution::Auto,
+                };
+                Media::Image { size, resolution }
             }
             "file" | "input_file" | "document" => Media::Document { pages: pages(&decode(payload, u64::MAX)) },
             "input_audio" | "audio_url" | "video_url" => {

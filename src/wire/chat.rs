@@ -36,7 +36,8 @@ impl Dialect for Chat {
         }
         message.name = fields.get("name").text().into_owned();
         content::read(&mut message, fields.get("content"), None);
-        message.reasoning += &fields.get("reasoning_content").or(fields.get("reasoning")).text();
+        message.reasoning +=
+            &fields.get("reasoning_content").or(fields.get("reasoning")).or(fields.get("thinking")).text();
         if message.reasoning.is_empty() {
             message.sealed_bytes += fields.get("reasoning_details").or(fields.get("thinking_blocks")).bytes.len();
         }

@@ -27,7 +27,7 @@ use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde::{Deserialize, Serialize};
 
-pub use attachment::{Attachment, Media};
+pub use attachment::{Attachment, Media, Resolution};
 pub use content::without_empty_text;
 pub use framing::{JSON_TYPE, ReplyReader, has_type};
 use json::{Json, Object, Span};

@@ -11,18 +11,36 @@ pub struct TemplateInput {
     pub tools: Vec<Value>,
     /// Switches for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// Servers differ in what they make of this request.
+    pub is_ambiguous: bool,
 }
 
 impl TemplateInput {
-    /// Does what llama.cpp and vLLM do first: joins lists of text, and parses arguments.
-    pub fn new(request: &Object<'_>, messages: &[&Message]) -> Self {
+    /// Does what llama.cpp and vLLM do first: joins lists of text, parses arguments, and hands reasoning to a template that
+    /// `reads_thinking` under that name.
+    pub fn new(request: &Object<'_>, messages: &[&Message], reads_thinking: bool) -> Self {
         let mut input = Self {
             messages: Vec::new(),
             tools: messages.iter().flat_map(|message| &message.tools).map(tool).collect(),
             variables: serde_json::from_slice(request.get("chat_template_kwargs").bytes).unwrap_or_default(),
+            is_ambiguous: false,
         };
         messages.iter().for_each(|message| input.push(message));
+        if reads_thinking {
+            input.name_reasoning_thinking();
+        }
         input
+    }
+
+    /// gpt-oss takes words or thinking beside a call, but not both.
+    fn name_reasoning_thinking(&mut self) {
+        for turn in self.messages.iter_mut().filter(|turn| turn["reasoning_content"].is_string()) {
+            turn["thinking"] = turn["reasoning_content"].clone();
+            if turn["tool_calls"].is_array() && turn["content"] != "" {
+                turn["content"] = "".into();
+                self.is_ambiguous = true;
+            }
+        }
     }
 
     fn push(&mut self, message: &Message) {

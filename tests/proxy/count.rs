@@ -116,3 +116,35 @@ fn the_catalogue_resolves_names_tells_its_sources_and_can_be_refreshed() {
     assert_has(&home.run(&["models", "update", &source.url]).out, &["Saved 1 model"]);
     assert_has(&home.run(&["models", "brand-new"]).out, &["4,242 tokens"]);
 }
+
+#[test]
+fn an_image_costs_by_the_model_s_version_and_the_detail_that_is_asked_for() {
+    let tokens = |model: &str, detail: &str| {
+        let image = json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", png(4000, 4000, 100)), "detail": detail}});
+        let request = json!({"model": model, "messages": [{"role": "user", "content": [image]}]});
+        count(&Home::new(), &request, &[])["sections"]["attachments"].take()
+    };
+    let asked = [
+        ("gpt-5.1", "auto"),
+        ("gpt-5.4", "auto"),
+        ("gpt-5.4", "original"),
+        ("gpt-5.5", "auto"),
+        ("gpt-6.2-sol", "auto"),
+        ("gpt-6.2-sol", "low"),
+    ];
+    assert_eq!(asked.map(|(model, detail)| tokens(model, detail)), [630, 3000, 12_000, 12_000, 18_750, 308]);
+}
+
+#[test]
+fn a_template_that_reads_thinking_gets_it() {
+    let template = "{% for it in messages %}{% if it.content and it.thinking and it.tool_calls %}{{ raise_exception('both') }}{% endif %}\
+                    <s>{{ it.thinking or '' }}{{ it.content }}{% endfor %}";
+    let home = with_open_model(Home::new()).with("open/chat_template.jinja", template);
+    let mut request = Agent::after(Api::Chat, 1, 5).request();
+    request["messages"][2]["reasoning_content"] = "Let me look.".into();
+    for (words, is_exact) in [("", true), ("Looking.", false)] {
+        request["messages"][2]["content"] = words.into();
+        let counted = count(&home, &request, &["--tokenizer", "open"]);
+        assert_eq!([&counted["sections"]["reasoning"], &counted["exact"]], [&json!(12), &json!(is_exact)]);
+    }
+}

@@ -126,12 +126,13 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
             path.display()
         );
     }
-    let mut sections = match facts.counter.open_model() {
+    let (mut sections, is_as_rendered) = match facts.counter.open_model() {
         Some(open_model) => {
             let messages: Vec<_> = view.all().map(|known| &known.message).collect();
-            open_model.count_exactly(&TemplateInput::new(&view.object(), &messages), &messages)?
+            let input = TemplateInput::new(&view.object(), &messages, open_model.reads_thinking);
+            (open_model.count_exactly(&input, &messages)?, !input.is_ambiguous)
         }
-        None => view.sections(),
+        None => (view.sections(), false),
     };
     // A template shows no attachments, so they go by the usual rules.
     let attachments = view.sections()[Section::Attachments];
@@ -146,7 +147,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     let count = Count {
         total,
         sections,
-        exact: facts.counter.open_model().is_some() && attachments == 0 && is_whole && api == Api::Chat,
+        exact: is_as_rendered && attachments == 0 && is_whole && api == Api::Chat,
         method: facts.counter.method() + if is_whole { "" } else { ", without the history that the server holds" },
         api,
         model: name,
