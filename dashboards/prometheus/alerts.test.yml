@@ -17,6 +17,19 @@ tests:
           - exp_labels: {client: spiky, severity: warning}
             exp_annotations: {summary: "spiky spends far more than usual; see pleat report --since 1h --by conversation"}
 
+  - name: a client's very first spend fires, also in one step on a new model
+    interval: 5m
+    input_series:
+      - {series: 'pleat_cost_usd_total{client="new", model=""}', values: 0+0x40}
+      - {series: 'pleat_cost_usd_total{client="new", model="m"}', values: _x30 20+0x10}
+    alert_rule_test:
+      - {eval_time: 2h, alertname: PleatSpendSpike}
+      - eval_time: 2h45m
+        alertname: PleatSpendSpike
+        exp_alerts:
+          - exp_labels: {client: new, severity: warning}
+            exp_annotations: {summary: "new spends far more than usual; see pleat report --since 1h --by conversation"}
+
   - name: a cache that stops hitting fires, and one that never hit does not
     interval: 5m
     input_series:

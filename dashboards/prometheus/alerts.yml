@@ -2,11 +2,17 @@ groups:
   - name: pleat
     rules:
       - alert: PleatSpendSpike
-        # Over $5 in the last hour, and three times the hourly average of the day before it.
+        # Over $5 in the last hour, and three times the hourly average of the day before it. A series that has appeared
+        # in that hour counts whole, since its first value shows as no increase.
         expr: |
-          sum by (client) (increase(pleat_cost_usd_total[1h])) > 5
-          unless sum by (client) (increase(pleat_cost_usd_total[1h]))
-            <= 3 * sum by (client) (increase(pleat_cost_usd_total[1d] offset 1h)) / 24
+          sum by (client) (
+            (pleat_cost_usd_total unless last_over_time(pleat_cost_usd_total[1d] offset 1h))
+            or increase(pleat_cost_usd_total[1h])
+          ) > 5
+          > on (client) (
+            3 * sum by (client) (increase(pleat_cost_usd_total[1d] offset 1h)) / 24
+            or 0 * sum by (client) (pleat_cost_usd_total)
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
