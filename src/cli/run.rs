@@ -123,6 +123,7 @@ pub(super) fn summary(proxy: &Proxy) -> String {
     let output = grouped(totals.count(Figure::Output));
     let _ = writeln!(text, "\n{prompt} tokens in ({:.0}% cached), {output} out", totals.cache_share() * 100.0);
     text += &table::sections(&sections);
+    text.extend(proxy.price_notes().iter().map(|note| format!("Note: {note}.\n")));
     if proxy.store_faults() > 0 {
         let _ = writeln!(
             text,

@@ -123,8 +123,9 @@ async fn settle(proxy: &Proxy, unsettled: &Unsettled, reply: &Reply) {
     }
     let config = proxy.settings().config.clone();
     let address = &unsettled.trip.upstream_address;
-    let pricing = |name: &str| proxy.models.pricing(&config, address, name);
-    PriceList { requested: pricing(&trip.model), of_model: &pricing }.price(&mut trip);
+    let model = proxy.models.get_stored(&config, address, &trip.model).await;
+    let of_model = |name: &str| model.is_hosted().then(|| proxy.models.pricing(&config, address, name)).flatten();
+    PriceList { requested: model.pricing(), of_model: &of_model }.price(&mut trip);
     proxy.objects.keep(address, &unsettled.path, Object::of_reply(&trip));
     let line = JournalLine { trip, accounts: unsettled.accounts.clone(), ..JournalLine::default() };
     let is_unannounced = proxy.watchers.unannounced.lock().remove(&line.trip.id);

@@ -107,6 +107,10 @@ impl Proxy {
         self.settings.clone()
     }
 
+    pub fn price_notes(&self) -> Vec<String> {
+        self.models.price_notes()
+    }
+
     pub fn store_faults(&self) -> u64 {
         self.ledger.store().faults()
     }

@@ -24,6 +24,7 @@ use crate::wire::listing::Server;
 /// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
 const MOST_MODELS: u64 = 1024;
 const MOST_TOKENIZERS: u64 = 8;
+const MOST_PRICE_NOTES: usize = 3;
 const LONGEST_NAME: usize = 200;
 /// How long a request waits for the list that tells its window.
 const LIST_WAIT: Duration = Duration::from_secs(2);
@@ -32,6 +33,8 @@ pub struct Registry {
     data_dir: PathBuf,
     store: Arc<Store>,
     shelf: Arc<shelf::Shelf>,
+    /// The first few of the notes on missing prices.
+    price_notes: Mutex<Vec<String>>,
     /// By the upstream's address and the model's name.
     tracked: Cache<(String, String), Arc<Tracked>>,
     /// By the upstream's address.
@@ -63,6 +66,7 @@ impl Registry {
         Self {
             shelf: Arc::new(shelf::Shelf::new(data_dir.clone())),
             data_dir,
+            price_notes: Mutex::default(),
             store,
             tracked: Cache::new(MOST_MODELS),
             lists: Cache::new(MOST_MODELS),
@@ -78,11 +82,7 @@ impl Registry {
         name: &str,
         headers: &HeaderMap,
     ) -> Arc<Model> {
-        let (tracked, model) = self.track(config, &upstream.address, name);
-        // Without the store, what is in memory still holds.
-        if !tracked.is_loaded.initialized() {
-            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&model, now()).await) }).await;
-        }
+        let (tracked, model) = self.load(config, &upstream.address, name).await;
         let due = tracked.list_again_at.load(Relaxed);
         let has_turn =
             now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok();
@@ -111,6 +111,11 @@ impl Registry {
         model
     }
 
+    /// For a request that an earlier process may have sent. Nothing is fetched.
+    pub async fn get_stored(&self, config: &Arc<Config>, address: &str, name: &str) -> Arc<Model> {
+        self.load(config, address, name).await.1
+    }
+
     /// For a model that a reply names. Nothing is fetched.
     pub fn pricing(&self, config: &Arc<Config>, address: &str, name: &str) -> Option<Pricing> {
         let (tracked, model) = self.track(config, address, name);
@@ -133,7 +138,24 @@ impl Registry {
             Some(relative) => format!("its cost is estimated by that of {relative}"),
             None => "it is unpriced".to_owned(),
         };
-        tracing::warn!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug());
+        let note = format!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug());
+        tracing::warn!("{note}");
+        let mut notes = self.price_notes.lock();
+        notes.push(note);
+        notes.truncate(MOST_PRICE_NOTES);
+    }
+
+    pub fn price_notes(&self) -> Vec<String> {
+        self.price_notes.lock().clone()
+    }
+
+    /// Without the store, what is in memory still holds.
+    async fn load(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
+        let (tracked, model) = self.track(config, address, name);
+        if !tracked.is_loaded.initialized() {
+            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&model, now()).await) }).await;
+        }
+        (tracked, model)
     }
 
     /// The model is described anew if the settings or the catalogue have changed, and keeps what has been learned of it.
