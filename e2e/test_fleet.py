@@ -144,14 +144,20 @@ def test_a_wrong_certificate_and_a_newer_schema_are_refused(database, tmp_path):
 
 def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
     suites = [
+        "books::",
         "caching::",
+        "limits::",
         "metering::",
+        "objects::",
+        "prices::past",
         "reasoning::",
         "recovery::every",
+        "runs::a_",
         "spend::",
         "summaries::a_summary_is",
         "faults::sigkill",
     ]
-    # That one searches the data folder for the cuts.
-    command = ["cargo", "test", "--workspace", "--test", "proxy", "--", *suites, "--skip", "reaches_disk"]
+    # These two look into the data folder's own store.
+    skipped = ["--skip", "reaches_disk", "--skip", "an_exhausted_account"]
+    command = ["cargo", "test", "--workspace", "--test", "proxy", "--", *suites, *skipped]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PLEAT_TEST_POSTGRES": database.url}, check=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -98,6 +99,20 @@ def test_codex(project):
         options = ["-m", "m", "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
         total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
     assert_outgrew(project, provider, total, "codex")
+
+
+def test_the_default_models_end_with_a_cost(project):
+    with Provider(1_000_000, lambda _: ("Hello.", None)) as provider:
+        runs = [
+            (["claude", "-p", TASK], {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "dummy"}),
+            (["codex", "exec", "-c", f"openai_base_url={provider.url}/v1", TASK], {"CODEX_API_KEY": "dummy"}),
+        ]
+        for command, variables in runs:
+            launch = under_pleat(project, command, variables | {"PLEAT_SESSION_USD": 5})
+            done = subprocess.run(launch, cwd=project, input="", capture_output=True, text=True, timeout=400)
+            print(done.stderr[done.stderr.find("pleat: ") :])
+            assert done.returncode == 0 and re.search(r"cost ~?\$\d+\.\d*[1-9]", done.stderr), done.stderr[-2000:]
+    assert ledger_total(project)["unpriced"] == 0
 
 
 def add_skill(folder):

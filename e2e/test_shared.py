@@ -96,11 +96,23 @@ def test_lessons_need_evidence():
     subprocess.run([sys.executable, SHARED / "cases/lessons.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
+def test_the_ledger_equals_the_bill():
+    source = (SHARED / "cases/money.py").read_text()
+    # Reloading is a feature of its own.
+    names = [name for name in re.findall(r"@case\ndef (\w+)", source) if "sighup" not in name]
+    subprocess.run([sys.executable, SHARED / "cases/money.py", *names], env=os.environ | {"PLEAT": PLEAT}, check=True)
+
+
 def test_counts_against_what_was_billed():
     subprocess.run(
         [sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT],
         check=True,
     )
+
+
+def test_claude_s_long_text():
+    script = ROOT / "scripts/claude_text_error.py"
+    subprocess.run([sys.executable, script, SHARED / "data/claude-text.jsonl.gz", "--pleat", PLEAT], check=True)
 
 
 class Replay(BaseHTTPRequestHandler):

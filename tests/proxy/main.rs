@@ -3,19 +3,24 @@
 
 mod support;
 
+mod books;
 mod caching;
 mod compaction;
 mod count;
 mod faults;
 mod lab;
 mod lessons;
+mod limits;
 mod metering;
+mod objects;
+mod prices;
 mod properties;
 mod reading;
 mod reasoning;
 mod recovery;
 #[cfg(unix)]
 mod run;
+mod runs;
 mod settings;
 mod spend;
 mod summaries;

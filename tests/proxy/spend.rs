@@ -12,13 +12,6 @@ fn dear() -> Provider {
     })
 }
 
-fn holding(provider: &Provider, config: &str, flags: &[&str]) -> Pleat {
-    Pleat::at(
-        Home::new().with("pleat.toml", HELD.replace("URL", &provider.url) + config).with("key", "sk-held\n"),
-        flags,
-    )
-}
-
 fn call(pleat: &Pleat, headers: &[(&str, &str)]) -> Message {
     pleat.call(Api::Chat.target(), headers, Agent::new(Api::Chat).request().to_string())
 }
@@ -97,7 +90,7 @@ fn old_rows_roll_up_into_days_and_the_sums_stay() {
 #[test]
 fn clients_use_their_own_keys_and_the_provider_sees_only_the_held_one() {
     let provider = Provider::easy();
-    let pleat = holding(&provider, "[clients.ann]\nkey = 'key-ann'\n[clients.bo]\nkey = 'key-bo'", &[]);
+    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'key-ann'\n[clients.bo]\nkey = 'key-bo'");
     assert_eq!(
         (call(&pleat, &[]).status(), pleat.call("GET /v1/models", &[], "").status(), provider.all().len()),
         (401, 401, 0)
@@ -115,7 +108,7 @@ fn clients_use_their_own_keys_and_the_provider_sees_only_the_held_one() {
 #[test]
 fn parallel_requests_overspend_a_budget_by_one_at_most() {
     let provider = dear();
-    let mut pleat = holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 0.066", &[]);
+    let mut pleat = Pleat::holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 0.066");
     let body =
         json!({"model": "m", "max_tokens": 200, "messages": [{"role": "user", "content": words(1, 100)}]}).to_string();
     let wires: Vec<Wire> = (0..200).map(|_| pleat.open(Api::Chat.target(), &[], &body)).collect();
@@ -140,7 +133,7 @@ fn a_session_limit_stops_a_runaway_loop_and_nothing_else() {
 #[test]
 fn what_has_no_price_cannot_slip_under_a_budget() {
     let provider = dear();
-    let pleat = holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\nmonthly_usd = 100", &[]);
+    let pleat = Pleat::holding(&provider, "[clients.ci]\nkey = 'sk-secret-caller'\nmonthly_usd = 100");
     assert_has(
         &pleat.post(Api::Chat, &json!({"model": "nameless", "messages": []})).text(),
         &["nameless has no known price"],
@@ -148,7 +141,7 @@ fn what_has_no_price_cannot_slip_under_a_budget() {
     assert_eq!(
         [
             pleat.call(Api::Chat.target(), &[], "not json").status(),
-            pleat.call("POST /v1/completions", &[], "{}").status()
+            pleat.call("POST /v1/images/generations", &[], "{}").status()
         ],
         [402, 402]
     );
@@ -158,7 +151,7 @@ fn what_has_no_price_cannot_slip_under_a_budget() {
 #[test]
 fn a_web_page_can_neither_spend_a_held_key_nor_read_the_ledger() {
     let provider = Provider::easy();
-    let pleat = holding(&provider, "", &[]);
+    let pleat = Pleat::holding(&provider, "");
     for header in [
         ("origin", "https://evil.example"),
         ("origin", "null"),

@@ -33,3 +33,8 @@ pub fn assert_has(text: &str, parts: &[&str]) {
         assert!(text.contains(part), "{part:?} is missing from: {}", &text[..text.floor_char_boundary(3000)]);
     }
 }
+
+#[track_caller]
+pub fn assert_dollars(booked: f64, right: f64) {
+    assert!((booked - right).abs() < 1e-7, "${booked} is booked, and ${right} is right");
+}

@@ -109,6 +109,20 @@ impl Pleat {
         Self::at(Home::new().with("pleat.toml", config.replace("URL", &provider.url)), &[])
     }
 
+    /// It holds the provider's key, and `config` names its clients.
+    pub fn holding(provider: &Provider, config: &str) -> Self {
+        let upstream = format!("[upstreams.main]\nurl = '{}'\nkey_file = 'key'\n", provider.url);
+        Self::at(Home::new().with("pleat.toml", upstream + config).with("key", "sk-held\n"), &[])
+    }
+
+    /// Another with the same settings and, under `PLEAT_TEST_POSTGRES`, the same database.
+    pub fn replica(&self) -> Self {
+        let copy = |home: Home, name| home.with(name, std::fs::read(self.home.path(name)).unwrap_or_default());
+        let home = ["pleat.toml", "key", "env"].into_iter().fold(Home(TempDir::new().unwrap()), copy);
+        let (child, port) = start(&home, &self.arguments);
+        Self { home, port, child, arguments: self.arguments.clone() }
+    }
+
     pub fn at(home: Home, flags: &[&str]) -> Self {
         let listen = if flags.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
         let arguments: Vec<String> = [&["serve"], listen, flags].concat().into_iter().map(str::to_owned).collect();
@@ -179,6 +193,10 @@ impl Pleat {
 
     pub fn total(&self) -> Value {
         self.report(&[])["total"].take()
+    }
+
+    pub fn cost(&self) -> f64 {
+        self.total()["cost_usd"].as_f64().unwrap()
     }
 
     pub fn log(&self) -> String {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-use super::{Message, Wire};
+use super::{Api, Message, Wire};
 
 pub struct Provider {
     pub url: String,
@@ -73,4 +73,14 @@ impl Provider {
     pub fn last(&self) -> Message {
         self.seen.lock().unwrap().iter().rfind(|request| request.first_line.starts_with("POST")).unwrap().clone()
     }
+}
+
+/// Answers each POST with the request's own field `reply`.
+pub fn obliging() -> Provider {
+    Provider::new(Some(1_000_000), |request, wire| wire.json(200, &request.json()["reply"]))
+}
+
+/// A first request that has [`obliging`] give this reply.
+pub fn asking(api: Api, model: &str, reply: Value) -> Value {
+    json!({"model": model, api.history(): [{"role": "user", "content": "hi"}], "reply": reply})
 }

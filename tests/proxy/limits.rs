@@ -1,0 +1,206 @@
+//! Spending limits hold against what ordinary clients do.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::support::*;
+use crate::wire::delta;
+
+const DOLLAR_A_DAY: &str = "[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 1";
+
+fn with(mut request: Value, fields: Value) -> Value {
+    request.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
+    request
+}
+
+fn billed(id: &str, input: u64, output: u64) -> Value {
+    json!({"id": id, "status": "completed", "usage": {"input_tokens": input, "output_tokens": output}})
+}
+
+/// Each of its responses is queued until `is_done`, and then costs $0.45.
+fn working_in_background(is_done: Arc<AtomicBool>) -> Provider {
+    let made = Mutex::new(0);
+    Provider::raw(move |request, wire| match request.path().strip_prefix("/v1/responses") {
+        Some("") => {
+            *made.lock().unwrap() += 1;
+            wire.json(200, &json!({"id": format!("resp_{}", made.lock().unwrap()), "status": "queued"}));
+        }
+        Some(id) if is_done.load(Relaxed) => wire.json(200, &billed(&id[1..], 0, 30_000)),
+        Some(id) => wire.json(200, &json!({"id": &id[1..], "status": "in_progress"})),
+        None => wire.json(200, &listing(None)),
+    })
+}
+
+fn in_background() -> Value {
+    json!({"model": "m", "input": "hi", "background": true, "max_output_tokens": 40_000})
+}
+
+#[test]
+fn whatever_multiplies_a_call_is_reserved_and_the_refusal_can_be_retried() {
+    let cases = [
+        (Api::Chat, json!({"max_tokens": 10_000, "n": 7})),
+        (Api::Messages, json!({"model": "claude-opus-5", "max_tokens": 21_000, "speed": "fast"})),
+        (Api::Responses, json!({"model": "gpt-5", "max_output_tokens": 60_000, "service_tier": "priority"})),
+        (Api::Responses, json!({"max_output_tokens": 100, "previous_response_id": "resp_long"})),
+        (Api::Responses, json!({"max_output_tokens": 100, "conversation": "conv_never_seen"})),
+    ];
+    std::thread::scope(|scope| {
+        for (api, fields) in cases {
+            scope.spawn(move || {
+                let provider = Provider::new(Some(1_000_000), |request, wire| match &request.json()["reply"] {
+                    Value::Null => _ = wire.wait_for_close(),
+                    reply => wire.json(200, reply),
+                });
+                let pleat = Pleat::holding(&provider, DOLLAR_A_DAY);
+                let mut long = billed("resp_long", 300_000, 0);
+                long["usage"]["cost"] = 0.01.into();
+                pleat.ok(Api::Responses, &asking(Api::Responses, "m", long));
+                let _in_flight =
+                    pleat.open(api.target(), &[], with(asking(api, "m", Value::Null), fields.clone()).to_string());
+                eventually("the call", || provider.posts().len() == 2);
+                let refusal = pleat.post(api, &asking(api, "m", json!({})));
+                assert_eq!((refusal.status(), refusal.header("retry-after")), (503, Some("1")), "{fields}");
+                assert_has(&refusal.text(), &["reserved for requests in flight"]);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_background_response_is_settled_once_whoever_sees_it_end() {
+    let is_done = Arc::new(AtomicBool::new(false));
+    let mut pleat = Pleat::holding(&working_in_background(is_done.clone()), DOLLAR_A_DAY);
+    pleat.ok(Api::Responses, &in_background());
+    assert_eq!(pleat.call("GET /v1/responses/resp_1", &[], "").json()["status"], "in_progress");
+    assert!(pleat.cost() > 0.6 && pleat.total()["estimated"] == 1 && pleat.total()["failed"] == 0);
+    is_done.store(true, Relaxed);
+    for _ in 0..2 {
+        pleat.call("GET /v1/responses/resp_1", &[], "");
+        assert_dollars(pleat.cost(), 0.45);
+    }
+    pleat.ok(Api::Responses, &in_background());
+    eventually("the one that nobody fetches", || pleat.metric("pleat_cost_usd_total", &[]) == 0.9);
+
+    is_done.store(false, Relaxed);
+    pleat.ok(Api::Responses, &in_background());
+    pleat.restart();
+    is_done.store(true, Relaxed);
+    eventually("the one that a dead process left", || pleat.total()["estimated"] == 0);
+    assert_dollars(pleat.cost(), 1.35);
+    assert_eq!(
+        (pleat.post(Api::Responses, &in_background()).status(), &pleat.total()["round_trips"]),
+        (402, &json!(3))
+    );
+}
+
+#[test]
+fn without_a_held_key_the_client_s_fetch_settles_after_a_restart() {
+    let is_done = Arc::new(AtomicBool::new(false));
+    let mut pleat = Pleat::new(&working_in_background(is_done.clone()), &[]);
+    pleat.ok(Api::Responses, &in_background());
+    pleat.restart();
+    is_done.store(true, Relaxed);
+    pleat.call("GET /v1/responses/resp_1", &[], "");
+    assert_dollars(pleat.cost(), 0.45);
+    assert!(!pleat.home.contents("data").contains("sk-secret"));
+}
+
+#[test]
+fn the_usage_is_read_after_a_client_has_left_at_the_end_of_the_text() {
+    let chat = [
+        json!({"choices": [{"delta": {"content": "END"}, "finish_reason": "stop"}]}),
+        json!({"choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 1000}}),
+    ];
+    let messages = [
+        json!({"type": "content_block_stop", "note": "END"}),
+        json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"input_tokens": 1000, "output_tokens": 1000}}),
+    ];
+    let responses = [
+        json!({"type": "response.output_text.done", "text": "END"}),
+        json!({"type": "response.completed", "response": billed("r", 1000, 1000)}),
+    ];
+    for (api, [last_read, usage]) in APIS.into_iter().zip([chat, messages, responses]) {
+        let provider = Provider::new(None, move |_, wire| {
+            wire.start_stream();
+            wire.chunk(events(std::slice::from_ref(&last_read)));
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            wire.chunk(events(std::slice::from_ref(&usage)));
+            wire.wait_for_close();
+        });
+        let pleat = Pleat::new(&provider, &[]);
+        let mut wire =
+            pleat.open(api.target(), &[], with(asking(api, "m", Value::Null), json!({"stream": true})).to_string());
+        wire.head().unwrap();
+        wire.read_until("END");
+        drop(wire);
+        eventually("the record", || pleat.total()["round_trips"] == 1);
+        assert_dollars(pleat.cost(), 0.018);
+        assert_eq!([&pleat.total()["estimated"], &pleat.total()["failed"]], [0, 0]);
+    }
+}
+
+#[test]
+fn a_call_that_is_given_up_is_booked_at_its_cap_unless_it_streams() {
+    let provider = Provider::new(None, |request, wire| {
+        if request.json()["stream"] == true {
+            wire.start_stream();
+            wire.chunk(delta("word"));
+        }
+        wire.wait_for_close();
+    });
+    let pleat = Pleat::holding(&provider, DOLLAR_A_DAY);
+    for (number, stream) in [(1, true), (2, false), (3, false)] {
+        let request =
+            with(asking(Api::Chat, "m", Value::Null), json!({"max_tokens": 20_000, "n": 2, "stream": stream}));
+        let wire = pleat.open(Api::Chat.target(), &[], request.to_string());
+        eventually("the call", || provider.posts().len() == number);
+        drop(wire);
+        eventually("the record", || pleat.total()["estimated"] == number);
+    }
+    assert!((1.2..1.4).contains(&pleat.cost()), "{}", pleat.cost());
+    assert_eq!(pleat.post(Api::Chat, &asking(Api::Chat, "m", Value::Null)).status(), 402);
+}
+
+#[test]
+fn a_history_that_the_server_holds_is_one_conversation() {
+    type Link = fn(usize) -> Value;
+    let chains: [(Api, Link); 3] = [
+        (Api::Responses, |turn| json!({"previous_response_id": (turn > 0).then(|| format!("id_{}", turn - 1))})),
+        (Api::Responses, |_| json!({"conversation": {"id": "conv_1"}})),
+        (Api::Messages, |turn| match turn {
+            0 => json!({"thread": {"type": "create"}}),
+            _ => json!({"thread": {"type": "continue", "previous_message_id": format!("id_{}", turn - 1)}}),
+        }),
+    ];
+    for (api, link) in chains {
+        let mut pleat = Pleat::holding(&obliging(), "[clients.ci]\nkey = 'sk-secret-caller'\nsession_usd = 1");
+        let statuses = [0, 1, 2, 3].map(|turn| {
+            pleat.restart();
+            pleat.post(api, &with(asking(api, "m", billed(&format!("id_{turn}"), 0, 30_000)), link(turn))).status()
+        });
+        assert_eq!(statuses, [200, 200, 200, 402], "{}", link(1));
+        pleat.ok(api, &asking(api, "m", json!({})));
+    }
+}
+
+#[test]
+fn an_exhausted_account_stays_closed_while_the_store_is_down() {
+    let clients = format!("{DOLLAR_A_DAY}\n[clients.other]\nkey = 'other'\ndaily_usd = 1");
+    let provider = obliging();
+    let pleat = Pleat::holding(&provider, &clients);
+    let request = asking(Api::Responses, "m", billed("", 0, 40_000)).to_string();
+    let post = |key| pleat.call(Api::Responses.target(), &[("authorization", key)], &request).status();
+    assert_eq!([post("sk-secret-caller"), post("sk-secret-caller")], [200, 200]);
+    eventually("both are stored", || pleat.total()["round_trips"] == 2);
+    let blocker = rusqlite::Connection::open(pleat.home.path("data/pleat.db")).unwrap();
+    blocker.execute_batch("ALTER TABLE accounts RENAME TO away").unwrap();
+    assert_eq!([post("sk-secret-caller"), post("other"), post("other"), post("other")], [402, 200, 200, 402]);
+    assert_eq!(pleat.metric("pleat_store_failing", &[]), 1.0);
+}
+
+#[test]
+fn a_named_client_s_counters_start_at_zero() {
+    let pleat = Pleat::holding(&obliging(), DOLLAR_A_DAY);
+    let metrics = pleat.call("GET /metrics", &[], "").text();
+    assert_has(&metrics, &["pleat_cost_usd_total{client=\"ci\",model=\"\",upstream=\"main\"} 0\n"]);
+}

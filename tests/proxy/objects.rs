@@ -1,0 +1,104 @@
+//! A held key opens only what is the client's.
+
+use crate::support::*;
+
+const TEAM: &str = "[clients.ann]\nkey = 'ann'\n[clients.bo]\nkey = 'bo'\ndaily_usd = 5\n\
+                    [clients.ops]\nkey = 'ops'\npaths = ['/v1/files/*', 'post /v1/batches']";
+
+/// What it makes has the id in the header `make`.
+fn storing() -> Provider {
+    Provider::raw(|request, wire| match request.path() {
+        "/v1/models" => wire.json(200, &listing(None)),
+        _ => wire.json(200, &json!({"id": request.header("make"), "usage": {"input_tokens": 1}})),
+    })
+}
+
+fn status(pleat: &Pleat, client: &str, target: &str, id: &str, body: &Value) -> u16 {
+    pleat.call(target, &[("authorization", client), ("make", id)], body.to_string()).status()
+}
+
+#[test]
+fn a_client_reaches_the_models_and_what_it_made() {
+    let provider = storing();
+    let mut pleat = Pleat::holding(&provider, TEAM);
+    let made =
+        [("POST /v1/responses", "resp_bo"), ("POST /v1/files", "file-bo"), ("POST /v1/conversations", "conv_bo")];
+    for (target, id) in made {
+        assert_eq!(status(&pleat, "bo", target, id, &json!({"model": "m", "input": "hi"})), 200);
+    }
+    pleat.restart();
+    let reaches = |client, target: &&str| status(&pleat, client, target, "", &json!({}));
+    let own = [
+        "GET /v1/responses/resp_bo",
+        "GET /v1/responses/resp_bo/input_items?limit=5",
+        "POST /v1/responses/resp_bo/cancel",
+        "POST /v1/conversations/conv_bo/items",
+        "GET /v1/files/file-bo/content",
+        "DELETE /v1/files/file-bo",
+        "GET /v1/files/file-bo",
+    ];
+    let nobody_s = [
+        "GET /v1/files",
+        "DELETE /v1/files/file-team",
+        "GET /v1/chat/completions",
+        "DELETE /v1/models/ft:m",
+        "GET /v1/organization/costs",
+        "POST /v1/batches",
+    ];
+    let before = provider.all().len();
+    own.iter().chain(&nobody_s).for_each(|target| assert_eq!(reaches("ann", target), 403, "{target}"));
+    nobody_s.iter().for_each(|target| assert_eq!(reaches("bo", target), 403, "{target}"));
+    assert_eq!(reaches("bo", &"GET /v1/files/file-bo/..%2Ffile-team"), 404);
+    assert_eq!(provider.all().len(), before);
+    own.iter().for_each(|target| assert_eq!(reaches("bo", target), 200, "{target}"));
+    for target in ["GET /v1/models", "GET /v1/models/m", "POST /v1/images/generations"] {
+        assert_eq!(reaches("ann", &target), 200, "{target}");
+    }
+    assert_has(
+        &pleat.call("GET /v1/files", &[("authorization", "ann")], "").text(),
+        &["/v1/files", "`paths` under [clients.ann]"],
+    );
+}
+
+#[test]
+fn a_body_cannot_name_another_s_object() {
+    let pleat = Pleat::holding(&storing(), TEAM);
+    for (target, id) in
+        [("POST /v1/responses", "resp_bo"), ("POST /v1/files", "file-bo"), ("POST /v1/conversations", "conv_bo")]
+    {
+        status(&pleat, "bo", target, id, &json!({"model": "m", "input": "hi"}));
+    }
+    let bodies = [
+        json!({"model": "m", "input": "hi", "previous_response_id": "resp_bo"}),
+        json!({"model": "m", "input": "hi", "conversation": "conv_bo"}),
+        json!({"model": "m", "input": [{"role": "user", "content": [{"type": "input_file", "file_id": "file-bo"}]}]}),
+    ];
+    for body in &bodies {
+        assert_eq!(
+            ["ann", "bo"].map(|client| status(&pleat, client, "POST /v1/responses", "", body)),
+            [403, 200],
+            "{body}"
+        );
+    }
+    let unseen = json!({"model": "m", "input": "hi", "conversation": "conv_team"});
+    assert_eq!(status(&pleat, "ann", "POST /v1/responses", "resp_bo", &unseen), 200);
+    for target in ["GET /v1/conversations/conv_team", "GET /v1/responses/resp_bo"] {
+        assert_eq!(status(&pleat, "ann", target, "", &json!({})), 403, "naming it does not make it hers");
+    }
+}
+
+#[test]
+fn the_config_grants_more_and_a_caller_s_own_key_opens_everything() {
+    let provider = storing();
+    let pleat = Pleat::holding(&provider, TEAM);
+    let targets = [
+        "DELETE /v1/files/file-team",
+        "POST /v1/batches",
+        "GET /v1/batches/batch_ops",
+        "GET /v1/batches",
+        "GET /v1/files_2",
+    ];
+    assert_eq!(targets.map(|target| status(&pleat, "ops", target, "batch_ops", &json!({}))), [200, 200, 200, 403, 403]);
+    let passing = Pleat::configured(&provider, &format!("upstream = 'URL'\n{TEAM}"));
+    assert_eq!(passing.call("GET /v1/files", &[("x-pleat-key", "ann")], "").status(), 200);
+}
