@@ -188,19 +188,25 @@ impl OwnPrices {
 
     /// A price that is not set keeps its ratio to the input price in `base`, and each tier its ratio to the standard one.
     pub fn over(&self, base: Option<&Tariff>) -> Option<Tariff> {
-        let standard = base.map(|base| base.prices("", 0).parts()).unwrap_or_default();
-        let factor =
-            |part: usize| Some(self.rates[part]?.0 as f64 / standard[part].0 as f64).filter(|it| it.is_finite());
-        let own_rate = |part: usize, rate: Rate| match (factor(part), self.rates[part]) {
-            (None, Some(own)) => own,
-            (own_factor, _) => rate.times(own_factor.or(factor(0)).unwrap_or(1.0)),
-        };
-        // A model that is listed as free has no ratios to keep.
-        let tariff = match (base, Prices::from_parts(self.rates)) {
-            (_, Some(own)) if standard[0].0 == 0 => Tariff::flat(own),
-            (base, _) => base?.map(own_rate),
+        let has_ratios = |base: &&Tariff| base.prices("", 0).input.0 > 0;
+        let tariff = match (base.filter(has_ratios), Prices::from_parts(self.rates)) {
+            (None, Some(own)) => Tariff::flat(own),
+            _ => self.scale(base?),
         };
         let share = 1.0 - self.discount;
         Some(Tariff { web_search: tariff.web_search.times(share), ..tariff.map(|_, rate| rate.times(share)) })
+    }
+
+    fn scale(&self, base: &Tariff) -> Tariff {
+        let standard = base.prices("", 0).parts();
+        let own_factor = |part: usize| {
+            let own = self.rates[part].filter(|_| standard[part].0 > 0)?;
+            Some(own.0 as f64 / standard[part].0 as f64)
+        };
+        let input_factor = own_factor(0).unwrap_or(1.0);
+        base.map(|part, rate| match own_factor(part) {
+            Some(factor) => rate.times(factor),
+            None => self.rates[part].unwrap_or(rate.times(input_factor)),
+        })
     }
 }

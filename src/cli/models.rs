@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::table::columns;
 use crate::config::{Config, Places};
 use crate::models::{
-    Catalogue, Facts, Lesson, Model, Reach, Sign, Source, Subject, Viewpoint, litellm, update_catalogue,
+    Catalogue, Facts, Lesson, Model, PRICE_REMEDY, Reach, Sign, Source, Subject, Viewpoint, litellm, update_catalogue,
 };
 use crate::runtime::{now, timestamp};
 use crate::spend::grouped;
@@ -111,12 +111,13 @@ async fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow
     super::print(&format!("Lessons forgotten: {forgotten}. A running proxy follows within a second.\n"))
 }
 
-/// Shows the model once for each upstream that has served it, or else as any upstream would start out.
+/// Shows the model once for each upstream that has served it, or else as it would start out at the default one.
 async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
     let catalogue = Catalogue::load(&config.data_dir);
     let mut models = served(name, config, &config.store()?, &catalogue).await.unwrap_or_default();
     if models.is_empty() {
-        models.push((None, config.model(name, "", &catalogue)));
+        let address = config.default_upstream.as_ref().map_or("", |upstream| &upstream.address);
+        models.push((None, config.model(name, address, &catalogue)));
     }
     let mut text = String::new();
     let mut described = Vec::new();
@@ -130,9 +131,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
                 catalogue.names().filter(|other| other.contains(&name.to_ascii_lowercase())).take(8).collect();
             let hint =
                 if similar.is_empty() { String::new() } else { format!(". Similar names: {}", similar.join(", ")) };
-            anyhow::bail!(
-                "nothing is known about {name}: it is unpriced. Run `pleat models update`, or set it under [models] in pleat.toml{hint}"
-            );
+            anyhow::bail!("{name} is unpriced, and its window is unknown; {PRICE_REMEDY}{hint}");
         }
         let origin = |source: Source| match source {
             Source::Catalogue => {

@@ -145,20 +145,18 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
     rows.extend(groups.iter().map(|group| row(&group.name, &group.totals)));
     rows.extend((!matches!(by, Dimension::Tool | Dimension::Miss)).then(|| row("total", total)));
     let beyond = format!(
-        "would not have fitted without pleat; they cost {} and count toward no saving",
+        "Beyond the window without pleat, at a cost of {} that counts toward no saving",
         total.money(Figure::BeyondWindowCost)
     );
     let notes = [
-        (Figure::Unpriced, "are unpriced and missing from the cost; set prices under [models], and see --reprice"),
         (
-            Figure::Estimated,
-            "are estimates (~): the provider reported no usage, or the price is that of a related model",
+            Figure::Unpriced,
+            "Unpriced, and missing from the cost (for a model, set a price under [models] and see --reprice)",
         ),
+        (Figure::Estimated, "Estimated (~), as the provider reported no usage or the price is a related model's"),
         (Figure::BeyondWindow, &beyond),
     ];
     let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);
-    columns(&rows, |column| column > 0)
-        + &notes
-            .map(|(figure, note)| format!("{} of the round-trips {note}.\n", grouped(total.count(figure))))
-            .collect::<String>()
+    let notes = notes.map(|(figure, note)| format!("{note}: {} of the round-trips.\n", grouped(total.count(figure))));
+    columns(&rows, |column| column > 0) + &notes.collect::<String>()
 }

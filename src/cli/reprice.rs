@@ -10,7 +10,7 @@ use super::table::columns;
 use crate::config::Config;
 use crate::models::{Catalogue, Model, Pricing};
 use crate::runtime::{Millis, now};
-use crate::spend::{Correction, Figure, Repricing, RoundTrip, Totals, grouped};
+use crate::spend::{Correction, Dimension, Figure, Repricing, RoundTrip, Totals, grouped, report};
 use crate::store::Store;
 
 /// Today's prices, by the config, the catalogue and what upstreams last listed.
@@ -30,9 +30,18 @@ pub async fn run(
     model: Option<&str>,
     is_preview: bool,
 ) -> anyhow::Result<String> {
+    if let Some(model) = model {
+        let served = report::groups(&mut store.connect().await?, Dimension::Model, &during).await?;
+        let is_served = served.iter().any(|group| group.name.eq_ignore_ascii_case(model));
+        anyhow::ensure!(is_served, "no round-trip has the model {model}; `pleat report --by model` lists the names");
+    }
     let prices = Prices::load(config, store).await?;
     let repricing = Repricing { during, model, pricing: &|trip, name| prices.of(trip, name), is_preview };
-    Ok(text(&repricing.run(store).await?, is_preview))
+    let source = match &config.file {
+        Some(path) => format!("By the catalogue and {}:\n", path.display()),
+        None => "By the catalogue alone. If the proxy has own prices or discounts, pass its --config.\n".to_owned(),
+    };
+    Ok(source + &text(&repricing.run(store).await?, is_preview))
 }
 
 impl<'a> Prices<'a> {
@@ -66,8 +75,7 @@ impl<'a> Prices<'a> {
 
 fn text(corrections: &BTreeMap<String, Correction>, is_preview: bool) -> String {
     if corrections.is_empty() {
-        return "Today's prices change no round-trip. They are those of this config: pass the proxy's with --config.\n"
-            .to_owned();
+        return "Today's prices change no round-trip.\n".to_owned();
     }
     let row = |name: &str, before: &Totals, after: &Totals| {
         vec![name.to_owned(), grouped(before.count(Figure::RoundTrips)), before.cost_text(), after.cost_text()]

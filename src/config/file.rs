@@ -26,6 +26,7 @@ pub struct File {
     pub clients: BTreeMap<String, ClientEntry>,
     pub strategies: BTreeMap<String, StrategyEntry>,
     pub conventions: Conventions,
+    pub path: Option<PathBuf>,
     /// Relative paths in the file start here.
     pub folder: PathBuf,
     /// Nobody named the file: it lay in the working folder.
@@ -104,7 +105,7 @@ impl File {
         let text = crate::files::read_text(&path)?;
         let file =
             Self::parse(&text, path.parent().unwrap_or(Path::new(""))).with_context(|| path.display().to_string())?;
-        Ok(Self { is_unnamed: named.is_none() && path == Path::new(FILE_NAME), ..file })
+        Ok(Self { is_unnamed: named.is_none() && path == Path::new(FILE_NAME), path: Some(path), ..file })
     }
 
     fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {

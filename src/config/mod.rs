@@ -42,6 +42,7 @@ pub struct Config {
     pub strategy: String,
     /// Names and what they stand for.
     pub strategies: Vec<(String, String)>,
+    pub file: Option<PathBuf>,
     /// The settings come from a file that nobody named, in the working folder.
     pub is_from_working_folder: bool,
     pub strategy_timeout: Duration,
@@ -111,6 +112,7 @@ impl Config {
             catalogue_source: flags.refresh_catalogue.clone().and_then(|source| source.0),
             strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
+            file: file.path.clone(),
             is_from_working_folder: file.is_unnamed,
             strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
             trigger: flags.trigger.unwrap_or(Trigger::Window),

@@ -1,7 +1,7 @@
 //! What `[models]` and the upstreams' discounts say of a model.
 
 use super::file::{self, File};
-use crate::models::ModelSettings;
+use crate::models::{ModelSettings, spellings};
 use crate::prices::{OwnPrices, Rate};
 
 pub(super) struct ModelTable {
@@ -23,6 +23,9 @@ impl ModelTable {
         let tokenizer = file.flags.tokenizer.clone();
         let any_model = ModelSettings { window: file.flags.window, tokenizer, ..ModelSettings::default() };
         let row = |(name, entry): (&String, &file::ModelEntry)| {
+            if name.trim_end_matches('*').contains('*') {
+                tracing::warn!("[models.\"{name}\"] matches no model: a * works only at the end of a name");
+            }
             let rates = [entry.input, entry.output, entry.cache_read, entry.cache_write, entry.cache_write_long];
             let folder = |name: &String| Some(file::resolve(&file.folder, name.as_ref())).filter(|path| path.exists());
             let tokenizer = entry
@@ -44,17 +47,20 @@ impl ModelTable {
     }
 
     /// By the row with this name, or else the longest that matches it with a final `*`. The discount is that of the
-    /// best row that has one, or else the upstream's.
+    /// best row that has one, also for the name without its date, or else the upstream's.
     pub fn settings(&self, name: &str, address: &str) -> ModelSettings {
         let name = name.to_ascii_lowercase();
         let matches = |row: &&Row| row.pattern.strip_suffix('*').map_or(row.pattern == name, |it| name.starts_with(it));
         let mut rows: Vec<&Row> = self.rows.iter().filter(matches).collect();
         rows.sort_by_key(|row| std::cmp::Reverse((row.pattern == name, row.pattern.len())));
+        let discount_of = |spelling: &String| self.rows.iter().find(|row| row.pattern == *spelling)?.discount;
+        let by_spelling = spellings(&name).iter().find_map(discount_of);
         let root = root_of(address);
         let of_upstream =
             self.discounts.iter().find(|(other, _)| Some(other) == root.as_ref()).map(|(_, share)| *share);
         let mut settings = rows.first().map_or(&self.any_model, |row| &row.settings).clone();
-        settings.prices.discount = rows.iter().find_map(|row| row.discount).or(of_upstream).unwrap_or(0.0);
+        settings.prices.discount =
+            by_spelling.or(rows.iter().find_map(|row| row.discount)).or(of_upstream).unwrap_or(0.0);
         settings
     }
 }

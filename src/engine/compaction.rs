@@ -122,8 +122,9 @@ impl Compaction {
         let key = situation.client_scope ^ newest.chain;
         let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
-        if state.is_opening && !state.was_not_taken && !self.engine.has_peers {
-            identity::note_opening(situation, &self.engine.memory, key);
+        // A replica would not see the runs that open at its peers.
+        if let Some(reply) = reply.filter(|_| !self.engine.has_peers) {
+            identity::note_run(situation, &self.engine.memory, &state, reply);
         }
         let cut = situation.cut.as_deref().map(Cut::id);
         let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take() });

@@ -2,21 +2,26 @@
 
 use std::sync::Arc;
 
-use pleat_strategies::Role;
+use pleat_strategies::{Kind, Role};
 
 use super::Situation;
 use super::memory::{Memory, Remembered};
 use super::state::ConversationState;
 use crate::prompt::{Digest, link};
+use crate::wire::{Block, Reply};
 
-/// How many runs that opened alike can wait for their second request.
-const MOST_WAITING_RUNS: usize = 16;
+/// How many runs that opened alike are told apart.
+const MOST_OPENINGS: usize = 16;
 
-/// A run without a session that has had its first reply.
-#[derive(Clone)]
-pub(super) struct WaitingRun {
+/// The first round-trip of a run without a session.
+pub(super) struct Opening {
     conversation: String,
-    tools: u64,
+    /// The hashes of the tools and of the system prompt.
+    harness: [u64; 2],
+    /// The run's next request repeats one of these.
+    call_id: String,
+    text: blake3::Hash,
+    has_gone_on: bool,
 }
 
 /// Of the states that a request of so many `items` begins with, the one that it follows.
@@ -43,7 +48,7 @@ pub(super) fn conversation(situation: &Situation, memory: &Memory) -> Option<Str
     let has_session = situation.context.session.is_some();
     match situation.before.as_ref().map(|before| &before.state) {
         Some(before) if before.is_opening && !has_session => {
-            take_waiting_run(situation, memory, before).or_else(|| by_state(situation, before))
+            by_opening(situation, memory, before).or_else(|| by_state(situation, before))
         }
         Some(before) => by_state(situation, before),
         None if has_session => by_session(situation),
@@ -51,19 +56,28 @@ pub(super) fn conversation(situation: &Situation, memory: &Memory) -> Option<Str
     }
 }
 
-/// Runs that open alike share one state, which names only the latest of them. A replica cannot see which of the others
-/// have gone on, so only a proxy without peers keeps them.
-pub(super) fn note_opening(situation: &Situation, memory: &Memory, key: Digest) {
-    if situation.context.session.is_none() {
-        let runs = memory.waiting_runs.get_with(key, Arc::default);
-        let mut runs = runs.lock();
-        runs.push(WaitingRun {
-            conversation: situation.conversation.clone(),
-            tools: situation.received.fixed_digest(true),
+/// Runs that open alike share one state, which names only the latest of them, so this process keeps a list. It takes
+/// in each request that the provider has taken.
+pub(super) fn note_run(situation: &Situation, memory: &Memory, state: &ConversationState, reply: &Reply) {
+    let before = situation.before.as_ref().map(|before| &before.state);
+    let Some(opening) = [Some(state), before].into_iter().flatten().find(|it| it.is_opening) else { return };
+    let Some(key) = opening_key(situation, opening).filter(|_| situation.context.session.is_none()) else { return };
+    let runs = memory.openings.get_with(key, Arc::default);
+    let mut runs = runs.lock();
+    if state.is_opening {
+        runs.push(Opening {
+            conversation: state.conversation.clone(),
+            harness: harness(situation),
+            call_id: reply.first_call_id.clone(),
+            text: blake3::hash(reply.text.trim().as_bytes()),
+            has_gone_on: false,
         });
-        let excess = runs.len().saturating_sub(MOST_WAITING_RUNS);
+        let excess = runs.len().saturating_sub(MOST_OPENINGS);
         runs.drain(..excess);
     }
+    runs.iter_mut()
+        .filter(|run| run.conversation == state.conversation)
+        .for_each(|run| run.has_gone_on = !state.is_opening);
 }
 
 fn by_state(situation: &Situation, before: &ConversationState) -> Option<String> {
@@ -77,17 +91,31 @@ fn by_session(situation: &Situation) -> Option<String> {
     Some(format!("{:012x}", link(situation.root(), opening) as u64 >> 16))
 }
 
-/// The latest with the same tools, if there is one.
-fn take_waiting_run(situation: &Situation, memory: &Memory, opening: &ConversationState) -> Option<String> {
-    let goes_on = opening.items < situation.received.items().len() && !situation.context.is_preview;
-    let runs = memory
-        .waiting_runs
-        .get(&(situation.client_scope ^ situation.received.chain(opening.items)?))
-        .filter(|_| goes_on)?;
-    let mut runs = runs.lock();
-    let tools = situation.received.fixed_digest(true);
-    let place = runs.iter().rposition(|run| run.tools == tools).or(runs.len().checked_sub(1))?;
-    Some(runs.remove(place).conversation)
+/// The latest run whose first reply the request repeats, or else of the same harness. Of several, one that has not
+/// gone on yet.
+fn by_opening(situation: &Situation, memory: &Memory, opening: &ConversationState) -> Option<String> {
+    let runs = memory.openings.get(&opening_key(situation, opening)?)?;
+    let runs = runs.lock();
+    let after_opening = situation.received.items().get(opening.items..)?.iter().map(|entry| &entry.decoded.message);
+    let replies = after_opening.take_while(|message| message.role == Role::Assistant);
+    let blocks: Vec<&Block> = replies.flat_map(|message| &message.blocks).collect();
+    let text: String = blocks.iter().filter(|block| block.kind == Kind::Text).map(|block| &*block.text).collect();
+    let text = Some(text.trim()).filter(|text| !text.is_empty()).map(|text| blake3::hash(text.as_bytes()));
+    let is_repeated = |run: &Opening| match run.call_id.as_str() {
+        "" => Some(run.text) == text,
+        id => blocks.iter().any(|block| block.call.as_deref() == Some(id)),
+    };
+    let own_harness = harness(situation);
+    let likeliest = runs.iter().max_by_key(|run| (is_repeated(run), run.harness == own_harness, !run.has_gone_on));
+    likeliest.filter(|_| !blocks.is_empty()).map(|run| run.conversation.clone())
+}
+
+fn opening_key(situation: &Situation, opening: &ConversationState) -> Option<Digest> {
+    Some(situation.client_scope ^ situation.received.chain(opening.items)?)
+}
+
+fn harness(situation: &Situation) -> [u64; 2] {
+    [true, false].map(|of_tools| situation.received.fixed_digest(of_tools))
 }
 
 fn is_same_session(situation: &Situation, before: &ConversationState) -> bool {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::PendingSummary;
 use super::cut::Cut;
-use super::identity::WaitingRun;
+use super::identity::Opening;
 use super::state::ConversationState;
 use crate::prompt::Digest;
 
@@ -22,7 +22,7 @@ pub(super) struct Memory {
     /// By conversation root: the latest request, to explain a miss when no state matches.
     pub latest: Cache<Digest, Arc<Remembered>>,
     /// By client and opening request, oldest first.
-    pub waiting_runs: Cache<Digest, Arc<Mutex<Vec<WaitingRun>>>>,
+    pub openings: Cache<Digest, Arc<Mutex<Vec<Opening>>>>,
     pub cuts: Cache<Digest, Arc<Cut>>,
     /// By conversation root: the last summary that was asked for, until a later request has used it.
     pub unused_summaries: Cache<Digest, Arc<PendingSummary>>,
@@ -43,7 +43,7 @@ impl Memory {
         Self {
             states: lru(bytes / 4 / STATE_BYTES).build(),
             latest: lru(bytes / 8 / STATE_BYTES).build(),
-            waiting_runs: lru(MOST_OPENINGS).build(),
+            openings: lru(MOST_OPENINGS).build(),
             cuts: lru(bytes / 2).weigher(|_, cut: &Arc<Cut>| cut.weight()).build(),
             unused_summaries: lru(MOST_SUMMARIES).build(),
         }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use pleat_strategies::Tokens;
 
-use super::names::{Lineage, spellings};
+use super::names::{nearest_relative, spellings};
 use crate::prices::{Money, Prices, Rate, Tariff, Tier};
 
 const BUNDLED: &str = include_str!("catalogue.tsv");
@@ -127,11 +127,15 @@ impl Catalogue {
     }
 
     fn relative(&self, prefix: &str, name: &str) -> Option<CatalogueRow> {
-        let lineage = Lineage::of(name)?;
-        let priced = self.lines().filter(|line| line.contains('=')).filter_map(|line| Some(line.split_once('\t')?.0));
-        let candidates = priced.filter_map(|other| other.strip_prefix(prefix));
-        let nearest = lineage.nearest(candidates.filter(|other| other.starts_with(&lineage.words[0])))?;
-        self.row(&format!("{prefix}{nearest}"))
+        let maker = name.split(|letter: char| !letter.is_ascii_alphabetic()).next()?;
+        // The table has zeros for some prices that it does not know.
+        let priced = self
+            .lines()
+            .filter(|line| line.contains('=') && !line.contains("\t=0,"))
+            .filter_map(|line| Some(line.split_once('\t')?.0));
+        let names: Vec<&str> =
+            priced.filter_map(|other| other.strip_prefix(prefix)).filter(|it| it.starts_with(maker)).collect();
+        self.row(&format!("{prefix}{}", nearest_relative(name, &names)?))
     }
 
     fn lines(&self) -> impl Iterator<Item = &str> {

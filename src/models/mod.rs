@@ -15,6 +15,7 @@ pub use catalogue::Catalogue;
 pub use learned::{Learned, Listed};
 pub use lessons::{Lesson, Reach, Sign, Subject, Viewpoint, WIRE_BYTES_PER_TOKEN};
 pub use model::{Facts, Model, ModelSettings, Observation, Pricing, Source};
+pub use names::spellings;
 pub use ratios::{is_plausible, ratio_of};
 pub use update::update_catalogue;
 

@@ -15,6 +15,9 @@ use crate::tokens::{Counter, OpenModel, claude_version};
 use crate::wire::Api;
 use crate::wire::listing::Server;
 
+/// A guess that is too large costs one refusal, but nothing ever corrects one that is too small.
+const SMALLEST_GUESSED_WINDOW: Tokens = 128_000;
+
 pub struct Model {
     pub name: String,
     /// The upstream's address and the name: the model's key in the store.
@@ -135,10 +138,11 @@ impl Model {
         let catalogued = |figure: fn(&CatalogueRow) -> Option<Tokens>| {
             self.catalogued(&learned.listed).and_then(|it| Some((figure(&it.row)?, it.source())))
         };
+        let guessed_window = catalogued(|row| row.window).filter(|(window, _)| *window >= SMALLEST_GUESSED_WINDOW);
         let usual = api.dialect().attachment_limit();
         let most_bytes = limit(Subject::Bytes);
         Facts {
-            window: taught.map(|window| (window, Source::Refusal)).or(stated).or(catalogued(|row| row.window)),
+            window: taught.map(|window| (window, Source::Refusal)).or(stated).or(guessed_window),
             stated_window,
             max_output: first_stated(
                 self.settings.max_output,

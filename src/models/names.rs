@@ -1,20 +1,28 @@
 //! The ways in which one model is spelled, and which models are of one family.
 
+/// A version that is further off is some other number.
+const MOST_GENERATIONS: u32 = 4;
+/// These say more of a price than any word before them.
+const SIZES: [&str; 3] = ["pro", "mini", "nano"];
+
 /// A name taken apart: `gpt-6.2-sol` has the words `gpt` and `sol`, and the version 6.2.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Lineage {
-    pub words: Vec<String>,
-    pub version: Vec<u32>,
+struct Lineage {
+    words: Vec<String>,
+    version: Vec<u32>,
 }
 
 /// The name as given and then ever plainer: without its provider, its variant and its date.
-pub(super) fn spellings(model: &str) -> Vec<String> {
+pub fn spellings(model: &str) -> Vec<String> {
     let name = model.trim().trim_start_matches("models/").to_ascii_lowercase();
     let suffixes = std::iter::successors(Some(name.as_str()), |name| Some(name.split_once('/')?.1)).take(4);
     let names = suffixes.flat_map(|name| [name, without_variant(name), without_date(without_variant(name))]);
-    // OpenRouter writes claude-sonnet-4.5 for claude-sonnet-4-5.
+    // OpenRouter writes claude-sonnet-4.5 for claude-sonnet-4-5, and Azure gpt-35 for gpt-3.5.
     let both = |name: &str| {
-        [name.to_owned(), if name.starts_with("claude") { name.replace('.', "-") } else { name.to_owned() }]
+        [
+            name.to_owned(),
+            if name.starts_with("claude") { name.replace('.', "-") } else { name.replace("gpt-35", "gpt-3.5") },
+        ]
     };
     let mut spellings: Vec<String> = names.flat_map(both).collect();
     spellings.dedup();
@@ -23,6 +31,9 @@ pub(super) fn spellings(model: &str) -> Vec<String> {
 
 fn without_variant(name: &str) -> &str {
     let plain = name.split(['[', '@']).next().unwrap_or(name);
+    // OpenAI's fine-tuned models are `ft:BASE:OWNER:NAME:ID`.
+    let owner = plain.match_indices(':').nth(1).filter(|_| plain.starts_with("ft:"));
+    let plain = owner.map_or(plain, |(at, _)| &plain[..at]);
     [":nitro", ":floor", ":online", ":thinking", "-latest"].iter().fold(plain, |name, end| name.trim_end_matches(end))
 }
 
@@ -38,9 +49,12 @@ fn without_date(name: &str) -> &str {
 
 impl Lineage {
     /// `None` for a name without a version, which could be anybody's alias.
-    pub fn of(name: &str) -> Option<Self> {
+    fn of(name: &str) -> Option<Self> {
         let mut lineage = Self { words: Vec::new(), version: Vec::new() };
-        for piece in without_date(without_variant(name)).split(['-', '.', '_']) {
+        // Bedrock ends a name with a revision, as in `-v1:0`.
+        let model =
+            name.rsplit_once("-v").filter(|(_, revision)| revision.contains(':')).map_or(name, |(model, _)| model);
+        for piece in without_date(without_variant(model)).split(['-', '.', '_']).filter(|&piece| piece != "preview") {
             // `o5` and `v4` hold a version, while `72b` and `4o` are words.
             let word = piece.trim_end_matches(|letter: char| letter.is_ascii_digit());
             lineage.words.extend((!word.is_empty()).then(|| word.to_owned()));
@@ -49,15 +63,30 @@ impl Lineage {
         (!lineage.words.is_empty() && !lineage.version.is_empty()).then_some(lineage)
     }
 
-    /// Of the names whose words are the most of this one's first, the newest that is no newer, or else the oldest.
-    pub fn nearest<'a>(&self, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-        let lineages = names.filter_map(|name| Some((Self::of(name)?, name)));
-        let mut family: Vec<(Self, &str)> =
-            lineages.filter(|(other, _)| self.words.starts_with(&other.words)).collect();
-        let most_words = family.iter().map(|(other, _)| other.words.len()).max()?;
-        family.retain(|(other, _)| other.words.len() == most_words);
-        family.sort_by_key(|(other, name)| (other.version.clone(), std::cmp::Reverse(name.len())));
-        let no_newer = family.iter().rfind(|(other, _)| other.version <= self.version);
-        no_newer.or(family.first()).map(|(_, name)| *name)
+    /// The newest of the names with these `words` that is no newer, or else the oldest.
+    fn nearest<'a>(&self, words: &[String], names: &[&'a str]) -> Option<&'a str> {
+        let is_kin =
+            |other: &Self| other.words == words && other.version[0].abs_diff(self.version[0]) <= MOST_GENERATIONS;
+        let lineages = names.iter().filter_map(|&name| Some((Self::of(name).filter(is_kin)?.version, name)));
+        let mut family: Vec<(Vec<u32>, &str)> = lineages.collect();
+        family.sort_by_key(|(version, name)| (version.clone(), std::cmp::Reverse(name.len())));
+        let no_newer = family.iter().rfind(|(version, _)| *version <= self.version);
+        no_newer.or(family.first().filter(|_| words == self.words)).map(|(_, name)| *name)
     }
+}
+
+/// Of `names`: another version of the same model or size, else the model that `name` adds an ending to, as a
+/// deployment's does, else a version of its wider family.
+pub(super) fn nearest_relative<'a>(name: &str, names: &[&'a str]) -> Option<&'a str> {
+    let lineage = Lineage::of(name);
+    let with_words = |words: &[String]| lineage.as_ref()?.nearest(words, names);
+    let words = lineage.as_ref().map_or(&[][..], |it| &it.words);
+    let of_same_size = || match words {
+        [maker, _, .., size] if SIZES.contains(&size.as_str()) => with_words(&[maker.clone(), size.clone()]),
+        _ => None,
+    };
+    let is_stem = |stem: &&str| name.strip_prefix(stem).is_some_and(|ending| ending.starts_with(['-', '_', ':']));
+    let longest_stem = || names.iter().copied().filter(is_stem).max_by_key(|stem| stem.len());
+    let of_wider_family = || (1..words.len()).rev().find_map(|count| with_words(&words[..count]));
+    with_words(words).or_else(of_same_size).or_else(longest_stem).or_else(of_wider_family)
 }

@@ -100,7 +100,7 @@ impl Memo {
 
     pub fn scan(&self, api: Api, body: Bytes) -> Result<Scan, Unreadable> {
         let history_field = api.dialect().history_field();
-        if body.len() > 2 * MOST_VALUES && crate::runtime::blocking(|| count_values(&body)) > MOST_VALUES {
+        if has_too_many_values(&body) {
             return Err(Unreadable::TooComplex);
         }
         let mut cursor = Cursor::new(&body, if body.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 });
@@ -303,6 +303,10 @@ impl Memo {
         }
         (decoded, is_new)
     }
+}
+
+pub fn has_too_many_values(body: &[u8]) -> bool {
+    body.len() > 2 * MOST_VALUES && crate::runtime::blocking(|| count_values(body)) > MOST_VALUES
 }
 
 impl Entry {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Conversation, Item, Role, Tokens};
 
-pub use memo::{Memo, Scan, Unreadable};
+pub use memo::{Memo, Scan, Unreadable, has_too_many_values};
 
 use crate::runtime::blocking_if;
 use crate::tokens::{Counted, Counter, Section, Sections, Tokenised};

@@ -1,4 +1,4 @@
-//! Responses that a provider finishes in the background. Each gets a provisional record at once, and a final one when
+//! Responses that a provider finishes in the background. Each gets a pending record at once, and a final one when
 //! pleat or the client first sees it ended. The store takes the final one once, whoever writes it.
 
 use std::collections::HashSet;
@@ -10,18 +10,19 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Proxy;
+use super::call::Call;
 use super::objects::Object;
 use super::tasks::Tasks;
 use crate::runtime::{DAY, Millis, now};
-use crate::spend::{JournalLine, Outcome, PriceList, RoundTrip};
+use crate::spend::{Finality, JournalLine, Outcome, Outlook, PriceList, RoundTrip};
 use crate::upstream::{Upstream, read_body};
 use crate::wire::encoding::LARGEST_BODY;
 use crate::wire::json::Json;
-use crate::wire::{Api, Reply};
+use crate::wire::{Api, Reply, Usage};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// After this long, or this many refusals in a row, the estimate stands.
+/// After this long, or this many refusals in a row, the estimate is assumed.
 const LONGEST_WATCH: Millis = DAY;
 const MOST_REFUSALS: usize = 5;
 /// Further ones are settled when their client fetches them.
@@ -42,27 +43,40 @@ pub struct Unsettled {
     pub accounts: Vec<String>,
 }
 
-/// `headers` hold the caller's key, which stays in memory only.
-pub fn watch(proxy: &Arc<Proxy>, upstream: Arc<Upstream>, headers: HeaderMap, unsettled: Unsettled) {
+/// What it takes to ask for a response. It holds the caller's key, and so stays in memory.
+struct Inquiry {
+    upstream: Arc<Upstream>,
+    headers: HeaderMap,
+    query: Option<String>,
+}
+
+pub fn watch(proxy: &Arc<Proxy>, call: &Call, unsettled: Unsettled) {
     let mut unannounced = proxy.watchers.unannounced.lock();
     if unannounced.len() < MOST_WATCHED {
         unannounced.insert(unsettled.trip.id.clone());
-        proxy.watchers.tasks.spawn(poll(proxy.clone(), upstream, headers, unsettled));
+        let inquiry =
+            Inquiry { upstream: call.upstream.clone(), headers: call.headers.clone(), query: call.query.clone() };
+        proxy.watchers.tasks.spawn(poll(proxy.clone(), inquiry, unsettled));
     }
 }
 
-/// Takes up what an earlier process left unsettled, where pleat holds the key to ask for it.
+/// Takes up what an earlier process left pending. Without a held key there is no way to ask for it.
 pub async fn resume(proxy: Arc<Proxy>) {
     let settings = proxy.settings();
     for unsettled in proxy.objects.unsettled(MOST_WATCHED).await.unwrap_or_default() {
-        let is_its_own =
-            |it: &&Arc<Upstream>| it.name == unsettled.trip.upstream && it.address == unsettled.trip.upstream_address;
+        let trip = &unsettled.trip;
+        let is_its_own = |it: &&Arc<Upstream>| it.name == trip.upstream && it.address == trip.upstream_address;
         let Some(upstream) = settings.config.upstreams.iter().find(is_its_own).filter(|it| it.holds_key()) else {
+            give_up(&proxy, &unsettled).await;
             continue;
         };
         let mut headers = HeaderMap::new();
         upstream.adopt(&unsettled.path, &mut headers);
-        proxy.watchers.tasks.spawn(poll(proxy.clone(), upstream.clone(), headers, unsettled));
+        proxy.watchers.tasks.spawn(poll(
+            proxy.clone(),
+            Inquiry { upstream: upstream.clone(), headers, query: None },
+            unsettled,
+        ));
     }
 }
 
@@ -70,14 +84,31 @@ pub async fn resume(proxy: Arc<Proxy>) {
 pub async fn take_in(proxy: &Proxy, unsettled: &Unsettled, document: &[u8]) -> bool {
     let mut reply = Reply::default();
     Api::Responses.dialect().read_document(Json::new(document), &mut reply);
-    let has_ended = !reply.id.is_empty() && !reply.is_pending;
-    if has_ended {
-        settle(proxy, unsettled, &reply).await;
+    if reply.id.is_empty() || reply.is_pending {
+        return false;
     }
-    has_ended
+    let mut trip = ended(&unsettled.trip, &reply);
+    let config = proxy.settings().config.clone();
+    let address = &unsettled.trip.upstream_address;
+    let model = proxy.models.get_stored(&config, address, &trip.model).await;
+    let of_model = |name: &str| model.is_hosted().then(|| proxy.models.pricing(&config, address, name)).flatten();
+    PriceList { requested: model.pricing(), of_model: &of_model }.price(&mut trip);
+    book(proxy, Unsettled { trip, ..unsettled.clone() }).await;
+    true
 }
 
-async fn poll(proxy: Arc<Proxy>, upstream: Arc<Upstream>, headers: HeaderMap, unsettled: Unsettled) {
+/// Before `call` deletes it.
+pub async fn ask_a_last_time(proxy: &Proxy, call: &Call, unsettled: &Unsettled) {
+    let mut call = call.clone();
+    call.ask_for_plain_replies();
+    let url = call.upstream.url(&unsettled.path, call.query.as_deref(), &call.headers);
+    if let Some(answer) = call.upstream.get(url, &call.headers).await {
+        take_in(proxy, unsettled, &read_body(answer, LARGEST_BODY).await.unwrap_or_default()).await;
+    }
+}
+
+async fn poll(proxy: Arc<Proxy>, inquiry: Inquiry, unsettled: Unsettled) {
+    let Inquiry { upstream, headers, query } = inquiry;
     let mut pause = FIRST_PAUSE;
     let mut refusals = 0;
     loop {
@@ -88,7 +119,8 @@ async fn poll(proxy: Arc<Proxy>, upstream: Arc<Upstream>, headers: HeaderMap, un
         if is_settled && !proxy.watchers.unannounced.lock().contains(&unsettled.trip.id) {
             return;
         }
-        match upstream.get(upstream.url(&unsettled.path, None, &headers), &headers).await {
+        let is_refusal = |status: StatusCode| status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS;
+        match upstream.get(upstream.url(&unsettled.path, query.as_deref(), &headers), &headers).await {
             Some(answer) if answer.status().is_success() => {
                 refusals = 0;
                 let document = read_body(answer, LARGEST_BODY).await.unwrap_or_default();
@@ -97,38 +129,43 @@ async fn poll(proxy: Arc<Proxy>, upstream: Arc<Upstream>, headers: HeaderMap, un
                     return;
                 }
             }
-            Some(answer) if answer.status().is_client_error() && answer.status() != StatusCode::TOO_MANY_REQUESTS => {
-                refusals += 1
-            }
+            Some(answer) if is_refusal(answer.status()) => refusals += 1,
             _ => {}
         }
         if refusals == MOST_REFUSALS || now() - unsettled.trip.at > LONGEST_WATCH {
-            return settle(&proxy, &unsettled, &Reply::default()).await;
+            return give_up(&proxy, &unsettled).await;
         }
     }
 }
 
-/// Without usage the estimate stands, unless the response has failed.
-async fn settle(proxy: &Proxy, unsettled: &Unsettled, reply: &Reply) {
-    let mut trip = unsettled.trip.clone();
-    trip.is_provisional = false;
+/// The final record, still at the old cost.
+fn ended(pending: &RoundTrip, reply: &Reply) -> RoundTrip {
+    let mut trip = pending.clone();
+    trip.finality = Finality::Final;
     trip.latency_ms = (now() - trip.at).max(0).unsigned_abs();
-    if reply.error.is_some() {
-        trip.outcome = Outcome::Error;
-    }
-    if reply.usage.is_some() || reply.error.is_some() {
-        trip.name_reply(reply);
-        trip.estimated = false;
-        trip.set_charges(reply.usage.map(|usage| reply.charges(usage)).unwrap_or_default());
-    }
-    let config = proxy.settings().config.clone();
-    let address = &unsettled.trip.upstream_address;
-    let model = proxy.models.get_stored(&config, address, &trip.model).await;
-    let of_model = |name: &str| model.is_hosted().then(|| proxy.models.pricing(&config, address, name)).flatten();
-    PriceList { requested: model.pricing(), of_model: &of_model }.price(&mut trip);
-    proxy.objects.keep(address, &unsettled.path, Object::of_reply(&trip));
-    let line = JournalLine { trip, accounts: unsettled.accounts.clone(), ..JournalLine::default() };
-    let is_unannounced = proxy.watchers.unannounced.lock().remove(&line.trip.id);
+    trip.outcome = if reply.error.is_some() { Outcome::Error } else { Outcome::Completed };
+    trip.name_reply(reply);
+    trip.estimated = reply.usage.is_none() && reply.error.is_none() && !reply.reports_no_tokens;
+    // One that was cancelled may not say what it had used by then.
+    let output = trip.usage.output.min(Outlook::output_within(trip.latency_ms));
+    let usage = reply.usage.or(trip.estimated.then_some(Usage { output, ..trip.usage }));
+    trip.set_charges(usage.map(|usage| reply.charges(usage)).unwrap_or_default());
+    trip
+}
+
+/// The client's fetch can still correct the estimate.
+async fn give_up(proxy: &Proxy, unsettled: &Unsettled) {
+    let mut assumed = unsettled.clone();
+    assumed.trip.finality = Finality::Assumed;
+    book(proxy, assumed).await;
+}
+
+async fn book(proxy: &Proxy, outcome: Unsettled) {
+    let unsettled = (!outcome.trip.finality.is_final()).then(|| Box::new(outcome.clone()));
+    let Unsettled { path, trip, accounts } = outcome;
+    proxy.objects.keep(&trip.upstream_address, &path, Object { unsettled, ..Object::of_reply(&trip) });
+    let is_unannounced = proxy.watchers.unannounced.lock().remove(&trip.id);
+    let line = JournalLine { trip, accounts, ..JournalLine::default() };
     if is_unannounced {
         proxy.announce(&line);
     }

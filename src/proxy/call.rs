@@ -32,8 +32,9 @@ const LONGEST_LABEL: usize = 100;
 
 #[derive(Clone)]
 pub struct Call {
-    /// That of its record, and of the client's call that it serves if it is one of pleat's own.
+    /// Also that of its record.
     pub id: String,
+    /// For one of pleat's own: the id of the client's call that it serves.
     pub on_behalf_of: Option<String>,
     /// As they were when the request came.
     pub settings: Arc<Settings>,

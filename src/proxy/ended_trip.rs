@@ -10,9 +10,9 @@ use super::objects::{Object, history_path};
 use crate::engine::{Outgoing, Settlement};
 use crate::models::Facts;
 use crate::runtime::{now, survive};
-use crate::spend::{Bill, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse, Totals};
+use crate::spend::{Bill, Finality, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse, Totals};
 use crate::wire::objects::path_of;
-use crate::wire::{Charge, Refusal, Reply};
+use crate::wire::{Charge, Refusal, Reply, Route};
 
 pub struct EndedTrip {
     /// Still without its sizes and its money.
@@ -32,22 +32,22 @@ impl EndedTrip {
     /// The record is in the journal before this first waits, so cancelling it loses none.
     pub async fn record(mut self, proxy: &Arc<Proxy>) {
         if self.goes_on_in_background() {
-            self.record.is_provisional = true;
+            self.record.finality = Finality::Pending;
             self.record.outcome = Outcome::Completed;
         }
         let settlement = self.settle();
         let tools = self.bill(proxy, &settlement);
         let accounts = self.call.client.account_keys(&self.record);
         let has_kept_object = self.keep_objects(proxy, &accounts);
-        let held = self.reservation.as_ref().filter(|_| self.record.is_provisional).map(|it| it.amount);
+        let held = self.reservation.as_ref().filter(|_| self.record.is_pending()).map(|it| it.amount);
         let line = JournalLine { trip: self.record, state: settlement.state, tools, accounts, held };
-        let is_provisional = line.trip.is_provisional;
-        if !is_provisional {
+        let is_pending = line.trip.is_pending();
+        if !is_pending {
             proxy.announce(&line);
         }
         proxy.ledger.append(line);
         // Otherwise nothing but the grouping of a chain depends on it, and it is saved in a moment.
-        if has_kept_object && (is_provisional || self.call.shares_held_key() || proxy.ledger.store().is_shared()) {
+        if has_kept_object && (is_pending || self.call.shares_held_key() || proxy.ledger.store().is_shared()) {
             proxy.objects.save().await;
         }
         if let Some(model) = self.errand.situation().map(|it| &it.context.model).filter(|model| model.has_news()) {
@@ -99,24 +99,27 @@ impl EndedTrip {
 
     /// Returns whether the provider has stored anything.
     fn keep_objects(&self, proxy: &Arc<Proxy>, accounts: &[String]) -> bool {
-        let Call { upstream, path, headers, .. } = &*self.call;
+        let Call { upstream, path, .. } = &*self.call;
         let options = self.errand.options();
         let is_stored = match &self.errand {
             Errand::Compacted(_) => options.is_some_and(|options| options.is_stored),
-            Errand::Unread(..) | Errand::Unmetered => self.call.shares_held_key(),
+            Errand::Unread(..) | Errand::Unmetered => self.call.shares_held_key() && Route::makes_object(path),
             Errand::Plain(_) => false,
         };
+        let by_tools = self.reply.iter().flat_map(|reply| &reply.made_objects).filter(|_| self.call.shares_held_key());
+        let mut beside_reply: Vec<String> = by_tools.cloned().collect();
         let growing = options.and_then(|it| it.held_history.as_ref()).filter(|held| held.grows && self.reply.is_some());
-        if let Some(held) = growing {
-            proxy.objects.keep(&upstream.address, &history_path(held), Object::of_reply(&self.record));
-        }
-        let Some(id) = self.record.response_id.as_ref().filter(|_| is_stored) else { return growing.is_some() };
+        beside_reply.extend(growing.map(history_path));
+        beside_reply
+            .iter()
+            .for_each(|path| proxy.objects.keep(&upstream.address, path, Object::of_reply(&self.record)));
+        let Some(id) = self.record.response_id.as_ref().filter(|_| is_stored) else { return !beside_reply.is_empty() };
         let path = path_of(path, id);
         let mut object = Object::of_reply(&self.record);
-        if self.record.is_provisional {
+        if self.record.is_pending() {
             let unsettled = Unsettled { path: path.clone(), trip: self.record.clone(), accounts: accounts.to_vec() };
             object.unsettled = Some(Box::new(unsettled.clone()));
-            background::watch(proxy, upstream.clone(), headers.clone(), unsettled);
+            background::watch(proxy, &self.call, unsettled);
         }
         proxy.objects.keep(&upstream.address, &path, object);
         true

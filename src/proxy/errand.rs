@@ -8,6 +8,7 @@ use super::call::Call;
 use crate::engine::{Compaction, Outgoing, Situation};
 use crate::models::{Facts, Viewpoint};
 use crate::prices::Money;
+use crate::prompt::has_too_many_values;
 use crate::runtime::{blocking, now, short_id, survive};
 use crate::spend::{Bypass, Denial, Outlook, Purpose, RoundTrip};
 use crate::wire::json::Json;
@@ -39,12 +40,15 @@ pub struct PlainRequest {
 impl Errand {
     pub async fn of_plain_api(proxy: &Proxy, call: &Call, api: PlainApi, received: &Received) -> Self {
         let Some(body) = &received.decoded else { return Self::Unread(Api::Chat, Bypass::Encoding) };
+        if has_too_many_values(body) {
+            return Self::Unread(Api::Chat, Bypass::TooComplex);
+        }
         let document = Json::new(body);
         let request = blocking(|| document.object());
         if request.fields.is_empty() {
             return Self::Unread(Api::Chat, Bypass::NotJson);
         }
-        let options = api.read_options(&request);
+        let options = blocking(|| api.read_options(&request));
         let model = call.model(proxy, &options.model).await;
         let facts = model.facts(Api::Chat, Viewpoint { client: &call.client.name, now: now(), ..Viewpoint::default() });
         let prompt = blocking(|| survive(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));

@@ -10,9 +10,10 @@ use super::objects::history_path;
 use super::{Proxy, held_key, summarizer};
 use crate::engine::{Answer, Compaction, Context, Fallback, Need, Situation, SummaryNeed};
 use crate::prompt::Scan;
-use crate::runtime::{now, short_id, survive};
+use crate::runtime::{blocking, now, short_id, survive};
 use crate::spend::Bypass;
 use crate::wire::Api;
+use crate::wire::json::Json;
 use crate::wire::listing::Server;
 
 /// Reads a request into the engine and finds its conversation. One that cannot be read is to go as it came.
@@ -24,8 +25,14 @@ pub async fn open(
     is_preview: bool,
 ) -> Result<Errand, Rejection> {
     let scan = scan(proxy, api, received);
-    let held = scan.as_ref().ok().and_then(|scan| scan.options.held_history.as_ref());
-    held_key::check_body(proxy, call, received.decoded.as_ref().unwrap_or(&received.wire), held).await?;
+    let held = match (&scan, &received.decoded) {
+        (Ok(scan), _) => scan.options.held_history.clone(),
+        (Err(_), Some(body)) if call.shares_held_key() => {
+            blocking(|| api.dialect().read_options(&Json::new(body).object()).held_history)
+        }
+        _ => None,
+    };
+    held_key::check_body(proxy, call, received, held.as_ref()).await?;
     let scan = match scan {
         Ok(scan) => scan,
         Err(reason) => return Ok(Errand::Unread(api, reason)),

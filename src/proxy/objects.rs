@@ -61,7 +61,7 @@ impl Object {
             key: key.to_owned(),
             client: self.client.clone(),
             expires: self.expires,
-            is_unsettled: self.unsettled.is_some(),
+            is_unsettled: self.unsettled.as_ref().is_some_and(|unsettled| unsettled.trip.is_pending()),
             body: serde_json::to_string(self).unwrap_or_default(),
         }
     }

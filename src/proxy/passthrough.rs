@@ -12,13 +12,12 @@ use super::call::Call;
 use super::errand::Errand;
 use super::error::Rejection;
 use super::objects::Object;
-use super::{Proxy, background, needs};
+use super::{Proxy, background, held_key, needs};
 use crate::runtime::{DAY, Millis, now};
 use crate::upstream::{read_body, remove_hop_by_hop};
 use crate::wire::encoding::LARGEST_BODY;
-use crate::wire::json::Json;
-use crate::wire::objects::{path_of, response_at};
-use crate::wire::{Api, JSON_TYPE, has_type};
+use crate::wire::objects::{id_in, path_of, response_at};
+use crate::wire::{Api, JSON_TYPE, Route, has_type};
 
 /// A reply is read only where it ends a background response, or names an object that the client has just made.
 pub async fn relay(
@@ -27,18 +26,29 @@ pub async fn relay(
     method: Method,
     incoming: Incoming,
 ) -> Result<Response<Body>, Rejection> {
-    let fetched = match response_at(&call.path).filter(|_| method != Method::DELETE) {
+    let fetched = match response_at(&call.path) {
         Some(path) => proxy.objects.find_one(&call.upstream.address, path).await,
         None => None,
     };
     let unsettled = fetched.as_ref().and_then(|object| object.unsettled.as_ref());
-    let makes_object = method == Method::POST && call.shares_held_key() && !call.path.ends_with("/cancel");
+    if let Some(unsettled) = unsettled.filter(|_| method == Method::DELETE) {
+        background::ask_a_last_time(proxy, &call, unsettled).await;
+    }
+    let unsettled = unsettled.filter(|_| method != Method::DELETE);
+    let makes_object = method == Method::POST && call.shares_held_key() && Route::makes_object(&call.path);
     let is_read = unsettled.is_some() || makes_object;
     if is_read {
         call.ask_for_plain_replies();
     }
     let patience = call.settings.config.idle_timeout;
-    let mut answer = call.forward(method.clone(), incoming).await?;
+    // An upload is not held, but items that are added to a conversation can name files.
+    let mut answer = if makes_object && has_type(&call.headers, JSON_TYPE) {
+        let received = body::read(proxy, &call, incoming).await?;
+        held_key::check_body(proxy, &call, &received, None).await?;
+        call.post(std::slice::from_ref(&received.wire), true).await?
+    } else {
+        call.forward(method.clone(), incoming).await?
+    };
     if method == Method::DELETE && answer.status().is_success() {
         retire(proxy, &call).await;
     }
@@ -50,7 +60,7 @@ pub async fn relay(
     let document = document.map_err(|error| call.no_answer(&error.to_string()))?;
     match unsettled {
         Some(unsettled) => _ = background::take_in(proxy, unsettled, &document).await,
-        None => claim(proxy, &call, &Json::new(&document).get("id").text()).await,
+        None => claim(proxy, &call, &id_in(&document)).await,
     }
     Ok(head.map(|()| body::whole(document)))
 }

@@ -50,7 +50,11 @@ impl Trip {
         received: Option<Received>,
     ) -> Result<Self, Denial> {
         let record = errand.describe(&call, opening_record(&call));
-        let highest_cost = call.client.has_limits().then(|| errand.highest_cost(&record.model)).transpose()?;
+        let highest_cost = call.client.has_limits().then(|| errand.highest_cost(&record.model)).transpose();
+        if let Err(Denial::UnpricedModel(model)) = &highest_cost {
+            proxy.models.note_missing_price(&call.settings.config, &call.upstream.address, model);
+        }
+        let highest_cost = highest_cost?;
         let mut trip = Self {
             proxy: proxy.clone(),
             call: Arc::new(call),
@@ -68,8 +72,14 @@ impl Trip {
             let outage = settings.config.store_outage;
             let demand =
                 Demand { client, trip: &trip.record, highest_cost, on_behalf_of: on_behalf_of.as_deref(), outage };
-            let reserved = proxy.limits.reserve(demand).await;
-            trip.reservation = Some(reserved.inspect_err(|_| trip.errand = None)?);
+            match proxy.limits.reserve(demand).await {
+                Ok(reservation) => trip.reservation = Some(reservation),
+                Err(denial) => {
+                    // Without an errand it is dropped unrecorded.
+                    trip.errand = None;
+                    return Err(denial);
+                }
+            }
         }
         Ok(trip)
     }

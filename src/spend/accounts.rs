@@ -25,6 +25,18 @@ pub(super) struct Balance {
     pub reserved: Money,
 }
 
+impl Account {
+    pub fn is_filled_by(&self, amount: Money) -> bool {
+        self.limit.is_some_and(|limit| amount >= limit)
+    }
+}
+
+impl Balance {
+    pub fn committed(self) -> Money {
+        Money(self.spent.0.saturating_add(self.reserved.0.max(0)))
+    }
+}
+
 impl Client {
     pub fn has_limits(&self) -> bool {
         self.daily_limit.or(self.monthly_limit).or(self.session_limit).is_some()
@@ -85,15 +97,15 @@ pub(super) async fn reserve(
     connection.execute("INSERT INTO reservations VALUES ($1, $2, $3, $4)", &row).await.map(drop)
 }
 
-/// Books each record's cost and releases its reservation. For a provisional one the reservation stays instead.
+/// Books each record's cost and releases its reservation. For a pending one the reservation stays instead.
 pub(super) async fn settle(connection: &mut Connection<'_>, lines: &[&JournalLine]) -> store::Result<()> {
     let release = format!("DELETE FROM reservations WHERE trip IN (SELECT value FROM {})", connection.list(1));
     connection.execute(&release, &[Value::list(lines.iter().map(|line| line.trip.id.clone()))]).await?;
     let mut costs: BTreeMap<&str, i64> = BTreeMap::new();
     for JournalLine { trip, accounts, held, .. } in lines {
-        let is_settled = |other: &&JournalLine| other.trip.id == trip.id && !other.trip.is_provisional;
+        let is_settled = |other: &&JournalLine| other.trip.id == trip.id && !other.trip.is_pending();
         for account in accounts {
-            if !trip.is_provisional {
+            if !trip.is_pending() {
                 *costs.entry(account).or_default() += trip.cost.unwrap_or_default().0;
             } else if let Some(held) = held.filter(|_| !lines.iter().any(is_settled)) {
                 reserve(connection, &trip.id, account, held, trip.at + LONGEST_HOLD).await?;

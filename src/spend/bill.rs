@@ -44,8 +44,9 @@ impl Bill<'_> {
 
     fn charges(&self, record: &mut RoundTrip, reply: &Reply) -> Vec<Charge> {
         record.name_reply(reply);
-        let (usage, is_estimate) = self.usage(record, reply);
-        record.estimated = is_estimate;
+        let usage = self.usage(record, reply);
+        let is_complete = (reply.finished && !reply.is_pending) || reply.error.is_some();
+        record.estimated = !is_complete || reply.usage != Some(usage);
         let mut charges = reply.charges(usage);
         if reply.usage.is_none() {
             charges.iter_mut().for_each(|charge| charge.terms = self.outlook.terms.clone());
@@ -53,20 +54,18 @@ impl Bill<'_> {
         charges
     }
 
-    /// The reported usage, filled in by estimates where the reply ended without it. Also tells whether it was.
-    fn usage(&self, record: &RoundTrip, reply: &Reply) -> (Usage, bool) {
+    /// The reported usage, filled in by estimates where the reply ended without it.
+    fn usage(&self, record: &RoundTrip, reply: &Reply) -> Usage {
         let seen = reply.output_bytes.div_ceil(OUTPUT_BYTES_PER_TOKEN) as Tokens;
-        let is_given_up = record.is_provisional || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
+        let is_given_up = record.is_pending() || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
         let output = if is_given_up { seen.max(self.outlook.unseen_output(record.latency_ms)) } else { seen };
         let cache_read = self.settlement.likely_cached;
         match reply.usage {
-            Some(usage) if reply.finished && !reply.is_pending => (usage, false),
-            Some(usage) if usage.output >= output => (usage, reply.error.is_none()),
-            Some(usage) => (Usage { output, ..usage }, true),
-            None => (
-                Usage { input: self.outlook.prompt.saturating_sub(cache_read), cache_read, output, ..Usage::default() },
-                true,
-            ),
+            Some(usage) if reply.finished && !reply.is_pending => usage,
+            Some(usage) => Usage { output: output.max(usage.output), ..usage },
+            None => {
+                Usage { input: self.outlook.prompt.saturating_sub(cache_read), cache_read, output, ..Usage::default() }
+            }
         }
     }
 }

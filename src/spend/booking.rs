@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::report::read_trip;
 use super::{Dimension, Figure, JournalLine, RoundTrip, ToolUse, Totals, accounts};
+use crate::prices::Money;
 use crate::runtime::{HOUR, Millis};
 use crate::store::{self, Connection, Store, Value};
 
@@ -13,12 +14,13 @@ pub(super) const LEDGER_LOCK: i64 = 2;
 #[derive(Default)]
 pub(super) struct Changes(BTreeMap<(Dimension, Millis, String), Totals>);
 
-/// A record that the store has already is passed over, unless it settles a provisional one.
+/// A record that the store has already is passed over, unless it is more final.
 pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<()> {
     let mut connection = store.connect().await?;
     connection.begin(LEDGER_LOCK).await?;
     let mut changes = Changes::default();
     let mut booked = Vec::new();
+    let mut taken_back = Vec::new();
     for line @ JournalLine { trip, .. } in lines {
         let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body(trip)];
         let sql = "INSERT INTO trips VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING at";
@@ -27,9 +29,11 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<
             changes.add(trip, &line.tools, |share| share);
         } else {
             let stored = connection.query("SELECT body FROM trips WHERE id = $1", &row[..1], read_trip).await?;
-            let provisional = stored.into_iter().flatten().find(|stored| stored.is_provisional && !trip.is_provisional);
-            let Some(provisional) = provisional else { continue };
-            changes.replace(&mut connection, &provisional, trip).await?;
+            let Some(old) = stored.into_iter().flatten().find(|old| old.finality < trip.finality) else { continue };
+            changes.replace(&mut connection, &old, trip).await?;
+            if !old.is_pending() {
+                taken_back.push(old);
+            }
         }
         if let Some((key, state)) = &line.state {
             store::save_state(&mut connection, key, state, trip.at).await?;
@@ -38,6 +42,9 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<
     }
     changes.write(&mut connection).await?;
     accounts::settle(&mut connection, &booked).await?;
+    for old in &taken_back {
+        accounts::correct(&mut connection, old, Money(-old.cost.unwrap_or_default().0)).await?;
+    }
     connection.commit().await
 }
 

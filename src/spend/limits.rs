@@ -61,7 +61,10 @@ pub enum Denial {
     BudgetReserved { period: &'static str, client: String, limit: Money, spent: Money },
     #[error("a spending limit applies, but {0} has no known price; {PRICE_REMEDY}")]
     UnpricedModel(String),
-    #[error("a spending limit applies, and pleat cannot tell what this request would cost")]
+    #[error(
+        "a spending limit applies, and pleat can price only readable calls for text and embeddings; send this one as a \
+         client without a limit"
+    )]
     Unmetered,
     #[error("a spending limit applies, and the store that tracks it is down; try again later")]
     StoreDown,
@@ -117,7 +120,7 @@ impl SpendLimits {
 
     /// Counts a cost at once, since the store may be down when the next request comes.
     pub fn note(&self, line: &JournalLine) {
-        let cost = line.trip.cost.filter(|_| !line.trip.is_provisional).unwrap_or_default();
+        let cost = line.trip.cost.filter(|_| !line.trip.is_pending()).unwrap_or_default();
         for account in line.accounts.iter().filter(|account| self.known_spent.contains_key(*account)) {
             let more = |known: Option<moka::Entry<String, Money>>| Money(known.map_or(0, |it| it.value().0) + cost.0);
             self.known_spent.entry_by_ref(account).and_upsert_with(more);
@@ -155,7 +158,7 @@ impl SpendLimits {
         for account in accounts {
             let balance = balance(&mut connection, &account.key, demand.on_behalf_of.unwrap_or_default()).await?;
             self.remember(account, balance);
-            if Some(Money(balance.spent.0.saturating_add(balance.reserved.0))) >= account.limit {
+            if account.is_filled_by(balance.committed()) {
                 denials.push(Denial::of(account, demand.client, balance.spent));
             }
         }
@@ -170,7 +173,7 @@ impl SpendLimits {
     fn denial_without_store(&self, demand: &Demand<'_>, accounts: &[Account]) -> Option<Denial> {
         let exhausted = accounts.iter().find_map(|account| {
             let spent = self.known_spent.get_with_by_ref(&account.key, Money::default);
-            (Some(spent) >= account.limit).then(|| Denial::of(account, demand.client, spent))
+            account.is_filled_by(spent).then(|| Denial::of(account, demand.client, spent))
         });
         exhausted.or((demand.outage == Outage::Refuse).then_some(Denial::StoreDown))
     }
@@ -178,8 +181,7 @@ impl SpendLimits {
     /// A cost that is counted here may still be on its way to the store, which has it as a reservation meanwhile.
     fn remember(&self, account: &Account, balance: Balance) {
         let known = self.known_spent.get(&account.key).unwrap_or_default();
-        let at_most = Money(balance.spent.0.saturating_add(balance.reserved.0));
-        self.known_spent.insert(account.key.clone(), known.min(at_most).max(balance.spent));
+        self.known_spent.insert(account.key.clone(), known.clamp(balance.spent, balance.committed()));
     }
 
     async fn renew(&self) -> store::Result<()> {

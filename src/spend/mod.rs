@@ -20,6 +20,6 @@ pub use limits::{Demand, Denial, Reservation, SpendLimits};
 pub use metrics::Metrics;
 pub use outlook::Outlook;
 pub use price_list::PriceList;
-pub use record::{Bypass, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
+pub use record::{Bypass, Finality, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use reprice::{Correction, Repricing};
 pub use totals::{Dimension, Figure, Totals};

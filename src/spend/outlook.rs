@@ -7,9 +7,9 @@ use crate::models::Facts;
 use crate::prices::Money;
 use crate::wire::{Options, Terms, Usage};
 
-/// What is reserved for a reply that has no known limit.
+/// What is reserved for a reply that has no known limit. Few are longer, whatever their cap.
 const LONG_REPLY: Tokens = 32_768;
-/// What is booked for one that nobody saw.
+/// What is booked for one without a cap that nobody saw.
 const USUAL_REPLY: Tokens = 4096;
 /// A model that reasons in silence writes about this much.
 const TOKENS_PER_SECOND: Tokens = 100;
@@ -20,7 +20,7 @@ const SHORT_CACHE_SECS: u64 = 30 * 60;
 pub struct Outlook {
     pub prompt: Tokens,
     pub terms: Terms,
-    cap: Option<Tokens>,
+    has_cap: bool,
     longest_reply: Tokens,
     choices: u64,
     is_streamed: bool,
@@ -34,7 +34,7 @@ impl Outlook {
         Self {
             prompt,
             terms: options.terms.clone(),
-            cap,
+            has_cap: cap.is_some(),
             longest_reply: cap.or(facts.max_output.map(|(tokens, _)| tokens)).unwrap_or(LONG_REPLY),
             choices: options.more_choices + 1,
             is_streamed: options.stream && !options.is_background,
@@ -44,7 +44,7 @@ impl Outlook {
 
     /// For a request that pleat writes itself.
     pub fn of_one_reply(prompt: Tokens, cap: Tokens) -> Self {
-        Self { prompt, cap: Some(cap), longest_reply: cap, choices: 1, ..Self::default() }
+        Self { prompt, has_cap: true, longest_reply: cap, choices: 1, ..Self::default() }
     }
 
     pub fn without_output(self) -> Self {
@@ -64,11 +64,17 @@ impl Outlook {
         [&self.terms, &standard].into_iter().flat_map(costs).max()
     }
 
+    /// The most that a model is taken to write in this time.
+    pub fn output_within(millis: u64) -> Tokens {
+        millis / 1000 * TOKENS_PER_SECOND
+    }
+
     /// A cautious figure for a reply that was given up after `millis`. A provider stops a stream that nobody reads,
     /// but may write any other reply to its end.
     pub fn unseen_output(&self, millis: u64) -> Tokens {
-        let by_time = millis / 1000 * TOKENS_PER_SECOND;
-        let each = if self.is_streamed { by_time } else { self.cap.unwrap_or(USUAL_REPLY.max(by_time)) };
+        let by_time = Self::output_within(millis);
+        let each =
+            if self.is_streamed { by_time } else { by_time.max(if self.has_cap { LONG_REPLY } else { USUAL_REPLY }) };
         each.min(self.longest_reply).saturating_mul(self.choices).min(u32::MAX.into())
     }
 }

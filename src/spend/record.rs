@@ -24,7 +24,7 @@ pub struct JournalLine {
     pub tools: Vec<ToolUse>,
     /// The budget accounts that the cost goes to.
     pub accounts: Vec<String>,
-    /// For a provisional record: what stays reserved in those accounts.
+    /// For a pending record: what stays reserved in those accounts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held: Option<Money>,
 }
@@ -85,9 +85,8 @@ pub struct RoundTrip {
     /// The cost goes by another model's price.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub price_is_estimated: bool,
-    /// The provider works on in the background. A record with the same id will take this one's place.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_provisional: bool,
+    #[serde(skip_serializing_if = "Finality::is_final")]
+    pub finality: Finality,
     /// `None` is "unpriced".
     pub cost: Option<Money>,
     /// The estimated cost without pleat, less the real one.
@@ -120,6 +119,24 @@ pub enum Outcome {
     Abandoned,
     /// The provider did not answer.
     Unreachable,
+}
+
+/// A record gives way to one with the same id that stands later in this list.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finality {
+    /// The provider works on in the background. The cost is an estimate, and is only reserved.
+    Pending,
+    /// pleat cannot find out how that ended, so the estimate counts as spent.
+    Assumed,
+    #[default]
+    Final,
+}
+
+impl Finality {
+    pub fn is_final(&self) -> bool {
+        *self == Self::Final
+    }
 }
 
 /// Why a body was forwarded unread.
@@ -156,6 +173,10 @@ pub struct Miss {
 impl RoundTrip {
     /// Of a call to any other path that may cost money.
     pub const UNMETERED_API: &str = "other";
+
+    pub fn is_pending(&self) -> bool {
+        self.finality == Finality::Pending
+    }
 
     pub fn cost_is_estimated(&self) -> bool {
         self.estimated || self.price_is_estimated

@@ -68,7 +68,7 @@ impl Repricing<'_> {
 
     /// `None` if nothing changes. A known cost never gives way to an unknown one.
     fn priced_again(&self, old: &RoundTrip) -> Option<RoundTrip> {
-        if old.is_provisional
+        if old.is_pending()
             || old.api == RoundTrip::UNMETERED_API
             || self.model.is_some_and(|model| !model.eq_ignore_ascii_case(&old.model))
         {

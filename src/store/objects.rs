@@ -22,7 +22,7 @@ impl Store {
         connection.query(&sql, &[Value::list(keys.iter().cloned())], |row| Ok((row.get(0)?, row.get(1)?))).await
     }
 
-    /// The bodies of the background responses that have no final record yet.
+    /// The bodies of the background responses whose records are pending.
     pub async fn unsettled_objects(&self, most: usize) -> Result<Vec<String>> {
         let sql = "SELECT body FROM objects WHERE is_unsettled = 1 AND expires > $1 ORDER BY expires DESC LIMIT $2";
         self.connect().await?.query(sql, &[now().into(), (most as i64).into()], |row| row.get(0)).await

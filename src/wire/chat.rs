@@ -148,8 +148,8 @@ fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
         reply.say(message.get("content").or(choice.get("text")));
         message.get("content").elements().into_iter().for_each(|block| reply.say(block.get("text")));
         reply.work(message.get("reasoning_content").or(message.get("reasoning")));
-        for (_, function) in calls(&message).map(function) {
-            reply.call(function.get("name"));
+        for (id, function) in calls(&message).map(function) {
+            reply.call(id, function.get("name"));
             reply.work(function.get("arguments"));
         }
         reply.is_at_boundary = !choice.get("finish_reason").text().is_empty();

@@ -5,7 +5,7 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::objects::HeldHistory;
+use super::objects::{HeldHistory, files_named_in};
 use super::{
     Api, Cap, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns,
 };
@@ -158,7 +158,10 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
     let block = block.object();
     reply.say(block.get("text"));
     reply.work(block.get("thinking").or(block.get("partial_json")).or(block.get("input")));
-    reply.call(block.get("name"));
+    reply.call(block.get("id"), block.get("name"));
+    if block.get("type").text().ends_with("code_execution_tool_result") {
+        reply.make(files_named_in(block.get("content").bytes));
+    }
     reply.prompt_was_changed |= matches!(&*block.get("type").text(), "server_tool_use" | "mcp_tool_use" | "compaction");
 }
 
@@ -184,6 +187,13 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
         reply.iterations = billed_iterations(&iterations, &reply.model);
         let listed: Usage = reply.iterations.iter().map(|iteration| iteration.usage).sum();
         usage += listed.less(usage);
+        // An iteration may not say for how long it wrote.
+        let mut unlisted = usage.less(listed).cache_write_long;
+        for Charge { usage: part, .. } in &mut reply.iterations {
+            let long = unlisted.min(part.cache_write - part.cache_write_long);
+            part.cache_write_long += long;
+            unlisted -= long;
+        }
         reply.iterations.truncate(MOST_ITERATIONS);
     }
     reply.usage = Some(usage).filter(|usage| *usage != Usage::default());

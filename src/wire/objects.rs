@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
+use super::json::{Cursor, Json};
 use super::{Api, label};
 
 const MOST_NAMED_FILES: usize = 2000;
@@ -45,7 +46,14 @@ pub fn response_at(path: &str) -> Option<&str> {
 
 /// The stored files that a body names, at any depth.
 pub fn files_named_in(body: &[u8]) -> Vec<String> {
-    static FILE_ID: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#"(?-u)"file_id"\s*:\s*"([\w-]+)""#).ok());
-    let found = FILE_ID.iter().flat_map(|pattern| pattern.captures_iter(body));
-    found.map(|it| path_of("/files", &String::from_utf8_lossy(&it[1]))).take(MOST_NAMED_FILES).collect()
+    static FIELD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#"(?-u)"file_ids?"\s*:"#).ok());
+    let fields = FIELD.iter().flat_map(|pattern| pattern.find_iter(body)).take(MOST_NAMED_FILES);
+    let values = fields.filter_map(|field| Cursor::new(body, field.end()).value().ok());
+    let ids = values.flat_map(|value| if value.is_array() { value.elements() } else { vec![value] });
+    ids.filter(|id| id.is_string()).map(|id| path_of("/files", &id.text())).take(MOST_NAMED_FILES).collect()
+}
+
+/// The id of the object that a reply describes.
+pub fn id_in(document: &[u8]) -> String {
+    label(&Json::new(document).get("id").text())
 }

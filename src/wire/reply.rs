@@ -13,6 +13,8 @@ pub struct Reply {
     pub id: String,
     pub model: String,
     pub usage: Option<Usage>,
+    /// It had a usage of all zeros, which many servers send in the place of none.
+    pub reports_no_tokens: bool,
     pub terms: Terms,
     /// The parts of the usage, where the server has called a model several times.
     pub iterations: Vec<Charge>,
@@ -30,6 +32,9 @@ pub struct Reply {
     /// All that the model wrote, with reasoning and arguments.
     pub output_bytes: usize,
     pub calls: Vec<String>,
+    pub first_call_id: String,
+    /// The paths of what the server's tools have stored for it.
+    pub made_objects: Vec<String>,
     /// The model has finished, though more events may follow.
     pub finished: bool,
     /// The latest event has closed a part of the reply, which may have been the last.
@@ -82,10 +87,18 @@ impl Reply {
         self.output_bytes += text.bytes.len().saturating_sub(2) * usize::from(text.is_present());
     }
 
-    pub(super) fn call(&mut self, name: Json<'_>) {
+    pub(super) fn call(&mut self, id: Json<'_>, name: Json<'_>) {
         if name.bytes.len() > 2 && name.is_string() && self.calls.len() < MOST_CALLS {
+            if self.calls.is_empty() {
+                self.first_call_id = label(&id.text());
+            }
             self.calls.push(name.text().into_owned());
         }
+    }
+
+    pub(super) fn make(&mut self, paths: impl IntoIterator<Item = String>) {
+        self.made_objects.extend(paths);
+        self.made_objects.truncate(MOST_CALLS);
     }
 
     pub(super) fn fail(&mut self, error: Json<'_>) {

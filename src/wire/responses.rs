@@ -7,7 +7,7 @@ use pleat_strategies::Role;
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::objects::HeldHistory;
+use super::objects::{HeldHistory, path_of};
 use super::{Api, Attachment, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
 pub struct Responses;
@@ -207,7 +207,9 @@ fn read_output(element: Json<'_>, output: Json<'_>, id: Json<'_>, message: &mut 
 }
 
 fn read_output_item(item: &Object<'_>, reply: &mut Reply) {
-    reply.call(item.get("name"));
+    reply.call(item.get("call_id"), item.get("name"));
+    let container = item.get("container_id");
+    reply.make(container.is_string().then(|| path_of("/containers", &container.text())));
     let kind = item.get("type").text();
     reply.prompt_was_changed |= kind == "compaction" || (kind.ends_with("_call") && !item.get("call_id").is_present());
 }

@@ -58,6 +58,11 @@ impl Route {
         }
     }
 
+    /// Whether a `POST` to it may return a new object.
+    pub fn makes_object(path: &str) -> bool {
+        !STATELESS.contains(&path) && !path.ends_with("/cancel")
+    }
+
     fn with_prompt(path: &str) -> Option<Self> {
         match path {
             "/messages/count_tokens" => Some(Self::Count(Api::Messages)),

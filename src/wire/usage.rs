@@ -139,18 +139,21 @@ impl Reply {
         let completion = usage.get("completion_tokens").or(usage.get("output_tokens")).count().unwrap_or(0);
         let cache = CacheFigures::read(&usage);
         let cache_read = cache.read.unwrap_or(0);
-        let cached = cache_read + cache.write;
         // A gateway that copies Anthropic's figures leaves the cached tokens out.
-        let is_left_out = cached > stated || (cached > 0 && total == Some(stated + cached + completion));
-        let prompt = if is_left_out { stated + cached } else { stated };
+        let with_cache = stated + cache_read + cache.write;
+        let is_left_out = cache_read.max(cache.write) > stated || total == Some(with_cache + completion);
+        let prompt = if is_left_out { with_cache } else { stated };
+        // Another counts the same tokens as written and as read.
+        let cache_write = cache.write.min(prompt - cache_read);
         // xAI and Gemini leave reasoning out of the completion's figure, but not out of the total.
         let output = completion.max(total.unwrap_or(0).saturating_sub(prompt));
-        if prompt + output == 0 {
+        self.reports_no_tokens = prompt + output == 0;
+        if self.reports_no_tokens {
             return;
         }
-        let cache_write_long = cache.write_long.min(cache.write);
+        let cache_write_long = cache.write_long.min(cache_write);
         self.usage =
-            Some(Usage { input: prompt - cached, cache_read, cache_write: cache.write, cache_write_long, output });
+            Some(Usage { input: prompt - cache_read - cache_write, cache_read, cache_write, cache_write_long, output });
         self.reports_cache = cache.read.is_some();
         self.read_extras(&usage);
     }

@@ -72,7 +72,7 @@ fn a_background_response_is_settled_once_whoever_sees_it_end() {
     let mut pleat = Pleat::holding(&working_in_background(is_done.clone()), DOLLAR_A_DAY);
     pleat.ok(Api::Responses, &in_background());
     assert_eq!(pleat.call("GET /v1/responses/resp_1", &[], "").json()["status"], "in_progress");
-    assert!(pleat.cost() > 0.6 && pleat.total()["estimated"] == 1 && pleat.total()["failed"] == 0);
+    assert!(pleat.cost() > 0.49 && pleat.total()["estimated"] == 1 && pleat.total()["failed"] == 0);
     is_done.store(true, Relaxed);
     for _ in 0..2 {
         pleat.call("GET /v1/responses/resp_1", &[], "");
@@ -103,6 +103,41 @@ fn without_a_held_key_the_client_s_fetch_settles_after_a_restart() {
     pleat.call("GET /v1/responses/resp_1", &[], "");
     assert_dollars(pleat.cost(), 0.45);
     assert!(!pleat.home.contents("data").contains("sk-secret"));
+}
+
+#[test]
+fn an_assumed_cost_counts_as_spent_until_a_fetch_corrects_it() {
+    let is_done = Arc::new(AtomicBool::new(false));
+    let mut pleat = Pleat::new(&working_in_background(is_done.clone()), &["--session-usd", "0.48"]);
+    let post =
+        |pleat: &Pleat| pleat.call(Api::Responses.target(), &[("x-pleat-session", "s")], in_background().to_string());
+    post(&pleat);
+    pleat.restart();
+    assert_has(&post(&pleat).text(), &["is used up ($0.49"]);
+    is_done.store(true, Relaxed);
+    pleat.call("GET /v1/responses/resp_1", &[], "");
+    assert_eq!(post(&pleat).status(), 200);
+}
+
+#[test]
+fn a_background_response_is_asked_for_as_it_was_made_and_may_cost_nothing() {
+    let provider = Provider::raw(|request, wire| match request.path() {
+        "/v1/responses?api-version=1" => wire.json(200, &json!({"id": "r", "status": "queued"})),
+        "/v1/responses/r?api-version=1" => wire.json(200, &with(billed("r", 0, 0), json!({"status": "cancelled"}))),
+        _ => wire.json(404, &json!({})),
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    pleat.call("POST /v1/responses?api-version=1", &[], with(in_background(), json!({"model": "gpt-5"})).to_string());
+    eventually("the final record", || pleat.total()["estimated"] == 0);
+    assert_eq!([&pleat.total()["round_trips"], &pleat.total()["output_tokens"]], [1, 0]);
+}
+
+#[test]
+fn a_background_response_is_settled_before_it_is_deleted() {
+    let pleat = Pleat::new(&working_in_background(Arc::new(AtomicBool::new(true))), &[]);
+    pleat.ok(Api::Responses, &in_background());
+    pleat.call("DELETE /v1/responses/resp_1", &[], "");
+    assert_dollars(pleat.cost(), 0.45);
 }
 
 #[test]

@@ -72,7 +72,12 @@ fn a_body_cannot_name_another_s_object() {
         json!({"model": "m", "input": "hi", "previous_response_id": "resp_bo"}),
         json!({"model": "m", "input": "hi", "conversation": "conv_bo"}),
         json!({"model": "m", "input": [{"role": "user", "content": [{"type": "input_file", "file_id": "file-bo"}]}]}),
+        json!({"model": "m", "input": "hi", "tools": [{"type": "code_interpreter", "container": {"file_ids": ["file-bo"]}}]}),
     ];
+    let items = json!({"items": bodies[2]["input"]});
+    assert_eq!(["ann", "bo"].map(|client| status(&pleat, client, "POST /v1/conversations", "", &items)), [403, 200]);
+    let unreadable = json!({"model": "m", "input": ["hi"], "previous_response_id": "resp_bo"});
+    assert_eq!(status(&pleat, "ann", "POST /v1/responses", "", &unreadable), 403);
     for body in &bodies {
         assert_eq!(
             ["ann", "bo"].map(|client| status(&pleat, client, "POST /v1/responses", "", body)),
@@ -101,4 +106,21 @@ fn the_config_grants_more_and_a_caller_s_own_key_opens_everything() {
     assert_eq!(targets.map(|target| status(&pleat, "ops", target, "batch_ops", &json!({}))), [200, 200, 200, 403, 403]);
     let passing = Pleat::configured(&provider, &format!("upstream = 'URL'\n{TEAM}"));
     assert_eq!(passing.call("GET /v1/files", &[("x-pleat-key", "ann")], "").status(), 200);
+}
+
+#[test]
+fn what_a_server_s_tool_stores_is_the_caller_s() {
+    let provider = Provider::new(None, |request, wire| wire.json(200, &request.json()["reply"]));
+    let pleat = Pleat::holding(&provider, TEAM);
+    let result =
+        json!({"type": "bash_code_execution_tool_result", "content": {"content": [{"file_id": "file_chart"}]}});
+    let call = json!({"type": "code_interpreter_call", "container_id": "cntr_1"});
+    let cases = [
+        (Api::Messages, json!({"content": [result]}), "GET /v1/files/file_chart/content"),
+        (Api::Responses, json!({"output": [call]}), "GET /v1/containers/cntr_1/files/cfile_1/content"),
+    ];
+    for (api, reply, target) in cases {
+        status(&pleat, "bo", api.target(), "", &asking(api, "m", reply));
+        assert_eq!(["ann", "bo"].map(|client| status(&pleat, client, target, "", &json!({}))), [403, 404]);
+    }
 }

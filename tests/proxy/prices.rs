@@ -79,6 +79,10 @@ fn every_part_of_the_bill_is_priced() {
             0.00375,
         ),
     ];
+    let overlapping = json!({"prompt_tokens": 1000, "total_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 900, "cache_write_tokens": 900}});
+    cases.push((Api::Chat, "m", chat(overlapping), 0.00027 + 0.000375));
+    let for_an_hour = json!({"cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}, "iterations": [{"cache_creation_input_tokens": 1000}]});
+    cases.push((Api::Messages, "claude-opus-5", usage(0, 0, for_an_hour), 0.01));
     for api in APIS {
         cases.push((api, "m", usage(1000, 0, byok(0.5.into())), 0.501));
         cases.push((api, "m", usage(1000, 0, byok(Value::Null)), 0.004));
@@ -125,6 +129,34 @@ fn an_unknown_model_goes_by_the_reply_s_or_else_by_a_relative() {
 }
 
 #[test]
+fn a_deployment_s_name_finds_its_model_and_a_small_window_is_never_guessed() {
+    let home = Home::new();
+    let relatives = [
+        ("gpt-4o-2", "gpt-4o"),
+        ("gpt-4o-mini-prod-01", "gpt-4o-mini"),
+        ("gpt-5-eastus2", "gpt-5"),
+        ("gpt-5-4-mini", "gpt-5.4-mini"),
+        ("gpt-5.9-codex-spark", "gpt-5.3-codex"),
+        ("gpt-6.2-sol-pro", "gpt-5.5-pro"),
+        ("us.anthropic.claude-opus-4-9-20270101-v1:0", "us.anthropic.claude-opus-4-8"),
+    ];
+    for (name, relative) in relatives {
+        assert_has(&home.run(&["models", name]).out, &[&format!("its relative {relative},")]);
+    }
+    assert!(home.run(&["models", "gpt-4-128k", "--json"]).json()[0]["window"].is_null());
+    for name in ["gpt-oss-500b-v2", "gpt-image-1"] {
+        home.run(&["models", name]).fails_with(&["unpriced"]);
+    }
+    for (name, input) in [("ft:gpt-4o-mini-2024-07-18:acme::abc", 0.3), ("gpt-35-turbo", 0.5)] {
+        assert_eq!(
+            home.run(&["models", name, "--json"]).json()[0]["prices"]["tiers"][0]["usd_per_million"]["input"],
+            input
+        );
+    }
+    assert!(!home.run(&["models", "glm-6"]).out.contains("$0 "));
+}
+
+#[test]
 fn a_missing_model_brings_a_newer_catalogue_only_if_that_is_asked_for() {
     let table = json!({"acme-7": {"mode": "chat", "input_cost_per_token": 1e-5, "output_cost_per_token": 1e-5}});
     let source = Provider::raw(move |_, wire| wire.json(200, &table));
@@ -164,7 +196,7 @@ fn own_prices_keep_the_catalogue_s_ratios_and_discounts_come_off() {
         (Api::Responses, "gpt-5", cached(), 0.001 + 0.0001 + 0.008),
         (Api::Responses, "gpt-5", in_a_hurry, 0.0182),
         (Api::Responses, "m", cached(), 0.0183 * 0.9),
-        (Api::Responses, "claude-opus-5", cached(), 0.0305 / 2.0),
+        (Api::Responses, "claude-opus-5-20270101", cached(), 0.0305 / 2.0),
         (Api::Responses, "claude-opus-9", cached(), 0.01 + 0.0005 + 0.01),
         (Api::Responses, "m", usage(1, 1, json!({"cost": 0.25})), 0.25),
     ];
@@ -201,7 +233,7 @@ fn past_round_trips_are_priced_again_on_request() {
     let statuses = [json!({"cost": 0.25}), json!({"speed": "fast"}), json!({})].map(|more| post(&pleat, more));
     assert_eq!(statuses, [200, 200, 402]);
     std::fs::write(pleat.home.path("pleat.toml"), config(5)).unwrap();
-    assert_has(&pleat.home.run(&["report", "--reprice", "gpt-5"]).out, &["change no round-trip"]);
+    pleat.home.run(&["report", "--reprice", "opus"]).fails_with(&["opus", "--by model"]);
     assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["claude-opus-5", "$1.00", "$0.0100", "--apply"]);
     assert_dollars(pleat.cost(), 1.25);
     assert_has(&pleat.home.run(&["report", "--reprice", "--apply"]).out, &["have been corrected"]);

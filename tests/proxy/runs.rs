@@ -44,6 +44,22 @@ fn runs_of_one_task_at_the_same_time_stay_apart() {
 }
 
 #[test]
+fn runs_that_are_alike_in_all_but_their_replies_are_told_apart_by_those() {
+    let replies = std::sync::Mutex::new(0..);
+    let provider = Provider::new(None, move |_, wire| {
+        wire.json(200, &completion(&format!("Reply {}.", replies.lock().unwrap().next().unwrap()), &Value::Null));
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    let ids = [0, 1, 2].map(|_| conversation(&pleat, None, &Agent::new(Api::Chat)));
+    for (run, next) in [(1, "Go on."), (0, "Go on."), (1, "No, this instead."), (2, "Go on.")] {
+        assert_eq!(
+            conversation(&pleat, None, Agent::new(Api::Chat).say(&format!("Reply {run}.")).user(next)),
+            ids[run]
+        );
+    }
+}
+
+#[test]
 fn a_retry_is_no_new_run() {
     let provider = Provider::new(None, |request, wire| match request.header("fail") {
         Some(_) => wire.json(529, &json!({"error": {"type": "overloaded_error"}})),
