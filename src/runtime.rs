@@ -24,7 +24,7 @@ pub fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
 
 /// Random, as the standard library seeds each hasher from the system.
 pub fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
 }
 
 pub fn short_id() -> String {

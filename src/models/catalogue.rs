@@ -32,7 +32,7 @@ const HOSTS: [(&str, &str); 14] = [
     ("azure.com", "azure"),
 ];
 /// Companies that host their own models, whose price is the best guess wherever the name turns up.
-const MAKERS: [&str; 6] = ["gemini", "deepseek", "xai", "mistral", "moonshot", "zai"];
+const MAKERS: [&str; 6] = ["gemini", "deepseek", "xai", "moonshot", "zai", "mistral"];
 /// OpenAI charges $25 for a thousand searches with these models.
 const DEARER_SEARCH: (&str, Money) = ("gpt-4", Money(25_000_000));
 

@@ -36,22 +36,23 @@ struct Weights {
     ends_line: f64,
 }
 
+/// A common word and a single sign are held at one token, as short requests show them to be.
 const CLASSIC: Weights = Weights {
     word: 1.0,
-    number: 1.51,
-    punctuation: 0.83,
+    number: 1.44,
+    punctuation: 1.0,
     line_break: 1.62,
-    tabs: 0.11,
-    spaces: 0.7,
+    tabs: 0.15,
+    spaces: 0.71,
     emoji: 2.8,
     foreign: 1.17,
-    joined: 0.57,
-    capital: 0.38,
+    joined: 0.64,
+    capital: 0.35,
     capitalised: 0.0,
-    capitalised_letter: 0.094,
-    rarity: 0.024,
-    mixed: 0.07,
-    ends_line: 2.22,
+    capitalised_letter: 0.098,
+    rarity: 0.01,
+    mixed: 0.0,
+    ends_line: 1.92,
 };
 
 const DENSE: Weights = Weights {
