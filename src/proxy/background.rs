@@ -21,6 +21,7 @@ use crate::wire::json::Json;
 use crate::wire::{Api, Reply, Usage};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const CORRECTION_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// After this long, or this many refusals in a row, the estimate is assumed.
 const LONGEST_WATCH: Millis = DAY;
@@ -94,6 +95,10 @@ pub async fn take_in(proxy: &Proxy, unsettled: &Unsettled, document: &[u8]) -> b
     let of_model = |name: &str| model.is_hosted().then(|| proxy.models.pricing(&config, address, name)).flatten();
     PriceList { requested: model.pricing(), of_model: &of_model }.price(&mut trip);
     book(proxy, Unsettled { trip, ..unsettled.clone() }).await;
+    // The estimate may have closed an account that the client's next request should find open.
+    if unsettled.trip.finality == Finality::Assumed {
+        let _ = tokio::time::timeout(CORRECTION_WAIT, proxy.ledger.flush()).await;
+    }
     true
 }
 

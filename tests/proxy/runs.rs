@@ -23,6 +23,7 @@ fn a_nightly_job_that_takes_the_very_same_steps_starts_afresh() {
     let provider = Provider::billing(json!({"prompt_tokens": 10, "completion_tokens": 20_000}));
     let mut pleat = Pleat::new(&provider, &["--session-usd", "1"]);
     let mut ids = BTreeSet::from([run(&pleat, None, 3), run(&pleat, None, 3)]);
+    assert_eq!(pleat.total()["round_trips"], 8);
     assert_eq!(pleat.post(Api::Chat, &Agent::after(Api::Chat, 4, 300).request()).status(), 402);
     pleat.restart();
     ids.extend([run(&pleat, None, 3), run(&pleat, None, 0), run(&pleat, None, 0), run(&pleat, Some("s"), 3)]);
