@@ -36,23 +36,23 @@ struct Weights {
     ends_line: f64,
 }
 
-/// A common word and a single sign are held at one token, as short requests show them to be.
+/// These are fitted to the short requests too, as there is little long text for this vocabulary.
 const CLASSIC: Weights = Weights {
-    word: 1.0,
-    number: 1.44,
-    punctuation: 1.0,
-    line_break: 1.62,
+    word: 1.007,
+    number: 1.39,
+    punctuation: 1.007,
+    line_break: 1.34,
     tabs: 0.15,
-    spaces: 0.71,
+    spaces: 0.79,
     emoji: 2.8,
-    foreign: 1.17,
-    joined: 0.64,
-    capital: 0.35,
-    capitalised: 0.0,
-    capitalised_letter: 0.098,
-    rarity: 0.01,
+    foreign: 1.15,
+    joined: 0.7,
+    capital: 0.32,
+    capitalised: 0.036,
+    capitalised_letter: 0.043,
+    rarity: 0.012,
     mixed: 0.0,
-    ends_line: 1.92,
+    ends_line: 1.88,
 };
 
 const DENSE: Weights = Weights {
