@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Situation;
 use crate::prompt::{Digest, Prompt, link};
 use crate::runtime::{DAY, Millis};
+use crate::wire::Message;
 
 /// A plan of format 1 has no side, and so gets the assistant's.
 const FORMAT: u32 = 2;
@@ -33,6 +34,9 @@ pub struct Cut {
     pub plan: Plan,
     /// The items whose reasoning is left out, for good.
     pub unreasoned: Vec<Range<usize>>,
+    /// The items whose citations are, since their sources may have gone or moved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uncited: Vec<Range<usize>>,
     /// The summary in the plan, for the next one to build on.
     pub summary: Option<Summary>,
     /// The covered items as last rendered, and the spelling that they were rendered from.
@@ -47,6 +51,7 @@ pub struct Cut {
 pub(super) struct CutContent {
     pub plan: Plan,
     pub unreasoned: Vec<Range<usize>>,
+    pub uncited: Vec<Range<usize>>,
     pub summary: Option<Summary>,
 }
 
@@ -76,11 +81,11 @@ fn end_of_last_seam(plan: &Plan, prompt: &Prompt) -> Option<usize> {
 
 impl Cut {
     pub(super) fn new(content: CutContent, situation: &Situation) -> Self {
-        let CutContent { plan, unreasoned, summary } = content;
+        let CutContent { plan, unreasoned, uncited, summary } = content;
         let prompt = &situation.received;
         let previous = situation.cut.as_deref();
         // A cut that covered less than the one before it would lose to it on the next request.
-        let ends = unreasoned.iter().map(|items| items.end).chain(previous.map(|cut| cut.covers));
+        let ends = unreasoned.iter().chain(&uncited).map(|items| items.end).chain(previous.map(|cut| cut.covers));
         let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, prompt));
         let covers = ends.fold(plan.covers(), usize::max);
         let key = |items| situation.scope ^ prompt.chain(items).unwrap_or_default();
@@ -95,6 +100,7 @@ impl Cut {
             is_for_lesson: situation.facts.window() != situation.facts.stated_window,
             plan,
             unreasoned,
+            uncited,
             summary,
             ..Self::default()
         }
@@ -112,7 +118,12 @@ impl Cut {
     }
 
     pub(super) fn content(&self) -> CutContent {
-        CutContent { plan: self.plan.clone(), unreasoned: self.unreasoned.clone(), summary: self.summary.clone() }
+        CutContent {
+            plan: self.plan.clone(),
+            unreasoned: self.unreasoned.clone(),
+            uncited: self.uncited.clone(),
+            summary: self.summary.clone(),
+        }
     }
 
     /// Whether it matches this history, and was not made for a smaller window than today's.
@@ -122,7 +133,10 @@ impl Cut {
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
-        self.plan == other.plan && self.unreasoned == other.unreasoned && self.ceiling == other.ceiling
+        self.plan == other.plan
+            && self.unreasoned == other.unreasoned
+            && self.uncited == other.uncited
+            && self.ceiling == other.ceiling
     }
 
     /// Stored cuts expire when they go unused, and the store may have been down when this one was made.
@@ -158,16 +172,23 @@ impl CutContent {
 
     /// Leaves out all reasoning that the history has from `first` on. Returns whether that is a change.
     pub fn void_reasoning(&mut self, prompt: &Prompt, first: usize) -> bool {
-        let is_sent = |&index: &usize| {
-            prompt.items()[index].decoded.message.has_reasoning()
-                && !self.unreasoned.iter().any(|items| items.contains(&index))
-        };
-        let Some(last) = (first..prompt.items().len()).rfind(is_sent) else { return false };
-        let end = self.unreasoned.iter().map(|items| items.end).fold(last + 1, usize::max);
-        let start =
-            self.unreasoned.iter().filter(|items| items.end >= first).map(|items| items.start).fold(first, usize::min);
-        self.unreasoned.retain(|items| items.end < first);
-        self.unreasoned.push(start..end);
-        true
+        void(&mut self.unreasoned, prompt, first, Message::has_reasoning)
     }
+
+    pub fn void_citations(&mut self, prompt: &Prompt, first: usize) {
+        void(&mut self.uncited, prompt, first, |message| message.has_citations);
+    }
+}
+
+/// Widens `voided` from `first` to the last item that still `has` the thing. Returns whether there is one.
+fn void(voided: &mut Vec<Range<usize>>, prompt: &Prompt, first: usize, has: fn(&Message) -> bool) -> bool {
+    let is_sent = |index: &usize| {
+        has(&prompt.items()[*index].decoded.message) && !voided.iter().any(|items| items.contains(index))
+    };
+    let Some(last) = (first..prompt.items().len()).rfind(is_sent) else { return false };
+    let end = voided.iter().map(|items| items.end).fold(last + 1, usize::max);
+    let start = voided.iter().filter(|items| items.end >= first).map(|items| items.start).fold(first, usize::min);
+    voided.retain(|items| items.end < first);
+    voided.push(start..end);
+    true
 }

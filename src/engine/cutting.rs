@@ -219,11 +219,14 @@ fn measured(
     Ok((cut, situation.calibration.scaled(sent.tokens())))
 }
 
-/// Where reasoning is signed with its prefix, all that follows the first change is void.
+/// The citations that follow the first change are void, and so is reasoning that is signed with its prefix.
 fn next_cut(situation: &Situation, plan: Plan, summary: Option<Summary>) -> Cut {
     let in_force = content_in_force(situation);
     let first_change = plan.first_difference(&in_force.plan);
-    let mut content = CutContent { plan, summary, unreasoned: in_force.unreasoned };
+    let mut content = CutContent { plan, summary, ..in_force };
+    if let Some(first) = first_change {
+        content.void_citations(&situation.received, first);
+    }
     if let Some(first) = first_change.filter(|_| situation.facts.reasoning == Reasoning::BoundToPrefix) {
         content.void_reasoning(&situation.received, first);
     }

@@ -88,8 +88,10 @@ fn marks(situation: &Situation) -> Vec<Splice> {
     if client_marks || !is_wanted || !(situation.continues || preamble_repeats) {
         return Vec::new();
     }
+    // Where the last of these entries can hold no mark, the one before it does.
     let mark = |entries: usize| {
-        dialect.mark_item(Json::at(&sent.body, sent.span(sent.entries.get(entries.checked_sub(1)?)?)), CACHE_MARK)
+        let mut last_two = sent.entries.get(..entries)?.iter().rev().take(2);
+        last_two.find_map(|entry| dialect.mark_item(Json::at(&sent.body, sent.span(entry)), CACHE_MARK))
     };
     let blocks_since =
         |entries: usize| sent.entries.iter().skip(entries).map(|it| it.decoded.message.wire_blocks()).sum::<usize>();
@@ -102,5 +104,8 @@ fn marks(situation: &Situation) -> Vec<Splice> {
         ends.push(sent.repeated);
     }
     ends.dedup();
-    dialect.mark_preamble(&sent.object(), CACHE_MARK).into_iter().chain(ends.into_iter().filter_map(mark)).collect()
+    let in_preamble = dialect.mark_preamble(&sent.object(), CACHE_MARK);
+    let mut marks: Vec<Splice> = in_preamble.into_iter().chain(ends.into_iter().filter_map(mark)).collect();
+    marks.dedup_by(|later, earlier| later.span == earlier.span);
+    marks
 }

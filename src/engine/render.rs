@@ -100,6 +100,9 @@ impl<'a> Renderer<'a> {
         if is_void {
             item = self.dialect.without_reasoning(&item);
         }
+        if message.has_citations && self.cut.uncited.iter().any(|items| items.contains(&index)) {
+            item = crate::wire::without_citations(&item);
+        }
         Some(if loses_results { self.dialect.without_results(&item) } else { item })
     }
 }

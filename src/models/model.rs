@@ -139,7 +139,7 @@ impl Model {
             self.catalogued(&learned.listed).and_then(|it| Some((figure(&it.row)?, it.source())))
         };
         let guessed_window = catalogued(|row| row.window).filter(|(window, _)| *window >= SMALLEST_GUESSED_WINDOW);
-        let usual = api.dialect().attachment_limit();
+        let usual = api.dialect().attachment_limit(stated_window.or(guessed_window.map(|(window, _)| window)));
         let most_bytes = limit(Subject::Bytes);
         Facts {
             window: taught.map(|window| (window, Source::Refusal)).or(stated).or(guessed_window),

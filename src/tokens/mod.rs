@@ -184,6 +184,7 @@ impl Counter {
         match &run[0].detail {
             Detail::None => vec![self.text(&run[0].text)],
             Detail::Sealed(bytes) => vec![bytes.div_ceil(SEALED_BYTES_PER_TOKEN) as Tokens],
+            Detail::Embedded(media) => vec![attachments::tokens(*media, self.family)],
             Detail::Attachment(attachment) => vec![attachments::tokens(attachment.media, self.family)],
             Detail::Arguments(written, fields) => {
                 let arguments = self.text(written);

@@ -10,6 +10,8 @@ use super::json::{Json, Object};
 const IMAGE_HEADER_BYTES: u64 = 256 * 1024;
 /// For a PDF whose page tree is compressed.
 const BYTES_PER_PAGE: usize = 50_000;
+/// No text runs this long without a space or a sign.
+const SAMPLE_BYTES: usize = 1024;
 const AUDIO_BYTES_PER_SECOND: usize = 32_000;
 
 #[derive(Debug, Clone, Copy)]
@@ -43,6 +45,23 @@ pub enum Resolution {
     Original,
 }
 
+impl Media {
+    /// `None` for a string that is not base64.
+    pub(super) fn of_base64(string: Json<'_>) -> Option<Self> {
+        let start = string.bytes.get(1..SAMPLE_BYTES)?;
+        let is_base64 = start.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/\\".contains(byte));
+        is_base64.then(|| match decode(string, 4).starts_with(b"%PDF") {
+            true => Self::Document { pages: pages(&decode(string, u64::MAX)) },
+            false => Self::Image { size: image_size(string), resolution: Resolution::Auto },
+        })
+    }
+}
+
+fn image_size(payload: Json<'_>) -> Option<(u64, u64)> {
+    let size = imagesize::blob_size(&decode(payload, IMAGE_HEADER_BYTES)).ok()?;
+    Some((size.width.clamp(1, 1 << 20) as u64, size.height.clamp(1, 1 << 20) as u64))
+}
+
 impl Attachment {
     pub(super) fn read(kind: &str, block: Json<'_>, fields: &Object<'_>) -> Option<Self> {
         // Chat nests the payload under the name of the type, Messages under `source`, and Responses not at all.
@@ -52,15 +71,13 @@ impl Attachment {
         let payload = payload.fold(Json::default(), Json::or).or(holder);
         let media = match kind {
             "image_url" | "input_image" | "image" | "computer_screenshot" => {
-                let size = imagesize::blob_size(&decode(payload, IMAGE_HEADER_BYTES)).ok();
-                let size = size.map(|size| (size.width.clamp(1, 1 << 20) as u64, size.height.clamp(1, 1 << 20) as u64));
                 let resolution = match &*inner.get("detail").text() {
                     "low" => Resolution::Low,
                     "high" => Resolution::High,
                     "original" => Resolution::Original,
                     _ => Resolution::Auto,
                 };
-                Media::Image { size, resolution }
+                Media::Image { size: image_size(payload), resolution }
             }
             "file" | "input_file" | "document" => Media::Document { pages: pages(&decode(payload, u64::MAX)) },
             "input_audio" | "audio_url" | "video_url" => {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use pleat_strategies::Role;
 
 use super::json::Json;
-use super::splice::{Splice, array, quoted};
+use super::splice::{Splice, array, quoted, without_fields};
 use super::{Attachment, Message};
 
 const REASONING_TYPES: [&str; 2] = ["thinking", "redacted_thinking"];
@@ -50,6 +50,7 @@ fn read_block(message: &mut Message, block: Json<'_>, call: Option<&Arc<str>>) {
         _ if block.is_string() => message.push_text(block, call),
         "text" | "input_text" | "output_text" if fields.get("text").is_string() => {
             message.push_text(fields.get("text"), call);
+            message.has_citations |= !fields.get("citations").elements().is_empty();
         }
         kind if REASONING_TYPES.contains(&kind) => {
             let thinking = fields.get("thinking");
@@ -110,6 +111,12 @@ pub(super) fn with_opening(item: &Bytes, text: &str) -> Bytes {
 
 pub(super) fn without_reasoning(item: &Bytes) -> Bytes {
     without_blocks(item, is_reasoning)
+}
+
+pub fn without_citations(item: &Bytes) -> Bytes {
+    let blocks = Json::new(item).get("content").elements().into_iter();
+    let citing = blocks.filter(|block| block.get("citations").is_array());
+    Splice::apply(item, citing.map(|block| Splice::new(block.span(), without_fields(block, &["citations"]))).collect())
 }
 
 pub fn without_empty_text(item: &Bytes) -> Bytes {

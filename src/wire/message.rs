@@ -11,11 +11,12 @@ use pleat_strategies::{AttachmentLoad, Kind, Role};
 
 use super::json::{DEEPEST_WALK, Json, Span, hash_text};
 use super::splice::{Splice, quoted};
-use super::{Attachment, Dialect};
+use super::{Attachment, Dialect, Media};
 
 /// Past this many strings in one call's arguments, only the long ones get a block of their own.
 const MANY_ARGUMENTS: usize = 64;
 const LONG_ARGUMENT_BYTES: usize = 256;
+const SHORTEST_EMBEDDED_BYTES: usize = 4096;
 /// The types of block through which the model learns of a deferred tool.
 const TOOL_LOADERS: [&str; 3] = ["tool_reference", "tool_search_tool_result", "tool_search_output"];
 /// One grey pixel.
@@ -34,6 +35,8 @@ pub struct Message {
     /// The size of encrypted reasoning and signatures.
     pub sealed_bytes: usize,
     pub pinned: bool,
+    /// Its text points to sources earlier in the history.
+    pub has_citations: bool,
     pub tools: Vec<Tool>,
     /// The value of each cache mark, as JSON.
     pub marks: Vec<String>,
@@ -61,6 +64,8 @@ pub enum Detail {
     Attachment(Attachment),
     /// The size of encrypted content, which stands for fewer tokens than its text would.
     Sealed(usize),
+    /// An image or a document within an opaque block, which costs as such but cannot be taken out.
+    Embedded(Media),
 }
 
 #[derive(Debug)]
@@ -95,7 +100,18 @@ impl Message {
     pub(super) fn new(role: Role) -> Self {
         let (name, reasoning) = Default::default();
         let (blocks, tools, marks, identity) = Default::default();
-        Self { role, blocks, name, reasoning, sealed_bytes: 0, pinned: false, tools, marks, identity }
+        Self {
+            role,
+            blocks,
+            name,
+            reasoning,
+            sealed_bytes: 0,
+            pinned: false,
+            has_citations: false,
+            tools,
+            marks,
+            identity,
+        }
     }
 
     /// The same for two spellings of one message, and whether or not it carries reasoning or cache marks.
@@ -246,10 +262,17 @@ impl Message {
         self.identify(block);
         if memchr::memmem::find(block.bytes, b"\"encrypted_").is_some() {
             self.push(Kind::Opaque, "", call, Detail::Sealed(block.bytes.len()), Site::None);
+        } else if let Some(media) = embedded_media(block) {
+            self.push(Kind::Opaque, "", call, Detail::Embedded(media), Site::None);
         } else {
             let loads_tools = TOOL_LOADERS.contains(&&*block.get("type").text());
             self.push(Kind::Opaque, &block.raw(), call, Detail::None, Site::None).loads_tools = loads_tools;
         }
+    }
+
+    /// Ties this message to an earlier call, without saying anything.
+    pub(super) fn push_link(&mut self, call: &Arc<str>) {
+        self.push(Kind::Opaque, "", Some(call), Detail::None, Site::None);
     }
 
     pub(super) fn push_tools(&mut self, tools: Json<'_>) {
@@ -290,6 +313,16 @@ impl Message {
         let call = call.cloned();
         self.blocks.push_mut(Block { kind, text, call, detail, field: None, is_error: false, loads_tools: false, site })
     }
+}
+
+fn embedded_media(block: Json<'_>) -> Option<Media> {
+    let mut strings = Vec::new();
+    if block.bytes.len() > SHORTEST_EMBEDDED_BYTES {
+        collect_strings(block, Cow::default(), 0, &mut strings);
+    }
+    let most_of_it =
+        strings.into_iter().map(|(_, string)| string).find(|string| string.bytes.len() * 2 > block.bytes.len());
+    Media::of_base64(most_of_it?)
 }
 
 /// Each with the name of the nearest field around it. They come in the order of those names, so that a harness which

@@ -73,6 +73,12 @@ impl Dialect for Messages {
         true
     }
 
+    /// A system message that is cleared after its turn takes none.
+    fn mark_item(&self, item: Json<'_>, mark: &str) -> Option<Splice> {
+        let fields = item.object();
+        content::mark(fields.get("content"), mark).filter(|_| !fields.get("clear_at").is_present())
+    }
+
     fn mark_preamble(&self, request: &Object<'_>, mark: &str) -> Option<Splice> {
         content::mark(request.get("system"), mark).or_else(|| {
             let tool =
@@ -92,8 +98,8 @@ impl Dialect for Messages {
         vec![Splice::new(cap.span.clone(), tokens.to_string()), Splice::new(budget.span(), thinking.to_string())]
     }
 
-    fn attachment_limit(&self) -> AttachmentLoad {
-        AttachmentLoad { count: 100, bytes: 28_000_000 }
+    fn attachment_limit(&self, window: Option<Tokens>) -> AttachmentLoad {
+        AttachmentLoad { count: if window >= Some(1_000_000) { 600 } else { 100 }, bytes: 28_000_000 }
     }
 
     fn one_off(&self, request: &OneOff<'_>) -> Bytes {

@@ -28,7 +28,7 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde::{Deserialize, Serialize};
 
 pub use attachment::{Attachment, Media, Resolution};
-pub use content::without_empty_text;
+pub use content::{without_citations, without_empty_text};
 pub use framing::{JSON_TYPE, ReplyReader, has_type};
 use json::{Json, Object, Span};
 pub use message::{Block, Detail, Message, Tool};
@@ -184,9 +184,9 @@ pub trait Dialect: Sync {
         "max_tokens"
     }
 
-    /// The most attachments that this API's own provider takes in one request.
-    fn attachment_limit(&self) -> AttachmentLoad {
-        AttachmentLoad { count: 500, bytes: 45_000_000 }
+    /// The most attachments that this API's own provider takes in one request, for a model with this window.
+    fn attachment_limit(&self, _window: Option<Tokens>) -> AttachmentLoad {
+        AttachmentLoad { count: 1500, bytes: 512_000_000 }
     }
 
     /// A request with no history and no tools.

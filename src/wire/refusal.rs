@@ -102,6 +102,9 @@ impl Refusal {
             Some(Self::StaleReasoning)
         } else if says_overflow(&text) || overflow_pattern.is_some_and(|pattern| pattern.is_match(&text)) {
             Some(Self::Overflow(Overflow::read(&text)))
+        } else if has(&["many-image requests"]) {
+            // The figure in it is a size in pixels, which holds only beyond some number of images.
+            Some(Self::TooManyImages(None))
         } else if has(&["too many images", "too much media", "image(s) may be provided", "maximum number of images"]) {
             static LIMIT: LazyLock<Option<Regex>> =
                 LazyLock::new(|| pattern(r"(?:>|at most|maximum\D*|max\D*) ?(?<limit>N)"));

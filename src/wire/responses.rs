@@ -178,7 +178,8 @@ fn read_element(element: Json<'_>, message: &mut Message) {
                 message.mark_failed(first_block);
             }
         }
-        kind if kind.ends_with("_call") || kind.ends_with("_request") => {
+        // That takes in `program`, and any new kind of item that a later one answers.
+        kind if kind.ends_with("_call") || kind.ends_with("_request") || fields.get("call_id").is_string() => {
             message.push_opaque(element, Some(&link).filter(|_| id.is_present()));
         }
         "item_reference" | "" => message.push_opaque(element, None),
@@ -187,6 +188,11 @@ fn read_element(element: Json<'_>, message: &mut Message) {
             message.role = Role::System;
             message.push_opaque(element, None);
         }
+    }
+    // A program's own calls go or stay with it, also while it has no output yet.
+    let caller = fields.get("caller").get("caller_id");
+    if caller.is_string() && message.role == Role::Assistant {
+        message.push_link(&caller.text().into());
     }
 }
 

@@ -183,7 +183,7 @@ fn counting_tokens_answers_for_what_would_be_sent_and_makes_no_cut() {
 
 #[test]
 fn old_screenshots_go_before_the_image_limit_is_hit() {
-    let provider = Strict::new(1_000_000).start();
+    let provider = Strict::new(900_000).start();
     let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::new(Api::Messages));
     for _ in 0..110 {
         pleat.ok(Api::Messages, &agent.screenshot(10).request());

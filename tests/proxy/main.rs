@@ -24,4 +24,5 @@ mod runs;
 mod settings;
 mod spend;
 mod summaries;
+mod validity;
 mod wire;
