@@ -17,8 +17,8 @@ use super::cutting::{self, Due, PlanFault, PlanJob, Proposal};
 use super::memory::Remembered;
 use super::settlement::{self, Settlement};
 use super::{
-    Answer, Context, CutMade, CutReason, Engine, Lookup, Need, Outgoing, PendingSummary, Situation, Stored, identity,
-    refusals, summaries,
+    Answer, Context, CutMade, CutReason, Engine, Fallback, Lookup, Need, Outgoing, PendingSummary, Situation, Stored,
+    identity, refusals, summaries,
 };
 use crate::models::{Facts, Lesson, ratio_of};
 use crate::prompt::{Digest, Scan};
@@ -38,6 +38,14 @@ pub struct Compaction {
     /// The size at which a cut was last tried and found not worth making.
     futile_at: Option<Tokens>,
     refusals: usize,
+    trial: Option<Trial>,
+}
+
+/// The one try that follows a refusal which pleat does not understand. That may be the client's own fault, so what was
+/// tried is kept only if the provider takes it.
+struct Trial {
+    cut_before: Option<Arc<Cut>>,
+    lessons_before: Vec<Lesson>,
 }
 
 /// What comes next. A stage that awaits something goes on with the caller's answer.
@@ -72,6 +80,7 @@ impl Compaction {
             summary: None,
             futile_at: None,
             refusals: 0,
+            trial: None,
         }
     }
 
@@ -89,6 +98,9 @@ impl Compaction {
 
     /// Learns from the refusal of `outgoing`. Returns whether that can lead to another request.
     pub fn take_refusal(&mut self, refusal: Refusal, outgoing: &Outgoing) -> bool {
+        if refusal == Refusal::Unknown {
+            return self.trial.is_none() && blocking(|| self.begin_trial(outgoing));
+        }
         let Some(diagnosis) = refusals::diagnose(&self.situation, refusal, outgoing, self.refusals == 0) else {
             return false;
         };
@@ -106,6 +118,9 @@ impl Compaction {
     /// `reply` is `None` if the provider did not take the request.
     pub fn observe(&mut self, outgoing: &Outgoing, reply: Option<&Reply>) -> Settlement {
         let evidence = settlement::read(&self.situation, reply);
+        if let Some(trial) = self.trial.take() {
+            self.end_trial(trial, evidence.is_accepted);
+        }
         let accepted = settlement::accepted(&self.situation, outgoing, &evidence, self.made.is_some());
         self.situation.lessons = settlement::reviewed_lessons(&self.situation, &evidence, &accepted, self.refusals);
         evidence.lesson.iter().for_each(|lesson| self.learn(lesson.clone()));
@@ -165,6 +180,44 @@ impl Compaction {
         let mut answer = Answer::Nothing;
         while let Some(need) = self.advance(answer) {
             answer = meet(need);
+        }
+    }
+
+    /// Takes back the cut, or else pleat's own additions. Returns whether there is anything to take back.
+    fn begin_trial(&mut self, outgoing: &Outgoing) -> bool {
+        let situation = &self.situation;
+        self.trial = Some(Trial { cut_before: situation.cut.clone(), lessons_before: situation.lessons.clone() });
+        let is_cut = situation.cut.as_ref().is_some_and(|cut| cut.plan.covers() > 0) && situation.may_edit();
+        let plainest = is_cut.then(|| cutting::plainest(situation, &self.engine.memo)).flatten();
+        if let Some((sent, cut)) =
+            plainest.and_then(|cut| Some((cutting::under(situation, &self.engine.memo, &cut)?, cut)))
+        {
+            self.situation.sent = sent;
+            self.situation.cut = Some(Arc::new(cut));
+            self.situation.calibration.anchor = None;
+            return true;
+        }
+        let lesson = refusals::diagnose(situation, Refusal::Unknown, outgoing, false).and_then(|it| it.lesson);
+        lesson.map(|lesson| self.learn(lesson)).is_some()
+    }
+
+    /// A cut that has worked is stored by the next request, as one is that was made while the store was down.
+    fn end_trial(&mut self, trial: Trial, has_worked: bool) {
+        let is_new = |cut: &Arc<Cut>| trial.cut_before.as_ref().is_none_or(|before| !Arc::ptr_eq(before, cut));
+        match self.situation.cut.clone().filter(is_new) {
+            Some(cut) if has_worked => {
+                self.adopt(cut);
+                let size = self.situation.size();
+                self.futile_at = Some(size);
+                let before = self.made.map_or(self.situation.received_size(), |made| made.before);
+                let fallback = Some(Fallback::Refused);
+                self.made = Some(CutMade { reason: CutReason::Refusal, before, after: size, fallback });
+            }
+            _ if has_worked => {}
+            _ => {
+                self.situation.lessons = trial.lessons_before;
+                trial.cut_before.into_iter().for_each(|cut| self.adopt(cut));
+            }
         }
     }
 

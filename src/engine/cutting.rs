@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pleat_strategies::{
-    AttachmentLoad, Budget, Conventions, Conversation, InvalidPlan, Plan, Reasoning, Strategy, Summary, Tokens,
-    Trigger, Truncate, shed_attachments, validate,
+    AttachmentLoad, Budget, Conventions, Conversation, DropOldest, InvalidPlan, Plan, Reasoning, Strategy, Summary,
+    Tokens, Trigger, Truncate, shed_attachments, validate,
 };
 
 use super::cut::{Cut, CutContent};
@@ -192,6 +192,24 @@ pub(super) fn for_stale_reasoning(situation: &Situation) -> Option<Proposal> {
         }
     }
     None
+}
+
+/// What is least likely to upset a provider: the original if it fits, or else its oldest steps dropped whole. `None` if
+/// that is in force already.
+pub(super) fn plainest(situation: &Situation, memo: &Memo) -> Option<Cut> {
+    let budget = situation.with_limit(Budget::new(situation.size().saturating_sub(situation.fixed_size()), 0));
+    let plan = if situation.fits(situation.received_size(), budget) {
+        CutContent::uncut().plan
+    } else {
+        let budget = Budget::new(budget.target.min(budget.limit), budget.limit);
+        PlanJob { strategy: Arc::new(DropOldest), ..PlanJob::new(situation, None, budget) }.run().ok()?
+    };
+    let (mut cut, _) = measured(situation, memo, plan, None).ok()?;
+    // The original has all its sources in their places.
+    if cut.plan.covers() == 0 {
+        cut.uncited.clear();
+    }
+    Some(cut).filter(|cut| situation.cut.as_ref().is_some_and(|in_force| in_force.plan != cut.plan))
 }
 
 /// The request as `cut` makes it. What is sent is read like any request, so it is counted and not guessed at.

@@ -39,6 +39,8 @@ pub enum Fallback {
     SummaryLate,
     SummaryBlank,
     SummaryUnpriced,
+    /// The provider refused the cut, and took a plainer one.
+    Refused,
     #[serde(other)]
     Unknown,
 }

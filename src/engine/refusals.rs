@@ -41,6 +41,8 @@ pub(super) fn diagnose(
         Refusal::StaleReasoning => (Subject::BoundReasoning, 0, Sign::Refusal, 1),
         Refusal::UsageOption if outgoing.hides_usage => (Subject::UsageOption, 0, Sign::Refusal, 1),
         Refusal::CacheMarks if outgoing.has_own_marks => (Subject::CacheMarks, 0, Sign::Refusal, 1),
+        Refusal::Unknown if outgoing.has_own_marks => (Subject::CacheMarks, 0, Sign::VagueRefusal, 1),
+        Refusal::Unknown if outgoing.hides_usage => (Subject::UsageOption, 0, Sign::VagueRefusal, 1),
         _ => return None,
     };
     Some(Diagnosis { lesson: Some(situation.lesson(subject, limit, sign, sent)), calibration: None })

@@ -70,8 +70,9 @@ impl EndedTrip {
         if let Some(refusal) = self.late_refusal {
             survive(|| compaction.take_refusal(refusal, &self.outgoing));
         }
+        let settlement = survive(|| compaction.observe(&self.outgoing, self.reply.as_ref()));
         self.record.cut = compaction.made();
-        survive(|| compaction.observe(&self.outgoing, self.reply.as_ref())).unwrap_or_default()
+        settlement.unwrap_or_default()
     }
 
     fn bill(&mut self, proxy: &Proxy, settlement: &Settlement) -> Vec<ToolUse> {

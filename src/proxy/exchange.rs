@@ -109,7 +109,7 @@ async fn retry(trip: &mut Trip) -> Option<Outgoing> {
     let can_decide_again = trip.learn_from_refusal();
     let next = match trip.refusal()? {
         _ if can_decide_again => prepare(trip).await,
-        Refusal::UsageOption if trip.compaction().is_none() => Some(trip.untouched()),
+        Refusal::UsageOption | Refusal::Unknown if trip.compaction().is_none() => Some(trip.untouched()),
         _ => None,
     };
     next.filter(|next| !trip.has_sent(next))

@@ -97,7 +97,10 @@ impl Trip {
     }
 
     pub fn refusal(&mut self) -> Option<Refusal> {
-        self.attempt.relay()?.reader.refusal(self.call.settings.config.overflow_pattern.as_ref())
+        let is_edited = !self.attempt.outgoing.is_untouched;
+        let reader = &self.attempt.relay()?.reader;
+        let known = reader.refusal(self.call.settings.config.overflow_pattern.as_ref());
+        known.or((is_edited && reader.finds_request_invalid()).then_some(Refusal::Unknown))
     }
 
     /// The client's body as it came.

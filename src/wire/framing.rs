@@ -73,6 +73,10 @@ impl ReplyReader {
         Refusal::read(self.status.as_u16(), &self.reply, overflow_pattern)
     }
 
+    pub fn finds_request_invalid(&self) -> bool {
+        matches!(self.status, StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY)
+    }
+
     pub fn ready_bytes(&self) -> usize {
         self.ready.iter().map(Bytes::len).sum()
     }

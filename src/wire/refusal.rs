@@ -79,6 +79,8 @@ pub enum Refusal {
     /// The server does not take the field that asks for usage.
     UsageOption,
     CacheMarks,
+    /// Of a request that pleat has edited, for a reason that it does not know.
+    Unknown,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

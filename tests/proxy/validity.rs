@@ -91,3 +91,59 @@ fn the_mark_goes_before_a_system_message_that_will_be_cleared() {
     let last_two = sent["messages"].as_array().unwrap().iter().rev().take(2);
     assert_eq!(last_two.map(|item| item.to_string().contains("cache_control")).collect::<Vec<_>>(), [false, true]);
 }
+
+/// It refuses, in words of its own, any request that has `disliked` in it.
+fn fussy(window: u64, disliked: &'static str) -> Provider {
+    Provider::new(Some(window), move |request, wire| match request.text().contains(disliked) {
+        true => wire.json(400, &json!({"error": {"message": "Request failed validation (E417)."}})),
+        false => wire.json(200, &completion("ok", &json!({"prompt_tokens": size(&request.json())}))),
+    })
+}
+
+#[test]
+fn a_cut_that_is_refused_gives_way_to_the_plainest_or_to_the_original() {
+    let plan = r#"echo '{"version": 1, "gaps": [{"from": 1, "to": 25, "note": ["ODD"]}]}'"#;
+    for (steps, is_whole) in [(16, true), (22, false)] {
+        let provider = fussy(6000, "ODD");
+        let mut pleat =
+            Pleat::at(Home::new().with("odd.sh", plan), &["--upstream", &provider.url, "--strategy", "exec:sh odd.sh"]);
+        let mut agent = Agent::after(Api::Chat, steps, 300);
+        pleat.ok(Api::Chat, &agent.request());
+        assert_eq!(
+            (provider.posts().len(), provider.last().json() == agent.request()),
+            (2, is_whole),
+            "{}",
+            pleat.log()
+        );
+        assert_eq!(pleat.metric("pleat_refusals_total", &[("reason", "unknown"), ("recovered", "true")]), 1.0);
+        assert_eq!(pleat.metric("pleat_fallbacks_total", &[("reason", "refused")]), 1.0);
+        pleat.ok(Api::Chat, &agent.step(5).request());
+        pleat.restart();
+        pleat.ok(Api::Chat, &agent.step(5).request());
+        assert_eq!((provider.posts().len(), breaks(&provider.posts()[1..])), (4, 0));
+    }
+}
+
+#[test]
+fn a_client_s_own_fault_costs_one_try_and_changes_nothing() {
+    let provider = fussy(6000, "no_such_option");
+    let pleat = Pleat::new(&provider, &[]);
+    let mut agent = Agent::after(Api::Chat, 22, 300);
+    pleat.ok(Api::Chat, &agent.request());
+    let mut faulty = agent.step(5).request();
+    faulty["no_such_option"] = 1.into();
+    assert_has(&pleat.post(Api::Chat, &faulty).text(), &["E417"]);
+    pleat.ok(Api::Chat, &agent.request());
+    let posts = provider.posts();
+    assert_eq!((posts.len(), breaks(&[posts[0].clone(), posts[3].clone()]), pleat.cuts()), (4, 0, 1));
+}
+
+#[test]
+fn an_addition_that_is_refused_in_unknown_words_is_left_out() {
+    let provider = fussy(100_000, "include_usage");
+    let pleat = Pleat::new(&provider, &[]);
+    let mut agent = Agent::new(Api::Chat);
+    agent.frame["stream"] = true.into();
+    (0..2).for_each(|_| _ = pleat.ok(Api::Chat, &agent.step(5).request()));
+    assert_eq!((provider.posts().len(), provider.last().json()), (3, agent.request()));
+}
