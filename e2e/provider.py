@@ -3,8 +3,11 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import bedrock
 
 PRICING = {"prompt": "0.000003", "completion": "0.000015", "input_cache_read": "0.0000003"}
 
@@ -161,10 +164,18 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
 
     def do_POST(self):
-        provider, request = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        write = {"completions": chat, "messages": messages, "responses": responses}.get(
-            self.path.split("?")[0].split("/")[-1]
-        )
+        provider, body = self.server, self.rfile.read(int(self.headers["content-length"]))
+        request, path = json.loads(body), self.path.split("?")[0]
+        write = {"completions": chat, "messages": messages, "responses": responses}.get(path.split("/")[-1])
+        if in_cloud := re.search(r"/models?/(.+)(/invoke-with-response-stream|:streamRawPredict)$", path):
+            if "model" in request or "anthropic_version" not in request:
+                return self.reply(400, {"message": "The model is in the path, and the version in the body."})
+            request["model"], write = in_cloud[1], messages
+        if path.startswith("/model/") and not bedrock.is_signed("POST", self.path, self.headers, body):
+            return self.reply(403, {"message": "The request signature does not match."})
+        if path.endswith(("/invoke", ":rawPredict")):
+            # Claude Code tries which models the account has.
+            return self.reply(200, {"type": "message", "content": [], "usage": {"input_tokens": 8, "output_tokens": 1}})
         if not write:
             return self.reply(404, {})
         try:
@@ -185,9 +196,14 @@ class Handler(BaseHTTPRequestHandler):
             return f"{name}data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 
         is_stream = isinstance(answer, list)
-        body = ("".join(map(event, answer)) if is_stream else json.dumps(answer)).encode()
+        if is_stream and self.path.startswith("/model/"):
+            kind, body = "application/vnd.amazon.eventstream", b"".join(map(bedrock.frame, answer))
+        elif is_stream:
+            kind, body = "text/event-stream", "".join(map(event, answer)).encode()
+        else:
+            kind, body = "application/json", json.dumps(answer).encode()
         self.send_response(status)
-        self.send_header("content-type", "text/event-stream" if is_stream else "application/json")
+        self.send_header("content-type", kind)
         self.send_header("content-length", str(len(body)))
         with contextlib.suppress(OSError):
             self.end_headers()

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import bedrock
 import pytest
 from provider import Provider, read
 from support import PLEAT, ROOT, TOOLS, pleat_json
@@ -91,6 +92,30 @@ def test_claude_code(project):
         variables = {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "dummy"}
         total = run(project, ["claude", "-p", TASK, "--model", "m", "--allowedTools", "Bash"], variables)
     assert_outgrew(project, provider, total, "claude-code")
+
+
+@pytest.mark.parametrize("cloud", ["BEDROCK", "VERTEX"])
+def test_claude_code_in_a_cloud(project, cloud):
+    with Provider(WINDOW, tool_loop("Bash", lambda command: {"command": command})) as provider:
+        variables = {f"CLAUDE_CODE_USE_{cloud}": 1, f"ANTHROPIC_{cloud}_BASE_URL": provider.url}
+        on_vertex = {
+            "CLAUDE_CODE_SKIP_VERTEX_AUTH": 1,
+            "ANTHROPIC_VERTEX_PROJECT_ID": "p",
+            "CLOUD_ML_REGION": "us-east5",
+        }
+        variables |= bedrock.VARIABLES if cloud == "BEDROCK" else on_vertex
+        total = run(project, ["claude", "-p", TASK, "--model", "m", "--allowedTools", "Bash"], variables)
+    assert_outgrew(project, provider, total, "claude-code")
+
+
+@pytest.mark.parametrize("client", ["AzureOpenAI", "AnthropicBedrock", "AnthropicVertex"])
+def test_a_cloud_s_sdk(project, client):
+    with Provider(4000) as provider:
+        endpoints = ("AZURE_OPENAI_ENDPOINT", "ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL")
+        variables = dict.fromkeys(endpoints, provider.url) | bedrock.VARIABLES
+        total = run(project, [sys.executable, "-B", ROOT / "e2e/cloud_client.py", client], variables)
+    assert (total["round_trips"], total["estimated"], len(provider.refused)) == (12, 0, 0)
+    assert total["cuts"] >= 1
 
 
 def test_codex(project):

@@ -8,7 +8,7 @@ use pleat_strategies::{Budget, Fold, Plan, Strategy};
 use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
 use crate::wire::json::Json;
-use crate::wire::sse::Splitter;
+use crate::wire::sse::{Split, Splitter};
 use crate::wire::{Api, Reply};
 
 pub struct Phases(Memo, Counter);

@@ -17,9 +17,10 @@ use crate::prompt::Memo;
 use crate::strategy::Strategies;
 use crate::support::agent;
 use crate::tokens::Counter;
+use crate::wire::aws_events::AwsSplitter;
 use crate::wire::json::Json;
-use crate::wire::sse::Splitter;
-use crate::wire::{Api, Refusal, Reply};
+use crate::wire::sse::{Split, Splitter};
+use crate::wire::{Api, Refusal, Reply, Usage};
 
 const FRAGMENTS: [&str; 22] = [
     "null",
@@ -168,6 +169,51 @@ fn request_bodies() {
 }
 
 #[test]
+fn aws_event_streams() {
+    use aws_smithy_types::event_stream::{Header, HeaderValue, Message};
+    let payloads = [r#"{"bytes":"eyJ0eXBlIjoibWVzc2FnZV9zdG9wIn0="}"#, r#"{"message":"Input is too long"}"#];
+    fuzz(3000, |fuzzer| {
+        let mut stream = Vec::new();
+        for _ in 0..3 {
+            let kind = fuzzer.below(2);
+            let headers =
+                [(":message-type", ["event", "exception"][kind]), ([":event-type", ":exception-type"][kind], "chunk")];
+            let headers = headers.map(|(name, value)| Header::new(name, HeaderValue::String(value.into())));
+            let message = Message::new_from_parts(headers.into(), fuzzer.mutate(payloads[kind].as_bytes()));
+            aws_smithy_eventstream::frame::write_message_to(&message, &mut stream).unwrap();
+        }
+        if fuzzer.below(2) == 0 {
+            let place = fuzzer.below(stream.len());
+            stream[place] = fuzzer.below(256) as u8;
+        }
+        let read = |piece: usize| read_in_pieces(AwsSplitter::default(), Api::Messages, &stream, piece);
+        assert_eq!(read(1 + fuzzer.below(40)), read(stream.len()));
+    });
+}
+
+/// Also checks that the frames are the stream, byte for byte.
+fn read_in_pieces(
+    mut splitter: impl Split,
+    api: Api,
+    stream: &[u8],
+    piece: usize,
+) -> (Option<Refusal>, Option<Usage>, String) {
+    let mut reply = Reply::default();
+    let mut frames = Vec::new();
+    for chunk in stream.chunks(piece) {
+        splitter.push(chunk);
+        frames.extend(std::iter::from_fn(|| splitter.next_frame()));
+    }
+    frames.push(splitter.rest());
+    for data in frames.iter().filter_map(|frame| frame.data()) {
+        api.dialect().read_event(Json::new(&data), &mut reply);
+        api.dialect().read_document(Json::new(&data), &mut Reply::default());
+    }
+    assert_eq!(frames.iter().flat_map(|frame| frame.bytes.to_vec()).collect::<Vec<u8>>(), stream);
+    (Refusal::read(200, &reply, None), reply.usage, reply.text)
+}
+
+#[test]
 fn event_streams() {
     let usage = json!({"prompt_tokens": 9, "input_tokens": 9, "output_tokens": 2, "total_tokens": 12, "cost": 0.1, "iterations": [{"input_tokens": 1}],
         "prompt_tokens_details": {"cached_tokens": 4, "cache_write_tokens": 2}, "cache_creation": {"ephemeral_1h_input_tokens": 1}});
@@ -185,23 +231,8 @@ fn event_streams() {
             let end = [&b"\n\n"[..], b"\r\n\r\n", b"\r\r", b"\n: ping\n"][fuzzer.below(4)];
             stream.extend([b"event: e\ndata: ", &fuzzer.mutate(event)[..], end].concat());
         }
-        let dialect = Api::ALL[fuzzer.below(3)].dialect();
-        let read = |piece: usize| {
-            let mut splitter = Splitter::default();
-            let mut reply = Reply::default();
-            let mut frames = Vec::new();
-            for chunk in stream.chunks(piece) {
-                splitter.push(chunk);
-                frames.extend(std::iter::from_fn(|| splitter.next_frame()));
-            }
-            frames.push(splitter.rest());
-            for data in frames.iter().filter_map(|frame| frame.data()) {
-                dialect.read_event(Json::new(&data), &mut reply);
-                dialect.read_document(Json::new(&data), &mut Reply::default());
-            }
-            assert_eq!(frames.iter().flat_map(|frame| frame.bytes.to_vec()).collect::<Vec<u8>>(), stream);
-            (Refusal::read(200, &reply, None), reply.usage, reply.text)
-        };
+        let api = Api::ALL[fuzzer.below(Api::ALL.len())];
+        let read = |piece: usize| read_in_pieces(Splitter::default(), api, &stream, piece);
         assert_eq!(read(1 + fuzzer.below(40)), read(stream.len()));
     });
 }

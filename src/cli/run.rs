@@ -47,6 +47,10 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let launch = Launch::new(program, arguments.command, origin, file.flags.upstream.is_some())?;
         launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
         let config = Config::resolve(arguments.serve.places, file)?;
+        let has_limit = config.clients.iter().any(|client| client.has_limits());
+        if let Some(reason) = launch.bypasses.first().filter(|_| has_limit) {
+            anyhow::bail!("a spending limit is set, but calls would not pass through pleat: {reason}");
+        }
         // The terminal belongs to the command.
         let log = open_log(&config);
         super::start_logging(if log.is_some() { "info" } else { "off" }, log);
@@ -54,6 +58,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         proxy.harness = Some(launch.name.clone());
         let proxy = Arc::new(proxy);
         proxy.open_store().await?;
+        launch.bypasses.iter().for_each(|reason| eprintln!("pleat: calls will not pass through pleat: {reason}"));
         launch.warnings.iter().for_each(|warning| eprintln!("pleat: {warning}"));
 
         let (ended, stop) = tokio::sync::oneshot::channel::<()>();
@@ -113,7 +118,9 @@ pub(super) fn summary(proxy: &Proxy) -> String {
     };
     let mut text = format!("\npleat: {}, {}", counted(Figure::RoundTrips, "round-trip"), counted(Figure::Cuts, "cut"));
     if totals[Figure::RoundTrips] == 0 {
-        return text + "\n";
+        return text
+            + "\nIf the command did call a model, it took the address from its own settings or code. Start `pleat serve`, \
+               and give it that address there.\n";
     }
     let _ = write!(text, ", cost {}", totals.cost_text());
     if totals[Figure::Unpriced] > 0 && !totals.is_unpriced() {

@@ -33,12 +33,14 @@ pub struct File {
     pub is_unnamed: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UpstreamEntry {
     pub url: String,
     pub key_env: Option<String>,
     pub key_file: Option<PathBuf>,
+    pub key_command: Option<String>,
+    pub aws_command: Option<String>,
     #[serde(default, deserialize_with = "discount")]
     pub discount: Option<f64>,
 }
@@ -91,7 +93,7 @@ pub struct StrategyEntry {
 impl File {
     /// Adds an upstream whose caller brings the key.
     pub fn add_upstream(&mut self, name: &str, url: &str) {
-        let entry = UpstreamEntry { url: url.to_owned(), key_env: None, key_file: None, discount: None };
+        let entry = UpstreamEntry { url: url.to_owned(), ..UpstreamEntry::default() };
         self.replaced_upstreams.extend(self.upstreams.insert(name.to_owned(), entry));
     }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 
-use super::file::{File, resolve};
+use super::file::{File, UpstreamEntry, resolve};
 use super::grants::Grant;
 use crate::prices::Money;
+use crate::upstream::{AwsKey, HeldKey, KeyCommand};
 
 pub const ONLY_CLIENT: &str = "default";
 
@@ -79,7 +80,32 @@ pub(super) fn clients(file: &File, session_limit: Option<Money>) -> anyhow::Resu
     Ok(clients)
 }
 
-pub(super) fn read(
+pub(super) fn of_upstream(
+    setting: &str,
+    entry: &UpstreamEntry,
+    folder: &Path,
+) -> anyhow::Result<(Option<HeldKey>, Option<AwsKey>)> {
+    let command = |name: &str, line: &Option<String>| {
+        let parse = |line: &String| {
+            KeyCommand::new(line).with_context(|| format!("{setting}: {name} is empty, or has an open quote"))
+        };
+        line.as_ref().map(parse).transpose()
+    };
+    let fixed = read(setting, None, entry.key_env.as_deref(), entry.key_file.as_deref(), folder)?;
+    let key_command = command("key_command", &entry.key_command)?;
+    let aws_command = command("aws_command", &entry.aws_command)?;
+    let sources = [fixed.is_some(), key_command.is_some(), aws_command.is_some()];
+    ensure!(
+        sources.into_iter().filter(|&is_set| is_set).count() <= 1,
+        "{setting} names its key twice; keep one of key_env, key_file, key_command and aws_command"
+    );
+    Ok((
+        fixed.map(HeldKey::Fixed).or(key_command.map(HeldKey::Command)),
+        aws_command.map(AwsKey::Command).or_else(AwsKey::from_environment),
+    ))
+}
+
+fn read(
     setting: &str,
     literal: Option<&str>,
     variable: Option<&str>,

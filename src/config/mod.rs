@@ -22,7 +22,7 @@ pub use keys::{Client, Secret};
 use crate::models::{Catalogue, Model};
 use crate::prices::Money;
 use crate::store::{Postgres, Store};
-use crate::upstream::Upstream;
+use crate::upstream::{AwsKey, Upstream};
 
 const DEFAULT_UPSTREAM: &str = "default";
 const DEFAULT_STRATEGY: &str = "fold";
@@ -185,15 +185,25 @@ fn upstreams(file: &File) -> anyhow::Result<Upstreams> {
             RESERVED_NAMES.join(", ")
         );
         let setting = format!("[upstreams.{name}]");
-        let key = keys::read(&setting, None, entry.key_env.as_deref(), entry.key_file.as_deref(), &file.folder)?;
-        all.push(Arc::new(Upstream::new(name, flags::base_url(&format!("url in {setting}"), &entry.url)?, key)));
+        let (key, aws_key) = keys::of_upstream(&setting, entry, &file.folder)?;
+        all.push(Arc::new(Upstream::new(
+            name,
+            flags::base_url(&format!("url in {setting}"), &entry.url)?,
+            key,
+            aws_key,
+        )));
     }
     let named = |name: &str| all.iter().find(|upstream| upstream.name.eq_ignore_ascii_case(name)).cloned();
     let default = match file.flags.upstream.as_deref() {
         None => named(DEFAULT_UPSTREAM).or_else(|| all.first().filter(|_| all.len() == 1).cloned()),
         Some(name) if named(name).is_some() => named(name),
         Some(url) => {
-            let upstream = Arc::new(Upstream::new(DEFAULT_UPSTREAM, flags::base_url("--upstream", url)?, None));
+            let upstream = Arc::new(Upstream::new(
+                DEFAULT_UPSTREAM,
+                flags::base_url("--upstream", url)?,
+                None,
+                AwsKey::from_environment(),
+            ));
             all.retain(|other| other.name != DEFAULT_UPSTREAM);
             all.push(upstream.clone());
             Some(upstream)

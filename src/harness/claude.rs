@@ -1,60 +1,104 @@
-//! Claude Code reads `ANTHROPIC_BASE_URL`, but the `env` of its settings files outranks the environment.
+//! Claude Code reads a base URL for Anthropic or for its cloud, but the `env` of its settings files outranks the environment.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::clouds::{self, BEDROCK, CANNOT_SIGN, Endpoint, VERTEX};
 use super::{ANTHROPIC, Launch, folder, read, variable};
 
-const BASE_URL: &str = "ANTHROPIC_BASE_URL";
-const CLOUDS: [&str; 5] = ["BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "MANTLE"];
+const DIRECT: Endpoint = Endpoint { name: "anthropic", variable: "ANTHROPIC_BASE_URL", suffix: "" };
+const OTHER_CLOUDS: [&str; 3] = ["FOUNDRY", "ANTHROPIC_AWS", "MANTLE"];
+/// A base URL turns these off. Without the first, all MCP tools would be sent on every call.
+const LOST_FEATURES: [(&str, &str); 2] =
+    [("ENABLE_TOOL_SEARCH", "true"), ("CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING", "1")];
 /// An administrator's settings, which outrank all others.
 const MANAGED: [&str; 2] =
     ["/etc/claude-code/managed-settings.json", "/Library/Application Support/ClaudeCode/managed-settings.json"];
 
+/// Some settings, and their file if that is the project's.
+type Layer = (Value, Option<PathBuf>);
+
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let given = launch.option(&["--settings"]).pop().map(|(_, value)| value);
     let given = given.map(|value| serde_json::from_str(&value).unwrap_or_else(|_| read_settings(value.as_ref())));
-    let mut settings: Vec<Value> = given.clone().into_iter().collect();
-    for (path, is_in_project) in settings_files(launch) {
-        let own = read_settings(&path);
-        let is_outranked = launch.has_upstream || settings.iter().any(|it| it["env"][BASE_URL].is_string());
-        let decides = is_in_project && !is_outranked && own["env"][BASE_URL].is_string();
-        anyhow::ensure!(
-            !decides || obeys_project(launch),
-            "{} sets {BASE_URL}, and you have not told Claude Code to trust this folder, so it is not sure where your \
-             key would go; start claude here once, or pass --upstream",
-            path.display()
-        );
-        if decides {
-            launch.warnings.push(format!("the upstream is the one that {} names", path.display()));
-        }
-        settings.push(own);
-    }
-    let in_settings = |name: &str| settings.iter().find_map(|it| it["env"][name].as_str()).map(str::to_owned);
+    let files = settings_files(launch)
+        .into_iter()
+        .map(|(path, is_in_project)| (read_settings(&path), is_in_project.then_some(path)));
+    let layers: Vec<Layer> = given.clone().map(|it| (it, None)).into_iter().chain(files).collect();
+    let deciding = |name: &str| layers.iter().find(|(settings, _)| settings["env"][name].is_string());
+    let in_settings =
+        |name: &str| deciding(name).and_then(|(settings, _)| settings["env"][name].as_str()).map(str::to_owned);
     let setting = |name: &str| in_settings(name).or_else(|| variable(name)).filter(|value| !value.is_empty());
 
-    let mut clouds = CLOUDS.into_iter().map(|cloud| format!("CLAUDE_CODE_USE_{cloud}"));
-    if let Some(cloud) = clouds.find(|name| setting(name).is_some_and(|value| value != "0")) {
-        launch.warnings.push(format!("{cloud} is set, so Claude Code's calls will not pass through pleat"));
+    let (endpoint, usual) = match destination(launch, &layers, setting) {
+        Ok(destination) => destination,
+        Err(reason) => {
+            launch.bypasses.push(reason);
+            (DIRECT, ANTHROPIC.to_owned())
+        }
+    };
+    let name = endpoint.variable;
+    if let Some((_, Some(path))) = deciding(name).filter(|_| !launch.has_upstream) {
+        anyhow::ensure!(
+            obeys_project(launch),
+            "{} sets {name}, and you have not told Claude Code to trust this folder, so it is not sure where your key \
+             would go; start claude here once, or pass --upstream",
+            path.display()
+        );
+        launch.warnings.push(format!("the upstream is the one that {} names", path.display()));
     }
-    if let Some(path) = MANAGED.into_iter().find(|path| read_settings(path.as_ref())["env"][BASE_URL].is_string()) {
-        launch.warnings.push(format!("{path} sets {BASE_URL}, so Claude Code's calls will not pass through pleat"));
+    if let Some(path) = MANAGED.into_iter().find(|path| read_settings(path.as_ref())["env"][name].is_string()) {
+        launch.bypasses.push(format!("{path} sets {name}"));
     }
-    // A base URL turns the search for MCP tools off, and all of them would then be sent on every call.
-    if setting(BASE_URL).is_none() && setting("ENABLE_TOOL_SEARCH").is_none() && !launch.has_upstream {
-        launch.environment.insert("ENABLE_TOOL_SEARCH", "true".to_owned());
+    if name == DIRECT.variable && setting(name).is_none() && !launch.has_upstream {
+        let unset = LOST_FEATURES.into_iter().filter(|(feature, _)| setting(feature).is_none());
+        launch.environment.extend(unset.map(|(feature, value)| (feature, value.to_owned())));
     }
-    let base = launch.route("anthropic", setting(BASE_URL).as_deref().unwrap_or(ANTHROPIC));
-    if in_settings(BASE_URL).is_some() {
+    let base = launch.route(endpoint.name, &setting(name).unwrap_or(usual)) + endpoint.suffix;
+    if in_settings(name).is_some() {
         let mut own =
             given.filter(|it| it.is_object() && (it["env"].is_object() || it["env"].is_null())).unwrap_or(json!({}));
-        own["env"][BASE_URL] = base.as_str().into();
+        own["env"][name] = base.as_str().into();
         launch.add_option(&["--settings"], own.to_string());
     }
-    launch.environment.insert(BASE_URL, base);
+    launch.environment.insert(name, base);
     Ok(())
+}
+
+/// The endpoint that Claude Code will use, with its usual URL, or why pleat cannot stand before it.
+fn destination(
+    launch: &Launch,
+    layers: &[Layer],
+    setting: impl Fn(&str) -> Option<String>,
+) -> Result<(Endpoint, String), String> {
+    let switch = |cloud: &str| format!("CLAUDE_CODE_USE_{cloud}");
+    let uses = |cloud: &&str| setting(&switch(cloud)).is_some_and(|value| !matches!(&*value, "0" | "false"));
+    let region =
+        |name: &str| setting(name).filter(|region| clouds::is_region(region)).ok_or(format!("{name} names no region"));
+    let url = |endpoint: &Endpoint, name: &str, of_region: fn(&str) -> String| match setting(endpoint.variable) {
+        None if !launch.has_upstream => region(name).map(|region| of_region(&region)),
+        own => Ok(own.unwrap_or_default()),
+    };
+    if let Some(cloud) = OTHER_CLOUDS.into_iter().find(uses) {
+        Err(format!("{} is set", switch(cloud)))
+    } else if uses(&"BEDROCK") {
+        let has_own_source = layers.iter().any(|(settings, _)| settings["awsCredentialExport"].is_string());
+        let can_reach = launch.has_upstream || (!has_own_source && clouds::can_reach_bedrock(&setting));
+        can_reach.then_some(()).ok_or(format!("Claude Code uses Bedrock, and {CANNOT_SIGN}"))?;
+        url(&BEDROCK, "AWS_REGION", clouds::bedrock_url).map(|url| (BEDROCK, url))
+    } else if uses(&"VERTEX") {
+        let in_settings =
+            layers.iter().flat_map(|(settings, _)| settings["env"].as_object()).flat_map(|env| env.keys().cloned());
+        let mut names = in_settings.chain(std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned()));
+        match names.find(|name| name.starts_with("VERTEX_REGION_")).filter(|_| setting(VERTEX.variable).is_none()) {
+            Some(name) if !launch.has_upstream => Err(format!("{name} sends one model to a region of its own")),
+            _ => url(&VERTEX, "CLOUD_ML_REGION", clouds::vertex_url).map(|url| (VERTEX, url)),
+        }
+    } else {
+        Ok((DIRECT, ANTHROPIC.to_owned()))
+    }
 }
 
 /// Strongest first, each with whether it is the project's. Claude Code looks for those only where it is started.

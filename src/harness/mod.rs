@@ -3,6 +3,7 @@
 
 mod aider;
 mod claude;
+mod clouds;
 mod codex;
 mod opencode;
 
@@ -23,6 +24,8 @@ pub struct Launch {
     pub name: String,
     /// What the user should know before the terminal is handed over.
     pub warnings: Vec<String>,
+    /// Why some of its calls will go round the proxy, and so round any spending limit.
+    pub bypasses: Vec<String>,
     origin: String,
     /// The user has named the upstream, which replaces the harness's own.
     has_upstream: bool,
@@ -36,14 +39,18 @@ impl Launch {
         has_upstream: bool,
     ) -> anyhow::Result<Self> {
         let name = Path::new(&program).file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let (environment, routes, warnings) = Default::default();
-        let mut launch = Self { program, arguments, environment, routes, name, warnings, origin, has_upstream };
+        let (environment, routes, warnings, bypasses) = Default::default();
+        let mut launch =
+            Self { program, arguments, environment, routes, name, warnings, bypasses, origin, has_upstream };
         match launch.name.as_str() {
             "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,
             "opencode" => opencode::point(&mut launch)?,
             "aider" => aider::point(&mut launch),
-            _ => launch.point_sdks(variable),
+            _ => {
+                launch.point_sdks(variable);
+                clouds::point_sdks(&mut launch);
+            }
         }
         if launch.name == "mini" {
             "mini-swe-agent".clone_into(&mut launch.name);

@@ -8,20 +8,19 @@ use http::{HeaderMap, StatusCode, header};
 
 use super::error::Rejection;
 use crate::config::{Client, Config, Secret};
-use crate::upstream::{CREDENTIALS, Upstream};
+use crate::upstream::{CREDENTIALS, ClientSignature};
 
 /// For a client that also sends its own key for the provider.
 const KEY_HEADER: &str = "x-pleat-key";
 
 /// Names the client, and takes its key for pleat out of the headers.
-pub fn client(config: &Config, upstream: &Upstream, headers: &mut HeaderMap) -> Result<Arc<Client>, Rejection> {
+pub fn client(config: &Config, headers: &mut HeaderMap) -> Result<Arc<Client>, Rejection> {
     if let Some(anyone) = config.clients.iter().find(|client| client.key.is_none()) {
-        if upstream.holds_key() || config.summary_upstream.as_ref().is_some_and(|upstream| upstream.holds_key()) {
-            refuse_web_pages(headers, true)?;
-        }
         return Ok(anyone.clone());
     }
-    let mut named = None;
+    // An AWS SDK has no other place for it.
+    let key_id = ClientSignature::of(headers).map(|signature| Secret::of(signature.key_id.as_bytes()));
+    let mut named = config.clients.iter().find(|client| client.key == key_id).cloned();
     for name in [KEY_HEADER].into_iter().chain(CREDENTIALS) {
         let offered = headers.get(name).map(|value| Secret::of(without_scheme(value.as_bytes(), "bearer ")));
         if let Some(client) = config.clients.iter().find(|client| client.key == offered) {
@@ -31,6 +30,16 @@ pub fn client(config: &Config, upstream: &Upstream, headers: &mut HeaderMap) -> 
     }
     let message = "this proxy needs a client key from its pleat.toml, sent as the API key or in x-pleat-key";
     named.ok_or_else(|| Rejection::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+}
+
+/// Without client keys, only this machine's own programs may spend a key that pleat holds.
+pub fn check_unnamed_spender(config: &Config, headers: &HeaderMap) -> Result<(), Rejection> {
+    if !config.listen.ip().is_loopback() {
+        let message =
+            "on this address pleat signs for AWS only for named clients; give each a key under [clients.NAME]";
+        return Err(Rejection::new(StatusCode::FORBIDDEN, "unnamed_client", message));
+    }
+    refuse_web_pages(headers, true)
 }
 
 /// Guards the pages and the metrics. A browser sends the token as the password of HTTP's basic scheme.

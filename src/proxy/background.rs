@@ -18,7 +18,7 @@ use crate::spend::{Finality, JournalLine, Outcome, Outlook, PriceList, RoundTrip
 use crate::upstream::{Upstream, read_body};
 use crate::wire::encoding::LARGEST_BODY;
 use crate::wire::json::Json;
-use crate::wire::{Api, Reply, Usage};
+use crate::wire::{Api, Mount, Reply, Usage};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const CORRECTION_WAIT: Duration = Duration::from_secs(2);
@@ -47,17 +47,31 @@ pub struct Unsettled {
 /// What it takes to ask for a response. It holds the caller's key, and so stays in memory.
 struct Inquiry {
     upstream: Arc<Upstream>,
+    mount: Mount,
     headers: HeaderMap,
     query: Option<String>,
+}
+
+impl Inquiry {
+    fn like(call: &Call) -> Self {
+        let mut call = call.clone();
+        call.ask_for_plain_replies();
+        Self { upstream: call.upstream, mount: call.mount, headers: call.headers, query: call.query }
+    }
+
+    /// A held key is taken afresh, as it may be short-lived.
+    async fn ask(&mut self, path: &str) -> Option<reqwest::Response> {
+        let Self { upstream, mount, headers, query } = self;
+        upstream.adopt(mount, path, headers).await.ok()?;
+        upstream.get(upstream.url(mount, path, query.as_deref(), headers), headers).await
+    }
 }
 
 pub fn watch(proxy: &Arc<Proxy>, call: &Call, unsettled: Unsettled) {
     let mut unannounced = proxy.watchers.unannounced.lock();
     if unannounced.len() < MOST_WATCHED {
         unannounced.insert(unsettled.trip.id.clone());
-        let inquiry =
-            Inquiry { upstream: call.upstream.clone(), headers: call.headers.clone(), query: call.query.clone() };
-        proxy.watchers.tasks.spawn(poll(proxy.clone(), inquiry, unsettled));
+        proxy.watchers.tasks.spawn(poll(proxy.clone(), Inquiry::like(call), unsettled));
     }
 }
 
@@ -71,13 +85,8 @@ pub async fn resume(proxy: Arc<Proxy>) {
             give_up(&proxy, &unsettled).await;
             continue;
         };
-        let mut headers = HeaderMap::new();
-        upstream.adopt(&unsettled.path, &mut headers);
-        proxy.watchers.tasks.spawn(poll(
-            proxy.clone(),
-            Inquiry { upstream: upstream.clone(), headers, query: None },
-            unsettled,
-        ));
+        let inquiry = Inquiry { upstream: upstream.clone(), mount: Mount::V1, headers: HeaderMap::new(), query: None };
+        proxy.watchers.tasks.spawn(poll(proxy.clone(), inquiry, unsettled));
     }
 }
 
@@ -104,28 +113,24 @@ pub async fn take_in(proxy: &Proxy, unsettled: &Unsettled, document: &[u8]) -> b
 
 /// Before `call` deletes it.
 pub async fn ask_a_last_time(proxy: &Proxy, call: &Call, unsettled: &Unsettled) {
-    let mut call = call.clone();
-    call.ask_for_plain_replies();
-    let url = call.upstream.url(&unsettled.path, call.query.as_deref(), &call.headers);
-    if let Some(answer) = call.upstream.get(url, &call.headers).await {
+    if let Some(answer) = Inquiry::like(call).ask(&unsettled.path).await {
         take_in(proxy, unsettled, &read_body(answer, LARGEST_BODY).await.unwrap_or_default()).await;
     }
 }
 
-async fn poll(proxy: Arc<Proxy>, inquiry: Inquiry, unsettled: Unsettled) {
-    let Inquiry { upstream, headers, query } = inquiry;
+async fn poll(proxy: Arc<Proxy>, mut inquiry: Inquiry, unsettled: Unsettled) {
     let mut pause = FIRST_PAUSE;
     let mut refusals = 0;
     loop {
         tokio::time::sleep(pause).await;
         pause = (pause * 3 / 2).min(LONGEST_PAUSE);
-        let object = proxy.objects.find_one(&upstream.address, &unsettled.path).await;
+        let object = proxy.objects.find_one(&inquiry.upstream.address, &unsettled.path).await;
         let is_settled = object.is_some_and(|object| object.unsettled.is_none());
         if is_settled && !proxy.watchers.unannounced.lock().contains(&unsettled.trip.id) {
             return;
         }
         let is_refusal = |status: StatusCode| status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS;
-        match upstream.get(upstream.url(&unsettled.path, query.as_deref(), &headers), &headers).await {
+        match inquiry.ask(&unsettled.path).await {
             Some(answer) if answer.status().is_success() => {
                 refusals = 0;
                 let document = read_body(answer, LARGEST_BODY).await.unwrap_or_default();

@@ -3,19 +3,21 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request};
 use hyper::body::{Body as _, Incoming};
 use pleat_strategies::Trigger;
 
 use super::access::{self, text};
-use super::body::Pieces;
+use super::body::{self, Pieces};
 use super::error::Rejection;
 use super::{Proxy, Settings};
 use crate::config::Client;
 use crate::models::Model;
 use crate::runtime::random;
 use crate::strategy::NamedStrategy;
-use crate::upstream::{Upstream, describe};
+use crate::upstream::{ClientSignature, Scope, Upstream, describe};
+use crate::wire::Mount;
 
 const SESSION_HEADERS: [&str; 6] =
     ["x-pleat-session", "x-claude-code-session-id", "session-id", "session_id", "x-session-id", "x-session-affinity"];
@@ -30,6 +32,12 @@ const HARNESSES: [(&str, &str); 6] = [
 ];
 const LONGEST_LABEL: usize = 100;
 
+pub struct Destination {
+    pub upstream: Arc<Upstream>,
+    pub mount: Mount,
+    pub path: String,
+}
+
 #[derive(Clone)]
 pub struct Call {
     /// Also that of its record.
@@ -39,11 +47,14 @@ pub struct Call {
     /// As they were when the request came.
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
-    /// What follows `/v1`.
+    pub mount: Mount,
+    /// What follows `/v1` at the API's own provider.
     pub path: String,
     pub query: Option<String>,
     /// As they go to the provider.
     pub headers: HeaderMap,
+    /// What pleat signs it for, with AWS credentials of its own.
+    pub signing: Option<Scope>,
     pub client: Arc<Client>,
     pub harness: String,
     pub session: Option<String>,
@@ -55,15 +66,22 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(
+    pub async fn new(
         proxy: &Proxy,
         settings: Arc<Settings>,
-        upstream: Arc<Upstream>,
-        path: String,
+        destination: Destination,
         request: request::Parts,
     ) -> Result<Self, Rejection> {
         let mut headers = request.headers;
-        let client = access::client(&settings.config, &upstream, &mut headers)?;
+        let Destination { upstream, mount, path } = destination;
+        let config = &settings.config;
+        let signature = ClientSignature::of(&headers);
+        let client = access::client(config, &mut headers)?;
+        let signing = upstream.signing_scope(&mount, signature, &headers);
+        let holds_key = [&upstream].into_iter().chain(&config.summary_upstream).any(|upstream| upstream.holds_key());
+        if client.key.is_none() && (holds_key || signing.is_some()) {
+            access::check_unnamed_spender(config, &headers)?;
+        }
         let invalid = |name: &str, fix: String| {
             let message =
                 format!("invalid value '{}' for {name}: {fix}", label(text(&headers, name)).unwrap_or_default());
@@ -84,16 +102,18 @@ impl Call {
         let harness = harness(&headers, proxy.harness.as_deref());
         let tag = label(text(&headers, "x-pleat-tag"));
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
-        upstream.adopt(&path, &mut headers);
+        upstream.adopt(&mount, &path, &mut headers).await.map_err(|error| no_key(&upstream, &error))?;
         let query = request.uri.query().map(str::to_owned);
         Ok(Self {
             id: new_id(),
             on_behalf_of: None,
             settings,
             upstream,
+            mount,
             path,
             query,
             headers,
+            signing,
             client,
             harness,
             session,
@@ -112,7 +132,7 @@ impl Call {
 
     /// Whether the provider would take this client for any of the others.
     pub fn shares_held_key(&self) -> bool {
-        self.client.key.is_some() && self.upstream.holds_key()
+        self.client.key.is_some() && (self.upstream.holds_key() || self.signing.is_some())
     }
 
     pub async fn model(&self, proxy: &Proxy, name: &str) -> Arc<Model> {
@@ -136,23 +156,51 @@ impl Call {
     }
 
     /// Posts a body. One that pleat has written is not compressed, whatever the client's was.
-    pub async fn post(&self, pieces: &[bytes::Bytes], is_original: bool) -> Result<reqwest::Response, Rejection> {
+    pub async fn post(&self, pieces: &[Bytes], is_original: bool) -> Result<reqwest::Response, Rejection> {
         let mut headers = self.headers.clone();
         headers.insert(header::CONTENT_LENGTH, pieces.iter().map(|piece| piece.len()).sum::<usize>().into());
         if !is_original {
             headers.remove(header::CONTENT_ENCODING);
         }
+        self.send_whole(Method::POST, headers, pieces).await
+    }
+
+    /// Sends the client's body as it arrives, unless it has to be signed.
+    pub async fn forward(
+        &self,
+        proxy: &Proxy,
+        method: Method,
+        incoming: Incoming,
+    ) -> Result<reqwest::Response, Rejection> {
+        if self.signing.is_some() {
+            let received = body::read(proxy, self, incoming).await?;
+            return self.send_whole(method, self.headers.clone(), std::slice::from_ref(&received.wire)).await;
+        }
+        let body = (!incoming.is_end_stream()).then(|| reqwest::Body::wrap(incoming));
+        self.send(method, self.headers.clone(), body).await
+    }
+
+    /// Of an API's `path` at its upstream.
+    pub fn url(&self, path: &str) -> reqwest::Url {
+        self.upstream.url(&self.mount, path, self.query.as_deref(), &self.headers)
+    }
+
+    async fn send_whole(
+        &self,
+        method: Method,
+        mut headers: HeaderMap,
+        pieces: &[Bytes],
+    ) -> Result<reqwest::Response, Rejection> {
+        if let Some(scope) = &self.signing {
+            let signed =
+                self.upstream.sign(scope, &method, &self.url(&self.path), &pieces.concat(), &mut headers).await;
+            signed.map_err(|error| no_key(&self.upstream, &error))?;
+        }
         let body = match pieces {
             [whole] => whole.clone().into(),
             _ => reqwest::Body::wrap(Pieces(pieces.iter().cloned().collect())),
         };
-        self.send(Method::POST, headers, Some(body)).await
-    }
-
-    /// Sends the client's body as it arrives.
-    pub async fn forward(&self, method: Method, incoming: Incoming) -> Result<reqwest::Response, Rejection> {
-        let body = (!incoming.is_end_stream()).then(|| reqwest::Body::wrap(incoming));
-        self.send(method, self.headers.clone(), body).await
+        self.send(method, headers, Some(body)).await
     }
 
     async fn send(
@@ -163,11 +211,14 @@ impl Call {
     ) -> Result<reqwest::Response, Rejection> {
         let patience = self.settings.config.idle_timeout;
         let client = self.upstream.client().map_err(|cause| self.no_answer(&cause))?;
-        let request =
-            client.request(method, self.upstream.url(&self.path, self.query.as_deref(), &headers)).headers(headers);
+        let request = client.request(method, self.url(&self.path)).headers(headers);
         let request = if let Some(body) = body { request.body(body) } else { request };
         let answer = tokio::time::timeout(patience, request.send()).await.map_err(|_| self.silence())?;
-        answer.map_err(|error| self.no_answer(&describe(error)))
+        let answer = answer.map_err(|error| self.no_answer(&describe(error)))?;
+        if matches!(answer.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            self.upstream.forget_short_lived_keys();
+        }
+        Ok(answer)
     }
 
     pub fn no_answer(&self, cause: &str) -> Rejection {
@@ -180,6 +231,10 @@ impl Call {
         let message = format!("the upstream {} was silent for {patience:?}; see --idle-timeout", self.upstream.address);
         Rejection::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", message)
     }
+}
+
+fn no_key(upstream: &Upstream, error: &anyhow::Error) -> Rejection {
+    Rejection::new(StatusCode::BAD_GATEWAY, "no_key", format!("no key for the upstream {}: {error:#}", upstream.name))
 }
 
 /// Round-trips of the same millisecond are put in order by their ids.

@@ -48,7 +48,8 @@ impl Errand {
         if request.fields.is_empty() {
             return Self::Unread(Api::Chat, Bypass::NotJson);
         }
-        let options = blocking(|| api.read_options(&request));
+        let mut options = blocking(|| api.read_options(&request));
+        options.mount_at(&call.mount);
         let model = call.model(proxy, &options.model).await;
         let facts = model.facts(Api::Chat, Viewpoint { client: &call.client.name, now: now(), ..Viewpoint::default() });
         let prompt = blocking(|| survive(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));

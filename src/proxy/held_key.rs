@@ -12,7 +12,8 @@ use crate::wire::objects::{HeldHistory, files_named_in, holders};
 
 pub async fn check_path(proxy: &Proxy, call: &Call, method: &Method) -> Result<(), Rejection> {
     let path = &call.path;
-    if !call.shares_held_key() || Route::is_for_everyone(method, path) || call.client.is_granted(method, path) {
+    let is_for_everyone = Route::is_for_everyone(&call.mount, method, path);
+    if !call.shares_held_key() || is_for_everyone || call.client.is_granted(method, path) {
         return Ok(());
     }
     let found = proxy.objects.find(&call.upstream.address, &holders(path)).await;

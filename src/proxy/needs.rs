@@ -24,7 +24,7 @@ pub async fn open(
     received: &Received,
     is_preview: bool,
 ) -> Result<Errand, Rejection> {
-    let scan = scan(proxy, api, received);
+    let scan = scan(proxy, call, api, received);
     let held = match (&scan, &received.decoded) {
         (Ok(scan), _) => scan.options.held_history.clone(),
         (Err(_), Some(body)) if call.shares_held_key() => {
@@ -45,9 +45,15 @@ pub async fn open(
     Ok(Errand::Compacted(compaction))
 }
 
-fn scan(proxy: &Proxy, api: Api, received: &Received) -> Result<Scan, Bypass> {
+fn scan(proxy: &Proxy, call: &Call, api: Api, received: &Received) -> Result<Scan, Bypass> {
     let body = received.decoded.clone().ok_or(Bypass::Encoding)?;
-    Ok(survive(|| proxy.engine.memo.scan(api, body)).ok_or(Bypass::InternalError)??)
+    let mut scan = survive(|| proxy.engine.memo.scan(api, body)).ok_or(Bypass::InternalError)??;
+    // Bedrock's other models have the same path, and bodies of their own.
+    if call.mount.is_bedrock() && scan.options.cloud_version.is_none() {
+        return Err(Bypass::NoHistory);
+    }
+    scan.options.mount_at(&call.mount);
+    Ok(scan)
 }
 
 async fn context(proxy: &Proxy, call: &Call, scan: &Scan, is_preview: bool) -> Context {

@@ -47,7 +47,7 @@ pub async fn relay(
         held_key::check_body(proxy, &call, &received, None).await?;
         call.post(std::slice::from_ref(&received.wire), true).await?
     } else {
-        call.forward(method.clone(), incoming).await?
+        call.forward(proxy, method.clone(), incoming).await?
     };
     if method == Method::DELETE && answer.status().is_success() {
         retire(proxy, &call).await;

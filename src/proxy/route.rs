@@ -2,21 +2,22 @@
 
 use std::sync::Arc;
 
-use http::{Request, Response, StatusCode, header};
+use http::{Request, Response, StatusCode, header, request};
 use hyper::body::Incoming;
 use pleat_strategies::Trigger;
 
 use super::body::{self, Body};
-use super::call::Call;
+use super::call::{Call, Destination};
 use super::error::Rejection;
-use super::{Proxy, access, admin, exchange, held_key, passthrough};
+use super::{Proxy, Settings, access, admin, exchange, held_key, passthrough};
 use crate::config::Config;
 use crate::upstream::Upstream;
-use crate::wire::{Api, Route};
+use crate::wire::{Api, Mount, Route};
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
-    let is_anthropic =
-        request.uri().path().contains("/messages") || request.headers().contains_key("anthropic-version");
+    let has_sign =
+        ["/messages", "/model/", "/anthropic/models/"].iter().any(|sign| request.uri().path().contains(sign));
+    let is_anthropic = has_sign || request.headers().contains_key("anthropic-version");
     let outcome = if has_room { route(&proxy, request).await } else { Err(full(request.into_body())) };
     let mut response = outcome.unwrap_or_else(|rejection| {
         if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
@@ -47,21 +48,7 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
         return Ok(response);
     }
     let method = request.method.clone();
-    let call = destination(&settings.config, request.uri.path()).and_then(|(upstream, path)| {
-        if access::text(&request.headers, "upgrade").eq_ignore_ascii_case("websocket") {
-            return Err(Rejection::new(
-                StatusCode::UPGRADE_REQUIRED,
-                "websocket",
-                "WebSockets are not relayed; use HTTP",
-            ));
-        }
-        Call::new(proxy, settings.clone(), upstream, path, request)
-    });
-    let checked = async {
-        let call = call?;
-        held_key::check_path(proxy, &call, &method).await.map(|()| call)
-    };
-    let mut call = match checked.await {
+    let mut call = match admit(proxy, settings, request).await {
         Ok(call) => call,
         Err(rejection) => {
             body::discard(incoming);
@@ -81,21 +68,32 @@ async fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Respons
     }
 }
 
-/// The upstream, and the path below its `/v1`. A base URL with one `/v1` too few or too many works as well.
-fn destination(config: &Config, path: &str) -> Result<(Arc<Upstream>, String), Rejection> {
+async fn admit(proxy: &Proxy, settings: Arc<Settings>, request: request::Parts) -> Result<Call, Rejection> {
+    let destination = destination(&settings.config, request.uri.path())?;
+    if access::text(&request.headers, "upgrade").eq_ignore_ascii_case("websocket") {
+        return Err(Rejection::new(StatusCode::UPGRADE_REQUIRED, "websocket", "WebSockets are not relayed; use HTTP"));
+    }
+    let method = request.method.clone();
+    let call = Call::new(proxy, settings, destination, request).await?;
+    held_key::check_path(proxy, &call, &method).await?;
+    Ok(call)
+}
+
+/// A base URL with one `/v1` too few or too many works as well.
+fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
     let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
     let is_first =
         |upstream: &&Arc<Upstream>| segments.first().is_some_and(|first| first.eq_ignore_ascii_case(&upstream.name));
     let named = config.upstreams.iter().find(is_first);
     segments.drain(..usize::from(named.is_some()));
     let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
-    let rest = format!("/{}", segments[versions..].join("/"));
+    let (mount, rest) = Mount::of(&segments[versions..], versions > 0);
     // The URL parser or the upstream would resolve these, and so reach beyond the base URL or the client's object.
-    let decoded = rest.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
+    let decoded = path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
     let climbs = decoded.contains('\\') || decoded.split(['/', ';']).any(|segment| matches!(segment, "." | ".."));
-    let is_api = !climbs && (versions > 0 || Route::is_familiar(&rest));
+    let is_api = !climbs && (versions > 0 || mount != Mount::V1 || Route::is_familiar(&rest));
     let upstream = named.or(config.default_upstream.as_ref()).filter(|_| is_api);
-    upstream.map(|upstream| (upstream.clone(), rest)).ok_or_else(|| {
+    upstream.map(|upstream| Destination { upstream: upstream.clone(), mount, path: rest }).ok_or_else(|| {
         let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
         let bases: Vec<String> = config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
         Rejection::new(

@@ -15,7 +15,7 @@ use crate::engine::{Fallback, Outgoing, PendingSummary, Situation};
 use crate::models::{Facts, Viewpoint};
 use crate::runtime::{blocking, now};
 use crate::spend::{Denial, Outlook, Purpose};
-use crate::wire::{Api, OneOff, Options, Refusal};
+use crate::wire::{Api, Mount, OneOff, Options, Refusal};
 
 const USUAL_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_JOB: Duration = Duration::from_mins(5);
@@ -77,13 +77,15 @@ pub fn start(
             [(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"))].into_iter().collect();
         call.query = None;
         api = Api::Chat;
-        upstream.adopt(api.dialect().path(), &mut call.headers);
+        call.mount = Mount::V1;
+        call.signing = None;
         call.upstream = upstream;
     }
     api.dialect().path().clone_into(&mut call.path);
     let model = config.summary_model.clone().unwrap_or_else(|| situation.context.model.name.clone());
+    call.mount = call.mount.for_model(&model);
     let like = if api == situation.received.api { situation.received.options.clone() } else { Options::default() };
-    let job =
+    let mut job =
         Job { proxy: proxy.clone(), call, api, model, like, conversation: situation.conversation.clone(), window };
     let deadline = LONGEST_JOB.max(config.summary_wait.unwrap_or_default());
     proxy.summaries.spawn(async move {
@@ -99,7 +101,9 @@ pub fn start(
 
 impl Job {
     /// Folds the transcript into the notes, one chunk at a time.
-    async fn write(&self, request: SummaryRequest) -> Result<String, Fallback> {
+    async fn write(&mut self, request: SummaryRequest) -> Result<String, Fallback> {
+        let Call { upstream, mount, path, headers, .. } = &mut self.call;
+        upstream.adopt(mount, path, headers).await.map_err(|_| Fallback::SummaryFailed)?;
         let model = self.call.model(&self.proxy, &self.model).await;
         let mut notes = request.previous.unwrap_or_default();
         let mut left = VecDeque::from(request.transcript);

@@ -144,7 +144,7 @@ impl Trip {
     /// Sends a body as it arrives, unread.
     pub async fn forward(&mut self, incoming: Incoming) -> Result<(), Rejection> {
         self.attempt.progress = Progress::Sent;
-        let answer = self.call.forward(Method::POST, incoming).await;
+        let answer = self.call.forward(&self.proxy, Method::POST, incoming).await;
         self.open(answer, Duration::ZERO).await
     }
 

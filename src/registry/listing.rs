@@ -8,6 +8,7 @@ use http::HeaderMap;
 use crate::models::Listed;
 use crate::prices::{Prices, Rate};
 use crate::upstream::{Upstream, read_body};
+use crate::wire::Mount;
 use crate::wire::json::Json;
 use crate::wire::listing::{ListedModel, STATUS_ROUTES, Server, read_list, read_status, same_model};
 
@@ -54,7 +55,7 @@ impl List {
         }
         // Anthropic's list comes in pages of 20 unless more are asked for.
         let query = Some("limit=1000").filter(|_| upstream.base.host() == "api.anthropic.com");
-        let body = get(upstream, upstream.url("/models", query, headers), headers).await;
+        let body = get(upstream, upstream.url(&Mount::V1, "/models", query, headers), headers).await;
         let entries = body.map(|body| Arc::new(crate::runtime::blocking(|| read_list(Json::new(&body)))));
         last.insert((Instant::now(), entries)).1.clone()
     }

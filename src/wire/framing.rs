@@ -5,9 +5,10 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
 use regex::Regex;
 
+use super::aws_events::{self, AwsSplitter};
 use super::encoding::{LARGEST_BODY, decompress, encoding};
 use super::json::Json;
-use super::sse::{Frame, Splitter};
+use super::sse::{Frame, Split, Splitter};
 use super::{Api, Event, Refusal, Reply};
 use crate::runtime::blocking_if;
 
@@ -32,7 +33,7 @@ pub struct ReplyReader {
 enum Framing {
     /// Only white space has come, which some providers send to keep a slow call alive.
     Undecided,
-    Events(Splitter),
+    Events(Box<dyn Split>),
     /// One JSON value, held until it is whole. A compressed stream is copied here but not held.
     Document {
         bytes: Vec<u8>,
@@ -43,9 +44,11 @@ enum Framing {
 
 impl ReplyReader {
     pub fn new(api: Api, status: StatusCode, headers: &HeaderMap, hides_usage: bool) -> Self {
-        let is_stream = status.is_success() && has_type(headers, "text/event-stream");
+        let is_binary = has_type(headers, aws_events::MEDIA_TYPE);
+        let is_stream = status.is_success() && (is_binary || has_type(headers, "text/event-stream"));
         let encoding = encoding(headers).map(str::to_owned);
         let framing = match encoding {
+            None if is_stream && is_binary => Framing::Events(Box::<AwsSplitter>::default()),
             None if status.is_success() => Framing::Undecided,
             _ => Framing::Document { bytes: Vec::new(), is_held: !is_stream },
         };
@@ -89,7 +92,7 @@ impl ReplyReader {
     pub fn feed(&mut self, chunk: Bytes) {
         self.framing = match (std::mem::replace(&mut self.framing, Framing::Unread), chunk.trim_ascii_start().first()) {
             (Framing::Undecided, Some(b'{' | b'[')) => Framing::Document { bytes: Vec::new(), is_held: true },
-            (Framing::Undecided, Some(_)) => Framing::Events(Splitter::default()),
+            (Framing::Undecided, Some(_)) => Framing::Events(Box::<Splitter>::default()),
             (framing, _) => framing,
         };
         match &mut self.framing {

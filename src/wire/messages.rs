@@ -44,6 +44,7 @@ impl Dialect for Messages {
         Options {
             held_history: (thread.get("type").text() == "continue")
                 .then(|| HeldHistory::reply(Api::Messages, &thread.get("previous_message_id").text())),
+            cloud_version: Some(request.get("anthropic_version").text().into_owned()).filter(|it| !it.is_empty()),
             is_stored: thread.is_present(),
             thinking: match &*request.get("thinking").get("type").text() {
                 "enabled" => Thinking::Budgeted,
@@ -104,8 +105,12 @@ impl Dialect for Messages {
 
     fn one_off(&self, request: &OneOff<'_>) -> Bytes {
         let messages = [json!({"role": "user", "content": request.user})];
-        let body =
-            json!({"model": request.model, "max_tokens": request.cap, "system": request.system, "messages": messages});
+        let mut body = json!({"max_tokens": request.cap, "system": request.system, "messages": messages});
+        // The clouds have the model in the path, and refuse it in the body.
+        match &request.like.cloud_version {
+            Some(version) => body["anthropic_version"] = version.as_str().into(),
+            None => body["model"] = request.model.into(),
+        }
         body.to_string().into()
     }
 

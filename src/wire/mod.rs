@@ -1,6 +1,7 @@
 //! The three APIs. No other module knows a provider's field names.
 
 mod attachment;
+pub mod aws_events;
 mod chat;
 mod content;
 pub mod encoding;
@@ -9,6 +10,7 @@ pub mod json;
 pub mod listing;
 mod message;
 mod messages;
+mod mount;
 pub mod objects;
 mod plain;
 mod recording;
@@ -32,6 +34,7 @@ pub use content::{without_citations, without_empty_text};
 pub use framing::{JSON_TYPE, ReplyReader, has_type};
 use json::{Json, Object, Span};
 pub use message::{Block, Detail, Message, Tool};
+pub use mount::{Location, Mount};
 use objects::HeldHistory;
 pub use plain::PlainApi;
 pub use refusal::{Overflow, Refusal, RefusalKind};
@@ -225,6 +228,8 @@ pub struct Options {
     pub thinking: Thinking,
     pub format: Option<Format>,
     pub session: Option<String>,
+    /// The version of Messages, which the clouds take in the body.
+    pub cloud_version: Option<String>,
 }
 
 /// The limit on the reply's length.
@@ -269,6 +274,14 @@ pub struct OneOff<'a> {
 }
 
 impl Options {
+    /// Takes in what the path says.
+    pub fn mount_at(&mut self, mount: &Mount) {
+        if let Some(model) = mount.model() {
+            self.model = model;
+        }
+        self.stream |= mount.streams();
+    }
+
     pub fn server_holds_history(&self) -> bool {
         self.held_history.is_some()
     }

@@ -1,8 +1,8 @@
-//! What a path below `/v1` is for. The model, and whether the reply streams, are in the body in each of these APIs.
+//! What a path below `/v1` is for. `mount.rs` brings the clouds' paths into this form.
 
 use http::Method;
 
-use super::{Api, PlainApi};
+use super::{Api, Mount, PlainApi};
 
 /// They call a model, and leave nothing behind at the provider.
 const STATELESS: [&str; 8] = [
@@ -33,8 +33,9 @@ pub enum Route {
 
 impl Route {
     pub fn of(method: &Method, path: &str) -> Self {
-        let is_free =
-            FREE_OBJECTS.iter().chain(&FREE_ROOTS).any(|root| is_below(path, root)) || path.ends_with("/cancel");
+        let is_free = FREE_OBJECTS.iter().chain(&FREE_ROOTS).any(|root| is_below(path, root))
+            || path.ends_with("/cancel")
+            || path.ends_with("/count-tokens");
         match Self::with_prompt(path) {
             _ if method != Method::POST || is_free => Self::Free,
             route => route.unwrap_or(Self::Unmetered),
@@ -48,12 +49,13 @@ impl Route {
     }
 
     /// Whether the call shows and changes nothing that another user of the provider's key has made.
-    pub fn is_for_everyone(method: &Method, path: &str) -> bool {
+    pub fn is_for_everyone(mount: &Mount, method: &Method, path: &str) -> bool {
         match *method {
+            Method::POST if *mount == Mount::BedrockRoot => is_below(path, "/model"),
             Method::POST => {
                 Self::with_prompt(path).is_some() || STATELESS.contains(&path) || FREE_OBJECTS.contains(&path)
             }
-            Method::GET | Method::HEAD => is_below(path, "/models"),
+            Method::GET | Method::HEAD => is_below(path, "/models") || *mount == Mount::BedrockRoot,
             _ => false,
         }
     }

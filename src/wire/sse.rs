@@ -10,7 +10,23 @@ pub const LARGEST_EVENT: usize = 16 << 20;
 /// A run of the stream: a whole event, or lines between events such as comments.
 pub struct Frame {
     pub bytes: Bytes,
-    is_whole: bool,
+    content: Content,
+}
+
+enum Content {
+    Lines,
+    Decoded(Vec<u8>),
+    Unread,
+}
+
+/// Cuts a stream's bytes into frames.
+pub trait Split: Send + Sync {
+    fn push(&mut self, chunk: &[u8]);
+
+    fn next_frame(&mut self) -> Option<Frame>;
+
+    /// What is left when the stream ends.
+    fn rest(&mut self) -> Frame;
 }
 
 #[derive(Default)]
@@ -23,12 +39,12 @@ pub struct Splitter {
     oversized: bool,
 }
 
-impl Splitter {
-    pub fn push(&mut self, chunk: &[u8]) {
+impl Split for Splitter {
+    fn push(&mut self, chunk: &[u8]) {
         self.pending.extend_from_slice(chunk);
     }
 
-    pub fn next_frame(&mut self) -> Option<Frame> {
+    fn next_frame(&mut self) -> Option<Frame> {
         while let Some(offset) = memchr::memchr2(b'\n', b'\r', &self.pending[self.searched..]) {
             let end = self.searched + offset;
             let next = match (self.pending[end], self.pending.get(end + 1)) {
@@ -61,24 +77,42 @@ impl Splitter {
         Some(self.take(self.pending.len() - 1, false))
     }
 
-    /// What is left when the stream ends. Some servers omit the last blank line.
-    pub fn rest(&mut self) -> Frame {
+    /// Some servers omit the last blank line.
+    fn rest(&mut self) -> Frame {
         self.take(self.pending.len(), !self.oversized)
     }
+}
 
+impl Splitter {
     fn take(&mut self, length: usize, is_whole: bool) -> Frame {
         self.searched = 0;
         self.line_start = 0;
-        Frame { bytes: self.pending.split_to(length).freeze(), is_whole }
+        Frame {
+            bytes: self.pending.split_to(length).freeze(),
+            content: if is_whole { Content::Lines } else { Content::Unread },
+        }
     }
 }
 
 impl Frame {
-    /// The event's data lines, joined. `None` if it has none.
+    /// Of another kind of stream.
+    pub(super) fn decoded(data: Option<Vec<u8>>, bytes: Bytes) -> Self {
+        Self { bytes, content: data.map_or(Content::Unread, Content::Decoded) }
+    }
+
+    /// `None` if it has none.
     pub fn data(&self) -> Option<Cow<'_, [u8]>> {
+        match &self.content {
+            Content::Lines => self.data_lines(),
+            Content::Decoded(data) => Some(data.into()),
+            Content::Unread => None,
+        }
+    }
+
+    fn data_lines(&self) -> Option<Cow<'_, [u8]>> {
         let bytes = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
         let mut data: Option<Cow<'_, [u8]>> = None;
-        for line in bytes.split(|&byte| byte == b'\n' || byte == b'\r').filter(|_| self.is_whole) {
+        for line in bytes.split(|&byte| byte == b'\n' || byte == b'\r') {
             // Older llama.cpp writes its errors in a field of their own.
             if let Some(error) = line.strip_prefix(b"error:") {
                 return Some([b"{\"error\":", error, b"}"].concat().into());

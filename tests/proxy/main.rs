@@ -5,6 +5,7 @@ mod support;
 
 mod books;
 mod caching;
+mod clouds;
 mod compaction;
 mod count;
 mod faults;

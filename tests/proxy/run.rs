@@ -150,3 +150,20 @@ fn a_file_that_merely_lies_here_runs_no_command_and_gets_no_password() {
         Home::new().with("pleat.toml", "database = 'postgres://u@127.0.0.1:9/db'").with("env", "PGPASSWORD=secret");
     home.run(&["report"]).fails_with(&["PGPASSWORD", "--config"]);
 }
+
+#[test]
+fn calls_that_would_go_round_the_proxy_are_named_and_refused_under_a_limit() {
+    let home = Home::new()
+        .with("claude", "#!/bin/sh\necho \"$ANTHROPIC_BEDROCK_BASE_URL\"")
+        .with("env", "CLAUDE_CODE_USE_BEDROCK=1\nAWS_REGION=eu-west-1");
+    std::fs::set_permissions(home.path("claude"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let unsigned = home.run(&["run", "--", "./claude"]);
+    assert_has(&unsigned.err, &["will not pass through pleat", "AWS_ACCESS_KEY_ID", "0 round-trips", "pleat serve"]);
+    assert_eq!(unsigned.out, "\n");
+    home.run(&["run", "--session-usd", "1", "--", "./claude"]).fails_with(&["spending limit", "Bedrock"]);
+    let with_token = finish(
+        home.command(&["run", "--session-usd", "1", "--", "./claude"]).env("AWS_BEARER_TOKEN_BEDROCK", "t"),
+        b"",
+    );
+    assert_has(&with_token.out, &["/via-bedrock"]);
+}

@@ -1,13 +1,21 @@
 //! A provider: where its endpoints are, and how to call it on a client's behalf.
 
+mod aws;
+mod key;
+
 use std::str::FromStr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use anyhow::Context;
+use http::Method;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
 
-use crate::wire::Api;
+pub use aws::{AwsKey, ClientSignature, Scope};
+pub use key::{HeldKey, KeyCommand};
+
+use crate::wire::{Api, Location, Mount};
 
 const PRESETS: [(&str, &str); 13] = [
     ("anthropic", "https://api.anthropic.com"),
@@ -49,7 +57,8 @@ pub struct Upstream {
     pub name: String,
     pub base: BaseUrl,
     /// The provider's key, if pleat holds it in the clients' place.
-    key: Option<String>,
+    key: Option<HeldKey>,
+    aws_key: Option<AwsKey>,
     /// Stands for this upstream in the store and in logs; it holds no credential.
     pub address: String,
 }
@@ -100,21 +109,70 @@ impl BaseUrl {
 }
 
 impl Upstream {
-    pub fn new(name: &str, base: BaseUrl, key: Option<String>) -> Self {
-        Self { name: name.to_owned(), address: base.address(), base, key }
+    pub fn new(name: &str, base: BaseUrl, key: Option<HeldKey>, aws_key: Option<AwsKey>) -> Self {
+        Self { name: name.to_owned(), address: base.address(), base, key, aws_key }
     }
 
+    /// For every call. AWS credentials from the environment are held only for the calls that are signed with them.
     pub fn holds_key(&self) -> bool {
-        self.key.is_some() || self.base.0.password().is_some() || !self.base.0.username().is_empty()
+        let has_login = self.base.0.password().is_some() || !self.base.0.username().is_empty();
+        self.key.is_some() || has_login || matches!(self.aws_key, Some(AwsKey::Command(_)))
     }
 
-    /// The URL for `path`, which is what follows `/v1`. OpenAI's SDK takes a base URL with the version in it, whatever
-    /// that is called, and Anthropic's adds `/v1` itself.
-    pub fn url(&self, path: &str, query: Option<&str>, headers: &HeaderMap) -> Url {
+    /// What pleat signs a call for, if it has to. `headers` are without the client's key for pleat.
+    pub fn signing_scope(
+        &self,
+        mount: &Mount,
+        signature: Option<ClientSignature>,
+        headers: &HeaderMap,
+    ) -> Option<Scope> {
+        let is_meant_to_sign = match self.aws_key {
+            Some(AwsKey::Command(_)) => true,
+            Some(AwsKey::Environment(_)) => {
+                self.base.host().ends_with(".amazonaws.com") && !headers.contains_key(header::AUTHORIZATION)
+            }
+            None => false,
+        };
+        let own_scope = || Scope::of_bedrock(self.base.host()).filter(|_| is_meant_to_sign && mount.is_bedrock());
+        signature.map(|signature| signature.scope).or_else(own_scope).filter(|_| self.key.is_none())
+    }
+
+    pub async fn sign(
+        &self,
+        scope: &Scope,
+        method: &Method,
+        url: &Url,
+        body: &[u8],
+        headers: &mut HeaderMap,
+    ) -> anyhow::Result<()> {
+        let key = self.aws_key.as_ref().context(
+            "a request that is signed for AWS has to be signed again; start pleat with AWS_ACCESS_KEY_ID and \
+             AWS_SECRET_ACCESS_KEY, or set aws_command under [upstreams]",
+        )?;
+        remove_credentials(headers);
+        key.sign(scope, method, url, body, headers).await
+    }
+
+    /// The provider has refused a call's credentials, so a command is asked for new ones.
+    pub fn forget_short_lived_keys(&self) {
+        if let Some(HeldKey::Command(command)) = &self.key {
+            command.forget();
+        }
+        if let Some(AwsKey::Command(command)) = &self.aws_key {
+            command.forget();
+        }
+    }
+
+    /// The URL for an API's `path`. OpenAI's SDK takes a base URL with the version in it, whatever that is called, and
+    /// Anthropic's adds `/v1` itself.
+    pub fn url(&self, mount: &Mount, path: &str, query: Option<&str>, headers: &HeaderMap) -> Url {
         let base = self.base.path();
         let lacks_version = base.is_empty() || (is_anthropic_style(path, headers) && !base.ends_with("/v1"));
         let mut url = self.base.0.clone();
-        url.set_path(&format!("{base}{}{path}", if lacks_version { "/v1" } else { "" }));
+        url.set_path(&match mount.locate(path) {
+            Location::BelowV1(path) => format!("{base}{}{path}", if lacks_version { "/v1" } else { "" }),
+            Location::FromRoot(path) => format!("{}{path}", base.trim_end_matches("/v1").trim_end_matches("/openai")),
+        });
         let is_overridden = |pair: &&str| {
             let name = pair.split('=').next();
             query.is_some_and(|query| query.split('&').any(|theirs| theirs.split('=').next() == name))
@@ -134,23 +192,29 @@ impl Upstream {
     }
 
     /// Turns the client's headers into the provider's.
-    pub fn adopt(&self, path: &str, headers: &mut HeaderMap) {
+    pub async fn adopt(&self, mount: &Mount, path: &str, headers: &mut HeaderMap) -> anyhow::Result<()> {
         remove_hop_by_hop(headers);
         let own = headers.keys().filter(|name| name.as_str().starts_with("x-pleat-")).cloned().collect::<Vec<_>>();
         for name in own.into_iter().chain([header::HOST, header::EXPECT]) {
             headers.remove(name);
         }
-        let Some(key) = &self.key else { return };
+        let Some(key) = &self.key else { return Ok(()) };
+        let key = key.get().await?;
         remove_credentials(headers);
-        let (name, value) = match self.base.host() {
-            host if host.ends_with(".azure.com") => ("api-key", key.clone()),
-            host if is_anthropic_style(path, headers) && host != "openrouter.ai" => ("x-api-key", key.clone()),
+        let is_azure = self.base.host().ends_with(".azure.com") || matches!(mount, Mount::Azure { .. });
+        // Entra's tokens are JWTs, and go as bearer tokens.
+        let is_jwt = key.starts_with("eyJ");
+        let is_anthropic =
+            *mount == Mount::V1 && is_anthropic_style(path, headers) && self.base.host() != "openrouter.ai";
+        let (name, value) = match (is_azure, is_anthropic) {
+            (true, _) if !is_jwt => ("api-key", key),
+            (false, true) => ("x-api-key", key),
             _ => ("authorization", format!("Bearer {key}")),
         };
-        if let Ok(mut value) = HeaderValue::try_from(value) {
-            value.set_sensitive(true);
-            headers.insert(HeaderName::from_static(name), value);
-        }
+        let mut value = HeaderValue::try_from(value).ok().context("its key is not one line of printable ASCII")?;
+        value.set_sensitive(true);
+        headers.insert(HeaderName::from_static(name), value);
+        Ok(())
     }
 
     /// A question of pleat's own, with the key from a caller's `headers`. `None` if there is no answer.
@@ -172,7 +236,7 @@ fn is_anthropic_style(path: &str, headers: &HeaderMap) -> bool {
 }
 
 fn remove_credentials(headers: &mut HeaderMap) {
-    for name in CREDENTIALS {
+    for name in CREDENTIALS.into_iter().chain(aws::SIGNATURE_HEADERS) {
         headers.remove(name);
     }
 }

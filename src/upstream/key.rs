@@ -1,0 +1,68 @@
+//! A key that pleat holds: as it is, or from a command that prints a short-lived one.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+
+/// Tokens mostly last an hour, and the command may hand out one that is half used.
+const KEPT_FOR: Duration = Duration::from_mins(5);
+/// A provider that keeps refusing must not have the command run for each request.
+const KEPT_AT_LEAST: Duration = Duration::from_secs(1);
+const COMMAND_WAIT: Duration = Duration::from_secs(30);
+
+pub enum HeldKey {
+    Fixed(String),
+    Command(KeyCommand),
+}
+
+pub struct KeyCommand {
+    words: Vec<String>,
+    /// What it last printed, and when. Requests that need a new one wait for the same run.
+    printed: tokio::sync::Mutex<Option<(String, Instant)>>,
+}
+
+impl HeldKey {
+    pub(super) async fn get(&self) -> anyhow::Result<String> {
+        match self {
+            Self::Fixed(key) => Ok(key.clone()),
+            Self::Command(command) => command.output().await,
+        }
+    }
+}
+
+impl KeyCommand {
+    /// It is split as a shell would, but run without one.
+    pub fn new(line: &str) -> Option<Self> {
+        let words = shlex::split(line).filter(|words| !words.is_empty())?;
+        Some(Self { words, printed: tokio::sync::Mutex::default() })
+    }
+
+    pub(super) async fn output(&self) -> anyhow::Result<String> {
+        let mut printed = self.printed.lock().await;
+        if let Some((text, _)) = printed.as_ref().filter(|(_, at)| at.elapsed() < KEPT_FOR) {
+            return Ok(text.clone());
+        }
+        let text = self.run().await.with_context(|| format!("the command for its key, {}, failed", self.words[0]))?;
+        Ok(printed.insert((text, Instant::now())).0.clone())
+    }
+
+    /// The provider has refused what it printed.
+    pub(super) fn forget(&self) {
+        if let Ok(mut printed) = self.printed.try_lock() {
+            printed.take_if(|(_, at)| at.elapsed() > KEPT_AT_LEAST);
+        }
+    }
+
+    /// The error can reach a client, so it has nothing of what the command printed.
+    async fn run(&self) -> anyhow::Result<String> {
+        let mut command = tokio::process::Command::new(&self.words[0]);
+        command.args(&self.words[1..]).stdin(Stdio::null()).kill_on_drop(true);
+        let ran =
+            tokio::time::timeout(COMMAND_WAIT, command.output()).await.ok().context("it did not end in time")??;
+        ensure!(ran.status.success(), "it ended with {}; run it by hand to see why", ran.status);
+        let text = crate::files::decode(ran.stdout)?.trim().to_owned();
+        ensure!(!text.is_empty(), "it printed nothing");
+        Ok(text)
+    }
+}

@@ -1,0 +1,129 @@
+//! Where the clouds put the APIs. A client's path is taken apart into a mount and the path that the API's own provider
+//! has below `/v1`, so that all else can go by the latter.
+
+use super::Api;
+
+const MESSAGES_COUNT: &str = "/messages/count_tokens";
+/// What Vertex has in the place of a model to count tokens.
+const VERTEX_COUNTER: &str = "count-tokens";
+const INVOKE: [&str; 2] = ["invoke", "invoke-with-response-stream"];
+const PREDICT: [&str; 2] = ["rawPredict", "streamRawPredict"];
+/// Bedrock's other calls of a model, and its lists of models.
+const BEDROCK_ACTIONS: [&str; 3] = ["converse", "converse-stream", "count-tokens"];
+const BEDROCK_LISTS: [&str; 2] = ["foundation-models", "inference-profiles"];
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Mount {
+    #[default]
+    V1,
+    /// `root` is `/openai` or `/openai/v1`, or empty where the client's base URL stood for that.
+    Azure {
+        root: &'static str,
+        deployment: Option<String>,
+    },
+    /// `publisher` is the path up to `/models`.
+    Vertex {
+        publisher: String,
+        model: String,
+        streams: bool,
+    },
+    Bedrock {
+        model: String,
+        streams: bool,
+    },
+    /// Any other path of Bedrock's, as it came.
+    BedrockRoot,
+}
+
+/// A path at the upstream.
+pub enum Location {
+    BelowV1(String),
+    FromRoot(String),
+}
+
+impl Mount {
+    /// `segments` are without any leading `v1`. Returns the mount and the API's own path.
+    pub fn of(segments: &[&str], is_below_v1: bool) -> (Self, String) {
+        let path_of = |segments: &[&str]| format!("/{}", segments.join("/"));
+        let messages = || Api::Messages.dialect().path().to_owned();
+        let azure = |root, rest: &[&str]| match rest {
+            ["deployments", name, rest @ ..] if !rest.is_empty() => {
+                (Self::Azure { root, deployment: Some((*name).to_owned()) }, path_of(rest))
+            }
+            _ => (Self::Azure { root, deployment: None }, path_of(rest)),
+        };
+        match segments {
+            ["openai", "v1", rest @ ..] if !is_below_v1 => azure("/openai/v1", rest),
+            ["openai", rest @ ..] if !is_below_v1 && !rest.is_empty() => azure("/openai", rest),
+            ["deployments", _, "chat" | "completions" | "embeddings" | "images" | "audio", ..] => azure("", segments),
+            ["model", model @ .., action] if !is_below_v1 && !model.is_empty() && INVOKE.contains(action) => {
+                (Self::Bedrock { model: model.join("/"), streams: *action == INVOKE[1] }, messages())
+            }
+            ["model", _, .., action] if !is_below_v1 && BEDROCK_ACTIONS.contains(action) => {
+                (Self::BedrockRoot, path_of(segments))
+            }
+            [list, ..] if !is_below_v1 && BEDROCK_LISTS.contains(list) => (Self::BedrockRoot, path_of(segments)),
+            ["projects", _, "locations", _, "publishers", "anthropic", "models", last] => {
+                let call = last.rsplit_once(':').filter(|(_, action)| PREDICT.contains(action));
+                let Some((model, action)) = call else { return (Self::V1, path_of(segments)) };
+                let mount = Self::Vertex {
+                    publisher: path_of(&segments[..6]),
+                    model: model.to_owned(),
+                    streams: action == PREDICT[1],
+                };
+                (mount, if model == VERTEX_COUNTER { MESSAGES_COUNT.to_owned() } else { messages() })
+            }
+            _ => (Self::V1, path_of(segments)),
+        }
+    }
+
+    /// Where the upstream has the API's `path`.
+    pub fn locate(&self, path: &str) -> Location {
+        match self {
+            Self::V1 => Location::BelowV1(path.to_owned()),
+            Self::Azure { root, deployment } => {
+                let deployment = deployment.as_ref().map(|name| format!("/deployments/{name}")).unwrap_or_default();
+                let whole = format!("{root}{deployment}{path}");
+                if root.is_empty() { Location::BelowV1(whole) } else { Location::FromRoot(whole) }
+            }
+            Self::Vertex { publisher, model, streams } => {
+                Location::BelowV1(format!("{publisher}/models/{model}:{}", PREDICT[usize::from(*streams)]))
+            }
+            Self::Bedrock { model, streams } => {
+                Location::FromRoot(format!("/model/{model}/{}", INVOKE[usize::from(*streams)]))
+            }
+            Self::BedrockRoot => Location::FromRoot(path.to_owned()),
+        }
+    }
+
+    /// The model that the path names, which outranks the body's.
+    pub fn model(&self) -> Option<String> {
+        let encoded = match self {
+            Self::Azure { deployment, .. } => deployment.as_ref()?,
+            Self::Vertex { model, .. } | Self::Bedrock { model, .. } if model != VERTEX_COUNTER => model,
+            _ => return None,
+        };
+        Some(percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into_owned())
+    }
+
+    /// Whether the path asks for a stream.
+    pub fn streams(&self) -> bool {
+        matches!(self, Self::Vertex { streams: true, .. } | Self::Bedrock { streams: true, .. })
+    }
+
+    /// For a call of pleat's own to this model, without a stream.
+    pub fn for_model(&self, name: &str) -> Self {
+        const UNSAFE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b'/').add(b'?').add(b'#').add(b'%');
+        let model = percent_encoding::utf8_percent_encode(name, UNSAFE).to_string();
+        match self.clone() {
+            Self::Azure { root, deployment: Some(_) } => Self::Azure { root, deployment: Some(model) },
+            Self::Vertex { publisher, .. } => Self::Vertex { publisher, model, streams: false },
+            Self::Bedrock { .. } => Self::Bedrock { model, streams: false },
+            other => other,
+        }
+    }
+
+    pub fn is_bedrock(&self) -> bool {
+        matches!(self, Self::Bedrock { .. } | Self::BedrockRoot)
+    }
+}
