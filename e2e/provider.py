@@ -1,4 +1,4 @@
-"""A strict provider that plays a model from a script, in all three APIs, whole or streamed."""
+"""A strict provider that plays a model from a script, in each API, whole or streamed."""
 
 import contextlib
 import hashlib
@@ -24,6 +24,8 @@ def text_of(content):
 
 def read(request):
     """The prompt as (kind, id, text): system, user, assistant, thinking, call or result."""
+    if "contents" in request:
+        return read_gemini(request)
     prompt = [("system", "", text_of(request.get("system") or request.get("instructions")))]
     for item in request.get("messages") or request["input"]:
         kind, role, content = item.get("type", "message"), item.get("role"), item.get("content")
@@ -47,6 +49,23 @@ def read(request):
                 else:
                     prompt.append(("system" if role == "developer" else role, "", block.get("text", "")))
             prompt += [("call", call["id"], call["function"]["arguments"]) for call in item.get("tool_calls") or []]
+    return prompt
+
+
+def read_gemini(request):
+    prompt = [("system", "", text_of(request.get("systemInstruction", {}).get("parts")))]
+    for turn in request["contents"]:
+        for part in turn["parts"]:
+            if "type" in part:
+                raise Refusal('Invalid JSON payload received. Unknown name "type".')
+            if call := part.get("functionCall"):
+                if "thoughtSignature" not in part:
+                    raise Refusal("Function call is missing a thought_signature.")
+                prompt.append(("call", call["name"], json.dumps(call["args"])))
+            elif result := part.get("functionResponse"):
+                prompt.append(("result", result["name"], "".join(map(str, result["response"].values()))))
+            else:
+                prompt.append(("assistant" if turn["role"] == "model" else "user", "", part["text"]))
     return prompt
 
 
@@ -131,6 +150,15 @@ def responses(request, text, call, usage):
     ]
 
 
+def gemini(request, text, call, usage):
+    parts = [{"text": text}]
+    if call:
+        parts.append({"functionCall": {"name": call[1], "args": call[2]}, "thoughtSignature": "c2ln"})
+    counts = {"promptTokenCount": usage[0], "cachedContentTokenCount": usage[1], "candidatesTokenCount": 20}
+    candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP", "index": 0}
+    return [{"candidates": [candidate], "usageMetadata": counts}]
+
+
 class Provider(ThreadingHTTPServer):
     """`script(request)` gives the model's text and its call, (id, name, arguments) or None."""
 
@@ -161,12 +189,18 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         listing = {"data": [{"id": "m", "context_length": self.server.window, "pricing": PRICING}]}
         listing["data"].append(listing["data"][0] | {"id": "gpt-5.5"})
-        self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
+        if self.path.startswith("/v1beta/models"):
+            return self.reply(
+                200, {"models": [{"name": "models/gemini-2.5-pro", "inputTokenLimit": self.server.window}]}
+            )
+        return self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
 
     def do_POST(self):
         provider, body = self.server, self.rfile.read(int(self.headers["content-length"]))
         request, path = json.loads(body), self.path.split("?")[0]
         write = {"completions": chat, "messages": messages, "responses": responses}.get(path.split("/")[-1])
+        if path.endswith(":streamGenerateContent"):
+            write = gemini
         if in_cloud := re.search(r"/models?/(.+)(/invoke-with-response-stream|:streamRawPredict)$", path):
             if "model" in request or "anthropic_version" not in request:
                 return self.reply(400, {"message": "The model is in the path, and the version in the body."})
@@ -176,6 +210,9 @@ class Handler(BaseHTTPRequestHandler):
         if path.endswith(("/invoke", ":rawPredict")):
             # Claude Code tries which models the account has.
             return self.reply(200, {"type": "message", "content": [], "usage": {"input_tokens": 8, "output_tokens": 1}})
+        if path.endswith(":generateContent"):
+            # Gemini CLI asks a small model whether the agent is in a loop.
+            return self.reply(200, gemini(request, '{"unproductive_state_confidence": 0}', None, (8, 0))[0])
         if not write:
             return self.reply(404, {})
         try:

@@ -72,6 +72,11 @@ def test_responses():
     assert total["refused"] <= 2 and total["cached"] >= 0.9 and total["reasoning"] >= 0.9
 
 
+def test_gemini():
+    total, _ = referee([*WINDOW, "--api", "gemini", "--kill-every", "50"])
+    assert total["refused"] <= 2 and total["cached"] >= 0.9
+
+
 def test_messages_alone_and_in_a_fleet():
     alone, _ = referee([*WINDOW, "--api", "messages", "--kill-every", "50"])
     assert alone["refused"] <= 2 and alone["cached"] >= 0.9 and alone["reasoning"] >= 0.9

@@ -102,6 +102,9 @@ fn fuzz(quick_cases: usize, mut case: impl FnMut(&mut Fuzzer)) {
 }
 
 fn request(api: Api) -> Vec<u8> {
+    if api == Api::Gemini {
+        return agent::gemini_request(6, true).to_string().into_bytes();
+    }
     let mut agent = agent::Agent::after(agent::APIS[api as usize], 2, 120);
     agent.thinking = Some(json!({"type": "thinking", "thinking": "hm", "signature": "s"}));
     agent
@@ -141,7 +144,7 @@ fn request_bodies() {
     let strategies = Strategies::default();
     let warm = Memo::new(1 << 22);
     fuzz(600, |fuzzer| {
-        let api = Api::ALL[fuzzer.below(3)];
+        let api = Api::ALL[fuzzer.below(Api::ALL.len())];
         let body = Bytes::from(fuzzer.mutate(&seeds[api as usize]));
         // What the memo has seen may never change how a request is read.
         let read = |memo: &Memo, body: Bytes| {
@@ -221,13 +224,14 @@ fn event_streams() {
         json!({"choices": [{"delta": {"content": "é", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}}], "usage": usage}),
         json!({"type": "message_start", "message": {"usage": usage}}),
         json!({"type": "response.completed", "response": {"usage": usage, "output": [{"content": [{"text": "x"}]}]}}),
+        json!({"candidates": [{"content": {"parts": [{"text": "x"}, {"functionCall": {"name": "f", "args": {}}}]}, "finishReason": "STOP"}], "usageMetadata": {"promptTokenCount": 9, "cachedContentTokenCount": 4}}),
         json!({"type": "error", "error": {"message": "prompt is too long: 9 tokens > 5 maximum"}}),
     ];
     let events = events.map(|event| event.to_string().into_bytes());
     fuzz(3000, |fuzzer| {
         let mut stream = Vec::new();
         for _ in 0..4 {
-            let event = &events[fuzzer.below(4)];
+            let event = &events[fuzzer.below(events.len())];
             let end = [&b"\n\n"[..], b"\r\n\r\n", b"\r\r", b"\n: ping\n"][fuzzer.below(4)];
             stream.extend([b"event: e\ndata: ", &fuzzer.mutate(event)[..], end].concat());
         }

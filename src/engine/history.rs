@@ -50,7 +50,9 @@ impl<'a> CutHistory<'a> {
                 self.end_speech();
                 match &mut self.open {
                     Some(open)
-                        if self.is_after_gap && turns::is_user_turn(&open.item) && turns::is_user_turn(&item) =>
+                        if self.is_after_gap
+                            && turns::is_user_turn(self.dialect, &open.item)
+                            && turns::is_user_turn(self.dialect, &item) =>
                     {
                         open.additions.push(Addition::Turn(item));
                     }
@@ -73,7 +75,7 @@ impl<'a> CutHistory<'a> {
             {
                 open.item = Splice::apply(&open.item, vec![splice]);
                 return;
-            } else if turns::is_user_turn(&open.item) {
+            } else if turns::is_user_turn(self.dialect, &open.item) {
                 return open.additions.push(Addition::Note(note));
             }
         }

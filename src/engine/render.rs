@@ -95,7 +95,7 @@ impl<'a> Renderer<'a> {
         }
         let mut item = message.rewrite(self.dialect, &self.prompt.body.slice(self.prompt.span(entry)), &texts);
         if removed > 0 {
-            item = crate::wire::without_empty_text(&item);
+            item = crate::wire::without_empty_text(self.dialect, &item);
         }
         if is_void {
             item = self.dialect.without_reasoning(&item);

@@ -1,4 +1,4 @@
-//! Azure, Bedrock and Vertex, as Claude Code and the SDKs address them.
+//! Azure, Bedrock, Vertex and Gemini, as harnesses and SDKs address them.
 
 use super::{Launch, variable};
 use crate::upstream::AwsKey;
@@ -13,6 +13,8 @@ pub(super) struct Endpoint {
 
 pub(super) const BEDROCK: Endpoint = Endpoint { name: "bedrock", variable: "ANTHROPIC_BEDROCK_BASE_URL", suffix: "" };
 pub(super) const VERTEX: Endpoint = Endpoint { name: "vertex", variable: "ANTHROPIC_VERTEX_BASE_URL", suffix: "/v1" };
+pub(super) const GEMINI: Endpoint = Endpoint { name: "gemini", variable: "GOOGLE_GEMINI_BASE_URL", suffix: "" };
+pub(super) const GEMINI_URL: &str = "https://generativelanguage.googleapis.com";
 const AZURE: Endpoint = Endpoint { name: "azure", variable: "AZURE_OPENAI_ENDPOINT", suffix: "" };
 
 pub(super) const CANNOT_SIGN: &str = "pleat has no AWS credentials to sign its calls with; export AWS_ACCESS_KEY_ID and \
@@ -20,8 +22,11 @@ pub(super) const CANNOT_SIGN: &str = "pleat has no AWS credentials to sign its c
 
 /// A program can name its region in code, so only an endpoint that the environment names is known.
 pub(super) fn point_sdks(launch: &mut Launch) {
-    for endpoint in [AZURE, BEDROCK, VERTEX] {
-        let Some(url) = variable(endpoint.variable) else { continue };
+    let has_gemini_key = variable("GEMINI_API_KEY").is_some();
+    for endpoint in [AZURE, BEDROCK, VERTEX, GEMINI] {
+        let usual =
+            (endpoint.name == GEMINI.name && has_gemini_key && !launch.has_upstream).then(|| GEMINI_URL.to_owned());
+        let Some(url) = variable(endpoint.variable).or(usual) else { continue };
         if launch.has_upstream {
             // That cloud's key must not go to the one upstream.
             launch.warnings.push(format!("calls to {} do not go to --upstream, or through pleat", endpoint.variable));

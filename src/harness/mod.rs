@@ -5,6 +5,7 @@ mod aider;
 mod claude;
 mod clouds;
 mod codex;
+mod gemini;
 mod opencode;
 
 use std::collections::BTreeMap;
@@ -46,6 +47,7 @@ impl Launch {
             "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,
             "opencode" => opencode::point(&mut launch)?,
+            "gemini" => gemini::point(&mut launch)?,
             "aider" => aider::point(&mut launch),
             _ => {
                 launch.point_sdks(variable);

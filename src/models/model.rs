@@ -261,7 +261,7 @@ impl Model {
     fn reasoning(&self, api: Api, is_taught_bound: bool) -> Reasoning {
         let is_flagship = self.name.contains("fable") || self.name.contains("mythos");
         match claude_version(&self.name) {
-            _ if api == Api::Responses => Reasoning::Free,
+            _ if matches!(api, Api::Responses | Api::Gemini) => Reasoning::Free,
             _ if is_taught_bound => Reasoning::BoundToPrefix,
             Some(version) if version >= if is_flagship { (5, 1) } else { (5, 5) } => Reasoning::BoundToPrefix,
             None if api == Api::Chat => Reasoning::Free,

@@ -22,7 +22,9 @@ use crate::wire::Mount;
 const SESSION_HEADERS: [&str; 6] =
     ["x-pleat-session", "x-claude-code-session-id", "session-id", "session_id", "x-session-id", "x-session-affinity"];
 /// A word in a harness's headers, and its name.
-const HARNESSES: [(&str, &str); 6] = [
+const HARNESSES: [(&str, &str); 8] = [
+    ("geminicli", "gemini-cli"),
+    ("qwencode", "qwen-code"),
     ("claude-cli", "claude-code"),
     ("codex", "codex"),
     ("opencode", "opencode"),
@@ -136,7 +138,7 @@ impl Call {
     }
 
     pub async fn model(&self, proxy: &Proxy, name: &str) -> Arc<Model> {
-        proxy.models.get(&self.settings.config, &self.upstream, name, &self.headers).await
+        proxy.models.get(&self.settings.config, &self.upstream, &self.mount, name, &self.headers).await
     }
 
     /// The set of beta flags, which can change a model's window.

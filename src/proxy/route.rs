@@ -15,21 +15,31 @@ use crate::upstream::Upstream;
 use crate::wire::{Api, Mount, Route};
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
-    let has_sign =
-        ["/messages", "/model/", "/anthropic/models/"].iter().any(|sign| request.uri().path().contains(sign));
-    let is_anthropic = has_sign || request.headers().contains_key("anthropic-version");
+    let api = api_for_errors(&request);
     let outcome = if has_room { route(&proxy, request).await } else { Err(full(request.into_body())) };
     let mut response = outcome.unwrap_or_else(|rejection| {
         if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
             tracing::warn!("answered {}: {}", rejection.status.as_u16(), rejection.message);
         }
         proxy.metrics.count_rejection(rejection.code);
-        rejection.into_response(if is_anthropic { Api::Messages } else { Api::Chat })
+        rejection.into_response(api)
     });
     if !has_room {
         response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
     }
     response
+}
+
+/// A request can be turned away before its route is known.
+fn api_for_errors(request: &Request<Incoming>) -> Api {
+    let has = |signs: &[&str]| signs.iter().any(|sign| request.uri().path().contains(sign));
+    if has(&["/messages", "/model/", "/anthropic/models/"]) || request.headers().contains_key("anthropic-version") {
+        Api::Messages
+    } else if has(&[":generateContent", ":streamGenerateContent"]) {
+        Api::Gemini
+    } else {
+        Api::Chat
+    }
 }
 
 fn full(incoming: Incoming) -> Rejection {

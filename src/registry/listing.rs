@@ -19,14 +19,22 @@ const SHARED_FOR: Duration = Duration::from_secs(10);
 /// `None` if the upstream had no list to give.
 type ListedModels = Option<Arc<Vec<ListedModel>>>;
 
+/// The list is fetched in the caller's way, and with the caller's key.
+pub(super) struct Caller {
+    pub upstream: Arc<Upstream>,
+    pub mount: Mount,
+    pub headers: HeaderMap,
+}
+
 /// An upstream's last model list, and when it was fetched.
 #[derive(Default)]
 pub(super) struct List(tokio::sync::Mutex<Option<(Instant, ListedModels)>>);
 
 impl List {
     /// `None` if the upstream said nothing at all, so that what it said before still stands.
-    pub async fn describe(&self, upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<Listed> {
-        let entries = self.entries(upstream, headers).await;
+    pub async fn describe(&self, caller: &Caller, model: &str) -> Option<Listed> {
+        let Caller { upstream, headers, .. } = caller;
+        let entries = self.entries(caller).await;
         let mut listed = entries.as_deref().and_then(|all| find(all, model)).unwrap_or_default();
         let mut has_answered = entries.is_some();
         if listed.window.is_none() && (listed.server != Server::Other || upstream.base.may_be_self_hosted()) {
@@ -48,14 +56,18 @@ impl List {
         find(self.0.try_lock().ok()?.as_ref()?.1.as_deref()?, model)
     }
 
-    async fn entries(&self, upstream: &Upstream, headers: &HeaderMap) -> ListedModels {
+    async fn entries(&self, caller: &Caller) -> ListedModels {
+        let Caller { upstream, mount, headers } = caller;
         let mut last = self.0.lock().await;
         if let Some((_, entries)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHARED_FOR) {
             return entries.clone();
         }
-        // Anthropic's list comes in pages of 20 unless more are asked for.
-        let query = Some("limit=1000").filter(|_| upstream.base.host() == "api.anthropic.com");
-        let body = get(upstream, upstream.url(&Mount::V1, "/models", query, headers), headers).await;
+        // These lists come in short pages unless more is asked for.
+        let query = match mount {
+            Mount::Google { .. } => Some("pageSize=1000"),
+            _ => Some("limit=1000").filter(|_| upstream.base.host() == "api.anthropic.com"),
+        };
+        let body = get(upstream, upstream.url(mount, "/models", query, headers), headers).await;
         let entries = body.map(|body| Arc::new(crate::runtime::blocking(|| read_list(Json::new(&body)))));
         last.insert((Instant::now(), entries)).1.clone()
     }

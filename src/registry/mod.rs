@@ -19,7 +19,9 @@ use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
 use crate::store::Store;
 use crate::tokens::OpenModel;
 use crate::upstream::Upstream;
+use crate::wire::Mount;
 use crate::wire::listing::Server;
+use listing::Caller;
 
 /// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
 const MOST_MODELS: u64 = 1024;
@@ -79,6 +81,7 @@ impl Registry {
         self: &Arc<Self>,
         config: &Arc<Config>,
         upstream: &Arc<Upstream>,
+        mount: &Mount,
         name: &str,
         headers: &HeaderMap,
     ) -> Arc<Model> {
@@ -91,7 +94,8 @@ impl Registry {
             if tracked.is_waiting_for_load(&model) {
                 tracked.is_listed.send_replace(false);
             }
-            tokio::spawn(self.clone().list(tracked.clone(), model.clone(), upstream.clone(), headers.clone()));
+            let caller = Caller { upstream: upstream.clone(), mount: mount.for_listing(), headers: headers.clone() };
+            tokio::spawn(self.clone().list(tracked.clone(), model.clone(), caller));
         }
         if !*tracked.is_listed.borrow() {
             let _ =
@@ -177,15 +181,9 @@ impl Registry {
         (tracked, model)
     }
 
-    async fn list(
-        self: Arc<Self>,
-        tracked: Arc<Tracked>,
-        model: Arc<Model>,
-        upstream: Arc<Upstream>,
-        headers: HeaderMap,
-    ) {
-        let list = self.lists.get_with_by_ref(&upstream.address, Arc::default);
-        let listed = list.describe(&upstream, &headers, &model.name).await;
+    async fn list(self: Arc<Self>, tracked: Arc<Tracked>, model: Arc<Model>, caller: Caller) {
+        let list = self.lists.get_with_by_ref(&caller.upstream.address, Arc::default);
+        let listed = list.describe(&caller, &model.name).await;
         let has_answered = listed.is_some();
         if let Some(mut listed) = listed {
             // A model that was unloaded will most likely come back with the window that it had.
@@ -205,7 +203,7 @@ impl Registry {
         };
         tracked.list_again_at.store(now() + pause, Relaxed);
         tracked.is_listed.send_replace(true);
-        self.load_tokenizer(&model, &upstream).await;
+        self.load_tokenizer(&model, &caller.upstream).await;
     }
 
     async fn load_tokenizer(&self, model: &Model, upstream: &Upstream) {

@@ -46,6 +46,8 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
+/// A base URL may end in these, where a cloud's client has them in its own path.
+const ROOTS: [&str; 3] = ["/v1", "/openai", "/v1beta"];
 const FETCH_WAIT: Duration = Duration::from_secs(20);
 const CONNECT_WAIT: Duration = Duration::from_secs(15);
 
@@ -171,7 +173,9 @@ impl Upstream {
         let mut url = self.base.0.clone();
         url.set_path(&match mount.locate(path) {
             Location::BelowV1(path) => format!("{base}{}{path}", if lacks_version { "/v1" } else { "" }),
-            Location::FromRoot(path) => format!("{}{path}", base.trim_end_matches("/v1").trim_end_matches("/openai")),
+            Location::FromRoot(path) => {
+                format!("{}{path}", ROOTS.iter().fold(base, |base, root| base.trim_end_matches(root)))
+            }
         });
         let is_overridden = |pair: &&str| {
             let name = pair.split('=').next();
@@ -207,6 +211,7 @@ impl Upstream {
         let is_anthropic =
             *mount == Mount::V1 && is_anthropic_style(path, headers) && self.base.host() != "openrouter.ai";
         let (name, value) = match (is_azure, is_anthropic) {
+            _ if mount.takes_google_key() => ("x-goog-api-key", key),
             (true, _) if !is_jwt => ("api-key", key),
             (false, true) => ("x-api-key", key),
             _ => ("authorization", format!("Bearer {key}")),

@@ -57,6 +57,10 @@ impl Media {
     }
 }
 
+fn sound(payload: Json<'_>) -> Media {
+    Media::Audio { seconds: (payload.bytes.len() * 3 / 4).div_ceil(AUDIO_BYTES_PER_SECOND) as u64 }
+}
+
 fn image_size(payload: Json<'_>) -> Option<(u64, u64)> {
     let size = imagesize::blob_size(&decode(payload, IMAGE_HEADER_BYTES)).ok()?;
     Some((size.width.clamp(1, 1 << 20) as u64, size.height.clamp(1, 1 << 20) as u64))
@@ -80,12 +84,20 @@ impl Attachment {
                 Media::Image { size: image_size(payload), resolution }
             }
             "file" | "input_file" | "document" => Media::Document { pages: pages(&decode(payload, u64::MAX)) },
-            "input_audio" | "audio_url" | "video_url" => {
-                Media::Audio { seconds: (payload.bytes.len() * 3 / 4).div_ceil(AUDIO_BYTES_PER_SECOND) as u64 }
-            }
+            "input_audio" | "audio_url" | "video_url" => sound(payload),
             _ => return None,
         };
         Some(Self { media, bytes: block.bytes.len() as u64 })
+    }
+
+    /// By its media type. `data` is missing for a link.
+    pub(super) fn of_type(media_type: &str, data: Json<'_>, block: Json<'_>) -> Self {
+        let media = match media_type.split('/').next() {
+            Some("image") => Media::Image { size: image_size(data), resolution: Resolution::Auto },
+            Some("audio" | "video") => sound(data),
+            _ => Media::Document { pages: pages(&decode(data, u64::MAX)) },
+        };
+        Self { media, bytes: block.bytes.len() as u64 }
     }
 
     pub(super) fn label(&self) -> String {

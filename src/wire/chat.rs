@@ -61,7 +61,7 @@ impl Dialect for Chat {
     }
 
     fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
-        turns::note_in_result(item, "content", note, self.text_type())
+        turns::note_in_result(item, "content", note, self.text_block_start())
     }
 
     fn reply(&self, text: &str, like: Json<'_>) -> Bytes {
@@ -73,7 +73,7 @@ impl Dialect for Chat {
     }
 
     fn without_reasoning(&self, item: &Bytes) -> Bytes {
-        content::without_reasoning(&without_fields(Json::new(item), &SIGNED_REASONING).into())
+        content::without_reasoning(self, &without_fields(Json::new(item), &SIGNED_REASONING).into())
     }
 
     fn caches_on_request(&self, model: &str, host: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Message content, which all three APIs write as a string or a list of typed blocks.
+//! Message content, which OpenAI and Anthropic write as a string or a list of typed blocks.
 
 use std::sync::Arc;
 
@@ -7,8 +7,9 @@ use pleat_strategies::Role;
 
 use super::json::Json;
 use super::splice::{Splice, array, quoted, without_fields};
-use super::{Attachment, Message};
+use super::{Attachment, Dialect, Message};
 
+pub(super) const TEXT_BLOCK_START: &str = r#"{"type":"text","text":"#;
 const REASONING_TYPES: [&str; 2] = ["thinking", "redacted_thinking"];
 
 pub(super) fn known_role(name: &str) -> Option<Role> {
@@ -86,8 +87,8 @@ fn is_reasoning(block: Json<'_>) -> bool {
     REASONING_TYPES.contains(&&*block.get("type").text())
 }
 
-pub(super) fn text_block(text_type: &str, text: &str) -> String {
-    format!("{{\"type\":\"{text_type}\",\"text\":{}}}", quoted(text))
+pub(super) fn text_block(start: &str, text: &str) -> String {
+    format!("{start}{}}}", quoted(text))
 }
 
 /// The text goes after the leading reasoning, which has to stay first.
@@ -95,7 +96,7 @@ pub(super) fn with_opening(item: &Bytes, text: &str) -> Bytes {
     let content = Json::new(item).get("content");
     let splice = if content.is_array() {
         let blocks = content.elements();
-        let opening = text_block("text", text);
+        let opening = text_block(TEXT_BLOCK_START, text);
         let place = blocks.iter().take_while(|&&block| is_reasoning(block)).count();
         let mut blocks: Vec<&[u8]> = blocks.iter().map(|block| block.bytes).collect();
         blocks.insert(place, opening.as_bytes());
@@ -109,8 +110,8 @@ pub(super) fn with_opening(item: &Bytes, text: &str) -> Bytes {
     Splice::apply(item, vec![splice])
 }
 
-pub(super) fn without_reasoning(item: &Bytes) -> Bytes {
-    without_blocks(item, is_reasoning)
+pub(super) fn without_reasoning(dialect: &dyn Dialect, item: &Bytes) -> Bytes {
+    without_blocks(dialect, item, is_reasoning)
 }
 
 pub fn without_citations(item: &Bytes) -> Bytes {
@@ -119,14 +120,14 @@ pub fn without_citations(item: &Bytes) -> Bytes {
     Splice::apply(item, citing.map(|block| Splice::new(block.span(), without_fields(block, &["citations"]))).collect())
 }
 
-pub fn without_empty_text(item: &Bytes) -> Bytes {
-    without_blocks(item, |block| block.get("text").or(block).bytes == b"\"\"")
+pub fn without_empty_text(dialect: &dyn Dialect, item: &Bytes) -> Bytes {
+    without_blocks(dialect, item, |block| block.get("text").or(block).bytes == b"\"\"")
 }
 
-pub(super) fn without_blocks(item: &Bytes, goes: impl Fn(Json<'_>) -> bool) -> Bytes {
-    let content = Json::new(item).get("content");
+pub(super) fn without_blocks(dialect: &dyn Dialect, item: &Bytes, goes: impl Fn(Json<'_>) -> bool) -> Bytes {
+    let content = Json::new(item).get(dialect.content_field());
     let blocks = content.elements();
-    let stand_in = text_block("text", "[pleat: reasoning omitted]");
+    let stand_in = text_block(dialect.text_block_start(), "[pleat: reasoning omitted]");
     let mut kept: Vec<&[u8]> = blocks.iter().filter(|&&block| !goes(block)).map(|block| block.bytes).collect();
     if kept.len() == blocks.len() {
         return item.clone();

@@ -32,15 +32,25 @@ pub struct ListedModel {
 
 /// Reads `/v1/models`.
 pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
-    let entries = list.get("data").or(list).elements().into_iter().map(Json::object);
+    let entries = list.get("data").or(list.get("models")).or(list).elements().into_iter().map(Json::object);
     let read = |model: super::json::Object<'_>| {
         let meta = model.get("meta");
         let provider = model.get("top_provider");
         let pricing = model.get("pricing").object();
         // `meta.n_ctx_train` is what the model could do, not what is served.
-        let windows = ["max_model_len", "context_length", "context_window", "max_input_tokens", "max_context_length"];
+        let windows = [
+            "max_model_len",
+            "context_length",
+            "context_window",
+            "max_input_tokens",
+            "max_context_length",
+            "inputTokenLimit",
+        ];
         let window = windows.into_iter().map(|name| model.get(name)).fold(meta.get("n_ctx"), Json::or);
-        let max_output = provider.get("max_completion_tokens").or(model.get("max_completion_tokens"));
+        let max_output = provider
+            .get("max_completion_tokens")
+            .or(model.get("max_completion_tokens"))
+            .or(model.get("outputTokenLimit"));
         let server = match &*model.get("owned_by").text() {
             "library" | "ollama" => Server::Ollama,
             "organization_owner" => Server::LmStudio,
@@ -52,7 +62,7 @@ pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
         };
         let prices = ["prompt", "completion", "input_cache_read", "input_cache_write", "input_cache_write_1h"];
         ListedModel {
-            id: model.get("id").text().into_owned(),
+            id: model.get("id").or(model.get("name")).text().into_owned(),
             server,
             window: positive(window.or(provider.get("context_length"))),
             max_output: positive(max_output.or(model.get("max_tokens"))),

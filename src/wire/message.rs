@@ -78,6 +78,8 @@ enum Site {
     Screenshot(Span),
     /// A call's arguments: an object, or a string that holds one.
     Arguments(Span),
+    /// A result that must be an object.
+    ResultObject(Span),
     /// A string within the decoded text of the arguments string at `outer`.
     Nested {
         outer: Span,
@@ -171,10 +173,13 @@ impl Message {
                 Site::String(span) => splices.push(Splice::string(span.clone(), text)),
                 Site::Nested { outer, inner } => nested.push((outer, Splice::string(inner.clone(), text))),
                 Site::Element(span) => {
-                    let mut block = format!("{{\"type\":\"{}\",\"text\":{}", dialect.text_type(), quoted(text));
+                    let mut block = format!("{}{}", dialect.text_block_start(), quoted(text));
                     let mark = Json::at(item, span.clone()).get("cache_control");
                     block.extend(mark.is_present().then(|| format!(",\"cache_control\":{}", mark.raw())));
                     splices.push(Splice::new(span.clone(), block + "}"));
+                }
+                Site::ResultObject(span) => {
+                    splices.push(Splice::new(span.clone(), format!("{{\"output\":{}}}", quoted(text))))
                 }
                 Site::Screenshot(span) => splices.push(Splice::new(span.clone(), BLANK_SCREENSHOT)),
                 Site::Arguments(span) => {
@@ -201,6 +206,14 @@ impl Message {
         }
     }
 
+    /// A result of several fields, as text with its keys in order, since a harness may write them in another.
+    pub(super) fn push_result_object(&mut self, value: Json<'_>, call: &Arc<str>) {
+        if let Some(mut parsed) = value.to_value().filter(serde_json::Value::is_object) {
+            parsed.sort_all_objects();
+            self.push(Kind::Result, &parsed.to_string(), Some(call), Detail::None, Site::ResultObject(value.span()));
+        }
+    }
+
     /// Makes sure that even an empty result answers its call.
     pub(super) fn close_result(&mut self, call: &Arc<str>, first_block: usize) {
         if !self.blocks[first_block..].iter().any(|block| block.kind == Kind::Result) {
@@ -213,16 +226,19 @@ impl Message {
     }
 
     pub(super) fn push_call(&mut self, id: Json<'_>, name: Json<'_>, arguments: Json<'_>) {
-        let id: Arc<str> = id.or(name).text().into();
+        self.push_call_as(&id.or(name).text().into(), name, arguments);
+    }
+
+    pub(super) fn push_call_as(&mut self, id: &Arc<str>, name: Json<'_>, arguments: Json<'_>) {
         let decoded = if arguments.is_string() { arguments.text() } else { arguments.raw() };
         let parsed = if arguments.is_string() { Json::new(decoded.as_bytes()) } else { arguments };
         let is_structured = (parsed.is_object() || parsed.is_array()) && parsed.is_valid();
         let detail = Detail::Arguments(decoded.to_string(), parsed.object().fields.len());
         let site = if is_structured { Site::Arguments(arguments.span()) } else { Site::None };
-        self.push(Kind::Call, &name.text(), Some(&id), detail, site);
+        self.push(Kind::Call, &name.text(), Some(id), detail, site);
         if !is_structured {
             let site = if arguments.is_string() { Site::String(arguments.span()) } else { Site::None };
-            self.push(Kind::Argument, &decoded, Some(&id), Detail::None, site);
+            self.push(Kind::Argument, &decoded, Some(id), Detail::None, site);
             return;
         }
         self.identify(parsed);
@@ -235,7 +251,7 @@ impl Message {
                     true => Site::Nested { outer: arguments.span(), inner: string.span() },
                     false => Site::String(string.span()),
                 };
-                self.push(Kind::Argument, &text, Some(&id), Detail::None, site).field = Some(field.into());
+                self.push(Kind::Argument, &text, Some(id), Detail::None, site).field = Some(field.into());
             }
         }
     }

@@ -59,15 +59,15 @@ impl Dialect for Messages {
 
     fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
         let result = item.get("content").elements().pop().filter(|block| block.get("type").text() == "tool_result")?;
-        turns::note_in_result(result, "content", note, self.text_type())
+        turns::note_in_result(result, "content", note, self.text_block_start())
     }
 
     fn without_reasoning(&self, item: &Bytes) -> Bytes {
-        content::without_reasoning(item)
+        content::without_reasoning(self, item)
     }
 
     fn without_results(&self, item: &Bytes) -> Bytes {
-        content::without_blocks(item, |block| block.get("tool_use_id").is_present())
+        content::without_blocks(self, item, |block| block.get("tool_use_id").is_present())
     }
 
     fn caches_on_request(&self, _model: &str, _host: &str) -> bool {

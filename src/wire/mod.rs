@@ -1,4 +1,4 @@
-//! The three APIs. No other module knows a provider's field names.
+//! The APIs. No other module knows a provider's field names.
 
 mod attachment;
 pub mod aws_events;
@@ -6,6 +6,7 @@ mod chat;
 mod content;
 pub mod encoding;
 mod framing;
+mod gemini;
 pub mod json;
 pub mod listing;
 mod message;
@@ -57,16 +58,18 @@ pub enum Api {
     Chat,
     Messages,
     Responses,
+    Gemini,
 }
 
 impl Api {
-    pub const ALL: [Self; 3] = [Self::Chat, Self::Messages, Self::Responses];
+    pub const ALL: [Self; 4] = [Self::Chat, Self::Messages, Self::Responses, Self::Gemini];
 
     pub fn dialect(self) -> &'static dyn Dialect {
         match self {
             Self::Chat => &chat::Chat,
             Self::Messages => &messages::Messages,
             Self::Responses => &responses::Responses,
+            Self::Gemini => &gemini::Gemini,
         }
     }
 
@@ -76,7 +79,7 @@ impl Api {
 
     /// Whether an item names a role that this API has, where it needs one.
     pub fn has_role(self, item: Json<'_>) -> bool {
-        self == Self::Responses || content::known_role(&item.get("role").text()).is_some()
+        matches!(self, Self::Responses | Self::Gemini) || content::known_role(&item.get("role").text()).is_some()
     }
 
     /// The API that a saved request is written in, as far as its fields tell.
@@ -84,6 +87,8 @@ impl Api {
         let fields = request.object();
         if fields.get("messages").is_present() {
             Some(if messages::is_recognisable(&fields) { Self::Messages } else { Self::Chat })
+        } else if fields.get("contents").is_present() {
+            Some(Self::Gemini)
         } else {
             fields.get("input").is_present().then_some(Self::Responses)
         }
@@ -120,9 +125,14 @@ pub trait Dialect: Sync {
 
     fn read_options(&self, request: &Object<'_>) -> Options;
 
-    /// The `type` of a block of text in a user's turn.
-    fn text_type(&self) -> &'static str {
-        "text"
+    /// The field of a turn that holds its blocks.
+    fn content_field(&self) -> &'static str {
+        "content"
+    }
+
+    /// A block of text in a user's turn, up to the text.
+    fn text_block_start(&self) -> &'static str {
+        content::TEXT_BLOCK_START
     }
 
     /// Whether the history is a list of turns, in which the system may speak only right before a reply.

@@ -8,6 +8,8 @@ const MESSAGES_COUNT: &str = "/messages/count_tokens";
 const VERTEX_COUNTER: &str = "count-tokens";
 const INVOKE: [&str; 2] = ["invoke", "invoke-with-response-stream"];
 const PREDICT: [&str; 2] = ["rawPredict", "streamRawPredict"];
+const GENERATE: [&str; 2] = ["generateContent", "streamGenerateContent"];
+const GOOGLE_VERSIONS: [&str; 3] = ["v1alpha", "v1beta", "v1beta1"];
 /// Bedrock's other calls of a model, and its lists of models.
 const BEDROCK_ACTIONS: [&str; 3] = ["converse", "converse-stream", "count-tokens"];
 const BEDROCK_LISTS: [&str; 2] = ["foundation-models", "inference-profiles"];
@@ -33,6 +35,16 @@ pub enum Mount {
     },
     /// Any other path of Bedrock's, as it came.
     BedrockRoot,
+    /// `root` is the path up to `/models`, from the version on.
+    Gemini {
+        root: String,
+        model: String,
+        streams: bool,
+    },
+    /// Any other path below one of Google's own versions.
+    Google {
+        root: String,
+    },
 }
 
 /// A path at the upstream.
@@ -63,15 +75,26 @@ impl Mount {
                 (Self::BedrockRoot, path_of(segments))
             }
             [list, ..] if !is_below_v1 && BEDROCK_LISTS.contains(list) => (Self::BedrockRoot, path_of(segments)),
+            [before @ .., "models", last]
+                if let Some((model, streams)) = called(last, GENERATE)
+                    && (is_below_v1 || before.first().is_some_and(|version| GOOGLE_VERSIONS.contains(version))) =>
+            {
+                let version = is_below_v1.then_some("v1");
+                let root = path_of(&version.iter().chain(before).copied().collect::<Vec<_>>());
+                (Self::Gemini { root, model, streams }, Api::Gemini.dialect().path().to_owned())
+            }
+            [version, "openai", rest @ ..] | ["upload" | "download", version, rest @ ..]
+                if !is_below_v1 && GOOGLE_VERSIONS.contains(version) =>
+            {
+                (Self::Google { root: path_of(&segments[..2]) }, path_of(rest))
+            }
+            [version, rest @ ..] if !is_below_v1 && GOOGLE_VERSIONS.contains(version) => {
+                (Self::Google { root: format!("/{version}") }, path_of(rest))
+            }
             ["projects", _, "locations", _, "publishers", "anthropic", "models", last] => {
-                let call = last.rsplit_once(':').filter(|(_, action)| PREDICT.contains(action));
-                let Some((model, action)) = call else { return (Self::V1, path_of(segments)) };
-                let mount = Self::Vertex {
-                    publisher: path_of(&segments[..6]),
-                    model: model.to_owned(),
-                    streams: action == PREDICT[1],
-                };
-                (mount, if model == VERTEX_COUNTER { MESSAGES_COUNT.to_owned() } else { messages() })
+                let Some((model, streams)) = called(last, PREDICT) else { return (Self::V1, path_of(segments)) };
+                let path = if model == VERTEX_COUNTER { MESSAGES_COUNT.to_owned() } else { messages() };
+                (Self::Vertex { publisher: path_of(&segments[..6]), model, streams }, path)
             }
             _ => (Self::V1, path_of(segments)),
         }
@@ -93,6 +116,10 @@ impl Mount {
                 Location::FromRoot(format!("/model/{model}/{}", INVOKE[usize::from(*streams)]))
             }
             Self::BedrockRoot => Location::FromRoot(path.to_owned()),
+            Self::Gemini { root, model, streams } => {
+                Location::FromRoot(format!("{root}/models/{model}:{}", GENERATE[usize::from(*streams)]))
+            }
+            Self::Google { root } => Location::FromRoot(format!("{root}{path}")),
         }
     }
 
@@ -100,7 +127,11 @@ impl Mount {
     pub fn model(&self) -> Option<String> {
         let encoded = match self {
             Self::Azure { deployment, .. } => deployment.as_ref()?,
-            Self::Vertex { model, .. } | Self::Bedrock { model, .. } if model != VERTEX_COUNTER => model,
+            Self::Vertex { model, .. } | Self::Bedrock { model, .. } | Self::Gemini { model, .. }
+                if model != VERTEX_COUNTER =>
+            {
+                model
+            }
             _ => return None,
         };
         Some(percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into_owned())
@@ -108,7 +139,12 @@ impl Mount {
 
     /// Whether the path asks for a stream.
     pub fn streams(&self) -> bool {
-        matches!(self, Self::Vertex { streams: true, .. } | Self::Bedrock { streams: true, .. })
+        matches!(
+            self,
+            Self::Vertex { streams: true, .. }
+                | Self::Bedrock { streams: true, .. }
+                | Self::Gemini { streams: true, .. }
+        )
     }
 
     /// For a call of pleat's own to this model, without a stream.
@@ -119,11 +155,31 @@ impl Mount {
             Self::Azure { root, deployment: Some(_) } => Self::Azure { root, deployment: Some(model) },
             Self::Vertex { publisher, .. } => Self::Vertex { publisher, model, streams: false },
             Self::Bedrock { .. } => Self::Bedrock { model, streams: false },
+            Self::Gemini { root, .. } => Self::Gemini { root, model, streams: false },
             other => other,
         }
+    }
+
+    /// Where the upstream has its list of models.
+    pub fn for_listing(&self) -> Self {
+        match self {
+            Self::Gemini { root, .. } if self.takes_google_key() => Self::Google { root: root.clone() },
+            _ => Self::V1,
+        }
+    }
+
+    /// Within a project, and for OpenAI's API, Google takes bearer tokens instead.
+    pub fn takes_google_key(&self) -> bool {
+        matches!(self, Self::Gemini { root, .. } | Self::Google { root } if !root.contains("/projects/") && !root.ends_with("/openai"))
     }
 
     pub fn is_bedrock(&self) -> bool {
         matches!(self, Self::Bedrock { .. } | Self::BedrockRoot)
     }
+}
+
+/// The model in `MODEL:ACTION`, and whether the action is the second of the two, which streams.
+fn called(segment: &str, actions: [&str; 2]) -> Option<(String, bool)> {
+    let (model, action) = segment.rsplit_once(':').filter(|(_, action)| actions.contains(action))?;
+    Some((model.to_owned(), action == actions[1]))
 }

@@ -56,8 +56,8 @@ impl Dialect for Responses {
         "max_output_tokens"
     }
 
-    fn text_type(&self) -> &'static str {
-        "input_text"
+    fn text_block_start(&self) -> &'static str {
+        r#"{"type":"input_text","text":"#
     }
 
     fn has_turns(&self) -> bool {
@@ -71,7 +71,7 @@ impl Dialect for Responses {
 
     fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
         let holds_text = matches!(&*item.get("type").text(), "function_call_output" | "custom_tool_call_output");
-        holds_text.then(|| turns::note_in_result(item, "output", note, self.text_type())).flatten()
+        holds_text.then(|| turns::note_in_result(item, "output", note, self.text_block_start())).flatten()
     }
 
     fn reply(&self, text: &str, _like: Json<'_>) -> Bytes {

@@ -15,6 +15,7 @@ const STATELESS: [&str; 8] = [
     "/moderations",
     "/rerank",
 ];
+const GOOGLE_ACTIONS: [&str; 3] = [":countTokens", ":embedContent", ":batchEmbedContents"];
 /// A `POST` to these makes an object that costs nothing.
 const FREE_OBJECTS: [&str; 2] = ["/conversations", "/files"];
 const FREE_ROOTS: [&str; 3] = ["/moderations", "/skills", "/uploads"];
@@ -35,7 +36,8 @@ impl Route {
     pub fn of(method: &Method, path: &str) -> Self {
         let is_free = FREE_OBJECTS.iter().chain(&FREE_ROOTS).any(|root| is_below(path, root))
             || path.ends_with("/cancel")
-            || path.ends_with("/count-tokens");
+            || path.ends_with("/count-tokens")
+            || path.ends_with(":countTokens");
         match Self::with_prompt(path) {
             _ if method != Method::POST || is_free => Self::Free,
             route => route.unwrap_or(Self::Unmetered),
@@ -51,6 +53,7 @@ impl Route {
     /// Whether the call shows and changes nothing that another user of the provider's key has made.
     pub fn is_for_everyone(mount: &Mount, method: &Method, path: &str) -> bool {
         match *method {
+            Method::POST if GOOGLE_ACTIONS.iter().any(|action| path.ends_with(action)) => true,
             Method::POST if *mount == Mount::BedrockRoot => is_below(path, "/model"),
             Method::POST => {
                 Self::with_prompt(path).is_some() || STATELESS.contains(&path) || FREE_OBJECTS.contains(&path)

@@ -17,16 +17,16 @@ pub enum Addition {
 }
 
 /// Whether the item is one message in the user's role, whatever it holds.
-pub fn is_user_turn(item: &Bytes) -> bool {
+pub fn is_user_turn(dialect: &dyn Dialect, item: &Bytes) -> bool {
     let fields = Json::new(item).object();
-    let content = fields.get("content");
+    let content = fields.get(dialect.content_field());
     fields.get("role").text() == "user" && (content.is_string() || content.is_array())
 }
 
 /// One turn with the fields of `first`.
 pub fn join(dialect: &dyn Dialect, first: &Bytes, additions: &[Addition]) -> Bytes {
     let fields = Json::new(first).object();
-    let own = fields.get("content");
+    let own = fields.get(dialect.content_field());
     let mut name = fields.get("name").text();
     let mut contents: Vec<Bytes> = vec![first.slice(own.span())];
     for addition in additions {
@@ -39,13 +39,14 @@ pub fn join(dialect: &dyn Dialect, first: &Bytes, additions: &[Addition]) -> Byt
                     contents.push(quoted(&format!("{}:", if speaker.is_empty() { "user" } else { &speaker })).into());
                     name = speaker;
                 }
-                contents.push(item.slice(fields.get("content").span()));
+                contents.push(item.slice(fields.get(dialect.content_field()).span()));
             }
         }
     }
     let contents: Vec<Json<'_>> = contents.iter().map(|content| Json::new(content)).collect();
     let joined = dialect.prefers_plain_text().then(|| as_one_text(&contents)).flatten().unwrap_or_else(|| {
-        let blocks: Vec<Vec<u8>> = contents.iter().flat_map(|content| blocks(*content, dialect.text_type())).collect();
+        let blocks: Vec<Vec<u8>> =
+            contents.iter().flat_map(|content| blocks(*content, dialect.text_block_start())).collect();
         array(blocks.iter().map(Vec::as_slice))
     });
     Splice::apply(first, vec![Splice::new(own.span(), joined)])
@@ -74,16 +75,16 @@ fn as_one_text(contents: &[Json<'_>]) -> Option<Vec<u8>> {
     })
 }
 
-fn blocks(content: Json<'_>, text_type: &str) -> Vec<Vec<u8>> {
+fn blocks(content: Json<'_>, block_start: &str) -> Vec<Vec<u8>> {
     if content.is_array() {
         return content.elements().into_iter().map(|block| block.bytes.to_vec()).collect();
     }
-    let block = [format!(r#"{{"type":"{text_type}","text":"#).as_bytes(), content.bytes, b"}"].concat();
+    let block = [block_start.as_bytes(), content.bytes, b"}"].concat();
     if content.text().trim().is_empty() { Vec::new() } else { vec![block] }
 }
 
 /// Adds a note to the field of `result` that holds its content. `None` if text cannot stand beside what is there.
-pub(super) fn note_in_result(result: Json<'_>, field: &str, note: &str, text_type: &str) -> Option<Splice> {
+pub(super) fn note_in_result(result: Json<'_>, field: &str, note: &str, block_start: &str) -> Option<Splice> {
     let content = result.get(field);
     let blocks = content.elements();
     let last_text = blocks.last().map_or(content, |block| block.get("text"));
@@ -92,12 +93,17 @@ pub(super) fn note_in_result(result: Json<'_>, field: &str, note: &str, text_typ
     if !blocks.iter().all(is_plain) || content.is_object() {
         None
     } else if last_text.is_string() {
-        let end = last_text.span().end;
-        let space = if last_text.bytes == b"\"\"" { "" } else { "\n\n" };
-        Some(Splice::new(end - 1..end, quoted(&format!("{space}{note}")).split_off(1)))
+        Some(append(last_text, note))
     } else if let Some(image) = blocks.last() {
-        Some(Splice::insert(image.span().end, format!(",{}", text_block(text_type, note))))
+        Some(Splice::insert(image.span().end, format!(",{}", text_block(block_start, note))))
     } else {
         Some(Splice::set(result, field, &quoted(note)))
     }
+}
+
+/// Adds a paragraph to a string.
+pub(super) fn append(string: Json<'_>, note: &str) -> Splice {
+    let end = string.span().end;
+    let space = if string.bytes == b"\"\"" { "" } else { "\n\n" };
+    Splice::new(end - 1..end, quoted(&format!("{space}{note}")).split_off(1))
 }

@@ -9,6 +9,7 @@ mod clouds;
 mod compaction;
 mod count;
 mod faults;
+mod gemini;
 mod lab;
 mod lessons;
 mod limits;

@@ -164,3 +164,26 @@ impl Agent {
         self.calls(&[(json!({"path": "screen"}), json!([image]))])
     }
 }
+
+/// In Gemini's API. Each step has two calls of one tool and no ids. One result is a text, and the other has several fields.
+pub fn gemini_request(steps: usize, is_snake_case: bool) -> Value {
+    let [call, result, system] = match is_snake_case {
+        true => ["function_call", "function_response", "system_instruction"],
+        false => ["functionCall", "functionResponse", "systemInstruction"],
+    };
+    let mut contents = vec![json!({"role": "user", "parts": [{"text": TASK}]})];
+    for step in 0..steps {
+        let asked = |part: usize| json!({"name": "read", "args": {"path": format!("{step}/{part}")}});
+        let answer = |response: Value| json!({result: {"name": "read", "response": response}});
+        contents
+            .push(json!({"role": "model", "parts": [{call: asked(0), "thoughtSignature": "c2ln"}, {call: asked(1)}]}));
+        let mut parts = vec![
+            answer(json!({"output": words(step, 200)})),
+            answer(json!({"lines": [words(step + 99, 200)], "code": 0})),
+        ];
+        parts.extend((step == 3).then(|| json!({"text": "Mind the totals."})));
+        parts.extend((step == 5).then(|| json!({"inlineData": {"mimeType": "image/png", "data": png(800, 600, 500)}})));
+        contents.push(json!({"role": "user", "parts": parts}));
+    }
+    json!({"contents": contents, system: {"parts": [{"text": "Be careful."}]}, "tools": [{"functionDeclarations": [{"name": "read"}]}]})
+}
