@@ -19,6 +19,7 @@ use crate::support::agent;
 use crate::tokens::Counter;
 use crate::wire::aws_events::AwsSplitter;
 use crate::wire::json::Json;
+use crate::wire::lines::LineSplitter;
 use crate::wire::sse::{Split, Splitter};
 use crate::wire::{Api, Refusal, Reply, Usage};
 
@@ -102,8 +103,10 @@ fn fuzz(quick_cases: usize, mut case: impl FnMut(&mut Fuzzer)) {
 }
 
 fn request(api: Api) -> Vec<u8> {
-    if api == Api::Gemini {
-        return agent::gemini_request(6, true).to_string().into_bytes();
+    match api {
+        Api::Gemini => return agent::gemini_request(6, true).to_string().into_bytes(),
+        Api::Ollama => return agent::ollama_request(5, true).to_string().into_bytes(),
+        Api::Chat | Api::Messages | Api::Responses => {}
     }
     let mut agent = agent::Agent::after(agent::APIS[api as usize], 2, 120);
     agent.thinking = Some(json!({"type": "thinking", "thinking": "hm", "signature": "s"}));
@@ -227,6 +230,7 @@ fn event_streams() {
         json!({"candidates": [{"content": {"parts": [{"text": "x"}, {"functionCall": {"name": "f", "args": {}}}]}, "finishReason": "STOP"}], "usageMetadata": {"promptTokenCount": 9, "cachedContentTokenCount": 4}}),
         json!({"type": "error", "error": {"message": "prompt is too long: 9 tokens > 5 maximum"}}),
     ];
+    let line = json!({"message": {"content": "é", "tool_calls": [{"function": {"name": "f"}}]}, "done": true, "prompt_eval_count": 9}).to_string();
     let events = events.map(|event| event.to_string().into_bytes());
     fuzz(3000, |fuzzer| {
         let mut stream = Vec::new();
@@ -236,7 +240,13 @@ fn event_streams() {
             stream.extend([b"event: e\ndata: ", &fuzzer.mutate(event)[..], end].concat());
         }
         let api = Api::ALL[fuzzer.below(Api::ALL.len())];
-        let read = |piece: usize| read_in_pieces(Splitter::default(), api, &stream, piece);
+        let lines = [fuzzer.mutate(line.as_bytes()), fuzzer.mutate(line.as_bytes())].join(&b'\n');
+        let read = |piece: usize| {
+            [
+                read_in_pieces(Splitter::default(), api, &stream, piece),
+                read_in_pieces(LineSplitter::default(), Api::Ollama, &lines, piece),
+            ]
+        };
         assert_eq!(read(1 + fuzzer.below(40)), read(stream.len()));
     });
 }

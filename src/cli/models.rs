@@ -138,6 +138,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
                 format!("the catalogue of {}, as {}", catalogue.date(), model.catalogued_as().unwrap_or(name))
             }
             Source::Relative => format!("its relative {}, as an estimate", model.catalogued_as().unwrap_or(name)),
+            Source::Request => "the request".to_owned(),
             Source::Config => "the config".to_owned(),
             Source::Refusal => "what the upstream refused or cut".to_owned(),
             Source::ModelList => "the upstream's model list".to_owned(),

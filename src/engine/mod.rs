@@ -60,6 +60,8 @@ pub struct Context {
     pub held_tokens: Option<Tokens>,
     pub model: Arc<Model>,
     pub betas: String,
+    /// The window that the request asks for.
+    pub window: Option<Tokens>,
     /// The upstream caches only what a request marks.
     pub caches_on_request: bool,
     pub strategy: NamedStrategy,
@@ -93,6 +95,7 @@ impl Context {
             held_tokens: None,
             model,
             betas: String::new(),
+            window: None,
             caches_on_request: false,
             strategy,
             experiment: None,
@@ -107,6 +110,6 @@ impl Context {
     }
 
     fn viewpoint<'a>(&'a self, own_lessons: &'a [Lesson]) -> Viewpoint<'a> {
-        Viewpoint { client: &self.client, betas: &self.betas, own_lessons, now: self.now }
+        Viewpoint { client: &self.client, betas: &self.betas, window: self.window, own_lessons, now: self.now }
     }
 }

@@ -17,7 +17,7 @@ use crate::prices::Prices;
 use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
 use crate::wire::json::Json;
-use crate::wire::{Reply, Splice};
+use crate::wire::{Api, Reply, Splice};
 
 /// For a request that has no cap, as transcripts have not.
 const USUAL_CAP: Tokens = 1024;
@@ -64,7 +64,7 @@ impl Script {
             let messages: Vec<_> = run.iter().map(|entry| &entry.decoded.message).collect();
             if entries > whole.lead && is_reply(&run[0]) {
                 // In Chat, a second assistant message in a row is no part of the same reply.
-                let reply = if api == crate::wire::Api::Chat { 1 } else { run.len() };
+                let reply = if matches!(api, Api::Chat | Api::Ollama) { 1 } else { run.len() };
                 let output = run[..reply].iter().map(|entry| entry.decoded.counted(&whole.counter).item.tokens()).sum();
                 steps.push(ReplayStep { entries, output, evidence: Evidence::new(&messages[..reply], &held) });
             }

@@ -86,6 +86,8 @@ pub enum Reach {
 pub struct Viewpoint<'a> {
     pub client: &'a str,
     pub betas: &'a str,
+    /// The window that the request itself asks for.
+    pub window: Option<Tokens>,
     /// What the conversation has seen for itself.
     pub own_lessons: &'a [Lesson],
     pub now: Millis,

@@ -51,6 +51,7 @@ struct State {
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
     Config,
+    Request,
     Refusal,
     ModelList,
     Catalogue,
@@ -131,7 +132,9 @@ impl Model {
         let state = self.state.lock();
         let learned = &state.learned;
         let counter = state.counters[api as usize].clone();
-        let stated = self.stated_window(&learned.listed);
+        // What the server lists is the window of whoever loaded the model last.
+        let asked = viewpoint.window.filter(|&asked| self.settings.window.is_none_or(|configured| asked < configured));
+        let stated = asked.map(|window| (window, Source::Request)).or(self.stated_window(&learned.listed));
         let stated_window = stated.map(|(window, _)| window);
         let limit = |subject| learned.lessons.limit(subject, viewpoint, stated_window);
         let taught = limit(Subject::Window).filter(|&taught| stated_window.is_none_or(|stated| taught < stated));
@@ -261,7 +264,7 @@ impl Model {
     fn reasoning(&self, api: Api, is_taught_bound: bool) -> Reasoning {
         let is_flagship = self.name.contains("fable") || self.name.contains("mythos");
         match claude_version(&self.name) {
-            _ if matches!(api, Api::Responses | Api::Gemini) => Reasoning::Free,
+            _ if matches!(api, Api::Responses | Api::Gemini | Api::Ollama) => Reasoning::Free,
             _ if is_taught_bound => Reasoning::BoundToPrefix,
             Some(version) if version >= if is_flagship { (5, 1) } else { (5, 5) } => Reasoning::BoundToPrefix,
             None if api == Api::Chat => Reasoning::Free,

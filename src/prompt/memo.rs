@@ -75,6 +75,12 @@ struct ScannedHistory {
     keys: Vec<(usize, u64)>,
 }
 
+impl Scan {
+    pub fn len(&self) -> usize {
+        self.body.len()
+    }
+}
+
 impl Memo {
     pub fn new(bytes: u64) -> Self {
         let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);

@@ -16,6 +16,9 @@ use crate::wire::Api;
 use crate::wire::json::Json;
 use crate::wire::listing::Server;
 
+/// A shorter body fits any window.
+const SHORTEST_WINDOW_BYTES: usize = 4096;
+
 /// Reads a request into the engine and finds its conversation. One that cannot be read is to go as it came.
 pub async fn open(
     proxy: &Arc<Proxy>,
@@ -59,6 +62,9 @@ fn scan(proxy: &Proxy, call: &Call, api: Api, received: &Received) -> Result<Sca
 async fn context(proxy: &Proxy, call: &Call, scan: &Scan, is_preview: bool) -> Context {
     let config = &call.settings.config;
     let model = call.model(proxy, &scan.options.model).await;
+    if scan.options.window.is_none() && scan.len() > SHORTEST_WINDOW_BYTES {
+        proxy.models.load_for_window(&model, &call.upstream, &call.headers).await;
+    }
     let held = match &scan.options.held_history {
         Some(held) => proxy.objects.find_one(&call.upstream.address, &history_path(held)).await,
         None => None,
@@ -75,6 +81,7 @@ async fn context(proxy: &Proxy, call: &Call, scan: &Scan, is_preview: bool) -> C
         caches_on_request: scan.api.dialect().caches_on_request(&model.name, call.upstream.base.host()),
         model,
         betas: call.betas(),
+        window: scan.options.window,
         strategy: call.strategy.clone(),
         experiment: call.chose_strategy.then(|| call.strategy.name.clone()),
         trigger: call.trigger,

@@ -37,6 +37,8 @@ fn api_for_errors(request: &Request<Incoming>) -> Api {
         Api::Messages
     } else if has(&[":generateContent", ":streamGenerateContent"]) {
         Api::Gemini
+    } else if request.uri().path().ends_with(Api::Ollama.dialect().path()) {
+        Api::Ollama
     } else {
         Api::Chat
     }

@@ -112,7 +112,13 @@ impl Job {
         while !left.is_empty() {
             let facts = model.facts(
                 self.api,
-                Viewpoint { client: &self.call.client.name, betas: &self.call.betas(), own_lessons: &[], now: now() },
+                Viewpoint {
+                    client: &self.call.client.name,
+                    betas: &self.call.betas(),
+                    window: self.like.window,
+                    own_lessons: &[],
+                    now: now(),
+                },
             );
             let window = named_window.or(facts.window()).unwrap_or(ASSUMED_WINDOW);
             let words = request.tokens.min(window / 8).max(16);

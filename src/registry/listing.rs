@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::HeaderMap;
+use http::{HeaderMap, header};
+use pleat_strategies::Tokens;
 
 use crate::models::Listed;
 use crate::prices::{Prices, Rate};
 use crate::upstream::{Upstream, read_body};
-use crate::wire::Mount;
 use crate::wire::json::Json;
 use crate::wire::listing::{ListedModel, STATUS_ROUTES, Server, read_list, read_status, same_model};
+use crate::wire::{Mount, ollama};
 
+const LOADING_WAIT: Duration = Duration::from_mins(5);
 const LARGEST_LIST: usize = 32 << 20;
 /// One fetch serves all the models that are first asked for within this time.
 const SHARED_FOR: Duration = Duration::from_secs(10);
@@ -37,16 +39,14 @@ impl List {
         let entries = self.entries(caller).await;
         let mut listed = entries.as_deref().and_then(|all| find(all, model)).unwrap_or_default();
         let mut has_answered = entries.is_some();
-        if listed.window.is_none() && (listed.server != Server::Other || upstream.base.may_be_self_hosted()) {
-            let ask = |route| async move {
-                read_status(Json::new(&get(upstream, upstream.root_url(route), headers).await?), model)
-            };
-            let answers = futures_util::future::join_all(STATUS_ROUTES.map(ask)).await;
-            if let Some((server, window)) = answers.into_iter().flatten().max_by_key(|(_, window)| window.is_some()) {
-                listed.server = server;
-                listed.window = window;
-                has_answered = true;
-            }
+        let may_have_status = listed.server != Server::Other || upstream.base.may_be_self_hosted();
+        if listed.window.is_none()
+            && may_have_status
+            && let Some((server, window)) = status(upstream, headers, model).await
+        {
+            listed.server = server;
+            listed.window = window;
+            has_answered = true;
         }
         has_answered.then_some(listed)
     }
@@ -71,6 +71,26 @@ impl List {
         let entries = body.map(|body| Arc::new(crate::runtime::blocking(|| read_list(Json::new(&body)))));
         last.insert((Instant::now(), entries)).1.clone()
     }
+}
+
+/// Has Ollama load a model, and returns its window.
+pub(super) async fn load(upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<Tokens> {
+    let (route, body) = ollama::loading(model);
+    let key = headers
+        .iter()
+        .filter(|(name, _)| *name == header::AUTHORIZATION)
+        .map(|(name, key)| (name.clone(), key.clone()));
+    let request = upstream.client().ok()?.post(upstream.root_url(route)).headers(key.collect()).body(body);
+    read_body(request.timeout(LOADING_WAIT).send().await.ok()?, LARGEST_LIST).await.ok()?;
+    status(upstream, headers, model).await?.1
+}
+
+/// What a self-hosted server says of itself, and of the window that it serves.
+async fn status(upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<(Server, Option<Tokens>)> {
+    let ask =
+        |route| async move { read_status(Json::new(&get(upstream, upstream.root_url(route), headers).await?), model) };
+    let answers = futures_util::future::join_all(STATUS_ROUTES.map(ask)).await;
+    answers.into_iter().flatten().max_by_key(|(_, window)| window.is_some())
 }
 
 fn find(all: &[ListedModel], model: &str) -> Option<Listed> {

@@ -11,10 +11,11 @@ use std::time::Duration;
 use http::HeaderMap;
 use moka::sync::Cache;
 use parking_lot::Mutex;
+use pleat_strategies::Tokens;
 use tokio::sync::{OnceCell, watch};
 
 use crate::config::Config;
-use crate::models::{Catalogue, Model, PRICE_REMEDY, Pricing, hub};
+use crate::models::{Catalogue, Listed, Model, PRICE_REMEDY, Pricing, hub};
 use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
 use crate::store::Store;
 use crate::tokens::OpenModel;
@@ -41,6 +42,8 @@ pub struct Registry {
     tracked: Cache<(String, String), Arc<Tracked>>,
     /// By the upstream's address.
     lists: Cache<String, Arc<listing::List>>,
+    /// By the model's key: the window that it was loaded with.
+    loadings: Cache<String, Arc<OnceCell<Option<Tokens>>>>,
     open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
 }
 
@@ -72,6 +75,7 @@ impl Registry {
             store,
             tracked: Cache::new(MOST_MODELS),
             lists: Cache::new(MOST_MODELS),
+            loadings: Cache::new(MOST_MODELS),
             open_models: Cache::new(MOST_TOKENIZERS),
         }
     }
@@ -90,7 +94,7 @@ impl Registry {
         let has_turn =
             now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok();
         if has_turn {
-            // Ollama tells its window only once the model is loaded, and cuts silently past it.
+            // The last request has most likely loaded it.
             if tracked.is_waiting_for_load(&model) {
                 tracked.is_listed.send_replace(false);
             }
@@ -113,6 +117,19 @@ impl Registry {
             self.shelf.look_for_newer(config.catalogue_source.as_deref());
         }
         model
+    }
+
+    /// Ollama tells its window only once the model is loaded, and cuts silently past it. The request would have to wait
+    /// for the loading anyway.
+    pub async fn load_for_window(&self, model: &Model, upstream: &Upstream, headers: &HeaderMap) {
+        if model.server() != Server::Ollama || model.settings.window.is_some() || model.listed().window.is_some() {
+            return;
+        }
+        // Some models never show as loaded, so each is tried once.
+        let attempt = self.loadings.get_with_by_ref(&model.key, Arc::default);
+        if let Some(window) = attempt.get_or_init(|| listing::load(upstream, headers, &model.name)).await {
+            model.relist(Listed { window: Some(*window), ..model.listed() });
+        }
     }
 
     /// For a request that an earlier process may have sent. Nothing is fetched.

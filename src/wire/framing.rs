@@ -8,6 +8,7 @@ use regex::Regex;
 use super::aws_events::{self, AwsSplitter};
 use super::encoding::{LARGEST_BODY, decompress, encoding};
 use super::json::Json;
+use super::lines::{self, LineSplitter};
 use super::sse::{Frame, Split, Splitter};
 use super::{Api, Event, Refusal, Reply};
 use crate::runtime::blocking_if;
@@ -44,12 +45,11 @@ enum Framing {
 
 impl ReplyReader {
     pub fn new(api: Api, status: StatusCode, headers: &HeaderMap, hides_usage: bool) -> Self {
-        let is_binary = has_type(headers, aws_events::MEDIA_TYPE);
-        let is_stream = status.is_success() && (is_binary || has_type(headers, "text/event-stream"));
+        let splitter = splitter_for(headers);
+        let is_stream = status.is_success() && (splitter.is_some() || has_type(headers, "text/event-stream"));
         let encoding = encoding(headers).map(str::to_owned);
         let framing = match encoding {
-            None if is_stream && is_binary => Framing::Events(Box::<AwsSplitter>::default()),
-            None if status.is_success() => Framing::Undecided,
+            None if status.is_success() => splitter.map_or(Framing::Undecided, Framing::Events),
             _ => Framing::Document { bytes: Vec::new(), is_held: !is_stream },
         };
         Self {
@@ -173,4 +173,13 @@ impl ReplyReader {
 pub fn has_type(headers: &HeaderMap, wanted: &str) -> bool {
     let start = headers.get(header::CONTENT_TYPE).and_then(|value| value.as_bytes().get(..wanted.len()));
     start.is_some_and(|start| start.eq_ignore_ascii_case(wanted.as_bytes()))
+}
+
+/// Server-sent events are known by their bytes instead, as many servers mislabel them.
+fn splitter_for(headers: &HeaderMap) -> Option<Box<dyn Split>> {
+    if has_type(headers, aws_events::MEDIA_TYPE) {
+        Some(Box::<AwsSplitter>::default())
+    } else {
+        has_type(headers, lines::MEDIA_TYPE).then(|| Box::<LineSplitter>::default() as Box<dyn Split>)
+    }
 }

@@ -8,11 +8,13 @@ pub mod encoding;
 mod framing;
 mod gemini;
 pub mod json;
+pub mod lines;
 pub mod listing;
 mod message;
 mod messages;
 mod mount;
 pub mod objects;
+pub mod ollama;
 mod plain;
 mod recording;
 mod refusal;
@@ -59,10 +61,11 @@ pub enum Api {
     Messages,
     Responses,
     Gemini,
+    Ollama,
 }
 
 impl Api {
-    pub const ALL: [Self; 4] = [Self::Chat, Self::Messages, Self::Responses, Self::Gemini];
+    pub const ALL: [Self; 5] = [Self::Chat, Self::Messages, Self::Responses, Self::Gemini, Self::Ollama];
 
     pub fn dialect(self) -> &'static dyn Dialect {
         match self {
@@ -70,6 +73,7 @@ impl Api {
             Self::Messages => &messages::Messages,
             Self::Responses => &responses::Responses,
             Self::Gemini => &gemini::Gemini,
+            Self::Ollama => &ollama::Ollama,
         }
     }
 
@@ -85,7 +89,10 @@ impl Api {
     /// The API that a saved request is written in, as far as its fields tell.
     pub fn detect(request: Json<'_>) -> Option<Self> {
         let fields = request.object();
-        if fields.get("messages").is_present() {
+        let names_tool = |item: Json<'_>| item.get("tool_name").is_present();
+        if fields.get("options").is_object() || fields.get("messages").elements().into_iter().any(names_tool) {
+            Some(Self::Ollama)
+        } else if fields.get("messages").is_present() {
             Some(if messages::is_recognisable(&fields) { Self::Messages } else { Self::Chat })
         } else if fields.get("contents").is_present() {
             Some(Self::Gemini)
@@ -143,6 +150,11 @@ pub trait Dialect: Sync {
     /// Whether joined texts become one string, as some servers of this API take no list of blocks.
     fn prefers_plain_text(&self) -> bool {
         false
+    }
+
+    /// Whether a user's turn has nothing beside its content that joining it to another would lose.
+    fn can_be_joined(&self, _turn: &Object<'_>) -> bool {
+        true
     }
 
     fn user_turn(&self, text: &str) -> Bytes {
@@ -221,6 +233,8 @@ pub struct Options {
     pub model: String,
     pub stream: bool,
     pub cap: Option<Cap>,
+    /// The window that it has the server load the model with.
+    pub window: Option<Tokens>,
     /// How many replies it asks for beyond the first.
     pub more_choices: u64,
     pub terms: Terms,

@@ -9,6 +9,22 @@ const VERTEX_COUNTER: &str = "count-tokens";
 const INVOKE: [&str; 2] = ["invoke", "invoke-with-response-stream"];
 const PREDICT: [&str; 2] = ["rawPredict", "streamRawPredict"];
 const GENERATE: [&str; 2] = ["generateContent", "streamGenerateContent"];
+const OLLAMA_ROUTES: [&str; 14] = [
+    "version",
+    "blobs",
+    "chat",
+    "copy",
+    "create",
+    "delete",
+    "embed",
+    "embeddings",
+    "generate",
+    "ps",
+    "pull",
+    "push",
+    "show",
+    "tags",
+];
 const GOOGLE_VERSIONS: [&str; 3] = ["v1alpha", "v1beta", "v1beta1"];
 /// Bedrock's other calls of a model, and its lists of models.
 const BEDROCK_ACTIONS: [&str; 3] = ["converse", "converse-stream", "count-tokens"];
@@ -35,6 +51,7 @@ pub enum Mount {
     },
     /// Any other path of Bedrock's, as it came.
     BedrockRoot,
+    Ollama,
     /// `root` is the path up to `/models`, from the version on.
     Gemini {
         root: String,
@@ -74,6 +91,7 @@ impl Mount {
             ["model", _, .., action] if !is_below_v1 && BEDROCK_ACTIONS.contains(action) => {
                 (Self::BedrockRoot, path_of(segments))
             }
+            ["api", route, ..] if !is_below_v1 && OLLAMA_ROUTES.contains(route) => (Self::Ollama, path_of(segments)),
             [list, ..] if !is_below_v1 && BEDROCK_LISTS.contains(list) => (Self::BedrockRoot, path_of(segments)),
             [before @ .., "models", last]
                 if let Some((model, streams)) = called(last, GENERATE)
@@ -115,7 +133,7 @@ impl Mount {
             Self::Bedrock { model, streams } => {
                 Location::FromRoot(format!("/model/{model}/{}", INVOKE[usize::from(*streams)]))
             }
-            Self::BedrockRoot => Location::FromRoot(path.to_owned()),
+            Self::BedrockRoot | Self::Ollama => Location::FromRoot(path.to_owned()),
             Self::Gemini { root, model, streams } => {
                 Location::FromRoot(format!("{root}/models/{model}:{}", GENERATE[usize::from(*streams)]))
             }

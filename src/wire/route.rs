@@ -5,7 +5,11 @@ use http::Method;
 use super::{Api, Mount, PlainApi};
 
 /// They call a model, and leave nothing behind at the provider.
-const STATELESS: [&str; 8] = [
+const STATELESS: [&str; 12] = [
+    "/api/embed",
+    "/api/embeddings",
+    "/api/generate",
+    "/api/show",
     "/audio/speech",
     "/audio/transcriptions",
     "/audio/translations",
@@ -18,7 +22,17 @@ const STATELESS: [&str; 8] = [
 const GOOGLE_ACTIONS: [&str; 3] = [":countTokens", ":embedContent", ":batchEmbedContents"];
 /// A `POST` to these makes an object that costs nothing.
 const FREE_OBJECTS: [&str; 2] = ["/conversations", "/files"];
-const FREE_ROOTS: [&str; 3] = ["/moderations", "/skills", "/uploads"];
+const FREE_ROOTS: [&str; 9] = [
+    "/api/blobs",
+    "/api/copy",
+    "/api/create",
+    "/api/pull",
+    "/api/push",
+    "/api/show",
+    "/moderations",
+    "/skills",
+    "/uploads",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -58,7 +72,9 @@ impl Route {
             Method::POST => {
                 Self::with_prompt(path).is_some() || STATELESS.contains(&path) || FREE_OBJECTS.contains(&path)
             }
-            Method::GET | Method::HEAD => is_below(path, "/models") || *mount == Mount::BedrockRoot,
+            Method::GET | Method::HEAD => {
+                is_below(path, "/models") || matches!(mount, Mount::BedrockRoot | Mount::Ollama)
+            }
             _ => false,
         }
     }

@@ -20,7 +20,7 @@ pub enum Addition {
 pub fn is_user_turn(dialect: &dyn Dialect, item: &Bytes) -> bool {
     let fields = Json::new(item).object();
     let content = fields.get(dialect.content_field());
-    fields.get("role").text() == "user" && (content.is_string() || content.is_array())
+    fields.get("role").text() == "user" && (content.is_string() || content.is_array()) && dialect.can_be_joined(&fields)
 }
 
 /// One turn with the fields of `first`.

@@ -15,6 +15,7 @@ mod lessons;
 mod limits;
 mod metering;
 mod objects;
+mod ollama;
 mod prices;
 mod properties;
 mod reading;

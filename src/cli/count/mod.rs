@@ -118,7 +118,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     let api = scan.api;
     let name = arguments.model.clone().unwrap_or(scan.options.model.clone());
     let model = model(&name, arguments, config).await?;
-    let facts = model.facts(api, Viewpoint::default());
+    let facts = model.facts(api, Viewpoint { window: scan.options.window, ..Viewpoint::default() });
     let view = memo.read(scan, &facts.counter);
     if let Some(index) = view.entries.iter().position(|entry| !api.has_role(Json::at(&view.body, view.span(entry)))) {
         anyhow::bail!(

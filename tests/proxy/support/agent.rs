@@ -187,3 +187,19 @@ pub fn gemini_request(steps: usize, is_snake_case: bool) -> Value {
     }
     json!({"contents": contents, system: {"parts": [{"text": "Be careful."}]}, "tools": [{"functionDeclarations": [{"name": "read"}]}]})
 }
+
+/// In Ollama's own API. The user speaks twice, once with an image.
+pub fn ollama_request(steps: usize, names_tools: bool) -> Value {
+    let mut messages =
+        vec![json!({"role": "system", "content": "Be careful."}), json!({"role": "user", "content": TASK})];
+    for step in 0..steps {
+        let call = json!({"function": {"name": "read", "arguments": {"path": format!("part_{step}")}}});
+        messages.push(json!({"role": "assistant", "content": "", "thinking": "Next.", "tool_calls": [call]}));
+        messages.push(json!({"role": "tool", "tool_name": names_tools.then_some("read"), "content": words(step, 300)}));
+        messages.extend((step == 2).then(|| json!({"role": "user", "content": "Mind the totals."})));
+        messages.extend(
+            (step == 4).then(|| json!({"role": "user", "content": "Like this.", "images": [png(64, 64, 6000)]})),
+        );
+    }
+    json!({"model": "small", "messages": messages, "tools": [{"type": "function", "function": {"name": "read"}}]})
+}
