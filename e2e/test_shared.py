@@ -101,6 +101,10 @@ def test_lessons_need_evidence():
     subprocess.run([sys.executable, SHARED / "cases/lessons.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
+def test_clouds_and_other_apis():
+    subprocess.run([sys.executable, SHARED / "cases/wire.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
+
+
 def test_the_ledger_equals_the_bill():
     source = (SHARED / "cases/money.py").read_text()
     # Reloading is a feature of its own.
