@@ -77,6 +77,10 @@ impl Call {
         let mut headers = request.headers;
         let Destination { upstream, mount, path } = destination;
         let config = &settings.config;
+        let mut query = request.uri.query().map(str::to_owned);
+        if mount.is_google() {
+            query = query.and_then(|query| move_key_to_header(&query, &mut headers));
+        }
         let signature = ClientSignature::of(&headers);
         let client = access::client(config, &mut headers)?;
         let signing = upstream.signing_scope(&mount, signature, &headers);
@@ -105,7 +109,6 @@ impl Call {
         let tag = label(text(&headers, "x-pleat-tag"));
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream.adopt(&mount, &path, &mut headers).await.map_err(|error| no_key(&upstream, &error))?;
-        let query = request.uri.query().map(str::to_owned);
         Ok(Self {
             id: new_id(),
             on_behalf_of: None,
@@ -233,6 +236,18 @@ impl Call {
         let message = format!("the upstream {} was silent for {patience:?}; see --idle-timeout", self.upstream.address);
         Rejection::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", message)
     }
+}
+
+/// Google takes a key in either place, and pleat looks for keys in the headers. Returns the rest of the query.
+fn move_key_to_header(query: &str, headers: &mut HeaderMap) -> Option<String> {
+    let key = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "key");
+    let Some(mut key) = key.and_then(|(_, key)| HeaderValue::from_str(&key).ok()) else {
+        return Some(query.to_owned());
+    };
+    key.set_sensitive(true);
+    headers.entry("x-goog-api-key").or_insert(key);
+    let rest: Vec<&str> = query.split('&').filter(|pair| !pair.starts_with("key=")).collect();
+    (!rest.is_empty()).then(|| rest.join("&"))
 }
 
 fn no_key(upstream: &Upstream, error: &anyhow::Error) -> Rejection {

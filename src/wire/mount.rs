@@ -191,6 +191,10 @@ impl Mount {
         matches!(self, Self::Gemini { root, .. } | Self::Google { root } if !root.contains("/projects/") && !root.ends_with("/openai"))
     }
 
+    pub fn is_google(&self) -> bool {
+        matches!(self, Self::Gemini { .. } | Self::Google { .. })
+    }
+
     pub fn is_bedrock(&self) -> bool {
         matches!(self, Self::Bedrock { .. } | Self::BedrockRoot)
     }
