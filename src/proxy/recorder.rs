@@ -52,7 +52,7 @@ impl Recorder {
 
 fn write(path: &Path, request: &Prompt, before: Option<Written>) -> anyhow::Result<Option<Written>> {
     let fields = request.object();
-    let head = request.api.recording_head(&fields);
+    let head = request.api.recording_head(&fields, &request.options.model);
     let head_hash = blake3::hash(&head);
     let history = fields.get(request.api.dialect().history_field());
     let is_intact =

@@ -14,11 +14,11 @@ impl Api {
     pub const RECORDING_END: &[u8] = b"}}\n";
 
     /// A recording up to the value of the history, which comes last so that it can grow in place. It holds only what a
-    /// replay needs, since a request's other fields can carry credentials.
-    pub fn recording_head(self, request: &Object<'_>) -> Vec<u8> {
+    /// replay needs, since a request's other fields can carry credentials. The `model` may come from the path.
+    pub fn recording_head(self, request: &Object<'_>, model: &str) -> Vec<u8> {
         let dialect = self.dialect();
         let cap = dialect.read_options(request).cap.map(|cap| cap.field);
-        let names = ["model"].into_iter().chain(cap).chain(dialect.preamble_fields().iter().copied());
+        let names = cap.into_iter().chain(dialect.preamble_fields().iter().copied());
         let fields = names.filter(|name| request.get(name).is_present()).map(|name| {
             let value = if name == "tools" {
                 let tools = request.get(name).elements().into_iter().map(|tool| without_fields(tool, &TOOL_SECRETS));
@@ -28,7 +28,8 @@ impl Api {
             };
             [format!("\"{name}\":").into_bytes(), value, b",".to_vec()].concat()
         });
-        let head = format!(r#"{{"pleat_recording":1,"api":"{}","request":{{"#, self.name());
+        let model = serde_json::Value::from(model);
+        let head = format!(r#"{{"pleat_recording":1,"api":"{}","request":{{"model":{model},"#, self.name());
         let history = format!("\"{}\":", dialect.history_field());
         [head.into_bytes()].into_iter().chain(fields).chain([history.into_bytes()]).flatten().collect()
     }
