@@ -35,9 +35,9 @@ fn api_for_errors(request: &Request<Incoming>) -> Api {
     let has = |signs: &[&str]| signs.iter().any(|sign| request.uri().path().contains(sign));
     if has(&["/messages", "/model/", "/anthropic/models/"]) || request.headers().contains_key("anthropic-version") {
         Api::Messages
-    } else if has(&[":generateContent", ":streamGenerateContent"]) {
+    } else if has(&[":generateContent", ":streamGenerateContent", ":countTokens", "/v1beta/models"]) {
         Api::Gemini
-    } else if request.uri().path().ends_with(Api::Ollama.dialect().path()) {
+    } else if has(&["/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"]) {
         Api::Ollama
     } else {
         Api::Chat

@@ -97,3 +97,28 @@ fn pleat_s_own_errors_and_its_tools_know_the_api() {
     let compared = home.run(&["compare", "request.json", "--window", "6000", "--strategy", "fold", "--json"]).json();
     assert!(compared["results"][0]["cuts"].as_u64() > Some(0), "{compared}");
 }
+
+#[test]
+fn a_key_in_the_query_counts_as_one_in_the_header() {
+    let provider = gemini(|wire| wire.json(200, &json!({})));
+    let body = gemini_request(1, false).to_string();
+    Pleat::new(&provider, &[]).call(&format!("{GENERATE}?key=a%2Db&alt=json"), &[], &body);
+    assert_eq!(provider.last().header("x-goog-api-key"), Some("a-b"));
+    assert!(provider.last().path().ends_with(":generateContent?alt=json"));
+
+    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'ann'");
+    assert_eq!(pleat.call(&format!("{GENERATE}?key=bo"), &[], &body).status(), 401);
+    assert_eq!(pleat.call("GET /v1beta/models?key=bo", &[], "").json()["error"]["code"], 401);
+    assert_eq!(pleat.call(&format!("{GENERATE}?key=ann"), &[], &body).status(), 200);
+    assert_eq!(provider.last().header("x-goog-api-key"), Some("sk-held"));
+    assert!(provider.last().path().ends_with(":generateContent"));
+}
+
+#[test]
+fn a_recording_has_the_model_from_the_path() {
+    let provider = gemini(|wire| wire.json(200, &json!({})));
+    let pleat = Pleat::new(&provider, &["--record", "saved"]);
+    let reply = pleat.call(GENERATE, &[], gemini_request(1, false).to_string());
+    let recording = format!("saved/{}.json", reply.header("x-pleat-conversation").unwrap());
+    assert_eq!(pleat.home.run(&["count", &recording, "--json"]).json()["model"], "gemini-2.5-pro");
+}
