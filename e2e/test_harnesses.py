@@ -54,7 +54,8 @@ def tool_loop(tool, arguments, last_command=None, first_calls=()):
 
 
 def under_pleat(project, command, variables):
-    folders = [TOOLS / "npm/node_modules/.bin", TOOLS / "aider/bin", TOOLS / "mini/bin", *os.get_exec_path()]
+    folders = [TOOLS / name for name in ("node/bin", "npm/node_modules/.bin", "aider/bin", "mini/bin")]
+    folders += os.get_exec_path()
     variables |= {"HOME": project.parent / "home", "PATH": os.pathsep.join(map(str, folders))}
     clean = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
     places = ["--data-dir", project.parent / "data", "--record", project.parent / "recorded"]
@@ -127,6 +128,31 @@ def test_gemini_cli(project):
         total = run(project, ["gemini", "--skip-trust", "-m", "gemini-2.5-pro", "-p", TASK], variables)
     # It reads as much as the others, but masks old results by itself.
     assert_outgrew(project, provider, total, "gemini-cli", windows=2)
+
+
+def test_qwen_code(project):
+    with Provider(2 * WINDOW, tool_loop("run_shell_command", lambda command: {"command": command})) as provider:
+        variables = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": "dummy", "OPENAI_MODEL": "m"}
+        total = run(project, ["qwen", "--auth-type", "openai", "-y", "-p", TASK], variables)
+    assert_outgrew(project, provider, total, "qwen-code")
+
+
+def test_copilot(project):
+    with Provider(WINDOW, tool_loop("bash", lambda command: {"command": command, "description": "Read"})) as provider:
+        variables = {"COPILOT_PROVIDER_BASE_URL": f"{provider.url}/v1", "COPILOT_PROVIDER_API_KEY": "dummy"}
+        variables |= {"COPILOT_MODEL": "m", "COPILOT_OFFLINE": "true"}
+        total = run(project, ["copilot", "-p", TASK, "--allow-all-tools"], variables)
+    assert_outgrew(project, provider, total, "copilot")
+
+
+def test_pi(project):
+    (project.parent / "home/.pi/agent").mkdir(parents=True)
+    with Provider(WINDOW, tool_loop("bash", lambda command: {"command": command})) as provider:
+        own = {"baseUrl": f"{provider.url}/v1", "api": "openai-completions", "apiKey": "dummy"}
+        own["models"] = [{"id": "m", "maxTokens": 4000}]
+        (project.parent / "home/.pi/agent/models.json").write_text(json.dumps({"providers": {"own": own}}))
+        total = run(project, ["pi", "--provider", "own", "--model", "m", "-p", TASK], {"PI_OFFLINE": 1})
+    assert_outgrew(project, provider, total, "pi")
 
 
 def test_codex(project):

@@ -5,8 +5,11 @@ mod aider;
 mod claude;
 mod clouds;
 mod codex;
+mod copilot;
 mod gemini;
 mod opencode;
+mod pi;
+mod qwen;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,6 +17,8 @@ use std::path::{Path, PathBuf};
 
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";
+const CLINE_IS_FIXED: &str =
+    "Cline has its base URL in its saved settings; point it at `pleat serve` with `cline auth`";
 
 pub struct Launch {
     pub program: OsString,
@@ -27,6 +32,8 @@ pub struct Launch {
     pub warnings: Vec<String>,
     /// Why some of its calls will go round the proxy, and so round any spending limit.
     pub bypasses: Vec<String>,
+    /// A file for the harness to read, which is deleted after the run.
+    scratch_file: Option<tempfile::TempPath>,
     origin: String,
     /// The user has named the upstream, which replaces the harness's own.
     has_upstream: bool,
@@ -40,19 +47,37 @@ impl Launch {
         has_upstream: bool,
     ) -> anyhow::Result<Self> {
         let name = Path::new(&program).file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let (environment, routes, warnings, bypasses) = Default::default();
-        let mut launch =
-            Self { program, arguments, environment, routes, name, warnings, bypasses, origin, has_upstream };
+        let (environment, routes, warnings, bypasses, scratch_file) = Default::default();
+        let mut launch = Self {
+            program,
+            arguments,
+            environment,
+            routes,
+            name,
+            warnings,
+            bypasses,
+            scratch_file,
+            origin,
+            has_upstream,
+        };
         match launch.name.as_str() {
             "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,
             "opencode" => opencode::point(&mut launch)?,
             "gemini" => gemini::point(&mut launch)?,
+            "pi" => pi::point(&mut launch)?,
+            "qwen" => qwen::point(&mut launch),
+            "copilot" => copilot::point(&mut launch),
             "aider" => aider::point(&mut launch),
+            "cline" => launch.bypasses.push(CLINE_IS_FIXED.to_owned()),
             _ => {
                 launch.point_sdks(variable);
                 clouds::point_sdks(&mut launch);
             }
+        }
+        if launch.routes.is_empty() {
+            // Nothing is pointed at it, but the proxy does not start without an upstream.
+            launch.route("openai", OPENAI);
         }
         if launch.name == "mini" {
             "mini-swe-agent".clone_into(&mut launch.name);

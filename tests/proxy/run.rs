@@ -167,3 +167,35 @@ fn calls_that_would_go_round_the_proxy_are_named_and_refused_under_a_limit() {
     );
     assert_has(&with_token.out, &["/via-bedrock"]);
 }
+
+#[test]
+fn a_harness_whose_upstream_is_unsure_is_left_as_it_is_and_named() {
+    let cases = [
+        (&["cline"][..], "cline auth"),
+        (&["copilot"], "COPILOT_PROVIDER_BASE_URL"),
+        (&["gemini"], "API key"),
+        (&["qwen"], "export OPENAI_BASE_URL"),
+        (&["pi", "--model", "google/m"], "provider google"),
+    ];
+    for (command, remedy) in cases {
+        let home = Home::new().with(command[0], "#!/bin/sh\necho \"$* $OPENAI_BASE_URL$PI_PLEAT_REDIRECTS\"");
+        std::fs::set_permissions(home.path(command[0]), std::fs::Permissions::from_mode(0o755)).unwrap();
+        let program = format!("./{}", command[0]);
+        let command = [&["--", &program], &command[1..]].concat();
+        let run = home.run(&[&["run"], &command[..]].concat());
+        assert_has(&run.err, &["will not pass through pleat", remedy]);
+        assert_eq!(run.out.trim(), command[2..].join(" "));
+        home.run(&[&["run", "--session-usd", "1"], &command[..]].concat()).fails_with(&["spending limit", remedy]);
+    }
+}
+
+#[test]
+fn qwen_s_option_is_redirected_and_a_url_in_its_settings_is_named() {
+    let provider = Provider::easy();
+    let settings = json!({"modelProviders": {"openai": [{"id": "m", "baseUrl": "http://127.0.0.1:9/v1"}]}});
+    let home = Home::new().with(".qwen/settings.json", settings.to_string());
+    let option = format!("--openai-base-url={}/v1", provider.url);
+    let (given, said) = launch(home, &["qwen", &option], &[], Api::Chat);
+    assert!(given.starts_with("--openai-base-url=http://") && !given.contains(&provider.url), "{given}");
+    assert_has(&said, &["settings.json gives a model a baseUrl", "1 round-trip"]);
+}

@@ -1,0 +1,22 @@
+//! Copilot CLI reads a base URL from the environment, but only for a provider of the user's own.
+
+use super::{Launch, variable};
+
+const BASE_URL: &str = "COPILOT_PROVIDER_BASE_URL";
+
+pub(super) fn point(launch: &mut Launch) {
+    let Some(own) = variable(BASE_URL) else {
+        return launch.bypasses.push(format!("Copilot CLI calls GitHub's models unless {BASE_URL} names a provider"));
+    };
+    let suffix = match variable("COPILOT_PROVIDER_TYPE").map(|kind| kind.to_lowercase()).as_deref() {
+        None | Some("openai") => "/v1",
+        Some("anthropic") => "",
+        Some(kind) => {
+            return launch
+                .bypasses
+                .push(format!("Copilot CLI's provider is of type {kind}; point it at `pleat serve`"));
+        }
+    };
+    let base = launch.route("copilot", &own) + suffix;
+    launch.environment.insert(BASE_URL, base);
+}
