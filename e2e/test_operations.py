@@ -113,16 +113,18 @@ def test_every_dashboard_query_returns_data(tmp_path):
 
 def test_the_sdks_work_and_do_not_retry_a_budget_refusal(tmp_path):
     question = {"model": "m", "max_tokens": 100, "messages": [{"role": "user", "content": "Hello"}]}
+    turns = [*question["messages"], {"role": "assistant", "content": "ok"}, {"role": "user", "content": "Go on"}]
+    follow_up = question | {"messages": turns}
     with Provider(4000) as provider, pleat(tmp_path, provider.url, "--session-usd", "0.0001") as proxy:
         claude = anthropic.Anthropic(base_url=proxy, api_key="dummy")
         with claude.messages.stream(**question) as stream:
             assert stream.get_final_text() == "ok"
         with pytest.raises(anthropic.APIStatusError, match="session limit"):
-            claude.messages.create(**question)
+            claude.messages.create(**follow_up)
         chat = openai.OpenAI(base_url=f"{proxy}/v1", api_key="dummy").chat.completions
         assert chat.create(**question).choices[0].message.content == "ok"
         with pytest.raises(openai.APIStatusError, match="session limit"):
-            chat.create(**question)
+            chat.create(**follow_up)
         assert 'pleat_rejections_total{reason="budget_exceeded"} 2\n' in fetch(f"{proxy}/metrics")
 
 
