@@ -131,7 +131,9 @@ def test_gemini_cli(project):
 
 
 def test_qwen_code(project):
-    with Provider(2 * WINDOW, tool_loop("run_shell_command", lambda command: {"command": command})) as provider:
+    # Its shell tool at times loses the output of a quick command.
+    script = tool_loop("read_file", lambda command: {"file_path": str(project / command.split()[1])})
+    with Provider(2 * WINDOW, script) as provider:
         variables = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": "dummy", "OPENAI_MODEL": "m"}
         total = run(project, ["qwen", "--auth-type", "openai", "-y", "-p", TASK], variables)
     assert_outgrew(project, provider, total, "qwen-code")
