@@ -124,7 +124,8 @@ impl Dialect for Messages {
 
     fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event {
         let event = data.object();
-        match &*event.get("type").text() {
+        let kind = event.get("type").text();
+        match &*kind {
             "ping" => return Event::Prelude,
             "message_start" => {
                 read_usage(&event.get("message").object(), reply);
@@ -146,7 +147,7 @@ impl Dialect for Messages {
             }
             _ => {}
         }
-        Event::Content
+        if kind.starts_with("content_block_") && reply.is_blank() { Event::Prelude } else { Event::Content }
     }
 
     fn error(&self, status: u16, _code: &str, message: &str) -> String {

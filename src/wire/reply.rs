@@ -59,13 +59,18 @@ pub enum Event {
 impl Reply {
     /// Whether the provider has taken the request and begun to answer it.
     pub fn is_answer(&self) -> bool {
-        let has_begun = self.finished || self.output_bytes > 0 || !self.calls.is_empty() || self.usage.is_some();
+        let has_begun = self.finished || !self.is_blank() || self.usage.is_some();
         has_begun && self.error.is_none() && !self.is_empty_overflow()
+    }
+
+    /// The model has written nothing so far.
+    pub(super) fn is_blank(&self) -> bool {
+        self.output_bytes == 0 && self.calls.is_empty()
     }
 
     /// The prompt alone filled the window, so the model wrote nothing.
     pub fn is_empty_overflow(&self) -> bool {
-        let has_output = self.output_bytes > 0 || !self.calls.is_empty() || self.usage.is_some_and(|it| it.output > 1);
+        let has_output = !self.is_blank() || self.usage.is_some_and(|it| it.output > 1);
         self.filled_window && !has_output
     }
 

@@ -139,7 +139,10 @@ impl Dialect for Responses {
             "response.output_item.done" => read_output_item(&event.get("item").object(), reply),
             _ => reply.work(event.get("delta")),
         }
-        Event::Content
+        // A server's tool is at work, and paid for, from the moment that its item is added.
+        let opens_text = kind.ends_with("_part.added")
+            || (kind.ends_with("_item.added") && matches!(&*event.get("item").get("type").text(), "message" | "reasoning"));
+        if opens_text && reply.is_blank() { Event::Prelude } else { Event::Content }
     }
 }
 

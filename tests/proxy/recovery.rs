@@ -173,6 +173,30 @@ fn an_overflow_at_the_start_of_a_stream_is_recovered_unseen() {
         ),
         (Api::Chat, events(&[json!({"choices": [{"delta": {}, "finish_reason": "model_context_window_exceeded"}]})])),
         (Api::Chat, format!("error: {error}\n\n")),
+        (
+            Api::Messages,
+            events(&[
+                json!({"type": "content_block_start", "content_block": {"type": "text", "text": ""}}),
+                json!({"type": "content_block_stop"}),
+                json!({"type": "message_delta", "delta": {"stop_reason": "model_context_window_exceeded"}}),
+                json!({"type": "message_stop"}),
+            ]),
+        ),
+        (
+            Api::Messages,
+            events(&[
+                json!({"type": "content_block_start", "content_block": {"type": "thinking", "thinking": ""}}),
+                json!({"type": "error", "error": error}),
+            ]),
+        ),
+        (
+            Api::Responses,
+            events(&[
+                json!({"type": "response.output_item.added", "item": {"type": "message", "content": []}}),
+                json!({"type": "response.content_part.added", "part": {"type": "output_text", "text": ""}}),
+                json!({"type": "response.failed", "response": {"error": error}}),
+            ]),
+        ),
     ];
     for (api, failure) in cases {
         let provider = Provider::new(None, move |request, wire| {
