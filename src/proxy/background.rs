@@ -103,6 +103,9 @@ pub async fn take_in(proxy: &Proxy, unsettled: &Unsettled, document: &[u8]) -> b
     let model = proxy.models.get_stored(&config, address, &trip.model).await;
     let of_model = |name: &str| model.is_hosted().then(|| proxy.models.pricing(&config, address, name)).flatten();
     PriceList { requested: model.pricing(), of_model: &of_model }.price(&mut trip);
+    for path in reply.made_objects.iter().chain(&reply.items) {
+        proxy.objects.keep(address, path, Object::of_reply(&trip));
+    }
     book(proxy, Unsettled { trip, ..unsettled.clone() }).await;
     // The estimate may have closed an account that the client's next request should find open.
     if unsettled.trip.finality == Finality::Assumed {

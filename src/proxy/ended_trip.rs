@@ -107,8 +107,11 @@ impl EndedTrip {
             Errand::Unread(..) | Errand::Unmetered => self.call.shares_held_key() && Route::makes_object(path),
             Errand::Plain(_) => false,
         };
-        let by_tools = self.reply.iter().flat_map(|reply| &reply.made_objects).filter(|_| self.call.shares_held_key());
-        let mut beside_reply: Vec<String> = by_tools.cloned().collect();
+        let mut beside_reply = Vec::new();
+        if let Some(reply) = self.reply.as_ref().filter(|_| self.call.shares_held_key()) {
+            beside_reply.extend_from_slice(&reply.made_objects);
+            beside_reply.extend_from_slice(if is_stored { &reply.items } else { &[] });
+        }
         let growing = options.and_then(|it| it.held_history.as_ref()).filter(|held| held.grows && self.reply.is_some());
         beside_reply.extend(growing.map(history_path));
         beside_reply

@@ -11,10 +11,10 @@ use super::call::Call;
 use super::errand::Errand;
 use super::error::Rejection;
 use super::trip::Trip;
-use super::{Proxy, needs, response};
+use super::{Proxy, held_key, needs, response};
 use crate::engine::{Extras, Outgoing};
 use crate::runtime::survive;
-use crate::wire::{Api, PlainApi, Refusal};
+use crate::wire::{Api, PlainApi, Refusal, has_type};
 
 /// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
 const MOST_RETRIES: usize = 8;
@@ -72,13 +72,18 @@ pub async fn run_plain(
     complete(Trip::begin(proxy, call, errand, Some(received)).await?).await
 }
 
-/// The body can be a large upload, so it is not held.
+/// The body can be a large upload, so it is held only where it has to be checked.
 pub async fn run_unmetered(
     proxy: &Arc<Proxy>,
     mut call: Call,
     incoming: Incoming,
 ) -> Result<Response<Body>, Rejection> {
     call.ask_for_plain_replies();
+    if call.shares_held_key() && !has_type(&call.headers, "multipart/") {
+        let received = body::read(proxy, &call, incoming).await?;
+        held_key::check_body(proxy, &call, &received, None).await?;
+        return complete(Trip::begin(proxy, call, Errand::Unmetered, Some(received)).await?).await;
+    }
     let mut trip = match Trip::begin(proxy, call, Errand::Unmetered, None).await {
         Ok(trip) => trip,
         Err(denial) => {

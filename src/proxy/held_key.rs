@@ -7,8 +7,9 @@ use super::body::Received;
 use super::call::Call;
 use super::error::Rejection;
 use crate::config::Outage;
+use crate::runtime::blocking;
 use crate::wire::Route;
-use crate::wire::objects::{HeldHistory, files_named_in, holders};
+use crate::wire::objects::{HeldHistory, holders, is_history, named_in};
 
 pub async fn check_path(proxy: &Proxy, call: &Call, method: &Method) -> Result<(), Rejection> {
     let path = &call.path;
@@ -26,8 +27,8 @@ pub async fn check_path(proxy: &Proxy, call: &Call, method: &Method) -> Result<(
     }
 }
 
-/// Refuses a body that names another client's object. One that pleat has never seen passes, so that a history which
-/// began without pleat can go on.
+/// Refuses a body that names an object which is not the client's. A history that pleat has never seen passes, so that
+/// one which began without pleat can go on.
 pub async fn check_body(
     proxy: &Proxy,
     call: &Call,
@@ -37,21 +38,30 @@ pub async fn check_body(
     if !call.shares_held_key() {
         return Ok(());
     }
-    let mut paths = files_named_in(received.decoded.as_ref().unwrap_or(&received.wire));
-    paths.extend(held.map(|held| held.path.clone()));
-    paths.retain(|path| !call.client.is_granted(&Method::GET, path));
+    let Some(body) = &received.decoded else {
+        let message = "with the shared key, pleat has to read each body; send it uncompressed, or as gzip or zstd";
+        return Err(Rejection::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message));
+    };
+    let named = blocking(|| named_in(body)).into_iter().chain(held.map(|held| held.path.clone()));
+    let paths: Vec<String> = named.filter(|path| !call.client.is_granted(&Method::GET, path)).collect();
     let found = proxy.objects.find(&call.upstream.address, &paths).await;
-    if found.is_incomplete && call.settings.config.store_outage == Outage::Refuse {
-        return Err(store_down());
+    let refuses_in_outage = call.settings.config.store_outage == Outage::Refuse;
+    for (path, object) in paths.iter().zip(found.objects) {
+        let maker = match object {
+            Some(object) if object.client == call.client.name => continue,
+            Some(_) => "another client has made",
+            None if found.is_incomplete && (!is_history(path) || refuses_in_outage) => return Err(store_down()),
+            None if is_history(path) => continue,
+            None => "this client has not made through pleat",
+        };
+        let message = format!(
+            "the request names /v1{}, which {maker}; the operator can grant that with `paths` under [clients.{}]",
+            path.escape_debug(),
+            call.client.name
+        );
+        return Err(Rejection::new(StatusCode::FORBIDDEN, "forbidden_object", message));
     }
-    let mut named = paths.iter().zip(found.objects);
-    match named.find(|(_, object)| object.as_ref().is_some_and(|object| object.client != call.client.name)) {
-        Some((path, _)) => {
-            let message = format!("the request names {}, which another client has made", path.escape_debug());
-            Err(Rejection::new(StatusCode::FORBIDDEN, "forbidden_object", message))
-        }
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 fn store_down() -> Rejection {

@@ -5,7 +5,7 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::objects::{HeldHistory, files_named_in};
+use super::objects::{HeldHistory, named_in, path_of};
 use super::{
     Api, Cap, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns,
 };
@@ -172,7 +172,7 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
     reply.work(block.get("thinking").or(block.get("partial_json")).or(block.get("input")));
     reply.call(block.get("id"), block.get("name"));
     if block.get("type").text().ends_with("code_execution_tool_result") {
-        reply.make(files_named_in(block.get("content").bytes));
+        reply.make(named_in(block.get("content").bytes));
     }
     reply.prompt_was_changed |= matches!(&*block.get("type").text(), "server_tool_use" | "mcp_tool_use" | "compaction");
 }
@@ -184,6 +184,8 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let stop_reason = holder.get("stop_reason").or(holder.get("delta").get("stop_reason"));
     reply.stop(stop_reason);
     reply.read_names(holder);
+    let container = holder.get("container").or(holder.get("delta").get("container")).get("id");
+    reply.make(container.is_string().then(|| path_of("/containers", &container.text())));
     let figures = holder.get("usage").object();
     if figures.fields.is_empty() {
         return;

@@ -1,13 +1,46 @@
 //! What a provider stores between calls, such as responses and files. Each object is known by its path below `/v1`.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::json::{Cursor, Json};
-use super::{Api, label};
+use super::json::{DEEPEST_WALK, Field, Json};
+use super::{Api, is_below, label};
 
-const MOST_NAMED_FILES: usize = 2000;
+/// The fields in which a body names stored objects, and the collection that those are in.
+const NAMING_FIELDS: [(&str, &str); 12] = [
+    ("file_id", "/files"),
+    ("file_ids", "/files"),
+    ("input_file_id", "/files"),
+    ("training_file", "/files"),
+    ("validation_file", "/files"),
+    ("fileUri", "/files"),
+    ("file_uri", "/files"),
+    ("vector_store_id", "/vector_stores"),
+    ("vector_store_ids", "/vector_stores"),
+    ("container", "/containers"),
+    ("cachedContent", "/cachedContents"),
+    ("cached_content", "/cachedContents"),
+];
+/// What a user's tool takes or returns, and schemas, whose field names mean nothing to the provider; and the sources
+/// of an earlier reply, which it does not open again.
+const INERT_FIELDS: [&str; 11] = [
+    "args",
+    "arguments",
+    "response",
+    "parameters",
+    "input_schema",
+    "input_examples",
+    "schema",
+    "metadata",
+    "annotations",
+    "citations",
+    "results",
+];
+const CONVERSATIONS: &str = "/conversations";
+/// The items of stored responses have no route, so this path is pleat's own.
+const ITEMS: &str = "/responses/items";
 
 /// The object that holds a request's earlier turns.
 #[derive(Debug, Clone)]
@@ -23,7 +56,7 @@ impl HeldHistory {
     }
 
     pub(super) fn conversation(id: &str) -> Self {
-        Self { path: path_of("/conversations", id), grows: true }
+        Self { path: path_of(CONVERSATIONS, id), grows: true }
     }
 }
 
@@ -44,16 +77,75 @@ pub fn response_at(path: &str) -> Option<&str> {
     (!id.contains('/')).then_some(response)
 }
 
-/// The stored files that a body names, at any depth.
-pub fn files_named_in(body: &[u8]) -> Vec<String> {
-    static FIELD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#"(?-u)"file_ids?"\s*:"#).ok());
-    let fields = FIELD.iter().flat_map(|pattern| pattern.find_iter(body)).take(MOST_NAMED_FILES);
-    let values = fields.filter_map(|field| Cursor::new(body, field.end()).value().ok());
-    let ids = values.flat_map(|value| if value.is_array() { value.elements() } else { vec![value] });
-    ids.filter(|id| id.is_string()).map(|id| path_of("/files", &id.text())).take(MOST_NAMED_FILES).collect()
+pub(super) fn item_path(id: &str) -> String {
+    path_of(ITEMS, id)
 }
 
-/// The id of the object that a reply describes.
+/// Whether it holds turns of a conversation.
+pub fn is_history(path: &str) -> bool {
+    [Api::Responses.dialect().path(), Api::Messages.dialect().path(), CONVERSATIONS]
+        .iter()
+        .any(|root| is_below(path, root))
+}
+
+/// The stored objects that a body names, apart from its held history.
+pub fn named_in(body: &[u8]) -> BTreeSet<String> {
+    /// A body needs no walk without such a field, a list of items, or a letter that is written as an escape.
+    static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        let fields = NAMING_FIELDS.map(|(field, _)| field).join("|");
+        Regex::new(&format!(r#""({fields})"\s*:|"(input|items)"\s*:\s*\[|\\u00[4-7]"#)).ok()
+    });
+    let mut paths = BTreeSet::new();
+    if SIGNS.as_ref().is_none_or(|signs| signs.is_match(body)) {
+        gather(Json::new(body), 0, &mut paths);
+    }
+    paths
+}
+
+fn gather(value: Json<'_>, depth: usize, paths: &mut BTreeSet<String>) {
+    if depth > DEEPEST_WALK {
+        return;
+    }
+    value.elements().into_iter().for_each(|element| gather(element, depth + 1, paths));
+    let object = value.object();
+    for Field { name, value, .. } in &object.fields {
+        if let Some((_, collection)) = NAMING_FIELDS.iter().find(|(field, _)| field == name) {
+            let ids = if value.is_array() { value.elements() } else { vec![value.get("id").or(*value)] };
+            paths.extend(ids.into_iter().filter_map(|id| path_in(collection, &id.text())));
+        }
+        if depth == 0 && (name == "input" || name == "items") {
+            paths.extend(value.elements().into_iter().filter_map(referenced_item));
+        }
+        let is_call_s_input = name == "input" && depth > 0;
+        if !is_call_s_input && !INERT_FIELDS.contains(&&**name) {
+            gather(*value, depth + 1, paths);
+        }
+    }
+}
+
+/// Google names an object by its path or its URL. Any other URL is no object of the provider's.
+fn path_in(collection: &str, name: &str) -> Option<String> {
+    let id = match name.rsplit_once('/') {
+        None => name,
+        Some((parent, id)) => Some(id).filter(|_| format!("/{parent}").ends_with(collection))?,
+    };
+    (!id.is_empty()).then(|| path_of(collection, id))
+}
+
+/// A reference may leave out its type, and reasoning without its sealed content is looked up as well.
+fn referenced_item(item: Json<'_>) -> Option<String> {
+    let item = item.object();
+    let is_reference = match &*item.get("type").text() {
+        "" => !item.get("role").is_present(),
+        "reasoning" => !item.get("encrypted_content").is_present(),
+        kind => kind == "item_reference",
+    };
+    (is_reference && item.get("id").is_string()).then(|| item_path(&item.get("id").text()))
+}
+
+/// The id of the object that a reply describes. Google gives its path instead.
 pub fn id_in(document: &[u8]) -> String {
-    label(&Json::new(document).get("id").text())
+    let document = Json::new(document).object();
+    let name = document.get("id").or(document.get("file").get("name")).or(document.get("name")).text();
+    label(name.rsplit('/').next().unwrap_or_default())
 }

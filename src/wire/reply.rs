@@ -35,6 +35,8 @@ pub struct Reply {
     pub first_call_id: String,
     /// The paths of what the server's tools have stored for it.
     pub made_objects: Vec<String>,
+    /// The paths of its items, by which a later request can refer to them if it is stored.
+    pub items: Vec<String>,
     /// The model has finished, though more events may follow.
     pub finished: bool,
     /// The latest event has closed a part of the reply, which may have been the last.
@@ -104,6 +106,11 @@ impl Reply {
     pub(super) fn make(&mut self, paths: impl IntoIterator<Item = String>) {
         self.made_objects.extend(paths);
         self.made_objects.truncate(MOST_CALLS);
+    }
+
+    pub(super) fn list_item(&mut self, path: Option<String>) {
+        self.items.extend(path);
+        self.items.truncate(MOST_CALLS);
     }
 
     pub(super) fn fail(&mut self, error: Json<'_>) {

@@ -7,7 +7,7 @@ use pleat_strategies::Role;
 use serde_json::json;
 
 use super::json::{Json, Object};
-use super::objects::{HeldHistory, path_of};
+use super::objects::{HeldHistory, item_path, path_of};
 use super::{Api, Attachment, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
 pub struct Responses;
@@ -141,7 +141,8 @@ impl Dialect for Responses {
         }
         // A server's tool is at work, and paid for, from the moment that its item is added.
         let opens_text = kind.ends_with("_part.added")
-            || (kind.ends_with("_item.added") && matches!(&*event.get("item").get("type").text(), "message" | "reasoning"));
+            || (kind.ends_with("_item.added")
+                && matches!(&*event.get("item").get("type").text(), "message" | "reasoning"));
         if opens_text && reply.is_blank() { Event::Prelude } else { Event::Content }
     }
 }
@@ -217,6 +218,7 @@ fn read_output(element: Json<'_>, output: Json<'_>, id: Json<'_>, message: &mut 
 
 fn read_output_item(item: &Object<'_>, reply: &mut Reply) {
     reply.call(item.get("call_id"), item.get("name"));
+    reply.list_item(item.get("id").is_string().then(|| item_path(&item.get("id").text())));
     let container = item.get("container_id");
     reply.make(container.is_string().then(|| path_of("/containers", &container.text())));
     let kind = item.get("type").text();

@@ -9,7 +9,11 @@ const TEAM: &str = "[clients.ann]\nkey = 'ann'\n[clients.bo]\nkey = 'bo'\ndaily_
 fn storing() -> Provider {
     Provider::raw(|request, wire| match request.path() {
         "/v1/models" => wire.json(200, &listing(None)),
-        _ => wire.json(200, &json!({"id": request.header("make"), "usage": {"input_tokens": 1}})),
+        _ => {
+            let id = request.header("make");
+            let output = [json!({"type": "message", "id": id.map(|id| id.replace("resp", "msg"))})];
+            wire.json(200, &json!({"id": id, "output": output, "usage": {"input_tokens": 1}}))
+        }
     })
 }
 
@@ -73,6 +77,8 @@ fn a_body_cannot_name_another_s_object() {
         json!({"model": "m", "input": "hi", "conversation": "conv_bo"}),
         json!({"model": "m", "input": [{"role": "user", "content": [{"type": "input_file", "file_id": "file-bo"}]}]}),
         json!({"model": "m", "input": "hi", "tools": [{"type": "code_interpreter", "container": {"file_ids": ["file-bo"]}}]}),
+        json!({"model": "m", "input": [{"type": "item_reference", "id": "msg_bo"}]}),
+        json!({"model": "m", "input": [{"id": "msg_bo"}]}),
     ];
     let items = json!({"items": bodies[2]["input"]});
     assert_eq!(["ann", "bo"].map(|client| status(&pleat, client, "POST /v1/conversations", "", &items)), [403, 200]);
@@ -85,11 +91,40 @@ fn a_body_cannot_name_another_s_object() {
             "{body}"
         );
     }
-    let unseen = json!({"model": "m", "input": "hi", "conversation": "conv_team"});
-    assert_eq!(status(&pleat, "ann", "POST /v1/responses", "resp_bo", &unseen), 200);
-    for target in ["GET /v1/conversations/conv_team", "GET /v1/responses/resp_bo"] {
-        assert_eq!(status(&pleat, "ann", target, "", &json!({})), 403, "naming it does not make it hers");
+    let escaped = bodies[2].to_string().replace("file_id", r"file\u005fid");
+    assert_eq!(pleat.call("POST /v1/responses", &[("authorization", "ann")], escaped).status(), 403);
+    let edit = json!({"prompt": "Brighter.", "images": [{"file_id": "file-bo"}]});
+    assert_eq!(["ann", "ops"].map(|client| status(&pleat, client, "POST /v1/images/edits", "", &edit)), [403, 200]);
+}
+
+#[test]
+fn of_what_pleat_has_never_seen_a_body_can_name_only_a_history() {
+    let pleat = Pleat::holding(&storing(), TEAM);
+    let file = json!([{"role": "user", "content": [{"type": "input_file", "file_id": "file-team"}]}]);
+    let cases = [
+        (json!({"conversation": "conv_old"}), 200),
+        (json!({"input": file}), 403),
+        (json!({"tools": [{"type": "file_search", "vector_store_ids": ["vs_team"]}]}), 403),
+        (json!({"tools": [{"type": "code_interpreter", "container": "cntr_team"}]}), 403),
+        (json!({"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}]}), 200),
+        (json!({"previous_response_id": "resp_old"}), 200),
+        (json!({"input": [{"type": "item_reference", "id": "msg_old"}]}), 200),
+    ];
+    for (fields, expected) in cases {
+        let mut body = json!({"model": "m", "input": "hi"});
+        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        assert_eq!(status(&pleat, "ann", "POST /v1/responses", "resp_ann", &body), expected, "{body}");
     }
+    assert_eq!(
+        status(&pleat, "ann", "GET /v1/responses/resp_old", "", &json!({})),
+        403,
+        "naming it does not make it hers"
+    );
+    assert_eq!(status(&pleat, "ops", "POST /v1/responses", "", &json!({"model": "m", "input": file})), 200);
+
+    let mut agent = Agent::new(Api::Messages);
+    agent.calls(&[(json!({"file_id": "file-in-a-drive", "container": "web"}), "Found.".into())]);
+    assert_eq!(status(&pleat, "ann", Api::Messages.target(), "", &agent.request()), 200, "a tool's own words");
 }
 
 #[test]
@@ -110,8 +145,6 @@ fn the_config_grants_more_and_a_caller_s_own_key_opens_everything() {
 
 #[test]
 fn what_a_server_s_tool_stores_is_the_caller_s() {
-    let provider = Provider::new(None, |request, wire| wire.json(200, &request.json()["reply"]));
-    let pleat = Pleat::holding(&provider, TEAM);
     let result =
         json!({"type": "bash_code_execution_tool_result", "content": {"content": [{"file_id": "file_chart"}]}});
     let call = json!({"type": "code_interpreter_call", "container_id": "cntr_1"});
@@ -120,7 +153,8 @@ fn what_a_server_s_tool_stores_is_the_caller_s() {
         (Api::Responses, json!({"output": [call]}), "GET /v1/containers/cntr_1/files/cfile_1/content"),
     ];
     for (api, reply, target) in cases {
-        status(&pleat, "bo", api.target(), "", &asking(api, "m", reply));
+        let pleat = Pleat::holding(&Provider::new(None, move |_, wire| wire.json(200, &reply)), TEAM);
+        status(&pleat, "bo", api.target(), "", &Agent::new(api).request());
         assert_eq!(["ann", "bo"].map(|client| status(&pleat, client, target, "", &json!({}))), [403, 404]);
     }
 }
