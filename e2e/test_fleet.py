@@ -152,7 +152,7 @@ def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
         "prices::past",
         "reasoning::",
         "recovery::every",
-        "runs::a_",
+        "runs::",
         "spend::",
         "summaries::a_summary_is",
         "faults::sigkill",

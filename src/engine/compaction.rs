@@ -53,6 +53,8 @@ enum Stage {
     Recall,
     /// With the stage that follows.
     AwaitLookup(Box<Stage>),
+    RecallOpenings,
+    AwaitOpenings(Digest),
     Identify,
     AwaitRenewal(Arc<Cut>),
     Weigh,
@@ -137,10 +139,7 @@ impl Compaction {
         let key = situation.client_scope ^ newest.chain;
         let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
-        // A replica would not see the runs that open at its peers.
-        if let Some(reply) = reply.filter(|_| !self.engine.has_peers) {
-            identity::note_run(situation, &self.engine.memory, &state, reply);
-        }
+        settlement.opening = reply.and_then(|reply| identity::note_run(situation, &self.engine.memory, &state, reply));
         let cut = situation.cut.as_deref().map(Cut::id);
         let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take() });
         self.engine.memory.latest.insert(situation.root(), remembered.clone());
@@ -155,6 +154,8 @@ impl Compaction {
             let (next, need) = match std::mem::replace(&mut self.stage, Stage::Rest) {
                 Stage::Recall => self.recall(),
                 Stage::AwaitLookup(next) => self.take_stored(given, *next),
+                Stage::RecallOpenings => self.recall_openings(),
+                Stage::AwaitOpenings(key) => self.take_openings(given, key),
                 Stage::Identify => self.identify(),
                 Stage::AwaitRenewal(cut) => self.take_renewal(given, &cut),
                 Stage::Weigh => self.weigh(),
@@ -240,7 +241,7 @@ impl Compaction {
         let is_up_to_date =
             self.situation.last().is_some() && wanted.is_some() == cut.is_some() && !self.engine.has_peers;
         cut.into_iter().for_each(|cut| self.adopt(cut));
-        if is_up_to_date { (Stage::Identify, None) } else { self.look_up(Stage::Identify) }
+        if is_up_to_date { (Stage::RecallOpenings, None) } else { self.look_up(Stage::RecallOpenings) }
     }
 
     /// Asks for what is newer than this process knows.
@@ -284,6 +285,20 @@ impl Compaction {
             self.reanchor();
         }
         (next, None)
+    }
+
+    fn recall_openings(&self) -> Move {
+        match identity::wanted_openings(&self.situation, &self.engine.memory, self.engine.has_peers) {
+            Some(key) => (Stage::AwaitOpenings(key), Some(Need::Openings(key))),
+            None => (Stage::Identify, None),
+        }
+    }
+
+    fn take_openings(&self, answer: Answer, key: Digest) -> Move {
+        if let Answer::Openings(openings) = answer {
+            identity::remember_openings(&self.engine.memory, key, openings);
+        }
+        (Stage::Identify, None)
     }
 
     fn identify(&mut self) -> Move {

@@ -3,24 +3,28 @@
 use std::sync::Arc;
 
 use pleat_strategies::{Kind, Role};
+use serde::{Deserialize, Serialize};
 
-use super::Situation;
 use super::memory::{Memory, Remembered};
 use super::state::ConversationState;
-use crate::prompt::{Digest, link};
+use super::{Situation, hex};
+use crate::prompt::{Digest, digest, link};
+use crate::runtime::Millis;
 use crate::wire::{Block, Reply};
 
 /// How many runs that opened alike are told apart.
-const MOST_OPENINGS: usize = 16;
+pub const MOST_OPENINGS: usize = 64;
 
-/// The first round-trip of a run without a session.
-pub(super) struct Opening {
+/// The first round-trip of a run without a session. It is stored as JSON, so new fields need defaults.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Opening {
     conversation: String,
+    at: Millis,
     /// The hashes of the tools and of the system prompt.
     harness: [u64; 2],
-    /// The run's next request repeats one of these.
-    call_id: String,
-    text: blake3::Hash,
+    /// The hash of the reply's first call's id, or else of its text. The run's next request repeats that.
+    reply: u64,
     has_gone_on: bool,
 }
 
@@ -56,28 +60,49 @@ pub(super) fn conversation(situation: &Situation, memory: &Memory) -> Option<Str
     }
 }
 
-/// Runs that open alike share one state, which names only the latest of them, so this process keeps a list. It takes
-/// in each request that the provider has taken.
-pub(super) fn note_run(situation: &Situation, memory: &Memory, state: &ConversationState, reply: &Reply) {
-    let before = situation.before.as_ref().map(|before| &before.state);
-    let Some(opening) = [Some(state), before].into_iter().flatten().find(|it| it.is_opening) else { return };
-    let Some(key) = opening_key(situation, opening).filter(|_| situation.context.session.is_none()) else { return };
+/// The key of the openings that the store must be asked for, before the request's conversation can be told.
+pub(super) fn wanted_openings(situation: &Situation, memory: &Memory, has_peers: bool) -> Option<Digest> {
+    let before = &situation.before.as_ref()?.state;
+    let is_second = before.is_opening && before.items < situation.received.items().len();
+    opening_key(situation, before).filter(|key| is_second && (has_peers || !memory.openings.contains_key(key)))
+}
+
+/// Adds these to the runs that opened alike, or brings them up to date.
+pub(super) fn remember_openings(memory: &Memory, key: Digest, openings: Vec<Opening>) {
     let runs = memory.openings.get_with(key, Arc::default);
     let mut runs = runs.lock();
-    if state.is_opening {
-        runs.push(Opening {
-            conversation: state.conversation.clone(),
-            harness: harness(situation),
-            call_id: reply.first_call_id.clone(),
-            text: blake3::hash(reply.text.trim().as_bytes()),
-            has_gone_on: false,
-        });
-        let excess = runs.len().saturating_sub(MOST_OPENINGS);
-        runs.drain(..excess);
+    for opening in openings {
+        match runs.iter_mut().find(|run| run.conversation == opening.conversation) {
+            Some(known) => known.has_gone_on |= opening.has_gone_on,
+            None => runs.push(opening),
+        }
     }
-    runs.iter_mut()
-        .filter(|run| run.conversation == state.conversation)
-        .for_each(|run| run.has_gone_on = !state.is_opening);
+    runs.sort_by_key(|run| run.at);
+    let excess = runs.len().saturating_sub(MOST_OPENINGS);
+    runs.drain(..excess);
+}
+
+/// Runs that open alike share one state, which names only the latest of them, so each also has an opening of its own.
+/// Returns the key and the body of the one that this reply has made or changed.
+pub(super) fn note_run(
+    situation: &Situation,
+    memory: &Memory,
+    state: &ConversationState,
+    reply: &Reply,
+) -> Option<(String, String)> {
+    let before = situation.before.as_ref().map(|before| &before.state);
+    let key = opening_key(situation, [Some(state), before].into_iter().flatten().find(|it| it.is_opening)?)?;
+    let conversation = state.conversation.clone();
+    let opening = if state.is_opening {
+        let reply = hash(if reply.first_call_id.is_empty() { &reply.text } else { &reply.first_call_id });
+        Opening { conversation, at: situation.context.now, harness: harness(situation), reply, has_gone_on: false }
+    } else {
+        let known = memory.openings.get(&key)?.lock().iter().find(|run| run.conversation == conversation)?.clone();
+        Opening { has_gone_on: true, ..known }
+    };
+    let row = (format!("{}{:016x}", hex(key), hash(&opening.conversation)), serde_json::to_string(&opening).ok()?);
+    remember_openings(memory, key, vec![opening]);
+    Some(row)
 }
 
 fn by_state(situation: &Situation, before: &ConversationState) -> Option<String> {
@@ -100,18 +125,22 @@ fn by_opening(situation: &Situation, memory: &Memory, opening: &ConversationStat
     let replies = after_opening.take_while(|message| message.role == Role::Assistant);
     let blocks: Vec<&Block> = replies.flat_map(|message| &message.blocks).collect();
     let text: String = blocks.iter().filter(|block| block.kind == Kind::Text).map(|block| &*block.text).collect();
-    let text = Some(text.trim()).filter(|text| !text.is_empty()).map(|text| blake3::hash(text.as_bytes()));
-    let is_repeated = |run: &Opening| match run.call_id.as_str() {
-        "" => Some(run.text) == text,
-        id => blocks.iter().any(|block| block.call.as_deref() == Some(id)),
-    };
+    let call_ids = blocks.iter().filter_map(|block| block.call.as_deref());
+    let repeated: Vec<u64> = call_ids.chain([&*text]).filter(|it| !it.trim().is_empty()).map(hash).collect();
     let own_harness = harness(situation);
-    let likeliest = runs.iter().max_by_key(|run| (is_repeated(run), run.harness == own_harness, !run.has_gone_on));
+    let likeliest =
+        runs.iter().max_by_key(|run| (repeated.contains(&run.reply), run.harness == own_harness, !run.has_gone_on));
     likeliest.filter(|_| !blocks.is_empty()).map(|run| run.conversation.clone())
 }
 
+/// A run with a session needs none.
 fn opening_key(situation: &Situation, opening: &ConversationState) -> Option<Digest> {
     Some(situation.client_scope ^ situation.received.chain(opening.items)?)
+        .filter(|_| situation.context.session.is_none())
+}
+
+fn hash(text: &str) -> u64 {
+    digest(blake3::hash(text.trim().as_bytes())) as u64
 }
 
 fn harness(situation: &Situation) -> [u64; 2] {

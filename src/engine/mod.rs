@@ -29,6 +29,7 @@ use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 pub use compaction::Compaction;
 pub use cut::{Cut, CutRow, hex};
+pub use identity::{MOST_OPENINGS, Opening};
 pub use need::{Answer, Lookup, Need, Stored};
 pub use outgoing::{Extras, Outgoing};
 pub use reasons::{CutMade, CutReason, Fallback, MissReason};

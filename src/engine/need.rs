@@ -5,12 +5,14 @@ use pleat_strategies::{Plan, Tokens};
 use super::cut::{Cut, CutRow};
 use super::cutting::{PlanFault, PlanJob};
 use super::state::ConversationState;
-use super::{Fallback, SummaryNeed};
+use super::{Fallback, Opening, SummaryNeed};
 use crate::prompt::Digest;
 
 pub enum Need {
     /// Answered by [`Answer::Stored`].
     Lookup(Lookup),
+    /// The runs whose first request has this key. Answered by [`Answer::Openings`].
+    Openings(Digest),
     /// Answered by [`Answer::Saved`].
     Save(CutRow),
     /// A strategy is to run, which may be another program. Answered by [`Answer::Plan`].
@@ -23,6 +25,7 @@ pub enum Answer {
     /// There was no need yet, or it could not be met. The engine does without.
     Nothing,
     Stored(Box<Stored>),
+    Openings(Vec<Opening>),
     /// The body of the cut that holds the row's place, which is another's if that came first.
     Saved(String),
     Plan(Result<Plan, PlanFault>),
@@ -46,7 +49,7 @@ impl Need {
     /// For a caller that has neither a store nor a model.
     pub fn meet_alone(self) -> Answer {
         match self {
-            Self::Lookup(_) | Self::Save(_) => Answer::Nothing,
+            Self::Lookup(_) | Self::Openings(_) | Self::Save(_) => Answer::Nothing,
             Self::Plan(job) => Answer::Plan(job.run()),
             Self::Summary(need) => {
                 need.pending.finish(Err(Fallback::SummaryFailed));

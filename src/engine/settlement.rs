@@ -35,6 +35,8 @@ pub struct Settlement {
     pub is_beyond_window: bool,
     /// The key and body of the conversation's new state, for the store.
     pub state: Option<(String, String)>,
+    /// The same for the opening of its run.
+    pub opening: Option<(String, String)>,
 }
 
 /// What a reply says of the prompt's size and of the model.

@@ -40,7 +40,8 @@ impl EndedTrip {
         let accounts = self.call.client.account_keys(&self.record);
         let has_kept_object = self.keep_objects(proxy, &accounts);
         let held = self.reservation.as_ref().filter(|_| self.record.is_pending()).map(|it| it.amount);
-        let line = JournalLine { trip: self.record, state: settlement.state, tools, accounts, held };
+        let Settlement { state, opening, .. } = settlement;
+        let line = JournalLine { trip: self.record, state, opening, tools, accounts, held };
         let is_pending = line.trip.is_pending();
         if !is_pending {
             proxy.announce(&line);

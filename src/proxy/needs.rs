@@ -105,6 +105,7 @@ async fn meet(proxy: &Arc<Proxy>, call: &Call, situation: &Situation, need: Need
     let store = proxy.ledger.store();
     Some(match need {
         Need::Lookup(lookup) => Answer::Stored(Box::new(store.find(&lookup).await.ok()?)),
+        Need::Openings(key) => Answer::Openings(store.find_openings(key).await.ok()?),
         Need::Save(row) => Answer::Saved(store.save_cut(row, situation.context.now).await.ok()?),
         Need::Plan(job) => Answer::Plan(tokio::task::spawn_blocking(move || job.run()).await.ok()?),
         Need::Summary(SummaryNeed { pending, request, must_wait }) => {

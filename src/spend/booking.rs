@@ -35,8 +35,8 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<
                 taken_back.push(old);
             }
         }
-        if let Some((key, state)) = &line.state {
-            store::save_state(&mut connection, key, state, trip.at).await?;
+        for (key, body) in line.state.iter().chain(&line.opening) {
+            store::save_state(&mut connection, key, body, trip.at).await?;
         }
         booked.push(line);
     }

@@ -21,6 +21,9 @@ pub struct JournalLine {
     /// The key and body of the conversation's new state.
     #[serde(rename = "tip")]
     pub state: Option<(String, String)>,
+    /// The same for the opening of its run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub opening: Option<(String, String)>,
     pub tools: Vec<ToolUse>,
     /// The budget accounts that the cost goes to.
     pub accounts: Vec<String>,

@@ -1,7 +1,8 @@
-//! Cuts, and the states of conversations, which the schema calls tips.
+//! Cuts, and the states and openings of conversations, which the schema calls tips.
 
 use super::{Connection, Result, Row, Store, Value};
-use crate::engine::{Cut, CutRow, Lookup, Stored, hex};
+use crate::engine::{Cut, CutRow, Lookup, MOST_OPENINGS, Opening, Stored, hex};
+use crate::prompt::Digest;
 use crate::runtime::{DAY, Millis};
 
 const CUT_LIFETIME: Millis = 42 * DAY;
@@ -34,6 +35,14 @@ impl Store {
             })
         };
         Ok(connection.query(&sql, &values, read).await?.pop().unwrap_or_default())
+    }
+
+    /// The latest runs that opened with this request. They lie among the states, under keys that go on from `key` in hex.
+    pub async fn find_openings(&self, key: Digest) -> Result<Vec<Opening>> {
+        let sql = "SELECT body FROM tips WHERE tip > $1 AND tip < $2 ORDER BY used DESC LIMIT $3";
+        let values = [hex(key).into(), format!("{}g", hex(key)).into(), (MOST_OPENINGS as i64).into()];
+        let bodies: Vec<String> = self.connect_in_a_hurry().await?.query(sql, &values, |row| row.get(0)).await?;
+        Ok(bodies.iter().filter_map(|body| serde_json::from_str(body).ok()).collect())
     }
 
     /// Stores a cut, or notes that it is still in use. Returns the body of the one that holds its place, which is

@@ -177,10 +177,7 @@ fn the_ledger_equals_the_bill_and_no_limit_is_passed_by_more_than_one_call() {
     let bills = Bills::default();
     let config =
         CLIENTS.map(|(name, limit)| format!("[clients.{name}]\nkey = '{name}'\ndaily_usd = {limit}\n")).concat();
-    let mut replicas = vec![Pleat::holding(&provider(bills.clone()), &config)];
-    if std::env::var_os("PLEAT_TEST_POSTGRES").is_some() {
-        replicas.extend([replicas[0].replica(), replicas[0].replica()]);
-    }
+    let replicas = Pleat::holding(&provider(bills.clone()), &config).with_replicas();
     let mut runner = seeded_runner(1, 13);
     let any_calls = prop::collection::vec(
         (prop::sample::select(<Kind as strum::VariantArray>::VARIANTS), CAP / 2..CAP * 9 / 10),

@@ -50,13 +50,12 @@ fn runs_that_are_alike_in_all_but_their_replies_are_told_apart_by_those() {
     let provider = Provider::new(None, move |_, wire| {
         wire.json(200, &completion(&format!("Reply {}.", replies.lock().unwrap().next().unwrap()), &Value::Null));
     });
-    let pleat = Pleat::new(&provider, &[]);
-    let ids = [0, 1, 2].map(|_| conversation(&pleat, None, &Agent::new(Api::Chat)));
-    for (run, next) in [(1, "Go on."), (0, "Go on."), (1, "No, this instead."), (2, "Go on.")] {
-        assert_eq!(
-            conversation(&pleat, None, Agent::new(Api::Chat).say(&format!("Reply {run}.")).user(next)),
-            ids[run]
-        );
+    let mut replicas = Pleat::new(&provider, &[]).with_replicas();
+    let ids = [0, 1, 2].map(|run| conversation(&replicas[run % replicas.len()], None, &Agent::new(Api::Chat)));
+    replicas.iter_mut().for_each(Pleat::restart);
+    let steps = [(1, "Go on."), (0, "Go on."), (1, "No, this instead."), (2, "Go on.")];
+    for ((run, next), pleat) in steps.into_iter().zip(replicas.iter().cycle()) {
+        assert_eq!(conversation(pleat, None, Agent::new(Api::Chat).say(&format!("Reply {run}.")).user(next)), ids[run]);
     }
 }
 

@@ -115,8 +115,14 @@ impl Pleat {
         Self::at(Home::new().with("pleat.toml", upstream + config).with("key", "sk-held\n"), &[])
     }
 
-    /// Another with the same settings and, under `PLEAT_TEST_POSTGRES`, the same database.
-    pub fn replica(&self) -> Self {
+    /// Itself and, under `PLEAT_TEST_POSTGRES`, two more with the same settings and database.
+    pub fn with_replicas(self) -> Vec<Self> {
+        let count = if std::env::var_os("PLEAT_TEST_POSTGRES").is_some() { 2 } else { 0 };
+        let others: Vec<Self> = (0..count).map(|_| self.replica()).collect();
+        [self].into_iter().chain(others).collect()
+    }
+
+    fn replica(&self) -> Self {
         let copy = |home: Home, name| home.with(name, std::fs::read(self.home.path(name)).unwrap_or_default());
         let home = ["pleat.toml", "key", "env"].into_iter().fold(Home(TempDir::new().unwrap()), copy);
         let (child, port) = start(&home, &self.arguments);
