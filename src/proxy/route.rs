@@ -15,14 +15,15 @@ use crate::upstream::Upstream;
 use crate::wire::{Api, Mount, Route};
 
 pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bool) -> Response<Body> {
-    let api = api_for_errors(&request);
+    let uri = request.uri().clone();
+    let is_anthropic = request.headers().contains_key("anthropic-version");
     let outcome = if has_room { route(&proxy, request).await } else { Err(full(request.into_body())) };
     let mut response = outcome.unwrap_or_else(|rejection| {
         if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
             tracing::warn!("answered {}: {}", rejection.status.as_u16(), rejection.message);
         }
         proxy.metrics.count_rejection(rejection.code);
-        rejection.into_response(api)
+        rejection.into_response(api_for_errors(&proxy.settings().config, uri.path(), is_anthropic))
     });
     if !has_room {
         response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
@@ -31,17 +32,10 @@ pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bo
 }
 
 /// A request can be turned away before its route is known.
-fn api_for_errors(request: &Request<Incoming>) -> Api {
-    let has = |signs: &[&str]| signs.iter().any(|sign| request.uri().path().contains(sign));
-    if has(&["/messages", "/model/", "/anthropic/models/"]) || request.headers().contains_key("anthropic-version") {
-        Api::Messages
-    } else if has(&[":generateContent", ":streamGenerateContent", ":countTokens", "/v1beta/models"]) {
-        Api::Gemini
-    } else if has(&["/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show", "/api/ps"]) {
-        Api::Ollama
-    } else {
-        Api::Chat
-    }
+fn api_for_errors(config: &Config, path: &str, has_anthropic_header: bool) -> Api {
+    let Parts { mount, rest, .. } = Parts::of(config, path);
+    let is_anthropic = has_anthropic_header || rest.contains(Api::Messages.dialect().path());
+    mount.api().unwrap_or(if is_anthropic { Api::Messages } else { Api::Chat })
 }
 
 fn full(incoming: Incoming) -> Rejection {
@@ -91,19 +85,35 @@ async fn admit(proxy: &Proxy, settings: Arc<Settings>, request: request::Parts) 
     Ok(call)
 }
 
-/// A base URL with one `/v1` too few or too many works as well.
+/// A client's path, taken apart.
+struct Parts<'a> {
+    named: Option<&'a Arc<Upstream>>,
+    has_version: bool,
+    mount: Mount,
+    rest: String,
+}
+
+impl<'a> Parts<'a> {
+    /// A base URL with one `/v1` too few or too many works as well.
+    fn of(config: &'a Config, path: &str) -> Self {
+        let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
+        let is_first = |upstream: &&Arc<Upstream>| {
+            segments.first().is_some_and(|first| first.eq_ignore_ascii_case(&upstream.name))
+        };
+        let named = config.upstreams.iter().find(is_first);
+        segments.drain(..usize::from(named.is_some()));
+        let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
+        let (mount, rest) = Mount::of(&segments[versions..], versions > 0);
+        Self { named, has_version: versions > 0, mount, rest }
+    }
+}
+
 fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
-    let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
-    let is_first =
-        |upstream: &&Arc<Upstream>| segments.first().is_some_and(|first| first.eq_ignore_ascii_case(&upstream.name));
-    let named = config.upstreams.iter().find(is_first);
-    segments.drain(..usize::from(named.is_some()));
-    let versions = segments.iter().take_while(|&&segment| segment == "v1").count();
-    let (mount, rest) = Mount::of(&segments[versions..], versions > 0);
+    let Parts { named, has_version, mount, rest } = Parts::of(config, path);
     // The URL parser or the upstream would resolve these, and so reach beyond the base URL or the client's object.
     let decoded = path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
     let climbs = decoded.contains('\\') || decoded.split(['/', ';']).any(|segment| matches!(segment, "." | ".."));
-    let is_api = !climbs && (versions > 0 || mount != Mount::V1 || Route::is_familiar(&rest));
+    let is_api = !climbs && (has_version || mount != Mount::V1 || Route::is_familiar(&rest));
     let upstream = named.or(config.default_upstream.as_ref()).filter(|_| is_api);
     upstream.map(|upstream| Destination { upstream: upstream.clone(), mount, path: rest }).ok_or_else(|| {
         let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));

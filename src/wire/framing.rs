@@ -35,7 +35,7 @@ enum Framing {
     /// Only white space has come, which some providers send to keep a slow call alive.
     Undecided,
     Events(Box<dyn Split>),
-    /// One JSON value, held until it is whole. A compressed stream is copied here but not held.
+    /// One JSON value, held until it is whole. A stream that is compressed, or is one list, is copied here but not held.
     Document {
         bytes: Vec<u8>,
         is_held: bool,
@@ -91,7 +91,8 @@ impl ReplyReader {
 
     pub fn feed(&mut self, chunk: Bytes) {
         self.framing = match (std::mem::replace(&mut self.framing, Framing::Unread), chunk.trim_ascii_start().first()) {
-            (Framing::Undecided, Some(b'{' | b'[')) => Framing::Document { bytes: Vec::new(), is_held: true },
+            (Framing::Undecided, Some(b'{')) => Framing::Document { bytes: Vec::new(), is_held: true },
+            (Framing::Undecided, Some(b'[')) => Framing::Document { bytes: Vec::new(), is_held: false },
             (Framing::Undecided, Some(_)) => Framing::Events(Box::<Splitter>::default()),
             (framing, _) => framing,
         };

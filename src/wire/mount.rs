@@ -4,6 +4,7 @@
 use super::Api;
 
 const MESSAGES_COUNT: &str = "/messages/count_tokens";
+pub(super) const GEMINI_COUNT: &str = "/countTokens";
 /// What Vertex has in the place of a model to count tokens.
 const VERTEX_COUNTER: &str = "count-tokens";
 const INVOKE: [&str; 2] = ["invoke", "invoke-with-response-stream"];
@@ -94,12 +95,13 @@ impl Mount {
             ["api", route, ..] if !is_below_v1 && OLLAMA_ROUTES.contains(route) => (Self::Ollama, path_of(segments)),
             [list, ..] if !is_below_v1 && BEDROCK_LISTS.contains(list) => (Self::BedrockRoot, path_of(segments)),
             [before @ .., "models", last]
-                if let Some((model, streams)) = called(last, GENERATE)
+                if let Some((model, streams)) = called(last, GENERATE).or_else(|| counted(last))
                     && (is_below_v1 || before.first().is_some_and(|version| GOOGLE_VERSIONS.contains(version))) =>
             {
                 let version = is_below_v1.then_some("v1");
                 let root = path_of(&version.iter().chain(before).copied().collect::<Vec<_>>());
-                (Self::Gemini { root, model, streams }, Api::Gemini.dialect().path().to_owned())
+                let path = if counted(last).is_some() { GEMINI_COUNT } else { Api::Gemini.dialect().path() };
+                (Self::Gemini { root, model, streams }, path.to_owned())
             }
             [version, "openai", rest @ ..] | ["upload" | "download", version, rest @ ..]
                 if !is_below_v1 && GOOGLE_VERSIONS.contains(version) =>
@@ -135,7 +137,8 @@ impl Mount {
             }
             Self::BedrockRoot | Self::Ollama => Location::FromRoot(path.to_owned()),
             Self::Gemini { root, model, streams } => {
-                Location::FromRoot(format!("{root}/models/{model}:{}", GENERATE[usize::from(*streams)]))
+                let action = if *streams { GENERATE[1] } else { path.trim_start_matches('/') };
+                Location::FromRoot(format!("{root}/models/{model}:{action}"))
             }
             Self::Google { root } => Location::FromRoot(format!("{root}{path}")),
         }
@@ -191,6 +194,17 @@ impl Mount {
         matches!(self, Self::Gemini { root, .. } | Self::Google { root } if !root.contains("/projects/") && !root.ends_with("/openai"))
     }
 
+    /// The API that a client of this mount expects its errors in, where only one is served there.
+    pub fn api(&self) -> Option<Api> {
+        match self {
+            Self::Vertex { .. } | Self::Bedrock { .. } | Self::BedrockRoot => Some(Api::Messages),
+            Self::Google { root } if root.ends_with("/openai") => Some(Api::Chat),
+            Self::Gemini { .. } | Self::Google { .. } => Some(Api::Gemini),
+            Self::Ollama => Some(Api::Ollama),
+            Self::V1 | Self::Azure { .. } => None,
+        }
+    }
+
     pub fn is_google(&self) -> bool {
         matches!(self, Self::Gemini { .. } | Self::Google { .. })
     }
@@ -204,4 +218,8 @@ impl Mount {
 fn called(segment: &str, actions: [&str; 2]) -> Option<(String, bool)> {
     let (model, action) = segment.rsplit_once(':').filter(|(_, action)| actions.contains(action))?;
     Some((model.to_owned(), action == actions[1]))
+}
+
+fn counted(segment: &str) -> Option<(String, bool)> {
+    Some((segment.strip_suffix(":countTokens")?.to_owned(), false))
 }

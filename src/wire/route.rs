@@ -2,6 +2,7 @@
 
 use http::Method;
 
+use super::mount::GEMINI_COUNT;
 use super::{Api, Mount, PlainApi};
 
 /// They call a model, and leave nothing behind at the provider.
@@ -19,7 +20,7 @@ const STATELESS: [&str; 12] = [
     "/moderations",
     "/rerank",
 ];
-const GOOGLE_ACTIONS: [&str; 3] = [":countTokens", ":embedContent", ":batchEmbedContents"];
+const GOOGLE_ACTIONS: [&str; 2] = [":embedContent", ":batchEmbedContents"];
 /// A `POST` to these makes an object that costs nothing.
 const FREE_OBJECTS: [&str; 2] = ["/conversations", "/files"];
 const FREE_ROOTS: [&str; 9] = [
@@ -87,6 +88,7 @@ impl Route {
     fn with_prompt(path: &str) -> Option<Self> {
         match path {
             "/messages/count_tokens" => Some(Self::Count(Api::Messages)),
+            GEMINI_COUNT => Some(Self::Count(Api::Gemini)),
             "/responses/input_tokens" => Some(Self::Count(Api::Responses)),
             "/responses/compact" => Some(Self::ServerCompaction(Api::Responses)),
             "/embeddings" => Some(Self::Plain(PlainApi::Embeddings)),

@@ -122,3 +122,35 @@ fn a_recording_has_the_model_from_the_path() {
     let recording = format!("saved/{}.json", reply.header("x-pleat-conversation").unwrap());
     assert_eq!(pleat.home.run(&["count", &recording, "--json"]).json()["model"], "gemini-2.5-pro");
 }
+
+#[test]
+fn the_provider_counts_what_would_be_sent() {
+    let provider = gemini(|wire| wire.json(200, &json!({"totalTokens": 7})));
+    let pleat = Pleat::new(&provider, &[]);
+    let path = "/v1beta/models/gemini-2.5-pro:countTokens";
+    assert_eq!(
+        pleat.call(&format!("POST {path}"), &[], gemini_request(30, false).to_string()).json()["totalTokens"],
+        7
+    );
+    assert!(provider.last().path() == path && provider.last().text().contains("<pleat_record>"));
+    assert_eq!(pleat.total()["round_trips"], 0);
+}
+
+#[test]
+fn a_stream_that_is_one_list_is_relayed_as_it_comes() {
+    let turn = std::sync::Arc::new(std::sync::Barrier::new(2));
+    let theirs = turn.clone();
+    let provider = gemini(move |wire| {
+        wire.write("HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n\r\n");
+        wire.chunk(r#"[{"candidates":[{"content":{"parts":[{"text":"first"}]}}]}"#);
+        theirs.wait();
+        _ = wire.chunk(r#",{"usageMetadata":{"promptTokenCount":50,"candidatesTokenCount":7}}]"#) && wire.chunk("");
+    });
+    let pleat = Pleat::new(&provider, &[]);
+    let mut wire = pleat.open(&GENERATE.replace(":g", ":streamG"), &[], gemini_request(0, false).to_string());
+    wire.head().unwrap();
+    wire.read_until("first");
+    turn.wait();
+    while !wire.next_chunk().unwrap().is_empty() {}
+    assert_eq!((pleat.tokens(), &pleat.total()["failed"]), ([50, 0, 0, 7], &json!(0)));
+}
