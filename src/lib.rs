@@ -15,6 +15,7 @@ mod fuzz;
 mod harness;
 mod lab;
 mod models;
+mod notes;
 mod prices;
 mod prompt;
 mod proxy;

@@ -19,6 +19,8 @@ use crate::strategy::Strategies;
 
 const LOG_NAME: &str = "run.log";
 const LONGEST_LOG: u64 = 10 << 20;
+/// The log has them all.
+const MOST_NOTES: usize = 3;
 /// Once the command has ended, nobody waits for its replies.
 const DRAIN: Duration = Duration::from_secs(1);
 
@@ -130,7 +132,7 @@ pub(super) fn summary(proxy: &Proxy) -> String {
     let output = grouped(totals.count(Figure::Output));
     let _ = writeln!(text, "\n{prompt} tokens in ({:.0}% cached), {output} out", totals.cache_share() * 100.0);
     text += &table::sections(&sections);
-    text.extend(proxy.price_notes().iter().map(|note| format!("Note: {note}.\n")));
+    text.extend(proxy.notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.\n")));
     if proxy.store_faults() > 0 {
         let _ = writeln!(
             text,

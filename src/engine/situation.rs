@@ -76,7 +76,7 @@ impl Situation {
     }
 
     /// The smaller of the window and `--budget`.
-    pub(super) fn ceiling(&self) -> Option<Tokens> {
+    pub fn ceiling(&self) -> Option<Tokens> {
         self.facts.window().into_iter().chain(self.context.prompt_limit).min()
     }
 
@@ -135,7 +135,8 @@ impl Situation {
         self.calibration.estimate(self.sent.tokens_at_most())
     }
 
-    pub(super) fn fixed_size(&self) -> Tokens {
+    /// Of the system prompt and the tools.
+    pub fn fixed_size(&self) -> Tokens {
         self.calibration.scaled(self.received.fixed_tokens())
     }
 

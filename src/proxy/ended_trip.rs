@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Proxy;
 use super::background::{self, Unsettled};
 use super::call::Call;
 use super::errand::Errand;
 use super::objects::{Object, history_path};
+use super::{Proxy, advice};
 use crate::engine::{Outgoing, Settlement};
 use crate::models::Facts;
 use crate::runtime::{now, survive};
@@ -37,6 +37,10 @@ impl EndedTrip {
         }
         let settlement = self.settle();
         let tools = self.bill(proxy, &settlement);
+        survive(|| advice::on(&self.call, &self.errand, &self.record))
+            .flatten()
+            .into_iter()
+            .for_each(|it| proxy.notes.say(it));
         let accounts = self.call.client.account_keys(&self.record);
         let has_kept_object = self.keep_objects(proxy, &accounts);
         let held = self.reservation.as_ref().filter(|_| self.record.is_pending()).map(|it| it.amount);

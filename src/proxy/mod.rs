@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod advice;
 mod attempt;
 mod background;
 mod body;
@@ -33,6 +34,7 @@ pub use listener::{bind, serve};
 
 use crate::config::Config;
 use crate::engine::Engine;
+use crate::notes::Notes;
 use crate::registry::Registry;
 use crate::spend::{Ledger, Metrics, SpendLimits, Totals};
 use crate::store;
@@ -56,6 +58,7 @@ pub struct Proxy {
     pub harness: Option<String>,
     /// All that this process has relayed.
     pub tally: Mutex<(Totals, Sections)>,
+    pub notes: Arc<Notes>,
     engine: Arc<Engine>,
     models: Arc<Registry>,
     ledger: Arc<Ledger>,
@@ -85,11 +88,13 @@ impl Proxy {
         for client in config.clients.iter().filter(|client| client.key.is_some()) {
             config.upstreams.iter().for_each(|upstream| metrics.introduce(&upstream.name, &client.name));
         }
+        let notes = Arc::<Notes>::default();
         Ok(Self {
             harness: None,
             tally: Mutex::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
-            models: Arc::new(Registry::new(config.data_dir.clone(), store.clone())),
+            models: Arc::new(Registry::new(config.data_dir.clone(), store.clone(), notes.clone())),
+            notes,
             objects: objects::Objects::new(store),
             watchers: background::Watchers::default(),
             limits: SpendLimits::new(ledger.clone()),
@@ -105,10 +110,6 @@ impl Proxy {
 
     pub fn settings(&self) -> Arc<Settings> {
         self.settings.clone()
-    }
-
-    pub fn price_notes(&self) -> Vec<String> {
-        self.models.price_notes()
     }
 
     pub fn store_faults(&self) -> u64 {

@@ -16,6 +16,7 @@ use tokio::sync::{OnceCell, watch};
 
 use crate::config::Config;
 use crate::models::{Catalogue, Listed, Model, PRICE_REMEDY, Pricing, hub};
+use crate::notes::Notes;
 use crate::runtime::{MINUTE, Millis, SECOND, blocking, now};
 use crate::store::Store;
 use crate::tokens::OpenModel;
@@ -27,7 +28,6 @@ use listing::Caller;
 /// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
 const MOST_MODELS: u64 = 1024;
 const MOST_TOKENIZERS: u64 = 8;
-const MOST_PRICE_NOTES: usize = 3;
 const LONGEST_NAME: usize = 200;
 /// How long a request waits for the list that tells its window.
 const LIST_WAIT: Duration = Duration::from_secs(2);
@@ -36,8 +36,7 @@ pub struct Registry {
     data_dir: PathBuf,
     store: Arc<Store>,
     shelf: Arc<shelf::Shelf>,
-    /// The first few of the notes on missing prices.
-    price_notes: Mutex<Vec<String>>,
+    notes: Arc<Notes>,
     /// By the upstream's address and the model's name.
     tracked: Cache<(String, String), Arc<Tracked>>,
     /// By the upstream's address.
@@ -67,11 +66,11 @@ struct Tracked {
 }
 
 impl Registry {
-    pub fn new(data_dir: PathBuf, store: Arc<Store>) -> Self {
+    pub fn new(data_dir: PathBuf, store: Arc<Store>, notes: Arc<Notes>) -> Self {
         Self {
             shelf: Arc::new(shelf::Shelf::new(data_dir.clone())),
             data_dir,
-            price_notes: Mutex::default(),
+            notes,
             store,
             tracked: Cache::new(MOST_MODELS),
             lists: Cache::new(MOST_MODELS),
@@ -159,15 +158,7 @@ impl Registry {
             Some(relative) => format!("its cost is estimated by that of {relative}"),
             None => "it is unpriced".to_owned(),
         };
-        let note = format!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug());
-        tracing::warn!("{note}");
-        let mut notes = self.price_notes.lock();
-        notes.push(note);
-        notes.truncate(MOST_PRICE_NOTES);
-    }
-
-    pub fn price_notes(&self) -> Vec<String> {
-        self.price_notes.lock().clone()
+        self.notes.say(format!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug()));
     }
 
     /// Without the store, what is in memory still holds.

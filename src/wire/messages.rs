@@ -43,7 +43,7 @@ impl Dialect for Messages {
         let thread = request.get("thread");
         Options {
             held_history: (thread.get("type").text() == "continue")
-                .then(|| HeldHistory::reply(Api::Messages, &thread.get("previous_message_id").text())),
+                .then(|| HeldHistory::reply(Api::Messages, "thread", &thread.get("previous_message_id").text())),
             cloud_version: Some(request.get("anthropic_version").text().into_owned()).filter(|it| !it.is_empty()),
             is_stored: thread.is_present(),
             thinking: match &*request.get("thinking").get("type").text() {

@@ -46,17 +46,19 @@ const ITEMS: &str = "/responses/items";
 #[derive(Debug, Clone)]
 pub struct HeldHistory {
     pub path: String,
+    /// The request's field that names it.
+    pub field: &'static str,
     /// Each turn is added to this same object. Otherwise the next request names this one's reply.
     pub grows: bool,
 }
 
 impl HeldHistory {
-    pub(super) fn reply(api: Api, id: &str) -> Self {
-        Self { path: path_of(api.dialect().path(), id), grows: false }
+    pub(super) fn reply(api: Api, field: &'static str, id: &str) -> Self {
+        Self { path: path_of(api.dialect().path(), id), field, grows: false }
     }
 
     pub(super) fn conversation(id: &str) -> Self {
-        Self { path: path_of(CONVERSATIONS, id), grows: true }
+        Self { path: path_of(CONVERSATIONS, id), field: "conversation", grows: true }
     }
 }
 

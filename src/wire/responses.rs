@@ -38,7 +38,8 @@ impl Dialect for Responses {
     fn read_options(&self, request: &Object<'_>) -> Options {
         let previous = request.get("previous_response_id");
         let conversation = request.get("conversation");
-        let in_reply = previous.is_present().then(|| HeldHistory::reply(Api::Responses, &previous.text()));
+        let in_reply =
+            previous.is_present().then(|| HeldHistory::reply(Api::Responses, "previous_response_id", &previous.text()));
         let in_conversation = conversation
             .is_present()
             .then(|| HeldHistory::conversation(&conversation.get("id").or(conversation).text()));

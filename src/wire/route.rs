@@ -80,6 +80,17 @@ impl Route {
         }
     }
 
+    /// For a path that takes a conversation which pleat does not read: the call that it would read.
+    pub fn in_place_of(path: &str) -> Option<&'static str> {
+        match path.rsplit('/').next()? {
+            "converse" | "converse-stream" => Some("InvokeModel with a Messages body"),
+            "generate" if path.starts_with("/api/") => Some("/api/chat"),
+            "interactions" => Some("generateContent"),
+            "runs" if path.starts_with("/threads") => Some("/v1/responses"),
+            _ => None,
+        }
+    }
+
     /// Whether a `POST` to it may return a new object.
     pub fn makes_object(path: &str) -> bool {
         !STATELESS.contains(&path) && !path.ends_with("/cancel")

@@ -250,3 +250,23 @@ fn own_errors_come_in_the_shape_of_the_api() {
         pleat.call("POST /v1/messages", &[("content-encoding", "zstd")], zstd::encode_all(&huge[..], 1).unwrap());
     assert_eq!((bomb.status(), &bomb.json()["error"]["type"]), (413, &json!("request_too_large")));
 }
+
+#[test]
+fn what_cannot_be_cut_is_logged_once_with_what_to_change() {
+    let provider = Provider::new(None, |_, wire| wire.json(200, &json!({})));
+    let mut wordy = Agent::new(Api::Messages).request();
+    wordy["system"] = words(1, 3000).into();
+    let held = json!({"model": "m", "input": "hi", "previous_response_id": "r"});
+    let cases = [
+        (&[][..], Api::Chat.target(), json!({"prompt": "hi"}), "a list of objects in `messages`"),
+        (&[], Api::Responses.target(), held, "without `previous_response_id`"),
+        (&[], "POST /model/m/converse", json!({}), "use InvokeModel"),
+        (&[], Api::Chat.target(), Agent::after(Api::Chat, 1, 40_000).request(), "pass --window"),
+        (&["--window", "2000"], Api::Messages.target(), wordy, "load fewer tools"),
+    ];
+    for (flags, target, body, remedy) in cases {
+        let pleat = Pleat::new(&provider, flags);
+        (0..3).for_each(|_| assert_eq!(pleat.call(target, &[], body.to_string()).status(), 200));
+        assert_eq!(pleat.log().matches(remedy).count(), 1, "{}", pleat.log());
+    }
+}

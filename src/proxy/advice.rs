@@ -1,0 +1,67 @@
+//! Why pleat cannot cut a request, and what to change so that it can.
+
+use pleat_strategies::{Tokens, Trigger};
+
+use super::call::Call;
+use super::errand::Errand;
+use crate::engine::Situation;
+use crate::spend::{Bypass, RoundTrip, grouped};
+use crate::wire::{Api, Route};
+
+/// Below this, an unknown window hardly matters.
+const SMALLEST_NOTABLE_PROMPT: Tokens = 32_000;
+
+/// For a round-trip that has ended. It reads the same for all that have the same cause.
+pub fn on(call: &Call, errand: &Errand, record: &RoundTrip) -> Option<String> {
+    let harness = call.harness.escape_debug();
+    match errand {
+        Errand::Unread(api, reason) => {
+            let remedy = for_unread(call, *api, *reason);
+            Some(format!("a prompt from {harness} was relayed unread, so it is neither cut nor priced: {remedy}"))
+        }
+        Errand::Unmetered => Route::in_place_of(&call.path).map(|better| {
+            let path = record.model.escape_debug();
+            format!(
+                "prompts from {harness} to {path} are relayed unread, so they are neither cut nor priced: use {better}"
+            )
+        }),
+        Errand::Compacted(compaction) if call.trigger != Trigger::Off => {
+            for_uncut(call, compaction.situation(), record)
+        }
+        Errand::Compacted(_) | Errand::Plain(_) => None,
+    }
+}
+
+fn for_unread(call: &Call, api: Api, reason: Bypass) -> String {
+    match reason {
+        Bypass::NoHistory if call.mount.is_bedrock() => "of Bedrock's models, pleat reads only Claude".to_owned(),
+        Bypass::NoHistory => format!("send the history as a list of objects in `{}`", api.dialect().history_field()),
+        Bypass::NotJson => "send valid JSON".to_owned(),
+        Bypass::Encoding => "send it uncompressed, or as gzip or zstd".to_owned(),
+        Bypass::TooComplex => "it has too many items; compact or clear the history in the harness".to_owned(),
+        Bypass::InternalError => "pleat failed on it, as the log shows above; please report that".to_owned(),
+    }
+}
+
+fn for_uncut(call: &Call, situation: &Situation, record: &RoundTrip) -> Option<String> {
+    let harness = call.harness.escape_debug();
+    let model = record.model.escape_debug();
+    if let Some(held) = &situation.received.options.held_history {
+        let field = held.field;
+        return Some(format!(
+            "the server holds the history of {harness}, so pleat cannot cut it: send the whole history, without `{field}`"
+        ));
+    }
+    match situation.ceiling() {
+        None if record.received >= SMALLEST_NOTABLE_PROMPT => Some(format!(
+            "the window of {model} is not known, so pleat makes room only after a refusal: pass --window, or set it \
+             under [models]"
+        )),
+        Some(ceiling) if situation.fixed_size() >= ceiling => Some(format!(
+            "the system prompt and tools of {harness} alone pass the {} tokens that {model} may be sent, and pleat never \
+             cuts those: load fewer tools, or allow a larger window",
+            grouped(ceiling)
+        )),
+        _ => None,
+    }
+}
