@@ -46,7 +46,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let listener = proxy::bind(*file.flags.listen.get_or_insert(([127, 0, 0, 1], 0).into()))?;
         let program = arguments.command.remove(0);
         let origin = serve::origin(listener.local_addr()?);
-        let launch = Launch::new(program, arguments.command, origin, file.flags.upstream.is_some())?;
+        let launch = Launch::new(program, arguments.command, origin, file.upstream_address())?;
         launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
         let config = Config::resolve(arguments.serve.places, file)?;
         let has_limit = config.clients.iter().any(|client| client.has_limits());

@@ -8,6 +8,7 @@ use clap::{ArgMatches, Args, FromArgMatches};
 
 use super::signals::Stops;
 use crate::config::{Config, File, Flags, Places};
+use crate::harness::variables_for;
 use crate::proxy::{self, Proxy};
 use crate::strategy::Strategies;
 
@@ -59,7 +60,9 @@ fn greeting(config: &Config, address: SocketAddr) -> String {
         let is_default = config.default_upstream.as_ref().is_some_and(|default| Arc::ptr_eq(default, upstream));
         let base = if is_default { origin.clone() } else { format!("{origin}/{}", upstream.name) };
         let _ = writeln!(text, "To send a harness through it to {}:", upstream.address);
-        let _ = writeln!(text, "  export OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}");
+        let own = variables_for(&upstream.address, &base).into_iter().map(|(name, url)| format!(" {name}={url}"));
+        let _ =
+            writeln!(text, "  export{} OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}", own.collect::<String>());
     }
     text
 }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::flags::{self, Flags, Places};
+use crate::upstream::BaseUrl;
 
 const FILE_NAME: &str = "pleat.toml";
 const TABLES: [&str; 5] = ["upstreams", "models", "clients", "strategies", "conventions"];
@@ -95,6 +96,14 @@ impl File {
     pub fn add_upstream(&mut self, name: &str, url: &str) {
         let entry = UpstreamEntry { url: url.to_owned(), ..UpstreamEntry::default() };
         self.replaced_upstreams.extend(self.upstreams.insert(name.to_owned(), entry));
+    }
+
+    /// Of the upstream that is set. One that is not valid is reported when the settings are resolved.
+    pub fn upstream_address(&self) -> Option<String> {
+        let given = self.flags.upstream.as_ref()?;
+        let named = self.upstreams.iter().find(|(name, _)| name.eq_ignore_ascii_case(given));
+        let url = named.map_or(given, |(_, entry)| &entry.url);
+        Some(url.parse::<BaseUrl>().map(|url| url.address()).unwrap_or_default())
     }
 
     /// `trusts_cwd` is false where the working folder is somebody else's project, whose file could redirect the

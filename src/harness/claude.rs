@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::clouds::{self, BEDROCK, CANNOT_SIGN, Endpoint, VERTEX};
 use super::{ANTHROPIC, Launch, folder, read, variable};
 
-const DIRECT: Endpoint = Endpoint { name: "anthropic", variable: "ANTHROPIC_BASE_URL", suffix: "" };
+const DIRECT: Endpoint =
+    Endpoint { name: "anthropic", variable: "ANTHROPIC_BASE_URL", suffix: "", sign: "api.anthropic.com" };
 const OTHER_CLOUDS: [&str; 3] = ["FOUNDRY", "ANTHROPIC_AWS", "MANTLE"];
 /// A base URL turns these off. Without the first, all MCP tools would be sent on every call.
 const LOST_FEATURES: [(&str, &str); 2] =
@@ -40,7 +41,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         }
     };
     let name = endpoint.variable;
-    if let Some((_, Some(path))) = deciding(name).filter(|_| !launch.has_upstream) {
+    if let Some((_, Some(path))) = deciding(name).filter(|_| !launch.has_upstream()) {
         anyhow::ensure!(
             obeys_project(launch),
             "{} sets {name}, and you have not told Claude Code to trust this folder, so it is not sure where your key \
@@ -52,7 +53,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     if let Some(path) = MANAGED.into_iter().find(|path| read_settings(path.as_ref())["env"][name].is_string()) {
         launch.bypasses.push(format!("{path} sets {name}"));
     }
-    if name == DIRECT.variable && setting(name).is_none() && !launch.has_upstream {
+    if name == DIRECT.variable && setting(name).is_none() && !launch.has_upstream() {
         let unset = LOST_FEATURES.into_iter().filter(|(feature, _)| setting(feature).is_none());
         launch.environment.extend(unset.map(|(feature, value)| (feature, value.to_owned())));
     }
@@ -78,14 +79,14 @@ fn destination(
     let region =
         |name: &str| setting(name).filter(|region| clouds::is_region(region)).ok_or(format!("{name} names no region"));
     let url = |endpoint: &Endpoint, name: &str, of_region: fn(&str) -> String| match setting(endpoint.variable) {
-        None if !launch.has_upstream => region(name).map(|region| of_region(&region)),
+        None if !launch.has_upstream() => region(name).map(|region| of_region(&region)),
         own => Ok(own.unwrap_or_default()),
     };
     if let Some(cloud) = OTHER_CLOUDS.into_iter().find(uses) {
         Err(format!("{} is set", switch(cloud)))
     } else if uses(&"BEDROCK") {
         let has_own_source = layers.iter().any(|(settings, _)| settings["awsCredentialExport"].is_string());
-        let can_reach = launch.has_upstream || (!has_own_source && clouds::can_reach_bedrock(&setting));
+        let can_reach = launch.has_upstream() || (!has_own_source && clouds::can_reach_bedrock(&setting));
         can_reach.then_some(()).ok_or(format!("Claude Code uses Bedrock, and {CANNOT_SIGN}"))?;
         url(&BEDROCK, "AWS_REGION", clouds::bedrock_url).map(|url| (BEDROCK, url))
     } else if uses(&"VERTEX") {
@@ -93,7 +94,7 @@ fn destination(
             layers.iter().flat_map(|(settings, _)| settings["env"].as_object()).flat_map(|env| env.keys().cloned());
         let mut names = in_settings.chain(std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned()));
         match names.find(|name| name.starts_with("VERTEX_REGION_")).filter(|_| setting(VERTEX.variable).is_none()) {
-            Some(name) if !launch.has_upstream => Err(format!("{name} sends one model to a region of its own")),
+            Some(name) if !launch.has_upstream() => Err(format!("{name} sends one model to a region of its own")),
             _ => url(&VERTEX, "CLOUD_ML_REGION", clouds::vertex_url).map(|url| (VERTEX, url)),
         }
     } else {

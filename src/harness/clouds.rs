@@ -1,4 +1,4 @@
-//! Azure, Bedrock, Vertex and Gemini, as harnesses and SDKs address them.
+//! Azure, Bedrock, Vertex, Gemini and Ollama, as harnesses and SDKs address them.
 
 use super::{Launch, variable};
 use crate::upstream::AwsKey;
@@ -9,25 +9,41 @@ pub(super) struct Endpoint {
     pub variable: &'static str,
     /// What follows the proxy's base URL in that variable.
     pub suffix: &'static str,
+    /// What each of its own URLs has in it.
+    pub sign: &'static str,
 }
 
-pub(super) const BEDROCK: Endpoint = Endpoint { name: "bedrock", variable: "ANTHROPIC_BEDROCK_BASE_URL", suffix: "" };
-pub(super) const VERTEX: Endpoint = Endpoint { name: "vertex", variable: "ANTHROPIC_VERTEX_BASE_URL", suffix: "/v1" };
-pub(super) const GEMINI: Endpoint = Endpoint { name: "gemini", variable: "GOOGLE_GEMINI_BASE_URL", suffix: "" };
+pub(super) const BEDROCK: Endpoint =
+    Endpoint { name: "bedrock", variable: "ANTHROPIC_BEDROCK_BASE_URL", suffix: "", sign: "bedrock-runtime" };
+pub(super) const VERTEX: Endpoint =
+    Endpoint { name: "vertex", variable: "ANTHROPIC_VERTEX_BASE_URL", suffix: "/v1", sign: "aiplatform." };
+pub(super) const GEMINI: Endpoint =
+    Endpoint { name: "gemini", variable: "GOOGLE_GEMINI_BASE_URL", suffix: "", sign: "generativelanguage." };
 pub(super) const GEMINI_URL: &str = "https://generativelanguage.googleapis.com";
-const AZURE: Endpoint = Endpoint { name: "azure", variable: "AZURE_OPENAI_ENDPOINT", suffix: "" };
+const GEMINI_ON_VERTEX: Endpoint =
+    Endpoint { name: "gemini-on-vertex", variable: "GOOGLE_VERTEX_BASE_URL", suffix: "", ..VERTEX };
+const AZURE: Endpoint = Endpoint { name: "azure", variable: "AZURE_OPENAI_ENDPOINT", suffix: "", sign: ".azure.com" };
+const OLLAMA: Endpoint = Endpoint { name: "ollama", variable: "OLLAMA_HOST", suffix: "", sign: ":11434" };
+const ENDPOINTS: [Endpoint; 6] = [AZURE, BEDROCK, VERTEX, GEMINI, GEMINI_ON_VERTEX, OLLAMA];
 
 pub(super) const CANNOT_SIGN: &str = "pleat has no AWS credentials to sign its calls with; export AWS_ACCESS_KEY_ID and \
     AWS_SECRET_ACCESS_KEY or AWS_BEARER_TOKEN_BEDROCK, or pass an --upstream that has an aws_command";
 
-/// A program can name its region in code, so only an endpoint that the environment names is known.
+/// The variables that point the SDKs of the cloud at `address` to the proxy at `base`.
+pub fn variables_for(address: &str, base: &str) -> Vec<(&'static str, String)> {
+    let its_own = ENDPOINTS.into_iter().filter(|endpoint| address.contains(endpoint.sign));
+    its_own.map(|endpoint| (endpoint.variable, format!("{base}{}", endpoint.suffix))).collect()
+}
+
+/// A program can name its region in code, so only an endpoint that the user or the environment names is known.
 pub(super) fn point_sdks(launch: &mut Launch) {
-    let has_gemini_key = variable("GEMINI_API_KEY").is_some();
-    for endpoint in [AZURE, BEDROCK, VERTEX, GEMINI] {
-        let usual =
-            (endpoint.name == GEMINI.name && has_gemini_key && !launch.has_upstream).then(|| GEMINI_URL.to_owned());
-        let Some(url) = variable(endpoint.variable).or(usual) else { continue };
-        if launch.has_upstream {
+    launch.environment.extend(launch.upstream.iter().flat_map(|address| variables_for(address, &launch.origin)));
+    for endpoint in ENDPOINTS {
+        let usual = Some(GEMINI_URL.to_owned()).filter(|_| endpoint.name == GEMINI.name && !launch.has_upstream());
+        let own = if endpoint.name == OLLAMA.name { ollama_url() } else { variable(endpoint.variable) };
+        let url = own.or(usual.filter(|_| variable("GEMINI_API_KEY").is_some()));
+        let Some(url) = url.filter(|_| !launch.environment.contains_key(endpoint.variable)) else { continue };
+        if launch.has_upstream() {
             // That cloud's key must not go to the one upstream.
             launch.warnings.push(format!("calls to {} do not go to --upstream, or through pleat", endpoint.variable));
         } else if endpoint.name == BEDROCK.name && !can_reach_bedrock(variable) {
@@ -37,6 +53,18 @@ pub(super) fn point_sdks(launch: &mut Launch) {
             launch.environment.insert(endpoint.variable, base);
         }
     }
+}
+
+/// The variable can leave out the scheme, and with it the port. It also tells a server where to listen, so an address
+/// that only a server can use is left alone.
+fn ollama_url() -> Option<String> {
+    let host = variable(OLLAMA.variable)?.trim().to_owned();
+    let has_scheme = host.contains("://");
+    let mut url = reqwest::Url::parse(&if has_scheme { host.clone() } else { format!("http://{host}") }).ok()?;
+    if !has_scheme && url.port().is_none() && !host.ends_with(":80") {
+        url.set_port(Some(11434)).ok()?;
+    }
+    (!matches!(url.host_str()?, "0.0.0.0" | "[::]")).then(|| url.into())
 }
 
 /// Whether a call needs no signature, or pleat has the very credentials that the harness would sign with.

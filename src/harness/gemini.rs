@@ -21,7 +21,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         here.ancestors().chain([home.as_path()]).flat_map(|it| [it.join(".gemini/.env"), it.join(".env")]);
     if let Some(path) = env_files.find(|path| read(path).contains(GEMINI.variable)).filter(|_| own.is_none()) {
         anyhow::ensure!(
-            launch.has_upstream,
+            launch.has_upstream(),
             "{} names {}, so it is not sure where your key would go; export that variable, or pass --upstream",
             path.display(),
             GEMINI.variable

@@ -15,6 +15,8 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+pub use clouds::variables_for;
+
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";
 const CLINE_IS_FIXED: &str =
@@ -35,8 +37,8 @@ pub struct Launch {
     /// A file for the harness to read, which is deleted after the run.
     scratch_file: Option<tempfile::TempPath>,
     origin: String,
-    /// The user has named the upstream, which replaces the harness's own.
-    has_upstream: bool,
+    /// The address of the upstream that the user has named, which replaces the harness's own.
+    upstream: Option<String>,
 }
 
 impl Launch {
@@ -44,22 +46,12 @@ impl Launch {
         program: OsString,
         arguments: Vec<OsString>,
         origin: String,
-        has_upstream: bool,
+        upstream: Option<String>,
     ) -> anyhow::Result<Self> {
         let name = Path::new(&program).file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let (environment, routes, warnings, bypasses, scratch_file) = Default::default();
-        let mut launch = Self {
-            program,
-            arguments,
-            environment,
-            routes,
-            name,
-            warnings,
-            bypasses,
-            scratch_file,
-            origin,
-            has_upstream,
-        };
+        let mut launch =
+            Self { program, arguments, environment, routes, name, warnings, bypasses, scratch_file, origin, upstream };
         match launch.name.as_str() {
             "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,
@@ -90,9 +82,13 @@ impl Launch {
         Ok(launch)
     }
 
+    fn has_upstream(&self) -> bool {
+        self.upstream.is_some()
+    }
+
     /// The proxy's base URL, without `/v1`, for calls that would have gone to `url`.
     fn route(&mut self, name: &str, url: &str) -> String {
-        if self.has_upstream {
+        if self.has_upstream() {
             return self.origin.clone();
         }
         let name: String =
@@ -111,7 +107,7 @@ impl Launch {
             ("deepseek", &["DEEPSEEK_API_BASE"], "deepseek", "/v1"),
         ];
         // With one upstream for everything, a third party's key must not be sent there.
-        for (name, variables, usual, version) in providers.into_iter().take(if self.has_upstream { 2 } else { 4 }) {
+        for (name, variables, usual, version) in providers.into_iter().take(if self.has_upstream() { 2 } else { 4 }) {
             let base = self.route(name, &variables.iter().find_map(|name| setting(name)).unwrap_or(usual.to_owned()));
             self.environment.extend(variables.iter().map(|&variable| (variable, format!("{base}{version}"))));
         }

@@ -28,7 +28,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         let text = read(&path);
         match json5::from_str(&text) {
             Ok(config) => layers.push(Layer { config, folder: path.with_file_name("") }),
-            Err(_) if text.trim().is_empty() || launch.has_upstream => {}
+            Err(_) if text.trim().is_empty() || launch.has_upstream() => {}
             Err(_) => bail!("pleat cannot read {} as JSON, {UNSURE}", path.display()),
         }
     }
@@ -39,7 +39,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let model =
         model.or_else(|| layers.iter().rev().find_map(|layer| layer.config["model"].as_str()).map(str::to_owned));
     if let Some((provider, _)) = model.as_ref().and_then(|model| model.split_once('/')) {
-        if launch.has_upstream {
+        if launch.has_upstream() {
             urls = BTreeMap::from([(provider.to_owned(), String::new())]);
         } else if !urls.contains_key(provider) {
             launch.warnings.push(format!(
@@ -48,10 +48,13 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         }
     }
     anyhow::ensure!(
-        !launch.has_upstream || urls.len() <= 1,
+        !launch.has_upstream() || urls.len() <= 1,
         "name the provider that --upstream is for, with `opencode -m PROVIDER/MODEL`"
     );
-    ensure!(launch.has_upstream || !urls.is_empty(), "no provider has a key or a URL that pleat can resolve, {UNSURE}");
+    ensure!(
+        launch.has_upstream() || !urls.is_empty(),
+        "no provider has a key or a URL that pleat can resolve, {UNSURE}"
+    );
     for (name, url) in urls {
         let slot = ["provider", &name, "options", "baseURL"].into_iter().fold(&mut inline, |parent, key| {
             if !parent.is_object() {
@@ -67,7 +70,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
 
 /// By provider: where its calls would go. That need not be sure if the user has named the upstream.
 fn provider_urls(layers: &[Layer], launch: &mut Launch) -> anyhow::Result<BTreeMap<String, String>> {
-    let has_upstream = launch.has_upstream;
+    let has_upstream = launch.has_upstream();
     let logins = read_json(&folder("XDG_DATA_HOME", ".local/share").join("opencode/auth.json"));
     let fetches_config = logins.as_object().is_some_and(|all| all.values().any(|login| login["type"] == "wellknown"));
     ensure!(has_upstream || !fetches_config, "OpenCode fetches settings from your organisation, {UNSURE}");

@@ -34,8 +34,8 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
             return Ok(());
         }
         // Other providers' keys must not go to the one upstream.
-        Some(chosen) => providers.retain(|name, _| !launch.has_upstream || *name == chosen),
-        None if launch.has_upstream => {
+        Some(chosen) => providers.retain(|name, _| !launch.has_upstream() || *name == chosen),
+        None if launch.has_upstream() => {
             anyhow::bail!("name the provider that --upstream replaces, with pi's --provider")
         }
         None => launch.bypasses.push("pi may choose a provider that pleat cannot redirect; pass it --provider".into()),

@@ -23,12 +23,12 @@ pub(super) fn point(launch: &mut Launch) {
     let option = launch.option(&OPTION).pop();
     let openai = option.clone().map(|(_, url)| url).or(variable("OPENAI_BASE_URL"));
     let anthropic = variable("ANTHROPIC_BASE_URL");
-    if openai.is_none() && anthropic.is_none() && !launch.has_upstream {
+    if openai.is_none() && anthropic.is_none() && !launch.has_upstream() {
         launch
             .bypasses
             .push("Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream".to_owned());
     }
-    if openai.is_some() || launch.has_upstream {
+    if openai.is_some() || launch.has_upstream() {
         let base = launch.route("openai", &openai.unwrap_or_default()) + "/v1";
         if let Some((index, _)) = option {
             let is_joined = launch.arguments[index].to_string_lossy().starts_with(OPTION[0]);
@@ -36,7 +36,7 @@ pub(super) fn point(launch: &mut Launch) {
         }
         launch.environment.insert("OPENAI_BASE_URL", base);
     }
-    if anthropic.is_some() || launch.has_upstream {
+    if anthropic.is_some() || launch.has_upstream() {
         let base = launch.route("anthropic", &anthropic.unwrap_or_default());
         launch.environment.insert("ANTHROPIC_BASE_URL", base);
     }

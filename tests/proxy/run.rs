@@ -199,3 +199,18 @@ fn qwen_s_option_is_redirected_and_a_url_in_its_settings_is_named() {
     assert!(given.starts_with("--openai-base-url=http://") && !given.contains(&provider.url), "{given}");
     assert_has(&said, &["settings.json gives a model a baseUrl", "1 round-trip"]);
 }
+
+#[test]
+fn a_cloud_s_variable_is_redirected_where_it_is_set_or_is_the_upstream_s() {
+    let cases = [
+        (&[][..], "OLLAMA_HOST=localhost", "/via-ollama|"),
+        (&[], "OLLAMA_HOST=0.0.0.0", "0.0.0.0|"),
+        (&[], "GOOGLE_VERTEX_BASE_URL=http://127.0.0.1:9", "/via-gemini-on-vertex"),
+        (&["--upstream", "http://127.0.0.1:9"], "OLLAMA_HOST=localhost", "localhost|"),
+        (&["--upstream", "ollama"], "OLLAMA_HOST=localhost", "http://127.0.0.1:"),
+    ];
+    for (flags, variable, expected) in cases {
+        let echo = ["--", "sh", "-c", "echo \"$OLLAMA_HOST|$GOOGLE_VERTEX_BASE_URL\""];
+        assert_has(&Home::new().with("env", variable).run(&[&["run"], flags, &echo].concat()).out, &[expected]);
+    }
+}
