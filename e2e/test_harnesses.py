@@ -9,7 +9,7 @@ import sys
 
 import bedrock
 import pytest
-from provider import Provider, read
+from provider import Provider, read, size
 from support import PLEAT, ROOT, TOOLS, pleat_json
 from users import CLAUDE_CODE, at_claude_code, at_codex, started
 
@@ -163,6 +163,19 @@ def test_codex(project):
         options = ["-m", "m", "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
         total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
     assert_outgrew(project, provider, total, "codex")
+
+
+@pytest.mark.parametrize("settings", [[], ["-c", "model_context_window=100000"]], ids=["default", "own window"])
+def test_codex_is_cut_before_it_compacts_by_itself(project, settings):
+    for chapter in project.glob("chapter_*"):
+        chapter.write_text(chapter.read_text() * 3)
+    with Provider(922_000, tool_loop("exec_command", lambda command: {"cmd": command})) as provider:
+        options = [*settings, "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
+        total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
+    print(provider.accepted[-1]["model"], total, max(map(size, provider.accepted)))
+    assert (total["round_trips"], provider.refused) == (STEPS + 1, [])
+    assert total["cuts"] >= 1
+    assert max(pleat_json("count", path)["total"] for path in (project.parent / "recorded").iterdir()) > 272_000
 
 
 def test_the_default_models_end_with_a_cost(project):

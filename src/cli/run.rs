@@ -48,6 +48,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let origin = serve::origin(listener.local_addr()?);
         let launch = Launch::new(program, arguments.command, origin, file.upstream_address())?;
         launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
+        file.flags.harness_window = file.flags.harness_window.or(launch.window);
         let config = Config::resolve(arguments.serve.places, file)?;
         let has_limit = config.clients.iter().any(|client| client.has_limits());
         if let Some(reason) = launch.bypasses.first().filter(|_| has_limit) {

@@ -66,6 +66,11 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_BUDGET", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub budget: Option<Tokens>,
 
+    /// The prompt size at which the harness would compact by itself, which pleat then keeps under [default: known for
+    /// Codex, Claude Code and Gemini CLI]
+    #[arg(long, env = "PLEAT_HARNESS_WINDOW", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
+    pub harness_window: Option<Tokens>,
+
     /// fold, truncate, drop, mask, summarize, exec:COMMAND, or a name from [strategies] [default: fold]
     #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME", help_heading = "Compaction")]
     pub strategy: Option<String>,

@@ -70,7 +70,7 @@ pub struct Context {
     pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
-    /// `--budget`: the most that a prompt may have, whatever the window.
+    /// The most that a prompt may have, whatever the window: `--budget`, or the harness's own window.
     pub prompt_limit: Option<Tokens>,
     pub conventions: Arc<Conventions>,
     /// The summariser cannot run beside this conversation, as both would share one small context.

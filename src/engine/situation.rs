@@ -75,7 +75,7 @@ impl Situation {
         self.context.trigger != Trigger::Off && !self.received.options.server_holds_history()
     }
 
-    /// The smaller of the window and `--budget`.
+    /// The smaller of the window and the prompt limit.
     pub fn ceiling(&self) -> Option<Tokens> {
         self.facts.window().into_iter().chain(self.context.prompt_limit).min()
     }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::clouds::{self, BEDROCK, CANNOT_SIGN, Endpoint, VERTEX};
 use super::{ANTHROPIC, Launch, folder, read, variable};
+use crate::models::harness_window::{CLAUDE_CODE_SMALL_WINDOW, of_claude_code};
 
 const DIRECT: Endpoint =
     Endpoint { name: "anthropic", variable: "ANTHROPIC_BASE_URL", suffix: "", sign: "api.anthropic.com" };
@@ -32,6 +33,12 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let in_settings =
         |name: &str| deciding(name).and_then(|(settings, _)| settings["env"][name].as_str()).map(str::to_owned);
     let setting = |name: &str| in_settings(name).or_else(|| variable(name)).filter(|value| !value.is_empty());
+
+    let in_file = layers.iter().find_map(|(settings, _)| settings["autoCompactWindow"].as_u64());
+    let chosen = setting("CLAUDE_CODE_AUTO_COMPACT_WINDOW").and_then(|text| text.trim().parse().ok()).or(in_file);
+    let small =
+        setting("CLAUDE_CODE_DISABLE_1M_CONTEXT").filter(|value| is_on(value)).map(|_| CLAUDE_CODE_SMALL_WINDOW);
+    launch.window = chosen.into_iter().chain(small).filter(|&window| window > 0).min().map(of_claude_code);
 
     let (endpoint, usual) = match destination(launch, &layers, setting) {
         Ok(destination) => destination,
@@ -75,7 +82,7 @@ fn destination(
     setting: impl Fn(&str) -> Option<String>,
 ) -> Result<(Endpoint, String), String> {
     let switch = |cloud: &str| format!("CLAUDE_CODE_USE_{cloud}");
-    let uses = |cloud: &&str| setting(&switch(cloud)).is_some_and(|value| !matches!(&*value, "0" | "false"));
+    let uses = |cloud: &&str| setting(&switch(cloud)).is_some_and(|value| is_on(&value));
     let region =
         |name: &str| setting(name).filter(|region| clouds::is_region(region)).ok_or(format!("{name} names no region"));
     let url = |endpoint: &Endpoint, name: &str, of_region: fn(&str) -> String| match setting(endpoint.variable) {
@@ -100,6 +107,10 @@ fn destination(
     } else {
         Ok((DIRECT, ANTHROPIC.to_owned()))
     }
+}
+
+fn is_on(value: &str) -> bool {
+    !matches!(value, "0" | "false")
 }
 
 /// Strongest first, each with whether it is the project's. Claude Code looks for those only where it is started.

@@ -15,6 +15,8 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use pleat_strategies::Tokens;
+
 pub use clouds::variables_for;
 
 const OPENAI: &str = "https://api.openai.com/v1";
@@ -30,6 +32,8 @@ pub struct Launch {
     pub routes: BTreeMap<String, String>,
     /// The harness's name in the ledger.
     pub name: String,
+    /// The size of a prompt at which its settings have it compact by itself.
+    pub window: Option<Tokens>,
     /// What the user should know before the terminal is handed over.
     pub warnings: Vec<String>,
     /// Why some of its calls will go round the proxy, and so round any spending limit.
@@ -49,9 +53,20 @@ impl Launch {
         upstream: Option<String>,
     ) -> anyhow::Result<Self> {
         let name = Path::new(&program).file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let (environment, routes, warnings, bypasses, scratch_file) = Default::default();
-        let mut launch =
-            Self { program, arguments, environment, routes, name, warnings, bypasses, scratch_file, origin, upstream };
+        let (environment, routes, window, warnings, bypasses, scratch_file) = Default::default();
+        let mut launch = Self {
+            program,
+            arguments,
+            environment,
+            routes,
+            name,
+            window,
+            warnings,
+            bypasses,
+            scratch_file,
+            origin,
+            upstream,
+        };
         match launch.name.as_str() {
             "claude" => claude::point(&mut launch)?,
             "codex" => codex::point(&mut launch)?,

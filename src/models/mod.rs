@@ -2,6 +2,7 @@
 //! order, and the lessons that narrow them.
 
 mod catalogue;
+pub mod harness_window;
 pub mod hub;
 mod learned;
 mod lessons;

@@ -6,14 +6,14 @@ use std::time::Instant;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request};
 use hyper::body::{Body as _, Incoming};
-use pleat_strategies::Trigger;
+use pleat_strategies::{Tokens, Trigger};
 
 use super::access::{self, text};
 use super::body::{self, Pieces};
 use super::error::Rejection;
-use super::{Proxy, Settings};
+use super::{Proxy, Settings, harness_name};
 use crate::config::Client;
-use crate::models::Model;
+use crate::models::{Model, harness_window};
 use crate::runtime::random;
 use crate::strategy::NamedStrategy;
 use crate::upstream::{ClientSignature, Scope, Upstream, describe};
@@ -21,17 +21,6 @@ use crate::wire::Mount;
 
 const SESSION_HEADERS: [&str; 6] =
     ["x-pleat-session", "x-claude-code-session-id", "session-id", "session_id", "x-session-id", "x-session-affinity"];
-/// A word in a harness's headers, and its name.
-const HARNESSES: [(&str, &str); 8] = [
-    ("geminicli", "gemini-cli"),
-    ("qwencode", "qwen-code"),
-    ("claude-cli", "claude-code"),
-    ("codex", "codex"),
-    ("opencode", "opencode"),
-    ("aider", "aider"),
-    ("cline", "cline"),
-    ("mini-swe", "mini-swe-agent"),
-];
 const LONGEST_LABEL: usize = 100;
 
 pub struct Destination {
@@ -105,7 +94,7 @@ impl Call {
             name => crate::config::flags::trigger(name).map_err(|fix| invalid("x-pleat-trigger", fix))?,
         };
         let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
-        let harness = harness(&headers, proxy.harness.as_deref());
+        let harness = harness_name::of(&headers, proxy.harness.as_deref());
         let tag = label(text(&headers, "x-pleat-tag"));
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream.adopt(&mount, &path, &mut headers).await.map_err(|error| no_key(&upstream, &error))?;
@@ -142,6 +131,13 @@ impl Call {
 
     pub async fn model(&self, proxy: &Proxy, name: &str) -> Arc<Model> {
         proxy.models.get(&self.settings.config, &self.upstream, &self.mount, name, &self.headers).await
+    }
+
+    /// The most that a prompt may have, whatever the model's window.
+    pub fn prompt_limit(&self, model: &str) -> Option<Tokens> {
+        let config = &self.settings.config;
+        let usual = || harness_window::usual(&self.harness, model, text(&self.headers, "anthropic-beta"));
+        config.harness_window.or_else(usual).into_iter().chain(config.budget).min()
     }
 
     /// The set of beta flags, which can change a model's window.
@@ -262,11 +258,4 @@ fn new_id() -> String {
 /// A client's word, cut to a length that the ledger can hold.
 pub fn label(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text[..text.floor_char_boundary(LONGEST_LABEL)].to_owned())
-}
-
-fn harness(headers: &HeaderMap, launched: Option<&str>) -> String {
-    let signs = ["user-agent", "originator", "x-title"].map(|name| text(headers, name)).join(" ").to_ascii_lowercase();
-    let known = HARNESSES.iter().find(|(sign, _)| signs.contains(sign)).map(|(_, name)| *name);
-    label(known.or(launched).or(signs.split(['/', ' ']).next()).unwrap_or_default())
-        .unwrap_or_else(|| "unknown".to_owned())
 }

@@ -11,6 +11,7 @@ mod ended_trip;
 mod errand;
 mod error;
 mod exchange;
+mod harness_name;
 mod held_key;
 mod lanes;
 mod listener;

@@ -228,3 +228,24 @@ fn a_budget_holds_prompts_under_it_whatever_the_window() {
     }
     assert!(provider.posts().iter().all(|request| size(&request.json()) <= 3000));
 }
+
+#[test]
+fn a_history_is_cut_before_the_harness_would_compact_it() {
+    let provider = Provider::easy();
+    let claude = ("user-agent", "claude-cli/2.1");
+    let cases = [
+        (&[][..], &[("originator", "codex_exec")][..], "gpt-6.3-astra", 1),
+        (&[], &[("originator", "codex_exec")], "gpt-6.2-sol", 0),
+        (&["--harness-window", "800k"], &[("originator", "codex_exec")], "gpt-6.3-astra", 0),
+        (&[], &[("user-agent", "python")], "gpt-6.3-astra", 0),
+        (&[], &[claude], "claude-sonnet-4-6", 1),
+        (&[], &[claude, ("anthropic-beta", "context-1m-2025-08-07")], "claude-sonnet-4-6", 0),
+    ];
+    let mut request = Agent::after(Api::Chat, 55, 4000).request();
+    for (flags, headers, model, cuts) in cases {
+        let pleat = Pleat::new(&provider, &[&["--window", "1M", "--strategy", "drop"], flags].concat());
+        request["model"] = model.into();
+        pleat.call(Api::Chat.target(), headers, request.to_string());
+        assert_eq!(pleat.cuts(), cuts, "{flags:?} {headers:?} {model}");
+    }
+}

@@ -1,0 +1,26 @@
+//! The name of a request's harness, by its headers.
+
+use http::HeaderMap;
+
+use super::access::text;
+use super::call::label;
+
+/// A word in a harness's headers, and its name.
+const SIGNS: [(&str, &str); 8] = [
+    ("geminicli", "gemini-cli"),
+    ("qwencode", "qwen-code"),
+    ("claude-cli", "claude-code"),
+    ("codex", "codex"),
+    ("opencode", "opencode"),
+    ("aider", "aider"),
+    ("cline", "cline"),
+    ("mini-swe", "mini-swe-agent"),
+];
+
+/// `launched` is the one that `pleat run` has started.
+pub fn of(headers: &HeaderMap, launched: Option<&str>) -> String {
+    let signs = ["user-agent", "originator", "x-title"].map(|name| text(headers, name)).join(" ").to_ascii_lowercase();
+    let known = SIGNS.iter().find(|(sign, _)| signs.contains(sign)).map(|(_, name)| *name);
+    label(known.or(launched).or(signs.split(['/', ' ']).next()).unwrap_or_default())
+        .unwrap_or_else(|| "unknown".to_owned())
+}
