@@ -41,10 +41,10 @@ def project(tmp_path):
     return folder
 
 
-def tool_loop(tool, arguments, last_command=None, first_calls=()):
+def tool_loop(tool, arguments, last_call=None, first_calls=()):
     """Has the harness print each chapter. Requests without tools are side jobs, such as titles."""
-    commands = [*(f"cat chapter_{step}.txt" for step in range(STEPS)), *filter(None, [last_command])]
-    calls = enumerate([*first_calls, *((tool, arguments(command)) for command in commands)])
+    reads = [(tool, arguments(f"cat chapter_{step}.txt")) for step in range(STEPS)]
+    calls = enumerate([*first_calls, *reads, *filter(None, [last_call])])
 
     def script(request):
         number, call = next(calls, (0, None)) if request.get("tools") else (0, None)
@@ -130,13 +130,36 @@ def test_gemini_cli(project):
     assert_outgrew(project, provider, total, "gemini-cli", windows=2)
 
 
-def test_qwen_code(project):
+@pytest.mark.parametrize("has_settings", [False, True], ids=["by variables", "by settings"])
+def test_qwen_code(project, has_settings):
     # Its shell tool at times loses the output of a quick command.
     script = tool_loop("read_file", lambda command: {"file_path": str(project / command.split()[1])})
+    home = project.parent / "home/.qwen"
+    home.mkdir()
     with Provider(2 * WINDOW, script) as provider:
-        variables = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": "dummy", "OPENAI_MODEL": "m"}
+        variables = {"OPENAI_API_KEY": "dummy"}
+        if has_settings:
+            urls = ["http://127.0.0.1:9/v1", f"{provider.url}/v1"]
+            models = [{"id": "m", "baseUrl": url, "envKey": "OPENAI_API_KEY"} for url in urls]
+            settings = {"modelProviders": {"openai": models}, "model": {"name": "m", "baseUrl": urls[1]}}
+            (home / "settings.json").write_text(json.dumps(settings))
+        else:
+            variables |= {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_MODEL": "m"}
         total = run(project, ["qwen", "--auth-type", "openai", "-y", "-p", TASK], variables)
     assert_outgrew(project, provider, total, "qwen-code")
+    assert not list(home.glob("pleat-*"))
+
+
+def test_cline(project):
+    last_call = ("submit_and_exit", {"summary": "All chapters are read.", "verified": True})
+    with Provider(WINDOW, tool_loop("run_commands", lambda command: {"commands": [command]}, last_call)) as provider:
+        login = ["cline", "auth", "-p", "openai-compatible", "-k", "dummy", "-m", "m", "-b", f"{provider.url}/v1"]
+        subprocess.run(under_pleat(project, login, {}), cwd=project, capture_output=True, check=True, timeout=100)
+        settings = project.parent / "home/.cline/data/settings/providers.json"
+        saved = settings.read_text()
+        total = run(project, ["cline", TASK], {"CLINE_NO_AUTO_UPDATE": 1})
+    assert_outgrew(project, provider, total, "cline")
+    assert settings.read_text() == saved
 
 
 def test_copilot(project):
@@ -271,7 +294,8 @@ def litellm_variables(provider):
 
 
 def test_mini_swe_agent(project):
-    script = tool_loop("bash", lambda command: {"command": command}, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    last_call = ("bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"})
+    script = tool_loop("bash", lambda command: {"command": command}, last_call)
     with Provider(WINDOW, script) as provider:
         variables = litellm_variables(provider) | {"MSWEA_CONFIGURED": "1", "MSWEA_COST_TRACKING": "ignore_errors"}
         total = run(project, ["mini", "-m", "openai/m", "-y", "--exit-immediately", "-t", TASK], variables)

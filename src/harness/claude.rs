@@ -129,7 +129,7 @@ fn settings_files(launch: &Launch) -> Vec<(PathBuf, bool)> {
 
 /// Claude Code asks before it obeys a project, unless it has no terminal to ask on.
 fn obeys_project(launch: &Launch) -> bool {
-    let prints = launch.arguments.iter().take_while(|word| *word != "--").any(|word| word == "-p" || word == "--print");
+    let prints = launch.has_flag(&["-p", "--print"]);
     let state = read_settings(&folder("CLAUDE_CONFIG_DIR", "").join(".claude.json"));
     let is_trusted = |folder: &Path| state["projects"][&*folder.to_string_lossy()]["hasTrustDialogAccepted"] == true;
     prints || !std::io::stdout().is_terminal() || std::env::current_dir().is_ok_and(|it| it.ancestors().any(is_trusted))

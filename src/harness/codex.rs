@@ -32,7 +32,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
 
     let provider = setting("/model_provider").unwrap_or_else(|| "openai".to_owned());
     let own_url = setting(&format!("/model_providers/{provider}/base_url"));
-    if launch.arguments.iter().any(|word| word == "--oss") || (provider != "openai" && own_url.is_none()) {
+    if launch.has_flag(&["--oss"]) || (provider != "openai" && own_url.is_none()) {
         anyhow::bail!(
             "Codex's built-in local providers cannot be redirected; define one under [model_providers] with a base_url"
         );

@@ -1,8 +1,9 @@
-//! Points a harness at the proxy in the way that it needs, through its arguments and environment alone, and finds the
+//! Points a harness at the proxy in the way that it needs, without changing its files, and finds the
 //! upstream that it would have used.
 
 mod aider;
 mod claude;
+mod cline;
 mod clouds;
 mod codex;
 mod copilot;
@@ -15,14 +16,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use pleat_strategies::Tokens;
 
 pub use clouds::variables_for;
 
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";
-const CLINE_IS_FIXED: &str =
-    "Cline has its base URL in its saved settings; point it at `pleat serve` with `cline auth`";
 
 pub struct Launch {
     pub program: OsString,
@@ -73,10 +73,10 @@ impl Launch {
             "opencode" => opencode::point(&mut launch)?,
             "gemini" => gemini::point(&mut launch)?,
             "pi" => pi::point(&mut launch)?,
-            "qwen" => qwen::point(&mut launch),
+            "qwen" => qwen::point(&mut launch)?,
             "copilot" => copilot::point(&mut launch),
             "aider" => aider::point(&mut launch),
-            "cline" => launch.bypasses.push(CLINE_IS_FIXED.to_owned()),
+            "cline" => cline::point(&mut launch)?,
             _ => {
                 launch.point_sdks(variable);
                 clouds::point_sdks(&mut launch);
@@ -137,6 +137,30 @@ impl Launch {
             _ => words.get(index + 1).filter(|_| names.contains(&&**word)).map(|value| (index + 1, value.to_string())),
         };
         words.iter().enumerate().filter_map(value).collect()
+    }
+
+    fn has_flag(&self, names: &[&str]) -> bool {
+        let mut words = self.arguments.iter().map(|word| word.to_string_lossy()).take_while(|word| word != "--");
+        words.any(|word| names.contains(&word.split('=').next().unwrap_or_default()))
+    }
+
+    fn has_subcommand(&self, names: &[&str]) -> bool {
+        self.arguments.first().is_some_and(|first| names.iter().any(|name| first == name))
+    }
+
+    /// Changes the value that [`Launch::option`] has found at `index`.
+    fn replace_option(&mut self, name: &str, index: usize, value: &str) {
+        let is_joined = self.arguments[index].to_string_lossy().starts_with(name);
+        self.arguments[index] = if is_joined { format!("{name}={value}") } else { value.to_owned() }.into();
+    }
+
+    /// Only the user can read it. Returns its path.
+    fn write_scratch_file(&mut self, folder: &Path, suffix: &str, text: &str) -> anyhow::Result<String> {
+        let cannot_write = || format!("{} needs a file for this run; make {} writable", self.name, folder.display());
+        let file =
+            tempfile::Builder::new().prefix("pleat-").suffix(suffix).tempfile_in(folder).with_context(cannot_write)?;
+        std::fs::write(&file, text).with_context(cannot_write)?;
+        Ok(self.scratch_file.insert(file.into_temp_path()).display().to_string())
     }
 
     /// Adds an option after the user's own of that name, which it then outranks, or else before all arguments.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Context;
 use serde_json::json;
 
 use super::{ANTHROPIC, Launch, OPENAI, folder, read_json};
@@ -24,7 +23,7 @@ struct Provider {
 }
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
-    if launch.arguments.first().is_some_and(|first| SUBCOMMANDS.iter().any(|name| first == name)) {
+    if launch.has_subcommand(&SUBCOMMANDS) {
         return Ok(());
     }
     let mut providers = providers();
@@ -46,11 +45,8 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let redirects = serde_json::Value::from_iter(redirects).to_string();
     launch.environment.insert("PI_PLEAT_REDIRECTS", redirects);
 
-    let cannot_write = "cannot write pi's extension; set TMPDIR to a folder that you can write to";
-    let extension = tempfile::Builder::new().prefix("pleat-").suffix(".js").tempfile().context(cannot_write)?;
-    std::fs::write(&extension, include_str!("pi.js")).context(cannot_write)?;
-    launch.add_option(&["--extension", "-e"], extension.path().display().to_string());
-    launch.scratch_file = Some(extension.into_temp_path());
+    let extension = launch.write_scratch_file(&std::env::temp_dir(), ".js", include_str!("pi.js"))?;
+    launch.add_option(&["--extension", "-e"], extension);
     Ok(())
 }
 

@@ -1,51 +1,110 @@
-//! Qwen Code takes its base URL from `modelProviders` in its settings, else its option, else the environment.
+//! Qwen Code takes its base URL from `modelProviders` in its settings, else its option, else the environment. The
+//! system's settings outrank the user's, and a variable can name another file of them.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
 
 use super::{Launch, folder, read_json, variable};
 
-const OPTION: [&str; 1] = ["--openai-base-url"];
+const OPTION: &str = "--openai-base-url";
+const SYSTEM_SETTINGS: &str = "QWEN_CODE_SYSTEM_SETTINGS_PATH";
+const SYSTEM_DEFAULTS: &str = "QWEN_CODE_SYSTEM_DEFAULTS_PATH";
+const USUAL_SYSTEM_SETTINGS: &str = if cfg!(target_os = "macos") {
+    "/Library/Application Support/QwenCode/settings.json"
+} else {
+    "/etc/qwen-code/settings.json"
+};
+/// What follows the proxy's base URL, by a provider's protocol.
+const SUFFIXES: [(&str, &str); 4] = [("openai", "/v1"), ("openai-responses", "/v1"), ("anthropic", ""), ("gemini", "")];
 
-pub(super) fn point(launch: &mut Launch) {
+pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     "qwen-code".clone_into(&mut launch.name);
-    let here = std::env::current_dir().unwrap_or_default();
-    for path in [here.join(".qwen"), folder("QWEN_HOME", ".qwen")].map(|folder| folder.join("settings.json")) {
-        let settings = read_json(&path);
-        let path = path.display();
-        if names_a_url(&settings["modelProviders"]) {
-            launch.bypasses.push(format!("{path} gives a model a baseUrl; point that at `pleat serve`"));
-        } else if settings["security"]["auth"]["selectedType"] == "qwen-oauth" {
-            launch.bypasses.push(format!("{path} chooses the Qwen login, which has no base URL"));
+    let user = folder("QWEN_HOME", ".qwen").join("settings.json");
+    let project = std::env::current_dir().unwrap_or_default().join(".qwen/settings.json");
+    let system = PathBuf::from(variable(SYSTEM_SETTINGS).unwrap_or(USUAL_SYSTEM_SETTINGS.to_owned()));
+    let names_models = |path: &Path| read_json(path)["modelProviders"].as_object().is_some_and(|all| !all.is_empty());
+    for path in
+        [&project, &user].into_iter().filter(|path| read_json(path)["security"]["auth"]["selectedType"] == "qwen-oauth")
+    {
+        launch.bypasses.push(format!("{} chooses the Qwen login, which has no base URL", path.display()));
+    }
+    // It may not trust the project, and what the system's settings say is not the user's to change.
+    let fixed = [&project, &system].into_iter().find(|path| **path != user && names_models(path));
+    match fixed {
+        Some(path) => {
+            launch.bypasses.push(format!("{} has modelProviders; point those at `pleat serve`", path.display()))
+        }
+        None if names_models(&user) => point_models(launch, &user, &system)?,
+        None => {}
+    }
+    let has_url = point_variables(launch);
+    if !has_url && fixed.is_none() && !names_models(&user) {
+        let reason = "Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream";
+        launch.bypasses.push(reason.to_owned());
+    }
+    Ok(())
+}
+
+fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Result<()> {
+    let own = read_json(user);
+    let mut providers = own["modelProviders"].clone();
+    let mut redirects = BTreeMap::new();
+    for (provider, models) in providers.as_object_mut().into_iter().flatten() {
+        let protocol = own["providerProtocol"][provider].as_str().unwrap_or(provider);
+        let suffix = SUFFIXES.into_iter().find(|(known, _)| *known == protocol).map(|(_, suffix)| suffix);
+        for model in models.as_array_mut().into_iter().flatten() {
+            let url = model["baseUrl"].as_str().filter(|url| url.starts_with("http") && !url.contains('$'));
+            let Some((url, suffix)) = url.zip(suffix) else {
+                let id = &model["id"];
+                launch.bypasses.push(format!("the model {id} in {} needs a plain baseUrl and API", user.display()));
+                continue;
+            };
+            let name = format!("{provider}-{}", redirects.len() + 1);
+            let base = redirects.entry(url.to_owned()).or_insert_with(|| launch.route(&name, url) + suffix);
+            model["baseUrl"] = base.as_str().into();
         }
     }
+    anyhow::ensure!(
+        !launch.has_upstream() || redirects.len() <= 1,
+        "{} names several providers, whose keys must not all go to one; leave out --upstream",
+        user.display()
+    );
+    let mut settings = Some(read_json(system)).filter(Value::is_object).unwrap_or(json!({}));
+    // Of models with one id, it chooses by this URL.
+    if let Some(url) =
+        own["model"]["baseUrl"].as_str().and_then(|url| redirects.get(url)).filter(|_| settings["model"].is_null())
+    {
+        settings["model"] = json!({"baseUrl": url});
+    }
+    settings["modelProviders"] = providers;
+    // It would migrate a file without a version, and leave a backup of it behind.
+    if settings["$version"].is_null() && !own["$version"].is_null() {
+        settings["$version"] = own["$version"].clone();
+    }
+    // The models can have keys in their headers, so the copy lies where those do already.
+    let copy = launch.write_scratch_file(&user.with_file_name(""), ".json", &settings.to_string())?;
+    let defaults =
+        variable(SYSTEM_DEFAULTS).unwrap_or(system.with_file_name("system-defaults.json").display().to_string());
+    launch.environment.extend([(SYSTEM_SETTINGS, copy), (SYSTEM_DEFAULTS, defaults)]);
+    Ok(())
+}
 
-    // Unless the user gives it, the URL comes from a `.env` or is Alibaba's, and a guess would misdirect the key.
-    let option = launch.option(&OPTION).pop();
+/// Returns whether it had a URL. Otherwise that comes from a `.env` or is Alibaba's, and a guess would misdirect the key.
+fn point_variables(launch: &mut Launch) -> bool {
+    let option = launch.option(&[OPTION]).pop();
     let openai = option.clone().map(|(_, url)| url).or(variable("OPENAI_BASE_URL"));
     let anthropic = variable("ANTHROPIC_BASE_URL");
-    if openai.is_none() && anthropic.is_none() && !launch.has_upstream() {
-        launch
-            .bypasses
-            .push("Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream".to_owned());
-    }
+    let has_url = openai.is_some() || anthropic.is_some() || launch.has_upstream();
     if openai.is_some() || launch.has_upstream() {
         let base = launch.route("openai", &openai.unwrap_or_default()) + "/v1";
-        if let Some((index, _)) = option {
-            let is_joined = launch.arguments[index].to_string_lossy().starts_with(OPTION[0]);
-            launch.arguments[index] = if is_joined { format!("{}={base}", OPTION[0]) } else { base.clone() }.into();
-        }
+        option.into_iter().for_each(|(index, _)| launch.replace_option(OPTION, index, &base));
         launch.environment.insert("OPENAI_BASE_URL", base);
     }
     if anthropic.is_some() || launch.has_upstream() {
         let base = launch.route("anthropic", &anthropic.unwrap_or_default());
         launch.environment.insert("ANTHROPIC_BASE_URL", base);
     }
-}
-
-fn names_a_url(setting: &Value) -> bool {
-    match setting {
-        Value::Object(fields) => fields.contains_key("baseUrl") || fields.values().any(names_a_url),
-        Value::Array(items) => items.iter().any(names_a_url),
-        _ => false,
-    }
+    has_url
 }

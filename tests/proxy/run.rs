@@ -190,14 +190,14 @@ fn a_harness_whose_upstream_is_unsure_is_left_as_it_is_and_named() {
 }
 
 #[test]
-fn qwen_s_option_is_redirected_and_a_url_in_its_settings_is_named() {
+fn qwen_s_option_is_redirected_and_a_url_in_the_project_s_settings_is_named() {
     let provider = Provider::easy();
     let settings = json!({"modelProviders": {"openai": [{"id": "m", "baseUrl": "http://127.0.0.1:9/v1"}]}});
-    let home = Home::new().with(".qwen/settings.json", settings.to_string());
+    let home = Home::new().with("repo/inner/.qwen/settings.json", settings.to_string());
     let option = format!("--openai-base-url={}/v1", provider.url);
     let (given, said) = launch(home, &["qwen", &option], &[], Api::Chat);
     assert!(given.starts_with("--openai-base-url=http://") && !given.contains(&provider.url), "{given}");
-    assert_has(&said, &["settings.json gives a model a baseUrl", "1 round-trip"]);
+    assert_has(&said, &["settings.json has modelProviders", "1 round-trip"]);
 }
 
 #[test]
@@ -213,4 +213,22 @@ fn a_cloud_s_variable_is_redirected_where_it_is_set_or_is_the_upstream_s() {
         let echo = ["--", "sh", "-c", "echo \"$OLLAMA_HOST|$GOOGLE_VERTEX_BASE_URL\""];
         assert_has(&Home::new().with("env", variable).run(&[&["run"], flags, &echo].concat()).out, &[expected]);
     }
+}
+
+#[test]
+fn cline_gets_a_copy_of_one_provider_s_settings_for_the_run() {
+    let providers = json!({
+        "anthropic": {"settings": {"apiKey": "sk-own"}},
+        "cline": {"settings": {"auth": {"refreshToken": "renewable"}}},
+    });
+    let settings = json!({"lastUsedProvider": "anthropic", "providers": providers}).to_string();
+    let home = Home::new()
+        .with(".cline/data/settings/providers.json", &settings)
+        .with("cline", "#!/bin/sh\ncat \"$CLINE_PROVIDER_SETTINGS_PATH\"");
+    std::fs::set_permissions(home.path("cline"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let copy = home.run(&["run", "--", "./cline"]).json()["providers"].take();
+    assert_has(&copy.to_string(), &["sk-own", "/via-anthropic/v1"]);
+    assert!(copy["cline"].is_null());
+    assert_eq!(home.contents(".cline"), settings);
+    assert_has(&home.run(&["run", "--", "./cline", "-P", "cline"]).err, &["will not pass through pleat"]);
 }

@@ -1,0 +1,61 @@
+//! Cline has its base URL only in its saved settings, but a variable can name another file of them.
+
+use anyhow::Context;
+use serde_json::json;
+
+use super::{Launch, folder, read_json, variable};
+
+const SETTINGS: &str = "CLINE_PROVIDER_SETTINGS_PATH";
+/// The providers that follow a `baseUrl`, and the upstream that each has without one.
+const PROVIDERS: [(&str, Option<&str>); 5] = [
+    ("openai-compatible", None),
+    ("anthropic", Some("anthropic")),
+    ("openai-native", Some("openai")),
+    ("openrouter", Some("openrouter")),
+    ("deepseek", Some("deepseek")),
+];
+/// These run no task themselves, and some save settings.
+const SUBCOMMANDS: [&str; 14] = [
+    "auth", "config", "plugin", "skill", "connect", "mcp", "doctor", "history", "h", "hook", "schedule", "hub",
+    "update", "version",
+];
+/// With these it takes its settings from elsewhere, or hands the task to its daemon.
+const UNREACHABLE: [&str; 5] = ["--config", "--data-dir", "-z", "--zen", "--kanban"];
+
+pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
+    if launch.has_subcommand(&SUBCOMMANDS) {
+        return Ok(());
+    }
+    if let Some(option) = UNREACHABLE.into_iter().find(|option| launch.has_flag(&[option])) {
+        launch.bypasses.push(format!("Cline cannot be redirected with {option}; point it at `pleat serve`"));
+        return Ok(());
+    }
+    let data = variable("CLINE_DATA_DIR").map_or_else(|| folder("CLINE_DIR", ".cline").join("data"), Into::into);
+    let path = variable(SETTINGS).map_or_else(|| data.join("settings/providers.json"), Into::into);
+    let mut settings = read_json(&path);
+    let name = launch.option(&["-P", "--provider"]).pop().map(|(_, name)| name);
+    let name = name.or_else(|| Some(settings["lastUsedProvider"].as_str()?.to_owned())).unwrap_or("cline".to_owned());
+    let mut provider = settings["providers"][&name].clone();
+    let own = &provider["settings"];
+    let usual =
+        PROVIDERS.into_iter().find(|(known, _)| *known == name).filter(|_| own.is_object() && own["auth"].is_null());
+    let Some(url) = usual.and_then(|(_, usual)| own["baseUrl"].as_str().or(usual)) else {
+        let known = PROVIDERS.map(|(name, _)| name).join(", ");
+        launch.bypasses.push(format!("Cline's provider is {name}; set up one of {known} with a key, by `cline auth`"));
+        return Ok(());
+    };
+    provider["settings"]["baseUrl"] = format!("{}/v1", launch.route(&name, url)).into();
+
+    // A login that was renewed in the copy would be void in the original, so the other providers stay out.
+    settings["providers"] = json!({name: provider});
+    // The copy holds the key, so it lies where that does already.
+    let copy = launch.write_scratch_file(
+        path.parent().context("Cline's settings have no folder")?,
+        ".json",
+        &settings.to_string(),
+    )?;
+    launch.environment.insert(SETTINGS, copy);
+    // Its daemon would outlive the proxy.
+    launch.environment.insert("CLINE_SESSION_BACKEND_MODE", "local".to_owned());
+    Ok(())
+}
