@@ -159,6 +159,12 @@ def gemini(request, text, call, usage):
     return [{"candidates": [candidate], "usageMetadata": counts}]
 
 
+def ollama(request, text, _call, usage):
+    line = {"model": request["model"], "message": {"role": "assistant", "content": text}, "done": False}
+    counts = {"prompt_eval_count": usage[0], "eval_count": 20}
+    return [line, line | {"message": {"role": "assistant", "content": ""}, "done": True} | counts]
+
+
 class Provider(ThreadingHTTPServer):
     """`script(request)` gives the model's text and its call, (id, name, arguments) or None."""
 
@@ -190,15 +196,15 @@ class Handler(BaseHTTPRequestHandler):
         listing = {"data": [{"id": "m", "context_length": self.server.window, "pricing": PRICING}]}
         listing["data"].append(listing["data"][0] | {"id": "gpt-5.5"})
         if self.path.startswith("/v1beta/models"):
-            return self.reply(
-                200, {"models": [{"name": "models/gemini-2.5-pro", "inputTokenLimit": self.server.window}]}
-            )
+            names = ["models/gemini-2.5-pro", "models/m"]
+            return self.reply(200, {"models": [{"name": it, "inputTokenLimit": self.server.window} for it in names]})
         return self.reply(*((200, listing) if self.path.startswith("/v1/models") else (404, {})))
 
     def do_POST(self):
         provider, body = self.server, self.rfile.read(int(self.headers["content-length"]))
         request, path = json.loads(body), self.path.split("?")[0]
-        write = {"completions": chat, "messages": messages, "responses": responses}.get(path.split("/")[-1])
+        writers = {"completions": chat, "messages": messages, "responses": responses, "chat": ollama}
+        write = writers.get(path.split("/")[-1])
         if path.endswith(":streamGenerateContent"):
             write = gemini
         if in_cloud := re.search(r"/models?/(.+)(/invoke-with-response-stream|:streamRawPredict)$", path):
@@ -235,6 +241,8 @@ class Handler(BaseHTTPRequestHandler):
         is_stream = isinstance(answer, list)
         if is_stream and self.path.startswith("/model/"):
             kind, body = "application/vnd.amazon.eventstream", b"".join(map(bedrock.frame, answer))
+        elif is_stream and self.path == "/api/chat":
+            kind, body = "application/x-ndjson", "".join(json.dumps(line) + "\n" for line in answer).encode()
         elif is_stream:
             kind, body = "text/event-stream", "".join(map(event, answer)).encode()
         else:

@@ -109,11 +109,12 @@ def test_claude_code_in_a_cloud(project, cloud):
     assert_outgrew(project, provider, total, "claude-code")
 
 
-@pytest.mark.parametrize("client", ["AzureOpenAI", "AnthropicBedrock", "AnthropicVertex"])
+@pytest.mark.parametrize("client", ["AzureOpenAI", "AnthropicBedrock", "AnthropicVertex", "google-genai", "ollama"])
 def test_a_cloud_s_sdk(project, client):
     with Provider(4000) as provider:
-        endpoints = ("AZURE_OPENAI_ENDPOINT", "ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL")
-        variables = dict.fromkeys(endpoints, provider.url) | bedrock.VARIABLES
+        endpoints = ["AZURE_OPENAI_ENDPOINT", "ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL"]
+        endpoints += ["GOOGLE_GEMINI_BASE_URL", "OLLAMA_HOST"]
+        variables = dict.fromkeys(endpoints, provider.url) | bedrock.VARIABLES | {"GEMINI_API_KEY": "dummy"}
         total = run(project, [sys.executable, "-B", ROOT / "e2e/cloud_client.py", client], variables)
     assert (total["round_trips"], total["estimated"], len(provider.refused)) == (12, 0, 0)
     assert total["cuts"] >= 1
