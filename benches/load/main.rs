@@ -6,6 +6,7 @@
 #[path = "../../tests/proxy/support/agent.rs"]
 #[allow(dead_code)]
 mod agent;
+mod conversation;
 #[path = "../../tests/proxy/support/http.rs"]
 #[allow(dead_code)]
 mod http;

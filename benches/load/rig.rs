@@ -1,4 +1,4 @@
-//! A provider that does as little as it can, the proxies, and generated conversations.
+//! A provider that does as little as it can, and the proxies.
 
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
@@ -10,7 +10,6 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::agent::{Agent, Api};
 use crate::http::{Message, Wire};
 
 const NGINX: &str = "daemon off; master_process off; pid pid; error_log stderr; worker_rlimit_nofile 16384;
@@ -112,7 +111,17 @@ fn answer(request: &Message, wire: &mut Wire) {
         let message = json!({"role": "assistant", "content": "ok"});
         let usage = json!({"prompt_tokens": tokens, "input_tokens": tokens, "completion_tokens": 1, "output_tokens": 1, "total_tokens": tokens + 1});
         let choices = [json!({"index": 0, "finish_reason": "stop", "message": message})];
-        wire.json(200, &json!({"id": "c", "object": "chat.completion", "created": 0, "model": "m", "choices": choices, "usage": usage}));
+        let reply = match request.path() {
+            "/api/chat" => json!({"message": message, "done": true, "prompt_eval_count": tokens, "eval_count": 1}),
+            path if path.ends_with(":generateContent") => {
+                let candidate = json!({"content": {"parts": [{"text": "ok"}]}, "finishReason": "STOP"});
+                json!({"candidates": [candidate], "usageMetadata": {"promptTokenCount": tokens, "candidatesTokenCount": 1}})
+            }
+            _ => {
+                json!({"id": "c", "object": "chat.completion", "created": 0, "model": "m", "choices": choices, "usage": usage})
+            }
+        };
+        wire.json(200, &reply);
     }
 }
 
@@ -147,44 +156,4 @@ pub fn timed(wire: &mut Wire, target: &str, body: &[u8]) -> f64 {
 pub fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[((values.len() - 1) as f64 * share) as usize]
-}
-
-/// A tool loop in which each step adds about 2 KB of code. In Messages a cache mark moves along with its end.
-pub struct Conversation {
-    api: Api,
-    head: String,
-    history: String,
-    /// Where the history ends after each step.
-    ends: Vec<usize>,
-    tail: String,
-}
-
-impl Conversation {
-    pub fn new(api: Api, seed: usize, steps: usize) -> Self {
-        let mut agent = Agent::new(api);
-        agent.say("Which module?").user(&format!("Module {seed}."));
-        let mut history = String::new();
-        let mut ends = Vec::new();
-        for step in 0..steps {
-            let line =
-                |n: usize| format!("    let value_{n} = self.read_field({seed}, \"name_{}\")?;\n", step * 40 + n);
-            agent.calls(&[(
-                json!({"path": format!("src/file_{step}.rs")}),
-                (0..32).map(line).collect::<String>().into(),
-            )]);
-            history.extend(agent.history.drain(..).map(|item| format!(",{item}")));
-            ends.push(history.len());
-        }
-        let tail = format!("],{}", &agent.frame.to_string()[1..]);
-        Self { api, head: format!("{{\"{}\":[", api.history()), history, ends, tail }
-    }
-
-    pub fn body(&self, step: usize) -> Vec<u8> {
-        let history = &self.history[1..self.ends[step]];
-        let (history, mark) = match history.strip_suffix("}]}").filter(|_| self.api == Api::Messages) {
-            Some(open) => (open, r#","cache_control":{"type":"ephemeral"}}]}"#),
-            None => (history, ""),
-        };
-        [&self.head, history, mark, &self.tail].concat().into_bytes()
-    }
 }

@@ -4,19 +4,35 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::agent::{APIS, Api};
-use crate::rig::{Conversation, EPOCH, Proxy, Rig, quantile, timed};
+use crate::agent::Api;
+use crate::conversation::{CHAT_DIALECT, Conversation, Dialect};
+use crate::rig::{EPOCH, Proxy, Rig, quantile, timed};
 
 const CHAT: &str = "POST /v1/chat/completions";
+/// A name, a request line, and the API that is spoken there.
+type Route = (&'static str, &'static str, Dialect);
+const ROUTES: [Route; 8] = [
+    ("Chat", CHAT, CHAT_DIALECT),
+    ("Messages", "POST /v1/messages", Dialect::Of(Api::Messages)),
+    ("Responses", "POST /v1/responses", Dialect::Of(Api::Responses)),
+    ("Gemini", "POST /v1beta/models/m:generateContent", Dialect::Gemini),
+    ("Ollama", "POST /api/chat", Dialect::Ollama),
+    ("Azure", "POST /openai/deployments/m/chat/completions?api-version=1", CHAT_DIALECT),
+    ("Bedrock", "POST /model/m/invoke", Dialect::Of(Api::Messages)),
+    (
+        "Vertex",
+        "POST /v1/projects/p/locations/global/publishers/anthropic/models/m:rawPredict",
+        Dialect::Of(Api::Messages),
+    ),
+];
 const SMALL_STREAM: &[u8] = br#"{"model":"m","stream":true,"messages":[{"role":"user","content":"Count."}]}"#;
 
 /// The median over the last `timed_steps` of `steps` growing requests.
-fn grow(proxy: &Proxy, api: Api, seed: usize, steps: usize, timed_steps: usize) -> f64 {
-    let conversation = Conversation::new(api, seed, steps);
+fn grow(proxy: &Proxy, (_, target, dialect): Route, seed: usize, steps: usize, timed_steps: usize) -> f64 {
+    let conversation = Conversation::new(dialect, seed, steps);
     let mut wire = proxy.connect();
-    let times: Vec<f64> = (steps - timed_steps - 10..steps)
-        .map(|step| timed(&mut wire, api.target(), &conversation.body(step)))
-        .collect();
+    let times: Vec<f64> =
+        (steps - timed_steps - 10..steps).map(|step| timed(&mut wire, target, &conversation.body(step))).collect();
     quantile(times[10..].to_vec(), 0.5)
 }
 
@@ -28,17 +44,20 @@ fn in_turns<const N: usize>(rounds: usize, measure: impl Fn(usize, usize) -> f64
 
 pub fn latency(rig: &Rig) {
     let proxies = [rig.nginx(), rig.pleat(""), rig.pleat("--window 32768")];
-    for api in APIS {
-        let [nginx, pleat, cutting] = in_turns(9, |proxy, round| grow(&proxies[proxy], api, round, 170, 90));
+    // The routes take turns too, so that they can be compared with each other.
+    let times: [f64; ROUTES.len() * 3] =
+        in_turns(9, |turn, round| grow(&proxies[turn % 3], ROUTES[turn / 3], round * ROUTES.len() + turn / 3, 170, 90));
+    for ((name, ..), &[nginx, pleat, cutting]) in ROUTES.iter().zip(times.as_chunks().0) {
         println!(
-            "  {api:?}, about 250 KB: nginx {nginx:.3} ms; pleat {:.2}x, with cuts in force {:.2}x",
+            "  {name}, about 250 KB: nginx {nginx:.3} ms; pleat {:.2}x, with cuts in force {:.2}x; {:.2}x its time for Chat",
             pleat / nginx,
-            cutting / nginx
+            cutting / nginx,
+            pleat / times[1]
         );
     }
     for (name, command) in &rig.peers {
         let peer = rig.start(command);
-        let [nginx, theirs] = in_turns(3, |proxy, round| grow([&proxies[0], &peer][proxy], Api::Chat, round, 170, 90));
+        let [nginx, theirs] = in_turns(3, |proxy, round| grow([&proxies[0], &peer][proxy], ROUTES[0], round, 170, 90));
         println!("  Chat, about 250 KB: nginx {nginx:.3} ms; {name} {:.1}x", theirs / nginx);
     }
 }
@@ -48,7 +67,7 @@ pub fn throughput(rig: &Rig) {
     let proxies = [rig.nginx(), rig.pleat("")];
     let [nginx, pleat] = in_turns(3, |proxy, round| {
         let conversations: Vec<_> =
-            (0..64).map(|seed| Conversation::new(Api::Chat, round * 64 + seed, STEPS)).collect();
+            (0..64).map(|seed| Conversation::new(CHAT_DIALECT, round * 64 + seed, STEPS)).collect();
         let started = Instant::now();
         std::thread::scope(|scope| {
             for (conversation, mut wire) in conversations.iter().map(|it| (it, proxies[proxy].connect())) {
@@ -65,8 +84,8 @@ pub fn throughput(rig: &Rig) {
 pub fn scaling(rig: &Rig) {
     let proxies = [rig.nginx(), rig.pleat("")];
     let [short, long] = [125, 1250]
-        .map(|steps| in_turns::<2>(5, |proxy, round| grow(&proxies[proxy], Api::Chat, steps + round, steps, 30)));
-    let body = Conversation::new(Api::Chat, 0, 1250).body(1249);
+        .map(|steps| in_turns::<2>(5, |proxy, round| grow(&proxies[proxy], ROUTES[0], steps + round, steps, 30)));
+    let body = Conversation::new(CHAT_DIALECT, 0, 1250).body(1249);
     let [hash] = in_turns(9, |_, _| {
         let started = Instant::now();
         std::hint::black_box(blake3::hash(&body));
@@ -80,7 +99,11 @@ pub fn scaling(rig: &Rig) {
 
     let proxies = [rig.nginx(), rig.pleat("--window 32768")];
     let cold = |steps: usize, proxy: usize, round: usize| {
-        timed(&mut proxies[proxy].connect(), CHAT, &Conversation::new(Api::Chat, steps + round, steps).body(steps - 1))
+        timed(
+            &mut proxies[proxy].connect(),
+            CHAT,
+            &Conversation::new(CHAT_DIALECT, steps + round, steps).body(steps - 1),
+        )
     };
     let [one, ten] = [500, 5000].map(|steps| in_turns::<2>(7, |proxy, round| cold(steps, proxy, round)));
     println!(
@@ -149,7 +172,7 @@ pub fn memory(rig: &Rig) {
     let mut sizes = Vec::new();
     let mut wire = pleat.connect();
     for seed in 1..=5000 {
-        let conversation = Conversation::new(Api::Chat, seed, 20);
+        let conversation = Conversation::new(CHAT_DIALECT, seed, 20);
         for step in 0..20 {
             timed(&mut wire, CHAT, &conversation.body(step));
         }

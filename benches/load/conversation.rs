@@ -1,0 +1,85 @@
+//! Generated conversations.
+
+use serde_json::{Value, json};
+
+use crate::agent::{Agent, Api, gemini_request};
+
+/// The API that a conversation is written in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Of(Api),
+    Gemini,
+    Ollama,
+}
+
+pub const CHAT_DIALECT: Dialect = Dialect::Of(Api::Chat);
+
+/// A tool loop in which each step adds about 2 KB of code. In Messages a cache mark moves along with its end.
+pub struct Conversation {
+    dialect: Dialect,
+    head: String,
+    history: String,
+    /// Where the history ends after each step.
+    ends: Vec<usize>,
+    tail: String,
+}
+
+impl Conversation {
+    pub fn new(dialect: Dialect, seed: usize, steps: usize) -> Self {
+        let (mut agent, field) = dialect.open(&format!("Module {seed}."));
+        let mut history = String::new();
+        let mut ends = Vec::new();
+        for step in 0..steps {
+            let line =
+                |n: usize| format!("    let value_{n} = self.read_field({seed}, \"name_{}\")?;\n", step * 40 + n);
+            dialect.step(&mut agent, json!({"path": format!("src/file_{step}.rs")}), (0..32).map(line).collect());
+            history.extend(agent.history.drain(..).map(|item| format!(",{item}")));
+            ends.push(history.len());
+        }
+        let tail = format!("],{}", &agent.frame.to_string()[1..]);
+        Self { dialect, head: format!("{{\"{field}\":["), history, ends, tail }
+    }
+
+    pub fn body(&self, step: usize) -> Vec<u8> {
+        let history = &self.history[1..self.ends[step]];
+        let (history, mark) = match history.strip_suffix("}]}").filter(|_| self.dialect == Dialect::Of(Api::Messages)) {
+            Some(open) => (open, r#","cache_control":{"type":"ephemeral"}}]}"#),
+            None => (history, ""),
+        };
+        [&self.head, history, mark, &self.tail].concat().into_bytes()
+    }
+}
+
+impl Dialect {
+    /// An agent that has been told its `module`, and the field of its history.
+    fn open(self, module: &str) -> (Agent, &'static str) {
+        let api = if let Self::Of(api) = self { api } else { Api::Chat };
+        let mut agent = Agent::new(api);
+        agent.say("Which module?").user(module);
+        match self {
+            Self::Gemini => {
+                agent.frame = gemini_request(0, false);
+                agent.frame.as_object_mut().unwrap().remove("contents");
+                agent.history = vec![json!({"role": "user", "parts": [{"text": module}]})];
+                return (agent, "contents");
+            }
+            Self::Of(Api::Messages) => agent.frame["anthropic_version"] = "bedrock-2023-05-31".into(),
+            Self::Of(_) | Self::Ollama => {}
+        }
+        (agent, api.history())
+    }
+
+    fn step(self, agent: &mut Agent, arguments: Value, result: String) {
+        match self {
+            Self::Of(_) => _ = agent.calls(&[(arguments, result.into())]),
+            Self::Gemini => agent.history.extend([
+                json!({"role": "model", "parts": [{"functionCall": {"name": "read", "args": arguments}, "thoughtSignature": "c2ln"}]}),
+                json!({"role": "user", "parts": [{"functionResponse": {"name": "read", "response": {"output": result}}}]}),
+            ]),
+            Self::Ollama => agent.history.extend([
+                json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "read", "arguments": arguments}}]}),
+                json!({"role": "tool", "tool_name": "read", "content": result}),
+            ]),
+        }
+    }
+}
