@@ -34,7 +34,7 @@ def read(request):
                 ("result", item.get("tool_call_id") or item["call_id"], text_of(content or item.get("output")))
             )
         elif kind.endswith("_call"):
-            arguments = item["arguments"]
+            arguments = item["arguments"] if "arguments" in item else {"input": item["input"]}
             prompt.append(("call", item["call_id"], arguments if isinstance(arguments, str) else json.dumps(arguments)))
         elif kind != "message":
             prompt.append(("system", "", json.dumps(item)))
@@ -67,6 +67,11 @@ def read_gemini(request):
             else:
                 prompt.append(("assistant" if turn["role"] == "model" else "user", "", part["text"]))
     return prompt
+
+
+def has_tools(request):
+    """Requests without are side jobs, such as titles. Codex's default model has them as its first item."""
+    return bool(request.get("tools")) or request.get("input", [{}])[0].get("type") == "additional_tools"
 
 
 def size(request):
@@ -136,6 +141,8 @@ def responses(request, text, call, usage):
     items = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]
     if call and call[1] == "tool_search":
         items = [{"type": "tool_search_call", "call_id": call[0], "execution": "client", "arguments": call[2]}]
+    elif call and isinstance(call[2], str):
+        items = [{"type": "custom_tool_call", "call_id": call[0], "name": call[1], "input": call[2]}]
     elif call:
         namespace, _, name = call[1].rpartition(".")
         items = [{"type": "function_call", "call_id": call[0], "name": name, "arguments": json.dumps(call[2])}]

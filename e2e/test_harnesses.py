@@ -9,7 +9,7 @@ import sys
 
 import bedrock
 import pytest
-from provider import Provider, read, size
+from provider import Provider, has_tools, read
 from support import PLEAT, ROOT, TOOLS, pleat_json
 from users import CLAUDE_CODE, at_claude_code, at_codex, started
 
@@ -42,12 +42,12 @@ def project(tmp_path):
 
 
 def tool_loop(tool, arguments, last_call=None, first_calls=()):
-    """Has the harness print each chapter. Requests without tools are side jobs, such as titles."""
+    """Has the harness print each chapter."""
     reads = [(tool, arguments(f"cat chapter_{step}.txt")) for step in range(STEPS)]
     calls = enumerate([*first_calls, *reads, *filter(None, [last_call])])
 
     def script(request):
-        number, call = next(calls, (0, None)) if request.get("tools") else (0, None)
+        number, call = next(calls, (0, None)) if has_tools(request) else (0, None)
         return ("Reading on.", (f"call_{number}", *call)) if call else ("All chapters are read.", None)
 
     return script
@@ -78,7 +78,7 @@ def run(project, command, variables, text=""):
 
 
 def assert_outgrew(project, provider, total, harness, windows=3):
-    last = next(request for request in reversed(provider.accepted) if request.get("tools"))
+    last = next(request for request in reversed(provider.accepted) if has_tools(request))
     assert any(TASK in text for kind, _, text in read(last) if kind == "user")
     assert any(f"Chapter {STEPS - 1}, line 149" in text for kind, _, text in read(last) if kind == "result")
     assert total["cuts"] >= 2
@@ -193,10 +193,10 @@ def test_codex(project):
 def test_codex_is_cut_before_it_compacts_by_itself(project, settings):
     for chapter in project.glob("chapter_*"):
         chapter.write_text(chapter.read_text() * 3)
-    with Provider(922_000, tool_loop("exec_command", lambda command: {"cmd": command})) as provider:
+    script = tool_loop("exec", lambda command: f'text(await tools.exec_command({{cmd: "{command}"}}))')
+    with Provider(922_000, script) as provider:
         options = [*settings, "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
         total = run(project, ["codex", "exec", *options, TASK], {"CODEX_API_KEY": "dummy"})
-    print(provider.accepted[-1]["model"], total, max(map(size, provider.accepted)))
     assert (total["round_trips"], provider.refused) == (STEPS + 1, [])
     assert total["cuts"] >= 1
     assert max(pleat_json("count", path)["total"] for path in (project.parent / "recorded").iterdir()) > 272_000
@@ -223,7 +223,7 @@ def add_skill(folder):
 
 
 def assert_standing_context_is_there(project, provider, refusal, loaded_tool):
-    last = next(request for request in reversed(provider.accepted) if request.get("tools"))
+    last = next(request for request in reversed(provider.accepted) if has_tools(request))
     prompt = read(last)
     results = [text for kind, _, text in prompt if kind == "result"]
     assert ledger_total(project)["cuts"] >= 3
