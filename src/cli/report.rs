@@ -118,7 +118,7 @@ fn csv(by: &str, groups: &[Group]) -> anyhow::Result<String> {
 fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
     type Column = (&'static str, fn(&Totals) -> String);
     let trips: fn(&Totals) -> String = |it| grouped(it.count(Figure::RoundTrips));
-    let shown: Vec<Column> = match by {
+    let mut shown: Vec<Column> = match by {
         Dimension::Tool => vec![
             ("offered", trips),
             ("called", |it| grouped(it.count(Figure::Calls))),
@@ -136,6 +136,11 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
             ("saved (est.)", |it| it.money_text(Figure::Saved)),
         ],
     };
+    let is_of_round_trips = !matches!(by, Dimension::Tool | Dimension::Miss);
+    let could_save = is_of_round_trips && groups.iter().any(|group| group.totals[Figure::CouldSave] != 0);
+    if could_save {
+        shown.push(("could save (est.)", |it| it.money_text(Figure::CouldSave)));
+    }
     let row = |name: &str, totals: &Totals| {
         let name = if name.is_empty() { "(none)" } else { name };
         [name.to_owned()].into_iter().chain(shown.iter().map(|(_, cell)| cell(totals))).collect()
@@ -143,7 +148,7 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
     let mut rows: Vec<Vec<String>> =
         vec![[by.into()].into_iter().chain(shown.iter().map(|(title, _)| *title)).map(str::to_owned).collect()];
     rows.extend(groups.iter().map(|group| row(&group.name, &group.totals)));
-    rows.extend((!matches!(by, Dimension::Tool | Dimension::Miss)).then(|| row("total", total)));
+    rows.extend(is_of_round_trips.then(|| row("total", total)));
     let beyond = format!(
         "Beyond the window without pleat, at a cost of {} that counts toward no saving",
         total.money(Figure::BeyondWindowCost)
@@ -158,5 +163,6 @@ fn table(by: Dimension, groups: &[Group], total: &Totals) -> String {
     ];
     let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);
     let notes = notes.map(|(figure, note)| format!("{note}: {} of the round-trips.\n", grouped(total.count(figure))));
-    columns(&rows, |column| column > 0) + &notes.collect::<String>()
+    let legend = "Could save: what --trigger cost would take off, without what the agent would then read again.\n";
+    columns(&rows, |column| column > 0) + &notes.collect::<String>() + if could_save { legend } else { "" }
 }

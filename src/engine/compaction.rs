@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use pleat_strategies::Tokens;
 
+use super::alternatives::ShadowRequest;
 use super::cut::{Cut, hex};
 use super::cutting::{self, Due, PlanFault, PlanJob, Proposal};
 use super::memory::Remembered;
@@ -130,14 +131,17 @@ impl Compaction {
         settlement::tell_model(&self.situation, &evidence, &accepted);
 
         let situation = &self.situation;
-        let mut settlement = settlement::settle(situation, &self.engine.memory, self.made.is_some(), outgoing, reply);
+        let shadow = ShadowRequest::of(situation);
+        let has_cut = self.made.is_some();
+        let mut settlement =
+            settlement::settle(situation, &self.engine.memory, has_cut, shadow.as_ref(), outgoing, reply);
         let Some(newest) =
             situation.received.items().last().filter(|_| !situation.received.options.server_holds_history())
         else {
             return settlement;
         };
         let key = situation.client_scope ^ newest.chain;
-        let state = settlement::next_state(situation, reply, &evidence, self.futile_at);
+        let state = settlement::next_state(situation, reply, &evidence, shadow.as_ref(), self.futile_at);
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
         settlement.opening = reply.and_then(|reply| identity::note_run(situation, &self.engine.memory, &state, reply));
         let cut = situation.cut.as_deref().map(Cut::id);

@@ -219,7 +219,7 @@ pub(super) fn under(situation: &Situation, memo: &Memo, cut: &Cut) -> Option<Arc
 }
 
 /// A cut rewrites the provider's cache, so it has to free a real share of the prompt.
-fn worthwhile_saving(situation: &Situation, budget: Budget) -> Tokens {
+pub(super) fn worthwhile_saving(situation: &Situation, budget: Budget) -> Tokens {
     (budget.target / 3).max(situation.fixed_size() / 16).max(1)
 }
 

@@ -3,6 +3,7 @@
 //! The engine has no I/O and no clock. It is handed the time, and returns what it needs from outside as a [`Need`].
 //! So the server, the lab and the tests all run the very same code. `compaction.rs` has the order of its steps.
 
+mod alternatives;
 mod calibration;
 mod compaction;
 mod cut;

@@ -1,9 +1,10 @@
-//! What a reply shows: the true size of the prompt, whether the cache hit, and what it would have cost without pleat.
+//! What a reply shows: the true size of the prompt, whether the cache hit, and what it would have cost otherwise.
 
 use std::sync::Arc;
 
 use pleat_strategies::{Reasoning, Role, Tokens};
 
+use super::alternatives::{self, ShadowRequest};
 use super::calibration::Anchor;
 use super::memory::{Memory, Remembered};
 use super::stall::{Measurement, SMALLEST_WINDOW, Stall};
@@ -31,6 +32,8 @@ pub struct Settlement {
     pub miss: Option<(MissReason, Tokens)>,
     /// The usage that the request would have had without pleat, where that differs.
     pub without_pleat: Option<Usage>,
+    /// The same under the cost trigger.
+    pub under_cost_trigger: Option<Usage>,
     /// Without pleat it would have been refused.
     pub is_beyond_window: bool,
     /// The key and body of the conversation's new state, for the store.
@@ -170,6 +173,7 @@ pub(super) fn settle(
     situation: &Situation,
     memory: &Memory,
     has_cut: bool,
+    shadow: Option<&ShadowRequest>,
     outgoing: &Outgoing,
     reply: Option<&Reply>,
 ) -> Settlement {
@@ -188,7 +192,8 @@ pub(super) fn settle(
     Settlement {
         tools: situation.sent.tools(),
         miss: miss(situation, memory, has_cut, reply.usage.filter(|_| reply.reports_cache)),
-        without_pleat: reply.usage.and_then(|usage| usage_without_pleat(situation, outgoing, usage)),
+        without_pleat: reply.usage.and_then(|usage| alternatives::without_pleat(situation, outgoing, usage)),
+        under_cost_trigger: reply.usage.and_then(|usage| shadow?.usage(situation, usage)),
         is_beyond_window: received > size && situation.facts.window().is_some_and(would_overflow),
         ..settlement
     }
@@ -198,6 +203,7 @@ pub(super) fn next_state(
     situation: &Situation,
     reply: Option<&Reply>,
     evidence: &Evidence,
+    shadow: Option<&ShadowRequest>,
     futile_at: Option<Tokens>,
 ) -> ConversationState {
     let mut state = situation.before.as_ref().map(|before| before.state.clone()).unwrap_or_default();
@@ -226,13 +232,11 @@ pub(super) fn next_state(
         anchor: evidence.next_anchor,
         stall: evidence.stall,
         carried: pressure.carried + pressure.excess(),
-        is_cached: reply.usage.is_some_and(touches_cache) || situation.last().is_some_and(|last| last.is_cached),
+        shadow: shadow.map(|request| request.next).unwrap_or_default(),
+        is_cached: reply.usage.is_some_and(|usage| usage.touches_cache())
+            || situation.last().is_some_and(|last| last.is_cached),
         ..state
     }
-}
-
-fn touches_cache(usage: Usage) -> bool {
-    usage.cache_read + usage.cache_write > 0
 }
 
 /// `usage` is `None` if it has no figure for the cache. A changed prefix is a break even then.
@@ -245,7 +249,7 @@ fn miss(situation: &Situation, memory: &Memory, has_cut: bool, usage: Option<Usa
     let expected = last.sent_tokens.min(situation.size());
     let missed = usage.map(|usage| expected.saturating_sub(usage.cache_read));
     let is_felt = missed.is_some_and(|missed| expected >= SMALLEST_CACHED && missed > (expected / 10).max(256));
-    let reason = match harness_change(situation, last) {
+    let reason = match situation.harness_change(last) {
         Some(reason) => reason,
         None if rewritten.is_some() && !has_cut => MissReason::HistoryRewritten,
         None if !last.is_extended_by(&situation.sent) => MissReason::Cut,
@@ -264,34 +268,4 @@ fn rewritten(situation: &Situation, memory: &Memory) -> Option<Arc<Remembered>> 
         before.state.at < latest.state.at && latest.state.conversation == situation.conversation
     };
     situation.before.as_ref().is_none_or(is_passed_over).then_some(latest)
-}
-
-fn harness_change(situation: &Situation, last: &ConversationState) -> Option<MissReason> {
-    let changes = [
-        (last.scope != situation.scope as u64, MissReason::ModelChanged),
-        (last.tools != situation.sent.fixed_digest(true), MissReason::ToolsChanged),
-        (last.system != situation.sent.fixed_digest(false), MissReason::SystemChanged),
-    ];
-    changes.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
-}
-
-/// The harness alone would have sent everything, and read from the cache all that it sent the time before.
-fn usage_without_pleat(situation: &Situation, outgoing: &Outgoing, usage: Usage) -> Option<Usage> {
-    let prompt = (usage.prompt() + situation.received_size()).saturating_sub(situation.size());
-    if outgoing.has_own_marks {
-        return Some(Usage { input: prompt, output: usage.output, ..Usage::default() });
-    }
-    if situation.cut.is_none() || !situation.may_edit() {
-        return None;
-    }
-    let would_hit = |last: &&ConversationState| {
-        let did_hit = usage.cache_read * 2 >= last.sent_tokens || !last.is_extended_by(&situation.sent);
-        let is_warm = situation.context.now - last.at <= situation.cache_lifetime();
-        (touches_cache(usage) || last.is_cached) && did_hit && is_warm && harness_change(situation, last).is_none()
-    };
-    let cache_read =
-        situation.last().filter(would_hit).map_or(usage.cache_read, |last| last.received_tokens).min(prompt);
-    let cache_write = if usage.cache_write > 0 { prompt - cache_read } else { 0 };
-    let cache_write_long = if usage.cache_write_long > 0 { cache_write } else { 0 };
-    Some(Usage { input: prompt - cache_read - cache_write, cache_read, cache_write, cache_write_long, ..usage })
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use pleat_strategies::{Budget, Plan, Pressure, Tokens, Trigger};
 
-use super::Context;
 use super::calibration::Calibration;
 use super::cut::Cut;
 use super::memory::Remembered;
 use super::state::ConversationState;
+use super::{Context, MissReason};
 use crate::models::{Facts, Lesson, Sign, Subject, WIRE_BYTES_PER_TOKEN};
 use crate::prompt::{Digest, Prompt, digest};
 use crate::runtime::{Millis, SECOND};
@@ -148,7 +148,7 @@ impl Situation {
         pressure.room = self.room(|reserve| reserve);
         pressure.carried = self.continued().map_or(0, |last| last.carried);
         pressure.cache = self.facts.prices("", size).and_then(|prices| prices.cache_terms()).unwrap_or_default();
-        pressure.cache_expired = self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime());
+        pressure.cache_expired = self.cache_has_expired();
         pressure
     }
 
@@ -175,6 +175,20 @@ impl Situation {
 
     pub(super) fn fits(&self, size: Tokens, budget: Budget) -> bool {
         size.saturating_sub(self.fixed_size()) <= budget.limit
+    }
+
+    /// What the harness has changed since `last`, such that no cache can hit.
+    pub(super) fn harness_change(&self, last: &ConversationState) -> Option<MissReason> {
+        let changes = [
+            (last.scope != self.scope as u64, MissReason::ModelChanged),
+            (last.tools != self.sent.fixed_digest(true), MissReason::ToolsChanged),
+            (last.system != self.sent.fixed_digest(false), MissReason::SystemChanged),
+        ];
+        changes.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
+    }
+
+    pub(super) fn cache_has_expired(&self) -> bool {
+        self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime())
     }
 
     pub(super) fn cache_lifetime(&self) -> Millis {

@@ -3,6 +3,7 @@
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
+use super::alternatives::Shadow;
 use super::calibration::Anchor;
 use super::stall::Stall;
 use crate::models::Lesson;
@@ -37,6 +38,8 @@ pub struct ConversationState {
     pub anchor: Option<Anchor>,
     pub stall: Stall,
     pub carried: Tokens,
+    #[serde(skip_serializing_if = "Shadow::is_blank")]
+    pub shadow: Shadow,
     pub futile_at: Option<Tokens>,
     /// The provider has read from its cache in this conversation, or written to it.
     pub is_cached: bool,

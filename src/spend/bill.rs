@@ -32,6 +32,7 @@ impl Bill<'_> {
         record.window = settlement.window;
         record.beyond_window = settlement.is_beyond_window;
         record.without_pleat = settlement.without_pleat.filter(|_| !settlement.is_beyond_window);
+        record.under_cost_trigger = settlement.under_cost_trigger;
         record.miss = settlement.miss.map(|(reason, tokens)| Miss { reason, tokens, cost: Money(0) });
         let mut charges = self.reply.map(|reply| self.charges(record, reply)).unwrap_or_default();
         charges.extend(self.wasted);

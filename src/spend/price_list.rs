@@ -25,7 +25,7 @@ pub struct Quote {
 }
 
 impl PriceList<'_> {
-    /// Sets the cost, the saving and the cost of a miss. Returns what the model's own tokens went by.
+    /// Sets the cost, the savings and the cost of a miss. Returns what the model's own tokens went by.
     pub fn price(&self, trip: &mut RoundTrip) -> Option<Quote> {
         let charges = trip.charges.as_deref().unwrap_or_default();
         let own = self.own_pricing(&trip.reply_model);
@@ -35,14 +35,16 @@ impl PriceList<'_> {
 
         let terms = charges.first().map(|charge| charge.terms.clone()).unwrap_or_default();
         let quote = own.map(|pricing| Quote { pricing, terms, prompt: trip.usage.prompt() });
-        trip.saved = match (&quote, &trip.without_pleat) {
-            _ if trip.purpose != Purpose::Call => Money(-trip.cost.unwrap_or_default().0),
-            (Some(quote), Some(without)) => {
-                let cost = |usage: &Usage| token_cost(&quote.pricing.tariff, &quote.terms, usage.prompt(), usage).0;
-                Money(cost(without) - cost(&trip.usage))
-            }
-            _ => Money(0),
+        let dearer_by = |other: Option<Usage>| {
+            let Some((quote, other)) = quote.as_ref().zip(other) else { return 0 };
+            let cost = |usage: &Usage| token_cost(&quote.pricing.tariff, &quote.terms, usage.prompt(), usage).0;
+            cost(&other) - cost(&trip.usage)
         };
+        trip.saved = Money(match trip.purpose {
+            Purpose::Call => dearer_by(trip.without_pleat),
+            _ => -trip.cost.unwrap_or_default().0,
+        });
+        trip.could_save = Money(-dearer_by(trip.under_cost_trigger));
         if let Some(miss) = &mut trip.miss {
             let written = miss.tokens.min(trip.usage.cache_write);
             let paid = Usage { input: miss.tokens - written, cache_write: written, ..Usage::default() };

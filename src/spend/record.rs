@@ -83,6 +83,9 @@ pub struct RoundTrip {
     /// The usage that the request would have had without pleat, where that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub without_pleat: Option<Usage>,
+    /// The same under the cost trigger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub under_cost_trigger: Option<Usage>,
     /// The provider did not report all of the usage.
     pub estimated: bool,
     /// The cost goes by another model's price.
@@ -94,6 +97,8 @@ pub struct RoundTrip {
     pub cost: Option<Money>,
     /// The estimated cost without pleat, less the real one.
     pub saved: Money,
+    /// The real cost, less the estimated one under the cost trigger.
+    pub could_save: Money,
     /// Without pleat the request would have been refused, so there is no saving to speak of.
     pub beyond_window: bool,
     pub miss: Option<Miss>,

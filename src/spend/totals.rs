@@ -29,6 +29,7 @@ pub enum Figure {
     BeyondWindowCost,
     MissCost,
     Calls,
+    CouldSave,
 }
 
 /// What the ledger can be summed by.
@@ -59,7 +60,7 @@ impl Figure {
     }
 
     pub fn is_money(self) -> bool {
-        matches!(self, Self::Cost | Self::Saved | Self::BeyondWindowCost | Self::MissCost)
+        matches!(self, Self::Cost | Self::Saved | Self::BeyondWindowCost | Self::MissCost | Self::CouldSave)
     }
 
     /// Each column through `expression`, as a list for SQL.
@@ -90,6 +91,7 @@ impl Totals {
             Figure::BeyondWindowCost => cost * i64::from(trip.beyond_window),
             Figure::MissCost => trip.miss.map_or(0, |miss| miss.cost.0),
             Figure::Calls => 0,
+            Figure::CouldSave => trip.could_save.0,
         }))
     }
 

@@ -4,7 +4,8 @@ use super::pool::Link;
 use super::{Error, Result};
 
 /// Migration `n` leads to version `n + 1`. A released one is never edited.
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 const MIGRATION_LOCK: i64 = 1;
 
 pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {

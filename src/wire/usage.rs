@@ -65,6 +65,10 @@ impl Usage {
         self.input + self.cache_read + self.cache_write
     }
 
+    pub fn touches_cache(&self) -> bool {
+        self.cache_read + self.cache_write > 0
+    }
+
     /// Kind by kind, and never below zero.
     pub(super) fn less(self, other: Self) -> Self {
         self.zip(other, Tokens::saturating_sub)

@@ -180,3 +180,24 @@ fn each_kind_of_miss_is_told_apart_and_priced() {
     let expected = size(&provider.posts()[1].json()) as f64 * (3.0 - 0.3) / 1e6;
     assert!((pleat.metric("pleat_cache_break_cost_usd_total", &[("reason", "unexplained")]) - expected).abs() < 1e-9);
 }
+
+#[test]
+fn what_the_cost_trigger_could_save_is_near_what_it_does_save() {
+    let totals = ["off", "window", "cost"].map(|trigger| {
+        let provider = Strict::new(1_000_000).start();
+        let mut pleat = Pleat::new(&provider, &["--trigger", trigger, "--keep", "2000", "--strategy", "truncate"]);
+        let mut agent = Agent::new(Api::Chat);
+        for step in 0..80 {
+            if step == 40 {
+                pleat.restart();
+            }
+            pleat.ok(Api::Chat, &agent.step(300).request());
+        }
+        let is_shown = pleat.call("GET /", &[], "").text().contains("could have saved");
+        assert_eq!([is_shown, pleat.home.run(&["report"]).out.contains("could save")], [trigger != "cost"; 2]);
+        ["cost_usd", "could_save_usd"].map(|figure| pleat.total()[figure].as_f64().unwrap())
+    });
+    let [[bill, could_save], by_default, [cut_bill, left_to_save]] = totals;
+    assert!(could_save > 0.2 * bill && (bill - cut_bill - could_save).abs() < 0.05 * bill, "{totals:?}");
+    assert_eq!((by_default[1], left_to_save), (could_save, 0.0));
+}

@@ -1,0 +1,101 @@
+//! What a round-trip would have used without pleat, and under the cost trigger. Both go by sizes and pauses alone.
+
+use pleat_strategies::{Tokens, Trigger};
+use serde::{Deserialize, Serialize};
+
+use super::cutting::worthwhile_saving;
+use super::state::ConversationState;
+use super::{Outgoing, Situation};
+use crate::wire::Usage;
+
+/// Where a conversation would stand under the cost trigger.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shadow {
+    /// What its cuts would have taken off the prompt as it comes.
+    removed: Tokens,
+    carried: Tokens,
+}
+
+/// One request under the cost trigger.
+pub(super) struct ShadowRequest {
+    pub next: Shadow,
+    size: Tokens,
+    /// How much of its start the request before it had.
+    repeated: Tokens,
+}
+
+impl Shadow {
+    pub fn is_blank(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl ShadowRequest {
+    /// `None` where there is nothing to imagine: that trigger is in force, or could not cut.
+    pub fn of(situation: &Situation) -> Option<Self> {
+        if situation.context.trigger == Trigger::Cost || situation.received.options.server_holds_history() {
+            return None;
+        }
+        let (shadow, received_before) = situation.last().map(|it| (it.shadow, it.received_tokens)).unwrap_or_default();
+        let received = situation.received_size();
+        let size = received.saturating_sub(shadow.removed);
+        let mut pressure = situation.pressure(size);
+        pressure.carried = shadow.carried;
+
+        // The newest step stays whole, beside about half of what a cut aims for.
+        let newest = if received_before == 0 { 0 } else { received.saturating_sub(received_before) };
+        let cut_size = Trigger::Cost.due(&pressure).and_then(|budget| {
+            let after = situation.fixed_size() + budget.target.max(newest + budget.target / 2);
+            (after + worthwhile_saving(situation, budget) <= size).then_some(after)
+        });
+        Some(match cut_size {
+            Some(size) => Self {
+                next: Shadow { removed: received - size, carried: situation.pressure(size).excess() },
+                size,
+                repeated: situation.fixed_size(),
+            },
+            None => Self {
+                next: Shadow { carried: shadow.carried + pressure.excess(), ..shadow },
+                size,
+                repeated: received_before.saturating_sub(shadow.removed),
+            },
+        })
+    }
+
+    /// `None` if it is the same as the real `usage`.
+    pub fn usage(&self, situation: &Situation, usage: Usage) -> Option<Usage> {
+        let repeated = would_hit(situation, usage).map(|_| self.repeated);
+        (self.next.removed > 0).then(|| resized(situation, usage, self.size, repeated))
+    }
+}
+
+/// The harness alone would have sent everything, and read from the cache all that it sent the time before.
+pub(super) fn without_pleat(situation: &Situation, outgoing: &Outgoing, usage: Usage) -> Option<Usage> {
+    let size = situation.received_size();
+    if outgoing.has_own_marks {
+        let input = resized(situation, usage, size, None).prompt();
+        return Some(Usage { input, output: usage.output, ..Usage::default() });
+    }
+    let is_cut = situation.cut.is_some() && situation.may_edit();
+    is_cut.then(|| resized(situation, usage, size, would_hit(situation, usage).map(|last| last.received_tokens)))
+}
+
+/// The request before this one, if any prompt that went on from it would have found it in the cache.
+fn would_hit(situation: &Situation, usage: Usage) -> Option<&ConversationState> {
+    situation.last().filter(|last| {
+        let did_hit = usage.cache_read * 2 >= last.sent_tokens || !last.is_extended_by(&situation.sent);
+        let is_cached = usage.touches_cache() || last.is_cached;
+        is_cached && did_hit && !situation.cache_has_expired() && situation.harness_change(last).is_none()
+    })
+}
+
+/// The usage of a prompt of this `size` in the real one's place. It reads `repeated` tokens from the cache, or else as
+/// many as the real one did.
+fn resized(situation: &Situation, usage: Usage, size: Tokens, repeated: Option<Tokens>) -> Usage {
+    let prompt = (usage.prompt() + size).saturating_sub(situation.size());
+    let cache_read = repeated.unwrap_or(usage.cache_read).min(prompt);
+    let cache_write = if usage.cache_write > 0 { prompt - cache_read } else { 0 };
+    let cache_write_long = if usage.cache_write_long > 0 { cache_write } else { 0 };
+    Usage { input: prompt - cache_read - cache_write, cache_read, cache_write, cache_write_long, ..usage }
+}
