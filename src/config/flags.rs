@@ -58,6 +58,10 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_CACHE_MARKS", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub cache_marks: Option<bool>,
 
+    /// During a pause, ping the provider's cache just before it lapses, while that is likely to pay [default: off]
+    #[arg(long, env = "PLEAT_KEEP_WARM", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub keep_warm: Option<bool>,
+
     /// The model's window in tokens [default: asked of the upstream]
     #[arg(long, env = "PLEAT_WINDOW", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub window: Option<Tokens>,

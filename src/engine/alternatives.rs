@@ -77,6 +77,10 @@ pub(super) fn without_pleat(situation: &Situation, outgoing: &Outgoing, usage: U
         let input = resized(situation, usage, size, None).prompt();
         return Some(Usage { input, output: usage.output, ..Usage::default() });
     }
+    if situation.was_kept_warm() {
+        // Other conversations might have kept the system prompt and the tools in the cache.
+        return Some(resized(situation, usage, size, Some(situation.fixed_size().min(usage.cache_read))));
+    }
     let is_cut = situation.cut.is_some() && situation.may_edit();
     is_cut.then(|| resized(situation, usage, size, would_hit(situation, usage).map(|last| last.received_tokens)))
 }

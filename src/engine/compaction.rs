@@ -19,7 +19,7 @@ use super::memory::Remembered;
 use super::settlement::{self, Settlement};
 use super::{
     Answer, Context, CutMade, CutReason, Engine, Fallback, Lookup, Need, Outgoing, PendingSummary, Situation, Stored,
-    identity, refusals, summaries,
+    Warmth, identity, refusals, summaries,
 };
 use crate::models::{Facts, Lesson, ratio_of};
 use crate::prompt::{Digest, Scan};
@@ -145,7 +145,8 @@ impl Compaction {
         settlement.state = serde_json::to_string(&state).ok().map(|body| (hex(key), body));
         settlement.opening = reply.and_then(|reply| identity::note_run(situation, &self.engine.memory, &state, reply));
         let cut = situation.cut.as_deref().map(Cut::id);
-        let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take() });
+        let remembered = Arc::new(Remembered { state, cut, summary: self.summary.take(), ..Remembered::default() });
+        settlement.warmth = reply.and_then(|reply| Warmth::of(situation, reply, &remembered));
         self.engine.memory.latest.insert(situation.root(), remembered.clone());
         self.engine.memory.states.insert(key, remembered);
         settlement
@@ -269,8 +270,9 @@ impl Compaction {
         let ceiling = self.situation.ceiling();
         let known = self.situation.before.clone();
         let summary = known.as_ref().and_then(|before| before.summary.clone());
-        let stored =
-            states.into_iter().map(|state| Arc::new(Remembered { state, cut: None, summary: summary.clone() }));
+        let stored = states
+            .into_iter()
+            .map(|state| Arc::new(Remembered { state, summary: summary.clone(), ..Remembered::default() }));
         let before = identity::predecessor(
             self.situation.received.items().len(),
             known.clone().into_iter().chain(stored).collect(),

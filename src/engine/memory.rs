@@ -1,6 +1,7 @@
 //! What this process remembers of conversations, so that most requests need no store.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 
 use moka::policy::EvictionPolicy;
 use moka::sync::{Cache, CacheBuilder};
@@ -29,10 +30,13 @@ pub(super) struct Memory {
 }
 
 /// A conversation's state, with what only this process knows of it.
+#[derive(Default)]
 pub(super) struct Remembered {
     pub state: ConversationState,
     pub cut: Option<Digest>,
     pub summary: Option<Arc<PendingSummary>>,
+    /// When a ping last read its prompt from the cache, or 0.
+    pub warmed_at: AtomicI64,
 }
 
 impl Memory {

@@ -13,6 +13,7 @@ mod identity;
 mod memory;
 mod need;
 mod outgoing;
+mod pause;
 #[cfg(test)]
 mod properties;
 mod reasons;
@@ -23,6 +24,7 @@ mod situation;
 mod stall;
 mod state;
 mod summaries;
+mod warmth;
 
 use std::sync::Arc;
 
@@ -33,10 +35,12 @@ pub use cut::{Cut, CutRow, hex};
 pub use identity::{MOST_OPENINGS, Opening};
 pub use need::{Answer, Lookup, Need, Stored};
 pub use outgoing::{Extras, Outgoing};
+pub use pause::{Habit, Pause};
 pub use reasons::{CutMade, CutReason, Fallback, MissReason};
 pub use settlement::Settlement;
 pub use situation::Situation;
 pub use summaries::{PendingSummary, SummaryNeed};
+pub use warmth::Warmth;
 
 use crate::models::{Lesson, Model, Viewpoint};
 use crate::prompt::Memo;
@@ -76,6 +80,8 @@ pub struct Context {
     pub conventions: Arc<Conventions>,
     /// The summariser cannot run beside this conversation, as both would share one small context.
     pub summarizes_in_turn: bool,
+    /// The caller pings the cache during a pause.
+    pub keeps_warm: bool,
     /// The request only asks for a count, so a cut that is due is shown but not made.
     pub is_preview: bool,
     pub now: Millis,
@@ -106,6 +112,7 @@ impl Context {
             prompt_limit: None,
             conventions: Arc::default(),
             summarizes_in_turn: false,
+            keeps_warm: false,
             is_preview: false,
             now: 0,
         }

@@ -9,7 +9,7 @@ use super::calibration::Anchor;
 use super::memory::{Memory, Remembered};
 use super::stall::{Measurement, SMALLEST_WINDOW, Stall};
 use super::state::ConversationState;
-use super::{MissReason, Outgoing, Situation};
+use super::{MissReason, Outgoing, Situation, Warmth};
 use crate::models::{Lesson, Observation, Sign, Subject, is_plausible, ratio_of};
 use crate::runtime::MINUTE;
 use crate::tokens::{Section, Sections};
@@ -40,6 +40,7 @@ pub struct Settlement {
     pub state: Option<(String, String)>,
     /// The same for the opening of its run.
     pub opening: Option<(String, String)>,
+    pub warmth: Option<Warmth>,
 }
 
 /// What a reply says of the prompt's size and of the model.
@@ -254,7 +255,7 @@ fn miss(situation: &Situation, memory: &Memory, has_cut: bool, usage: Option<Usa
         None if rewritten.is_some() && !has_cut => MissReason::HistoryRewritten,
         None if !last.is_extended_by(&situation.sent) => MissReason::Cut,
         None if !is_felt || !last.is_cached => return None,
-        None if situation.context.now - last.at > situation.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
+        None if situation.idle_time() > situation.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
         None => MissReason::Unexplained,
     };
     // A fork or a rewind looks like a rewrite, but costs nothing.

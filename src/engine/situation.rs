@@ -2,6 +2,7 @@
 //! read this, and only [`Compaction`](super::Compaction) changes it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pleat_strategies::{Budget, Plan, Pressure, Tokens, Trigger};
 
@@ -13,6 +14,7 @@ use super::{Context, MissReason};
 use crate::models::{Facts, Lesson, Sign, Subject, WIRE_BYTES_PER_TOKEN};
 use crate::prompt::{Digest, Prompt, digest};
 use crate::runtime::{Millis, SECOND};
+use crate::wire::Api;
 
 /// The reply's share of the window when the request has no cap.
 const USUAL_REPLY: Tokens = 4096;
@@ -21,6 +23,8 @@ const SMALLEST_ROOM: Tokens = 64;
 /// Caches that must be asked for last five minutes. The automatic ones promise little, but are gone after an hour.
 const MARKED_CACHE_SECS: u64 = 300;
 const AUTOMATIC_CACHE_SECS: u64 = 3600;
+/// OpenAI names this lifetime for the models whose writes it bills.
+const PAID_CACHE_SECS: u64 = 1800;
 
 pub struct Situation {
     pub context: Context,
@@ -188,12 +192,27 @@ impl Situation {
     }
 
     pub(super) fn cache_has_expired(&self) -> bool {
-        self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime())
+        self.last().is_some() && self.idle_time() > self.cache_lifetime()
+    }
+
+    /// Whether the cache would have expired but for pings.
+    pub(super) fn was_kept_warm(&self) -> bool {
+        !self.cache_has_expired() && self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime())
+    }
+
+    /// Since the request that this one extends, or its last ping.
+    pub(super) fn idle_time(&self) -> Millis {
+        self.before.as_ref().map_or(0, |before| self.context.now - before.state.at.max(before.warmed_at.load(Relaxed)))
     }
 
     pub(super) fn cache_lifetime(&self) -> Millis {
         let asked = self.received.options.cache_lifetime_secs.max(self.received.load().cache_lifetime_secs);
-        let usual = if self.context.caches_on_request { MARKED_CACHE_SECS } else { AUTOMATIC_CACHE_SECS };
+        let bills_writes = || self.facts.prices("", 0).is_some_and(|prices| prices.cache_write != prices.input);
+        let usual = match self.received.api {
+            _ if self.context.caches_on_request => MARKED_CACHE_SECS,
+            Api::Responses if bills_writes() => PAID_CACHE_SECS,
+            _ => AUTOMATIC_CACHE_SECS,
+        };
         asked.unwrap_or(usual).min(u32::MAX.into()) as Millis * SECOND
     }
 }

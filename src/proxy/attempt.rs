@@ -1,4 +1,4 @@
-//! One call to an upstream: the client's, a retry or a summary. Only a [`Trip`](super::trip::Trip) makes one.
+//! One call to an upstream: the client's, a retry, a summary or a ping. Only a [`Trip`](super::trip::Trip) makes one.
 
 use std::time::{Duration, Instant};
 

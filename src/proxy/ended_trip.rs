@@ -35,12 +35,13 @@ impl EndedTrip {
             self.record.finality = Finality::Pending;
             self.record.outcome = Outcome::Completed;
         }
-        let settlement = self.settle();
+        let mut settlement = self.settle();
         let tools = self.bill(proxy, &settlement);
-        survive(|| advice::on(&self.call, &self.errand, &self.record))
-            .flatten()
-            .into_iter()
-            .for_each(|it| proxy.notes.say(it));
+        let advice = survive(|| advice::on(&self.call, &self.errand, &self.record)).flatten();
+        let paused = self.errand.situation().zip(settlement.warmth.take());
+        let cannot_ping = paused
+            .and_then(|(situation, warmth)| proxy.warmer.begin_pause(&self.call, situation, &self.outgoing, warmth));
+        advice.into_iter().chain(cannot_ping).for_each(|note| proxy.notes.say(note));
         let accounts = self.call.client.account_keys(&self.record);
         let has_kept_object = self.keep_objects(proxy, &accounts);
         let held = self.reservation.as_ref().filter(|_| self.record.is_pending()).map(|it| it.amount);

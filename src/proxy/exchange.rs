@@ -35,8 +35,9 @@ pub async fn run(
 
     // Find its conversation and the cut in force.
     let errand = needs::open(proxy, &call, api, &received, false).await?;
-    if let (Some(recorder), Some(situation)) = (&proxy.recorder, errand.situation()) {
-        recorder.save(&situation.conversation, &situation.received);
+    if let Some(situation) = errand.situation() {
+        proxy.warmer.end_pause(&call, situation);
+        proxy.recorder.iter().for_each(|recorder| recorder.save(&situation.conversation, &situation.received));
     }
 
     // Reserve what it could cost.

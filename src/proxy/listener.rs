@@ -59,6 +59,7 @@ pub async fn serve(
     upkeep.spawn(proxy.ledger.clone().keep_up(proxy.settings().config.retention_days));
     upkeep.spawn(async move { _ = tokio::join!(keeper.limits.keep_up(), keeper.objects.keep_up()) });
     upkeep.spawn(background::resume(proxy.clone()));
+    let warming = upkeep.spawn(super::warmer::keep_up(proxy.clone()));
     let mut stop = pin!(stop);
     let mut lanes = Lanes::default();
     let limit = proxy.settings().config.max_connections as usize;
@@ -81,6 +82,7 @@ pub async fn serve(
         }
     }
     drop(listener);
+    warming.abort();
     tokio::select! {
         _ = tokio::time::timeout(proxy.settings().config.drain_timeout, graceful.shutdown()) => {}
         () = abort => {}

@@ -24,6 +24,7 @@ mod route;
 mod summarizer;
 mod tasks;
 mod trip;
+mod warmer;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -69,6 +70,7 @@ pub struct Proxy {
     watchers: background::Watchers,
     recorder: Option<recorder::Recorder>,
     bytes_in_flight: Arc<AtomicU64>,
+    warmer: warmer::Warmer,
     summaries: tasks::Tasks,
     /// They record the round-trips that nobody waited for.
     late_records: tasks::Tasks,
@@ -103,6 +105,7 @@ impl Proxy {
             recorder,
             metrics,
             bytes_in_flight: Arc::default(),
+            warmer: warmer::Warmer::new(config.memo_bytes / 4),
             summaries: tasks::Tasks::default(),
             late_records: tasks::Tasks::default(),
             settings: Arc::new(Settings { config, strategies, default_strategy }),

@@ -174,11 +174,7 @@ impl Job {
 }
 
 async fn read_text(trip: &mut Trip) -> Result<String, Setback> {
-    trip.attempt(trip.as_prepared(), Duration::ZERO).await.map_err(|_| FAILED)?;
-    while let Some(relay) = trip.relay().filter(|relay| !relay.is_over()) {
-        relay.reader.take();
-        relay.pump().await;
-    }
+    trip.attempt_unheard().await.ok_or(FAILED)?;
     if let Some(Refusal::Overflow(overflow)) = trip.refusal() {
         return Err(Setback::Overflow(overflow.limit));
     }

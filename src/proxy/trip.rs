@@ -141,6 +141,17 @@ impl Trip {
         self.open(answer, hold).await
     }
 
+    /// Makes the one attempt of a call of pleat's own, and reads its reply to the end.
+    pub async fn attempt_unheard(&mut self) -> Option<&ReplyReader> {
+        self.attempt(self.as_prepared(), Duration::ZERO).await.ok()?;
+        let relay = self.relay()?;
+        while !relay.is_over() {
+            relay.reader.take();
+            relay.pump().await;
+        }
+        Some(&relay.reader)
+    }
+
     /// Sends a body as it arrives, unread.
     pub async fn forward(&mut self, incoming: Incoming) -> Result<(), Rejection> {
         self.attempt.progress = Progress::Sent;

@@ -111,6 +111,8 @@ pub enum Purpose {
     #[default]
     Call,
     Summary,
+    /// A ping that keeps the cache warm.
+    Warming,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]

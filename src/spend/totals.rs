@@ -30,6 +30,7 @@ pub enum Figure {
     MissCost,
     Calls,
     CouldSave,
+    Pings,
 }
 
 /// What the ledger can be summed by.
@@ -92,6 +93,7 @@ impl Totals {
             Figure::MissCost => trip.miss.map_or(0, |miss| miss.cost.0),
             Figure::Calls => 0,
             Figure::CouldSave => trip.could_save.0,
+            Figure::Pings => (trip.purpose == Purpose::Warming).into(),
         }))
     }
 

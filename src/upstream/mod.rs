@@ -240,6 +240,17 @@ fn is_anthropic_style(path: &str, headers: &HeaderMap) -> bool {
     path.starts_with(Api::Messages.dialect().path()) || headers.contains_key("anthropic-version")
 }
 
+/// Whether the caller has logged in to a plan, whose terms allow no other program to use the login.
+pub fn is_subscription(headers: &HeaderMap) -> bool {
+    /// Claude's, ChatGPT's, and GitHub Copilot's.
+    const LOGIN_STARTS: [&str; 5] = ["sk-ant-oat", "eyJ", "gho_", "ghu_", "tid="];
+    let values = |name: &'static str| headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
+    let mut keys = values("authorization").chain(values("x-api-key")).filter_map(|value| value.split(' ').next_back());
+    keys.any(|key| LOGIN_STARTS.iter().any(|start| key.starts_with(start)))
+        || values("anthropic-beta").any(|flags| flags.contains("oauth-"))
+        || headers.contains_key("chatgpt-account-id")
+}
+
 fn remove_credentials(headers: &mut HeaderMap) {
     for name in CREDENTIALS.into_iter().chain(aws::SIGNATURE_HEADERS) {
         headers.remove(name);

@@ -101,6 +101,15 @@ impl Dialect for Chat {
         body.to_string().into()
     }
 
+    /// Behind a gateway, Claude takes a cap of one token. OpenAI's reasoning models refuse it.
+    fn can_ping(&self, _options: &Options, caches_on_request: bool) -> Result<(), &'static str> {
+        if caches_on_request { Ok(()) } else { Err("Chat Completions has no call for that") }
+    }
+
+    fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice> {
+        vec![Splice::set(request, options.cap.as_ref().map_or(self.cap_field(), |cap| cap.field), "1")]
+    }
+
     fn read_document(&self, document: Json<'_>, reply: &mut Reply) {
         read_choices(&document.object(), "message", reply);
         reply.finished = true;

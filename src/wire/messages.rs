@@ -7,7 +7,8 @@ use serde_json::json;
 use super::json::{Json, Object};
 use super::objects::{HeldHistory, named_in, path_of};
 use super::{
-    Api, Cap, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, Usage, content, turns,
+    Api, Cap, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, Thinking, ToolChoice, Usage,
+    content, turns,
 };
 
 const SMALLEST_THINKING_BUDGET: Tokens = 1024;
@@ -112,6 +113,23 @@ impl Dialect for Messages {
             None => body["model"] = request.model.into(),
         }
         body.to_string().into()
+    }
+
+    fn can_ping(&self, options: &Options, _caches_on_request: bool) -> Result<(), &'static str> {
+        if options.thinking == Thinking::Budgeted {
+            Err("it has a thinking budget, which a ping would have to spend")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Only Anthropic itself documents a cap of zero, and not with a stream, a format or a forced tool.
+    fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice> {
+        if options.cloud_version.is_some() || options.format.is_some() || options.tool_choice != ToolChoice::Auto {
+            return vec![Splice::set(request, "max_tokens", "1")];
+        }
+        let unstreamed = options.stream.then(|| Splice::set(request, "stream", "false"));
+        [Splice::set(request, "max_tokens", "0")].into_iter().chain(unstreamed).collect()
     }
 
     fn read_document(&self, document: Json<'_>, reply: &mut Reply) {

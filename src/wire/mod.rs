@@ -217,6 +217,16 @@ pub trait Dialect: Sync {
     /// A request with no history and no tools.
     fn one_off(&self, request: &OneOff<'_>) -> Bytes;
 
+    /// Whether a request can be sent again only to keep it in the cache, or else why not.
+    fn can_ping(&self, _options: &Options, _caches_on_request: bool) -> Result<(), &'static str> {
+        Err("its API has no call for that")
+    }
+
+    /// Makes such a request ask for as little of a reply as can be.
+    fn as_ping(&self, _request: Json<'_>, _options: &Options) -> Vec<Splice> {
+        Vec::new()
+    }
+
     fn read_document(&self, document: Json<'_>, reply: &mut Reply);
 
     fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event;
@@ -244,6 +254,8 @@ pub struct Options {
     pub is_stored: bool,
     /// The provider works on whether or not anybody waits.
     pub is_background: bool,
+    /// It wants no reply to speak of, and so at most keeps the cache warm.
+    pub is_ping: bool,
     /// A mark on the request as a whole, which the provider moves along by itself.
     pub has_cache_mark: bool,
     pub cache_lifetime_secs: Option<u64>,
@@ -334,6 +346,8 @@ impl Options {
             model: request.get("model").text().into_owned(),
             stream: request.get("stream").is_true(),
             cap,
+            is_ping: cap_fields.iter().any(|field| matches!(request.get(field).count(), Some(0 | 1)))
+                || request.get("prompt_cache_options").get("prewarm").is_true(),
             has_cache_mark: request.get("cache_control").is_present(),
             cache_lifetime_secs: lifetimes.into_iter().find_map(lifetime_secs),
             tool_choice,

@@ -10,6 +10,8 @@ use super::json::{Json, Object};
 use super::objects::{HeldHistory, item_path, path_of};
 use super::{Api, Attachment, Charge, Dialect, Event, Format, Message, OneOff, Options, Reply, Splice, content, turns};
 
+const SMALLEST_CAP: &str = "16";
+
 pub struct Responses;
 
 impl Dialect for Responses {
@@ -103,6 +105,20 @@ impl Dialect for Responses {
             body["max_output_tokens"] = request.cap.into();
         }
         body.to_string().into()
+    }
+
+    fn can_ping(&self, options: &Options, _caches_on_request: bool) -> Result<(), &'static str> {
+        if options.is_background { Err("its responses are made in the background") } else { Ok(()) }
+    }
+
+    fn as_ping(&self, request: Json<'_>, _options: &Options) -> Vec<Splice> {
+        let cache_options = request.get("prompt_cache_options");
+        let prewarm = match cache_options.is_object() {
+            true => Splice::set(cache_options, "prewarm", "true"),
+            false => Splice::set(request, "prompt_cache_options", r#"{"prewarm":true}"#),
+        };
+        // A server that does not know the option would write a whole reply.
+        vec![prewarm, Splice::set(request, self.cap_field(), SMALLEST_CAP)]
     }
 
     fn read_document(&self, document: Json<'_>, reply: &mut Reply) {

@@ -28,4 +28,5 @@ mod settings;
 mod spend;
 mod summaries;
 mod validity;
+mod warming;
 mod wire;
