@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::signals::Stops;
-use super::{print, run, serve};
+use super::{print, serve, summary};
 use crate::config::{Config, File, Places, flags};
 use crate::lab::actors::{Agent, WINDOW, provide};
 use crate::proxy::{self, Proxy};
@@ -46,6 +46,7 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         let proxy = Arc::new(Proxy::new(Config::resolve(places, file)?, strategies)?);
         let origin = serve::origin(listener.local_addr()?);
         proxy.open_store().await?;
+        let _tally = proxy.tally.subscribe();
         let server =
             tokio::spawn(proxy::serve(proxy.clone(), listener, std::future::pending(), std::future::pending()));
         let window = crate::spend::grouped(WINDOW);
@@ -65,7 +66,7 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
             let [held, sent] = sizes.map(crate::spend::grouped);
             print(&format!("  {harness}: after {steps} steps it held {held} tokens, and the model was sent {sent}\n"))?;
         }
-        print(&run::summary(&proxy))?;
+        print(&summary::of(&proxy))?;
         if stays {
             print(&format!("\nThe pages are at {origin} until you press Ctrl-C. Nothing is kept.\n"))?;
             stops.next().await;

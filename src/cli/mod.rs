@@ -7,8 +7,11 @@ mod models;
 mod report;
 mod reprice;
 mod run;
+mod run_folder;
 mod serve;
 mod signals;
+mod status;
+mod summary;
 mod table;
 
 use std::io::IsTerminal;
@@ -41,7 +44,10 @@ enum Command {
     /// Run the proxy
     Serve(serve::Arguments),
     /// Run a harness through a proxy of its own: pleat run -- claude
+    #[command(after_help = run::EXAMPLES)]
     Run(run::Arguments),
+    /// Print one line on the current run, for a status bar
+    Status(status::Arguments),
     /// Show where the tokens of a request go
     Count(count::Arguments),
     /// Replay saved conversations offline, to see what each strategy would have cost and lost
@@ -86,6 +92,7 @@ impl Program {
         match command {
             Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
             Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
+            Command::Status(arguments) => status::run(&arguments),
             Command::Count(arguments) => count::run(arguments),
             Command::Compare(arguments) => compare::run(&arguments, self.strategies),
             Command::Demo(arguments) => demo::run(&arguments, self.strategies),

@@ -1,28 +1,43 @@
 //! `pleat run`
 
+use std::convert::Infallible;
 use std::ffi::OsString;
-use std::fmt::Write;
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::{ArgMatches, Args};
+use tokio::sync::watch;
 
+use super::run_folder::{self, RunFolder};
+use super::serve;
 use super::signals::Forwarder;
-use super::{serve, table};
+use super::status::Status;
+use super::summary::{self, LOG_NAME};
 use crate::config::{Config, Flags};
 use crate::harness::Launch;
 use crate::proxy::{self, Proxy};
-use crate::spend::{Figure, grouped};
+use crate::spend::Tally;
 use crate::strategy::Strategies;
 
-const LOG_NAME: &str = "run.log";
+pub const EXAMPLES: &str = "\
+It knows claude, codex, opencode, gemini, qwen, copilot, pi, cline and aider. Any other command gets the base URL \
+variables of the OpenAI, Anthropic, Azure, Google and Ollama SDKs, and of LiteLLM.
+
+Examples:
+  pleat run -- claude                                     Cut only near the window
+  pleat run --trigger cost --keep-warm on -- claude       Spend less
+  pleat run --session-usd 5 -- codex exec 'fix the tests' Stop a runaway loop
+  pleat run --upstream ollama -- python my_agent.py       Use a local model
+
+`pleat status` prints one line on the run, for a status bar.";
+
 const LONGEST_LOG: u64 = 10 << 20;
-/// The log has them all.
-const MOST_NOTES: usize = 3;
 /// Once the command has ended, nobody waits for its replies.
 const DRAIN: Duration = Duration::from_secs(1);
+/// A busy run writes its status no more often.
+const STATUS_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -46,7 +61,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let listener = proxy::bind(*file.flags.listen.get_or_insert(([127, 0, 0, 1], 0).into()))?;
         let program = arguments.command.remove(0);
         let origin = serve::origin(listener.local_addr()?);
-        let launch = Launch::new(program, arguments.command, origin, file.upstream_address())?;
+        let mut launch = Launch::new(program, arguments.command, origin.clone(), file.upstream_address())?;
         launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
         file.flags.harness_window = file.flags.harness_window.or(launch.window);
         let config = Config::resolve(arguments.serve.places, file)?;
@@ -57,22 +72,33 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         // The terminal belongs to the command.
         let log = open_log(&config);
         super::start_logging(if log.is_some() { "info" } else { "off" }, log);
+        let folder = RunFolder::create(&config.data_dir).inspect_err(|error| tracing::warn!("no status: {error}")).ok();
         let mut proxy = Proxy::new(config, strategies)?;
         proxy.harness = Some(launch.name.clone());
         let proxy = Arc::new(proxy);
         proxy.open_store().await?;
         launch.bypasses.iter().for_each(|reason| eprintln!("pleat: calls will not pass through pleat: {reason}"));
         launch.warnings.iter().for_each(|warning| eprintln!("pleat: {warning}"));
+        eprintln!("pleat: watch this run at {origin}, or with `pleat status`");
 
+        let mut tally = proxy.tally.subscribe();
+        let status_of = |tally: &Tally| Status::new(&origin, tally, proxy.notes.said());
+        if let Some(folder) = &folder {
+            let _ = folder.write_status(&status_of(&tally.borrow()));
+            launch.environment.insert(run_folder::VARIABLE, folder.path().display().to_string());
+        }
         let (ended, stop) = tokio::sync::oneshot::channel::<()>();
         let server =
             tokio::spawn(proxy::serve(proxy.clone(), listener, async { drop(stop.await) }, std::future::pending()));
-        let status = supervise(&launch).await;
+        let status = tokio::select! {
+            status = supervise(&launch) => status,
+            never = keep_status(folder.as_ref(), &mut tally, status_of) => match never {},
+        };
         drop(ended);
         server.await?;
         match status {
             Ok(status) => {
-                let _ = std::io::Write::write_all(&mut std::io::stderr(), summary(&proxy).as_bytes());
+                let _ = std::io::Write::write_all(&mut std::io::stderr(), summary::of(&proxy).as_bytes());
                 Ok(exit_code(status))
             }
             Err(error) => {
@@ -96,6 +122,20 @@ async fn supervise(launch: &Launch) -> anyhow::Result<ExitStatus> {
     }
 }
 
+/// Writes the status after each round-trip.
+async fn keep_status(
+    folder: Option<&RunFolder>,
+    tally: &mut watch::Receiver<Tally>,
+    status_of: impl Fn(&Tally) -> Status,
+) -> Infallible {
+    while let (Some(folder), Ok(())) = (folder, tally.changed().await) {
+        let status = status_of(&tally.borrow_and_update());
+        let _ = folder.write_status(&status);
+        tokio::time::sleep(STATUS_INTERVAL).await;
+    }
+    std::future::pending().await
+}
+
 /// As a shell gives it.
 fn exit_code(status: ExitStatus) -> ExitCode {
     #[cfg(unix)]
@@ -112,34 +152,4 @@ fn open_log(config: &Config) -> Option<std::fs::File> {
         let _ = std::fs::rename(&path, path.with_extension("log.old"));
     }
     std::fs::File::options().create(true).append(true).open(path).ok()
-}
-
-pub(super) fn summary(proxy: &Proxy) -> String {
-    let (totals, sections) = *proxy.tally.lock();
-    let counted = |figure, noun: &str| {
-        format!("{} {noun}{}", grouped(totals.count(figure)), if totals[figure] == 1 { "" } else { "s" })
-    };
-    let mut text = format!("\npleat: {}, {}", counted(Figure::RoundTrips, "round-trip"), counted(Figure::Cuts, "cut"));
-    if totals[Figure::RoundTrips] == 0 {
-        return text
-            + "\nIf the command did call a model, it took the address from its own settings or code. Start `pleat serve`, \
-               and give it that address there.\n";
-    }
-    let _ = write!(text, ", cost {}", totals.cost_text());
-    if totals[Figure::Unpriced] > 0 && !totals.is_unpriced() {
-        let _ = write!(text, " and {} unpriced", totals[Figure::Unpriced]);
-    }
-    let prompt = grouped(totals.prompt());
-    let output = grouped(totals.count(Figure::Output));
-    let _ = writeln!(text, "\n{prompt} tokens in ({:.0}% cached), {output} out", totals.cache_share() * 100.0);
-    text += &table::sections(&sections);
-    text.extend(proxy.notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.\n")));
-    if proxy.store_faults() > 0 {
-        let _ = writeln!(
-            text,
-            "The store failed during this run; see {}",
-            proxy.settings().config.data_dir.join(LOG_NAME).display()
-        );
-    }
-    text
 }

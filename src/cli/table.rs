@@ -9,13 +9,10 @@ const BAR_WIDTH: u64 = 32;
 
 /// The columns in `numeric` are aligned to the right.
 pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String {
-    // Names come from clients and files, and must not drive the terminal.
-    let plain =
-        |cell: &String| cell.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).collect::<String>();
     let width = |column: usize| rows.iter().filter_map(|row| Some(plain(row.get(column)?).width())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
     let line = |row: &Vec<String>| {
-        let cells = row.iter().map(plain).zip(&widths).enumerate();
+        let cells = row.iter().map(|cell| plain(cell)).zip(&widths).enumerate();
         let cells = cells.map(|(column, (cell, width))| {
             let padding = " ".repeat(width - cell.width());
             if numeric(column) { padding + &cell } else { cell + &padding }
@@ -23,6 +20,11 @@ pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String 
         format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// Names come from clients and files, and must not drive the terminal.
+pub fn plain(name: &str) -> String {
+    name.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
 }
 
 /// A line with a bar for each section that has tokens.

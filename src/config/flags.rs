@@ -6,6 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
@@ -28,6 +29,15 @@ pub struct Places {
     /// A PostgreSQL database that replicas share [default: SQLite in the data folder]
     #[arg(long, env = "PLEAT_DATABASE", value_name = "URL", hide_env_values = true)]
     pub database: Option<String>,
+}
+
+impl Places {
+    /// The data folder that these name, or else `weaker`, or else the platform's.
+    pub fn data_dir_or(&self, weaker: &Self) -> anyhow::Result<PathBuf> {
+        let named = self.data_dir.clone().or(weaker.data_dir.clone());
+        let folder = named.or_else(|| Some(super::project_folders()?.data_local_dir().to_owned()));
+        folder.context("there is no home folder to keep data in; set --data-dir")
+    }
 }
 
 #[derive(Args, Default, Clone)]

@@ -94,8 +94,7 @@ impl Config {
     /// `file.flags` must hold the command line's flags by now.
     pub fn resolve(places: Places, file: File) -> anyhow::Result<Self> {
         let flags = &file.flags;
-        let data_dir = places.data_dir.or(file.places.data_dir.clone());
-        let data_dir = data_dir.or_else(|| Some(project_folders()?.data_local_dir().to_owned()));
+        let data_dir = places.data_dir_or(&file.places)?;
         let database = places.database.or(file.places.database.clone()).map(|url| {
             Postgres::from_url(&url)
                 .map_err(|fix| anyhow!("invalid value '{}' for --database: {fix}", without_password(&url)))
@@ -108,7 +107,7 @@ impl Config {
         });
         Ok(Self {
             listen: flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787))),
-            data_dir: data_dir.context("there is no home folder to keep data in; set --data-dir")?,
+            data_dir,
             database: database.transpose()?,
             models: models::ModelTable::new(&file),
             catalogue_source: flags.refresh_catalogue.clone().and_then(|source| source.0),

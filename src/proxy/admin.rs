@@ -47,9 +47,9 @@ async fn page(proxy: &Proxy, request: &request::Parts) -> Result<Page, Rejection
     let origin = format!("{scheme}://{}", access::text(&request.headers, "host"));
     // A failure here is counted, and shows below if it lasts.
     let _ = proxy.ledger.flush().await;
-    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store()).await.map_err(
-        |error| {
+    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store(), &proxy.notes)
+        .await
+        .map_err(|error| {
             Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
-        },
-    )
+        })
 }

@@ -10,7 +10,7 @@ use super::{Proxy, advice};
 use crate::engine::{Outgoing, Settlement};
 use crate::models::Facts;
 use crate::runtime::{now, survive};
-use crate::spend::{Bill, Finality, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse, Totals};
+use crate::spend::{Bill, Finality, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse};
 use crate::wire::objects::path_of;
 use crate::wire::{Charge, Refusal, Reply, Route};
 
@@ -141,9 +141,9 @@ impl Proxy {
     pub(super) fn announce(&self, line: &JournalLine) {
         self.metrics.record(&line.trip);
         self.limits.note(line);
-        let (totals, sections) = &mut *self.tally.lock();
-        *totals += Totals::of(&line.trip);
-        *sections += line.trip.sections;
+        if !self.tally.is_closed() {
+            self.tally.send_modify(|tally| tally.add(line));
+        }
         let line = LogLine(line.trip.clone());
         tokio::spawn(async move { drop(line) });
     }

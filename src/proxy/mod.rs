@@ -30,7 +30,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use tokio::sync::watch;
 
 pub use listener::{bind, serve};
 
@@ -38,10 +38,9 @@ use crate::config::Config;
 use crate::engine::Engine;
 use crate::notes::Notes;
 use crate::registry::Registry;
-use crate::spend::{Ledger, Metrics, SpendLimits, Totals};
+use crate::spend::{Ledger, Metrics, SpendLimits, Tally};
 use crate::store;
 use crate::strategy::{NamedStrategy, Strategies};
-use crate::tokens::Sections;
 
 /// How long the first requests wait for the store to open.
 const OPENING_WAIT: Duration = Duration::from_secs(3);
@@ -58,8 +57,8 @@ pub struct Proxy {
     settings: Arc<Settings>,
     /// The harness to name in records, where that is known better than its headers tell.
     pub harness: Option<String>,
-    /// All that this process has relayed.
-    pub tally: Mutex<(Totals, Sections)>,
+    /// It is kept only while someone has subscribed.
+    pub tally: watch::Sender<Tally>,
     pub notes: Arc<Notes>,
     engine: Arc<Engine>,
     models: Arc<Registry>,
@@ -94,7 +93,7 @@ impl Proxy {
         let notes = Arc::<Notes>::default();
         Ok(Self {
             harness: None,
-            tally: Mutex::default(),
+            tally: watch::Sender::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
             models: Arc::new(Registry::new(config.data_dir.clone(), store.clone(), notes.clone())),
             notes,

@@ -12,6 +12,7 @@ mod price_list;
 mod record;
 pub mod report;
 mod reprice;
+mod tally;
 mod totals;
 
 pub use bill::Bill;
@@ -22,4 +23,5 @@ pub use outlook::Outlook;
 pub use price_list::PriceList;
 pub use record::{Bypass, Finality, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use reprice::{Correction, Repricing};
+pub use tally::Tally;
 pub use totals::{Dimension, Figure, Totals};

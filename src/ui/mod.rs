@@ -12,6 +12,7 @@ use minijinja::{Environment, Value, context};
 
 pub use lab::{LabConversation, LabReport};
 
+use crate::notes::Notes;
 use crate::prices::Money;
 use crate::runtime::{Millis, timestamp};
 use crate::spend::grouped;
@@ -37,7 +38,7 @@ pub fn serves(path: &str) -> bool {
 }
 
 /// `origin` is the URL at which the browser reached the proxy.
-pub async fn page(path: &str, query: &str, origin: &str, store: &Store) -> anyhow::Result<Page> {
+pub async fn page(path: &str, query: &str, origin: &str, store: &Store, notes: &Notes) -> anyhow::Result<Page> {
     let parameter = |name: &str| -> Vec<String> {
         form_urlencoded::parse(query.as_bytes())
             .filter(|(key, _)| key == name)
@@ -47,7 +48,7 @@ pub async fn page(path: &str, query: &str, origin: &str, store: &Store) -> anyho
     let html = match path {
         "/ui/live.js" => return Ok(Page("text/javascript; charset=utf-8", LIVE.to_owned())),
         "/ui/conversation" => conversation::page(store, &parameter("id")).await?,
-        _ => overview::page(store, parameter("range").first().map(String::as_str), origin).await?,
+        _ => overview::page(store, parameter("range").first().map(String::as_str), origin, notes).await?,
     };
     Ok(Page("text/html; charset=utf-8", html))
 }

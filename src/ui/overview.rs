@@ -6,6 +6,7 @@ use minijinja::{Value, context};
 
 use super::chart::{Bar, Chart};
 use super::{render, totals};
+use crate::notes::Notes;
 use crate::runtime::{DAY, HOUR, Millis, now, timestamp};
 use crate::spend::report::{self, ALL_TIME, Group};
 use crate::spend::{Dimension, Figure, RoundTrip, Totals, grouped};
@@ -19,7 +20,7 @@ const CONVERSATIONS: usize = 12;
 /// The latest conversations are looked for among this many round-trips.
 const LATEST_TRIPS: usize = 2000;
 
-pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str) -> anyhow::Result<String> {
+pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str, notes: &Notes) -> anyhow::Result<String> {
     let (name, length, step) = RANGES.into_iter().find(|(name, ..)| Some(*name) == range).unwrap_or(RANGES[0]);
     let end = (now() / step + 1) * step;
     let during = end - length..end;
@@ -33,7 +34,7 @@ pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str) -> an
     let ranges = RANGES.map(|(name, ..)| name);
     render(
         "overview.html",
-        context! { is_empty, origin, range => name, ranges, chart, total => totals(&total), is_unpriced => total.is_unpriced(), ..tables },
+        context! { is_empty, origin, notes => notes.said().into_iter().rev().take(ROWS).collect::<Vec<_>>(), range => name, ranges, chart, total => totals(&total), is_unpriced => total.is_unpriced(), ..tables },
     )
 }
 

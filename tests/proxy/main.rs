@@ -26,6 +26,8 @@ mod run;
 mod runs;
 mod settings;
 mod spend;
+#[cfg(unix)]
+mod status;
 mod summaries;
 mod validity;
 mod warming;

@@ -44,7 +44,7 @@ fn any_command_keeps_its_upstream_and_gets_a_summary() {
     // A project's own file must not be able to redirect the user's key.
     let home = Home::new().with("pleat.toml", "upstream = 'http://127.0.0.1:9'");
     let (_, summary) = launch(home, &["tool"], &[("ANTHROPIC_BASE_URL", &provider.url)], Api::Messages);
-    assert_has(&summary, &["1 round-trip, 0 cuts, cost $0.000", "tools", "newest"]);
+    assert_has(&summary, &["watch this run at http://127.0.0.1:", "1 round-trip, 0 cuts, cost $0.000", "% tools"]);
     assert!(!summary.contains("INFO"), "the terminal belongs to the command");
 }
 

@@ -147,7 +147,8 @@ mod tests {
     fn pause(read_price: f64, rewritten: Tokens) -> Pause {
         let rates = [3.0, 15.0, read_price, 3.75, 6.0].map(|usd| Some(Rate::per_million(usd)));
         let usage = Usage { cache_read: 100_000, ..Usage::default() };
-        Pause::new(0, 5 * MINUTE, Awaited::User, Stakes::new(&Prices::from_parts(rates).unwrap(), usage, rewritten)).unwrap()
+        Pause::new(0, 5 * MINUTE, Awaited::User, Stakes::new(&Prices::from_parts(rates).unwrap(), usage, rewritten))
+            .unwrap()
     }
 
     fn pings(mut pause: Pause, habit: &Habit) -> usize {

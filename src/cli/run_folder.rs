@@ -1,0 +1,66 @@
+//! Where a run leaves its status for `pleat status`, which so needs neither the store nor a port.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::files::{create_private_folder, write_whole};
+
+/// Names the folder of the run that a command belongs to.
+pub const VARIABLE: &str = "PLEAT_RUN";
+const RUNS: &str = "runs";
+/// The run holds it until it ends, however that comes.
+const LOCK: &str = "lock";
+/// It is first written once the lock is held.
+const STATUS: &str = "status.v1.json";
+
+/// It is deleted when it is dropped.
+pub struct RunFolder {
+    _lock: File,
+    folder: TempDir,
+}
+
+impl RunFolder {
+    /// Also deletes what killed runs have left.
+    pub fn create(data_dir: &Path) -> anyhow::Result<Self> {
+        for leftover in folders(data_dir).filter(|folder| !is_running(folder)) {
+            let _ = std::fs::remove_dir_all(leftover);
+        }
+        let runs = std::path::absolute(data_dir.join(RUNS))?;
+        create_private_folder(&runs)?;
+        let folder = tempfile::Builder::new().prefix("run-").tempdir_in(runs)?;
+        let lock = File::create(folder.path().join(LOCK))?;
+        lock.lock()?;
+        Ok(Self { _lock: lock, folder })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn write_status(&self, status: &impl serde::Serialize) -> anyhow::Result<()> {
+        write_whole(&self.path().join(STATUS), &serde_json::to_vec(status)?)
+    }
+}
+
+/// Of the runs that go on, the one whose status changed last.
+pub fn latest(data_dir: &Path) -> Option<PathBuf> {
+    let changed_at = |folder: &PathBuf| folder.join(STATUS).metadata().and_then(|status| status.modified()).ok();
+    folders(data_dir).filter(|folder| is_running(folder)).max_by_key(changed_at)
+}
+
+/// `None` once the run has ended.
+pub fn read_status<Status: serde::de::DeserializeOwned>(folder: &Path) -> Option<Status> {
+    let text = std::fs::read(folder.join(STATUS)).ok().filter(|_| is_running(folder))?;
+    serde_json::from_slice(&text).ok()
+}
+
+fn folders(data_dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = std::fs::read_dir(data_dir.join(RUNS)).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|folder| folder.join(STATUS).exists())
+}
+
+fn is_running(folder: &Path) -> bool {
+    File::open(folder.join(LOCK)).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}

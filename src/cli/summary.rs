@@ -1,0 +1,141 @@
+//! The few lines that end a run: what it cost, what was saved, and what could have been.
+
+use super::table::plain;
+use crate::config::Config;
+use crate::engine::MissReason;
+use crate::prices::Money;
+use crate::proxy::Proxy;
+use crate::spend::{Figure, Outcome, Tally, Totals, grouped};
+
+pub const LOG_NAME: &str = "run.log";
+/// The log has them all.
+const MOST_NOTES: usize = 3;
+const MOST_NAMES: usize = 3;
+/// A smaller share of the bill is not worth a line.
+const NOTABLE_SHARE: f64 = 0.02;
+/// A short run says nothing of which tools are needed.
+const FEWEST_TRIPS_TO_JUDGE_TOOLS: u64 = 10;
+const NO_ROUND_TRIPS: &str = "If the command did call a model, it took the address from its own settings or code. \
+                              Start `pleat serve`, and give it that address there.";
+
+pub fn of(proxy: &Proxy) -> String {
+    let tally = proxy.tally.borrow();
+    let totals = &tally.totals;
+    let config = &proxy.settings().config;
+    let log = config.data_dir.join(LOG_NAME);
+    let mut lines = vec![bill(totals)];
+    if totals[Figure::RoundTrips] == 0 {
+        lines.push(NO_ROUND_TRIPS.to_owned());
+    } else {
+        lines.push(tokens(&tally));
+    }
+    lines.extend(failures(&tally).map(|failures| format!("{failures}; see {}", log.display())));
+    lines.extend(saving(totals));
+    lines.extend(possible_saving(totals));
+    lines.extend(avoidable(&tally, config));
+    lines.extend(proxy.notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.")));
+    if proxy.store_faults() > 0 {
+        lines.push(format!("The store failed during this run; see {}", log.display()));
+    }
+    format!("\n{}\n", lines.join("\n"))
+}
+
+fn bill(totals: &Totals) -> String {
+    let trips = counted(totals.count(Figure::RoundTrips), "round-trip");
+    let mut parts = vec![trips, counted(totals.count(Figure::Cuts), "cut")];
+    if totals[Figure::Pings] > 0 {
+        parts.push(counted(totals.count(Figure::Pings), "ping"));
+    }
+    if totals[Figure::RoundTrips] > 0 {
+        parts.push(format!("cost {}", totals.cost_text()));
+    }
+    let unpriced = match totals.count(Figure::Unpriced) {
+        unpriced if unpriced > 0 && !totals.is_unpriced() => format!(" and {unpriced} unpriced"),
+        _ => String::new(),
+    };
+    format!("pleat: {}{unpriced}", parts.join(", "))
+}
+
+fn tokens(tally: &Tally) -> String {
+    let Tally { totals, sections, .. } = tally;
+    let mut largest: Vec<_> = sections.iter().filter(|(_, tokens)| *tokens > 0).collect();
+    largest.sort_by_key(|(_, tokens)| std::cmp::Reverse(*tokens));
+    let shares = largest.iter().take(MOST_NAMES);
+    let shares = shares.map(|(section, tokens)| format!(", {}% {}", tokens * 100 / sections.total(), section.label()));
+    format!(
+        "{} tokens in ({:.0}% cached{}), {} out",
+        grouped(totals.prompt()),
+        totals.cache_share() * 100.0,
+        shares.collect::<String>().replacen(',', ";", 1),
+        grouped(totals.count(Figure::Output))
+    )
+}
+
+fn failures(tally: &Tally) -> Option<String> {
+    let how = match tally.latest_failure? {
+        (status @ 400.., Outcome::Error) => format!("got status {status}"),
+        (_, Outcome::Abandoned) => "was given up by the harness".to_owned(),
+        (_, Outcome::Unreachable) => "got no answer".to_owned(),
+        _ => "broke off".to_owned(),
+    };
+    Some(format!("{} did not complete, and the last {how}", counted(tally.totals.count(Figure::Failed), "round-trip")))
+}
+
+fn saving(totals: &Totals) -> Option<String> {
+    let saved = totals.money(Figure::Saved);
+    let money = is_notable(Money(saved.0.saturating_abs()), totals).then(|| match saved.0 > 0 {
+        true => format!("Saved about {saved}."),
+        false => {
+            format!("Cost about {} more than without pleat, in cache writes that did not pay off.", Money(-saved.0))
+        }
+    });
+    let beyond = Some(totals.count(Figure::BeyondWindow)).filter(|&trips| trips > 0);
+    let beyond = beyond.map(|trips| format!("{} would not have fitted without pleat.", counted(trips, "round-trip")));
+    let sentences: Vec<String> = money.into_iter().chain(beyond).collect();
+    (!sentences.is_empty()).then(|| sentences.join(" "))
+}
+
+fn possible_saving(totals: &Totals) -> Option<String> {
+    let possible = Some(totals.money(Figure::CouldSave)).filter(|&possible| is_notable(possible, totals))?;
+    Some(format!("--trigger cost could have saved about {possible}, less what the agent would have read again."))
+}
+
+/// The largest cost that the user can do something about.
+fn avoidable(tally: &Tally, config: &Config) -> Option<String> {
+    let misses = tally.miss_costs.iter().filter_map(|(&reason, &cost)| Some((cost, cause_of_misses(reason, config)?)));
+    let (cost, cause) = misses.chain(unused_tools(tally)).max()?;
+    is_notable(cost, &tally.totals).then(|| format!("Avoidable: {cost} {cause}."))
+}
+
+fn cause_of_misses(reason: MissReason, config: &Config) -> Option<String> {
+    let cause = match reason {
+        MissReason::SystemChanged => "the system prompt changed; keep times and counters out of it",
+        MissReason::ToolsChanged => "the tools changed; connect all tool servers before the first message",
+        MissReason::ModelChanged => "the model changed; switch models between tasks",
+        MissReason::HistoryRewritten => "the harness rewrote its history; turn off its own pruning",
+        MissReason::Expired if config.keeps_warm => "it lapsed in long pauses; start anew after a break",
+        MissReason::Expired => "it lapsed in pauses; try --keep-warm on",
+        MissReason::Cut | MissReason::Unexplained => return None,
+    };
+    Some(format!("in cache misses because {cause}"))
+}
+
+fn unused_tools(tally: &Tally) -> Option<(Money, String)> {
+    let unused = tally.unused_tools();
+    if unused.is_empty() || tally.totals.count(Figure::RoundTrips) < FEWEST_TRIPS_TO_JUDGE_TOOLS {
+        return None;
+    }
+    let cost = Money(unused.iter().map(|(_, cost)| cost.0).sum());
+    let names: Vec<String> = unused.iter().take(MOST_NAMES).map(|(name, _)| plain(name)).collect();
+    let more = if unused.len() > MOST_NAMES { ", ..." } else { "" };
+    let tools = counted(unused.len() as u64, "unused tool");
+    Some((cost, format!("for carrying {tools} ({}{more}); turn off what you never need", names.join(", "))))
+}
+
+fn is_notable(amount: Money, totals: &Totals) -> bool {
+    amount > totals.money(Figure::Cost).times(NOTABLE_SHARE)
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,111 @@
+//! What the user of `pleat run` sees: the status line during a run, and the summary after it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+
+use crate::support::*;
+
+/// Tells where the proxy is, waits for its input to end, and prints the status as a status bar would.
+const HARNESS: &str = r#"echo "$OPENAI_BASE_URL"; read line; "$0" status"#;
+
+struct Run {
+    child: Child,
+    port: u16,
+}
+
+impl Run {
+    fn start(home: &Home, provider: &Provider, flags: &[&str]) -> Self {
+        let harness = ["--", "sh", "-c", HARNESS, env!("CARGO_BIN_EXE_pleat")];
+        let mut command = home.command(&[&["run", "--upstream", &provider.url], flags, &harness].concat());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut url = String::new();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut url).unwrap();
+        Self { child, port: url.split([':', '/']).nth(4).unwrap().parse().unwrap() }
+    }
+
+    fn call(&self, target: &str, body: &Value) -> Message {
+        let mut wire = Wire::connect(self.port).unwrap();
+        wire.request(target, &[], body.to_string().as_bytes());
+        wire.read().unwrap()
+    }
+
+    fn post(&self, agent: &Agent) -> u16 {
+        self.call(agent.api.target(), &agent.request()).status()
+    }
+
+    /// The status that the harness saw last, and the summary.
+    fn end(self) -> [String; 2] {
+        let output = self.child.wait_with_output().unwrap();
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    }
+}
+
+fn status_after(home: &Home, round_trips: u64) -> Value {
+    let status = || home.run(&["status", "--json"]).json();
+    eventually("the status is written", || status()["round_trips"] == round_trips);
+    status()
+}
+
+#[test]
+fn the_status_follows_its_own_run_through_a_cut() {
+    let (home, provider) = (Home::new(), Strict::new(9000).start());
+    assert_eq!(home.run(&["status"]).out, "pleat: no run\n");
+    let (busy, idle) = (Run::start(&home, &provider, &[]), Run::start(&home, &provider, &[]));
+    let mut agent = Agent::new(Api::Chat);
+    for _ in 0..12 {
+        assert_eq!(busy.post(agent.step(800)), 200);
+    }
+    let sent = size(&provider.last().json());
+    busy.call(Api::Chat.target(), &json!({"model": "m", "messages": [{"role": "user", "content": "A title?"}]}));
+
+    let status = status_after(&home, 13);
+    assert_eq!(status["cost_usd"], home.run(&["report", "--json"]).json()["total"]["cost_usd"]);
+    assert_eq!([&status["prompt_tokens"], &status["window"], &status["cuts"]], [sent, 9000, 1]);
+    assert!(status["last_cut"]["before"].as_u64() > status["last_cut"]["after"].as_u64());
+    assert_eq!(idle.end()[0], "pleat: no round-trips yet\n");
+    let [line, summary] = busy.end();
+    assert_has(&line, &["pleat: $0.", "k/9k tokens | ", "% cached | cut 7k to "]);
+    assert_has(&summary, &["13 round-trips, 1 cut", "% tool results", "would not have fitted"]);
+    assert_eq!(home.run(&["status", "--json"]).json(), Value::Null);
+}
+
+#[test]
+fn a_killed_run_has_no_status_and_is_cleared_away() {
+    let (home, provider) = (Home::new(), Provider::easy());
+    let mut killed = Run::start(&home, &provider, &[]);
+    status_after(&home, 0);
+    killed.child.kill().unwrap();
+    killed.child.wait().unwrap();
+    assert_eq!(home.run(&["status"]).out, "pleat: no run\n");
+    Run::start(&home, &provider, &[]).end();
+    assert_eq!(home.path("data/runs").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn the_summary_names_the_largest_avoidable_cost_and_what_cutting_would_save() {
+    let (home, provider) = (Home::new(), Strict::new(1_000_000).start());
+    let run = Run::start(&home, &provider, &[]);
+    let mut agent = Agent::after(Api::Chat, 30, 2000);
+    for step in 0..30 {
+        agent.history[0]["content"] = format!("It is 10:{:02}.", step / 10).into();
+        run.post(agent.step(100));
+    }
+    let [_, summary] = run.end();
+    assert_has(&summary, &["--trigger cost could have saved about $", "Avoidable: $", "the system prompt changed"]);
+    assert!(summary.lines().count() <= 7, "{summary}");
+}
+
+#[test]
+fn tools_that_alone_do_not_fit_are_named_during_the_run_and_after_it() {
+    let (home, provider) = (Home::new(), Strict::new(2000).start());
+    let run = Run::start(&home, &provider, &[]);
+    let mut agent = Agent::new(Api::Chat);
+    agent.frame["tools"][0]["function"]["description"] = words(1, 4000).into();
+    agent.history[0]["content"] = words(2, 4000).into();
+    assert_eq!(run.post(&agent), 400);
+    status_after(&home, 1);
+    assert_has(&run.call("GET /", &Value::Null).text(), &["system prompt and tools"]);
+    let [line, summary] = run.end();
+    assert_has(&line, &["1 failed", "see the note at http://127.0.0.1:"]);
+    assert_has(&summary, &["the last got status 400", "system prompt and tools", "load fewer tools"]);
+}
