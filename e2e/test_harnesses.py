@@ -1,5 +1,6 @@
 """Real harnesses under `pleat run`, in a network namespace that has only loopback (`.ci/run` makes it)."""
 
+import itertools
 import json
 import os
 import re
@@ -280,14 +281,96 @@ def test_codex_keeps_its_standing_context(project):
     assert_standing_context_is_there(project, provider, "rejected by user", "Opens a ticket.")
 
 
+def set_up_opencode(project, provider):
+    """Returns its variables."""
+    options = {"baseURL": f"{provider.url}/v1", "apiKey": "dummy"}
+    own = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"m": {}}}
+    (project / "opencode.json").write_text(json.dumps({"provider": {"p": own}}))
+    return {"OPENCODE_DISABLE_AUTOUPDATE": "1", "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+
+
 def test_opencode(project):
     with Provider(WINDOW, tool_loop("bash", lambda command: {"command": command, "description": "Read"})) as provider:
-        options = {"baseURL": f"{provider.url}/v1", "apiKey": "dummy"}
-        own = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"m": {}}}
-        (project / "opencode.json").write_text(json.dumps({"provider": {"p": own}}))
-        variables = {"OPENCODE_DISABLE_AUTOUPDATE": "1", "OPENCODE_DISABLE_MODELS_FETCH": "1"}
-        total = run(project, ["opencode", "run", "-m", "p/m", TASK], variables)
+        total = run(project, ["opencode", "run", "-m", "p/m", TASK], set_up_opencode(project, provider))
     assert_outgrew(project, provider, total, "opencode")
+
+
+def recall_across_a_restart(project, provider, shell, recall, commands, variables):
+    """Reads until a cut, and recalls by words. A second run resumes the session, and recalls by the handle."""
+    secret = "The lighthouse key is under the third stone."
+    (project / "notes.txt").write_text(secret + "\n" + (project / "chapter_0.txt").read_text())
+    seen = []
+
+    def model():
+        request = yield shell("cat notes.txt")
+        for step in range(STEPS):
+            if secret not in json.dumps(request):
+                break
+            request = yield shell(f"cat chapter_{step}.txt")
+        assert secret not in json.dumps(request)
+        seen.append((yield recall({"words": "lighthouse key"})))
+        seen.append((yield None))
+        seen.append((yield recall({"handle": re.search(r"as it was then; recall ([\w+]+)", json.dumps(seen[0]))[1]})))
+        seen.append((yield shell("echo done")))
+        yield None
+
+    calls = model()
+
+    def script(request):
+        call = has_tools(request) and calls.send(request if calls.gi_suspended else None)
+        return ("Going on.", (f"call_{len(provider.accepted)}", *call)) if call else ("Done.", None)
+
+    provider.script = script
+    for command in commands:
+        total = run(project, command, variables | {"PLEAT_RECALL": "on", "PLEAT_STRATEGY": "drop"})
+    results = [[text for kind, _, text in read(request) if kind == "result"] for request in seen]
+    assert secret in results[0][-1] and results[0][-1] in results[1]
+    assert secret in results[2][-1] and "Chapter 0, line 40" in results[2][-1]
+    assert "pleat-recall" not in json.dumps(provider.accepted)
+    prompts = [read(request) for request in provider.accepted if has_tools(request)]
+    breaks = sum(later[: len(earlier)] != earlier for earlier, later in itertools.pairwise(prompts))
+    assert (breaks, provider.refused) == (total["cuts"], [])
+
+
+def test_claude_code_recalls(project):
+    with Provider(2 * WINDOW) as provider:
+        variables = {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "dummy", "PLEAT_WINDOW": 2 * WINDOW}
+        # This model signs its thinking together with all before it.
+        options = ["--model", "claude-opus-5-5", "--permission-mode", "default", "--allowedTools", "Bash"]
+        recall_across_a_restart(
+            project,
+            provider,
+            lambda command: ("Bash", {"command": command}),
+            lambda arguments: ("mcp__pleat__recall", arguments),
+            [["claude", "-p", TASK, *options], ["claude", "--continue", "-p", "Go on.", *options]],
+            variables,
+        )
+
+
+def test_codex_recalls(project):
+    with Provider(2 * WINDOW) as provider:
+        start = ["codex", "exec", "-s", "danger-full-access", "-c", f"openai_base_url={provider.url}/v1"]
+        recall_across_a_restart(
+            project,
+            provider,
+            lambda command: ("exec", f'text(await tools.exec_command({{cmd: "{command}"}}))'),
+            lambda arguments: ("exec", f"text(await tools.mcp__pleat__recall({json.dumps(arguments)}))"),
+            [[*start, TASK], [*start, "resume", "--last", "Go on."]],
+            {"CODEX_API_KEY": "dummy", "PLEAT_WINDOW": 2 * WINDOW},
+        )
+
+
+def test_opencode_recalls(project):
+    with Provider(2 * WINDOW) as provider:
+        start = ["opencode", "run", "-m", "p/m"]
+        recall_across_a_restart(
+            project,
+            provider,
+            lambda command: ("bash", {"command": command, "description": "Read"}),
+            lambda arguments: ("pleat_recall", arguments),
+            [[*start, TASK], [*start, "--continue", "Go on."]],
+            set_up_opencode(project, provider),
+        )
 
 
 def litellm_variables(provider):

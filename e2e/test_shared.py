@@ -60,11 +60,16 @@ def test_an_unannounced_window_and_another_tokenizer():
     assert referee([*WINDOW, "--unannounced", "--skew", "1.3"], untraced=0.03)[0]["refused"] <= 5
 
 
-def test_the_cost_trigger():
+def test_the_cost_trigger(tmp_path):
     total, each = referee([], "--data-dir {dir} --trigger cost")
     assert total["cost"] <= 0.52 and total["starved"] <= 0.055 and total["misquoted"] <= 0.038
     assert max(one["cost"] for one in each) <= 1.15
     assert_the_lab_agrees(total, "--trigger", "cost")
+    referee([], f"--data-dir {tmp_path} --trigger off")
+    ledger = pleat_json("report", "--data-dir", tmp_path)["total"]
+    foreseen = 1 - ledger["could_save_usd"] / ledger["cost_usd"]
+    print(f"foreseen without a cut: {foreseen:.3f}")
+    assert foreseen == pytest.approx(total["cost"], abs=0.05)
 
 
 def test_responses():
@@ -91,10 +96,7 @@ def test_cache_marks():
 
 
 def test_what_a_cut_may_never_lose_or_say():
-    source = (SHARED / "cases/cuts.py").read_text()
-    # Giving back a file that was cut is a feature of its own.
-    names = [name for name in re.findall(r"@case\ndef (\w+)", source) if "unchanged" not in name]
-    subprocess.run([sys.executable, SHARED / "cases/cuts.py", *names], env=os.environ | {"PLEAT": PLEAT}, check=True)
+    subprocess.run([sys.executable, SHARED / "cases/cuts.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
 def test_lessons_need_evidence():

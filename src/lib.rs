@@ -19,6 +19,7 @@ mod notes;
 mod prices;
 mod prompt;
 mod proxy;
+mod recall;
 mod registry;
 mod runtime;
 mod spend;

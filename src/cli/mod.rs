@@ -3,6 +3,7 @@
 mod compare;
 mod count;
 mod demo;
+mod mcp;
 mod models;
 mod report;
 mod reprice;
@@ -58,6 +59,8 @@ enum Command {
     Models(models::Arguments),
     /// Try pleat without a key: scripted agents run through a proxy, and its pages stay up
     Demo(demo::Arguments),
+    /// Serve the recall tool to a harness, over standard input and output
+    Mcp,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -98,6 +101,7 @@ impl Program {
             Command::Demo(arguments) => demo::run(&arguments, self.strategies),
             Command::Report(arguments) => report::run(arguments),
             Command::Models(arguments) => models::run(arguments),
+            Command::Mcp => mcp::run(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "pleat", &mut script);

@@ -28,6 +28,7 @@ variables of the OpenAI, Anthropic, Azure, Google and Ollama SDKs, and of LiteLL
 Examples:
   pleat run -- claude                                     Cut only near the window
   pleat run --trigger cost --keep-warm on -- claude       Spend less
+  pleat run --trigger cost --recall on -- opencode        Let the model fetch what was cut
   pleat run --session-usd 5 -- codex exec 'fix the tests' Stop a runaway loop
   pleat run --upstream ollama -- python my_agent.py       Use a local model
 
@@ -62,6 +63,9 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         let program = arguments.command.remove(0);
         let origin = serve::origin(listener.local_addr()?);
         let mut launch = Launch::new(program, arguments.command, origin.clone(), file.upstream_address())?;
+        if file.flags.recall == Some(true) {
+            launch.add_recall_tool()?;
+        }
         launch.routes.iter().for_each(|(name, url)| file.add_upstream(name, url));
         file.flags.harness_window = file.flags.harness_window.or(launch.window);
         let config = Config::resolve(arguments.serve.places, file)?;

@@ -105,6 +105,10 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
     pub cut_to: Option<u64>,
 
+    /// Let the model fetch what was cut, with the tool that `pleat mcp` serves [default: off]
+    #[arg(long, env = "PLEAT_RECALL", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Compaction")]
+    pub recall: Option<bool>,
+
     /// A regular expression for the upstream's way of saying that a prompt is too long, if pleat does not know it
     #[arg(long, env = "PLEAT_OVERFLOW_PATTERN", value_name = "REGEX", value_parser = wording, help_heading = "Compaction")]
     pub overflow_pattern: Option<Regex>,

@@ -4,7 +4,8 @@
 //! returns:
 //!
 //! 1. [`Compaction::new`] finds the conversation and the cut in force.
-//! 2. [`Compaction::decide`] makes a cut if one is due. [`Outgoing::new`] then writes the body.
+//! 2. [`Compaction::decide`] fills what was recalled, and makes a cut if one is due.
+//!    [`Outgoing::new`] then writes the body.
 //! 3. [`Compaction::take_refusal`] decides again, for each refusal.
 //! 4. [`Compaction::observe`] takes in the reply.
 
@@ -19,7 +20,7 @@ use super::memory::Remembered;
 use super::settlement::{self, Settlement};
 use super::{
     Answer, Context, CutMade, CutReason, Engine, Fallback, Lookup, Need, Outgoing, PendingSummary, Situation, Stored,
-    Warmth, identity, refusals, summaries,
+    Warmth, filling, identity, refusals, summaries,
 };
 use crate::models::{Facts, Lesson, ratio_of};
 use crate::prompt::{Digest, Scan};
@@ -51,13 +52,14 @@ struct Trial {
 
 /// What comes next. A stage that awaits something goes on with the caller's answer.
 enum Stage {
-    Recall,
+    Recognise,
     /// With the stage that follows.
     AwaitLookup(Box<Stage>),
-    RecallOpenings,
+    FindOpenings,
     AwaitOpenings(Digest),
     Identify,
     AwaitRenewal(Arc<Cut>),
+    Fill,
     Weigh,
     AwaitPlan(Due),
     ShedAttachments,
@@ -77,7 +79,7 @@ impl Compaction {
         Self {
             engine: engine.clone(),
             situation: Situation::new(context, facts, received),
-            stage: Stage::Recall,
+            stage: Stage::Recognise,
             made: None,
             has_looked_up: false,
             summary: None,
@@ -96,7 +98,7 @@ impl Compaction {
     }
 
     pub fn decide(&mut self) {
-        self.stage = Stage::Weigh;
+        self.stage = Stage::Fill;
     }
 
     /// Learns from the refusal of `outgoing`. Returns whether that can lead to another request.
@@ -157,12 +159,13 @@ impl Compaction {
         loop {
             let given = std::mem::replace(&mut answer, Answer::Nothing);
             let (next, need) = match std::mem::replace(&mut self.stage, Stage::Rest) {
-                Stage::Recall => self.recall(),
+                Stage::Recognise => self.recognise(),
                 Stage::AwaitLookup(next) => self.take_stored(given, *next),
-                Stage::RecallOpenings => self.recall_openings(),
+                Stage::FindOpenings => self.find_openings(),
                 Stage::AwaitOpenings(key) => self.take_openings(given, key),
                 Stage::Identify => self.identify(),
                 Stage::AwaitRenewal(cut) => self.take_renewal(given, &cut),
+                Stage::Fill => self.propose(filling::for_new_results(&self.situation), Stage::Weigh),
                 Stage::Weigh => self.weigh(),
                 Stage::AwaitPlan(due) => blocking(|| self.take_plan(given, due)),
                 Stage::ShedAttachments => {
@@ -228,7 +231,7 @@ impl Compaction {
     }
 
     /// Looks in this process's memory, and asks the store only if that may be incomplete.
-    fn recall(&mut self) -> Move {
+    fn recognise(&mut self) -> Move {
         let received = self.situation.received.clone();
         // What the server holds cannot be seen, so equal bodies say nothing about equal histories.
         if received.items().is_empty() || received.options.server_holds_history() {
@@ -246,7 +249,7 @@ impl Compaction {
         let is_up_to_date =
             self.situation.last().is_some() && wanted.is_some() == cut.is_some() && !self.engine.has_peers;
         cut.into_iter().for_each(|cut| self.adopt(cut));
-        if is_up_to_date { (Stage::RecallOpenings, None) } else { self.look_up(Stage::RecallOpenings) }
+        if is_up_to_date { (Stage::FindOpenings, None) } else { self.look_up(Stage::FindOpenings) }
     }
 
     /// Asks for what is newer than this process knows.
@@ -293,7 +296,7 @@ impl Compaction {
         (next, None)
     }
 
-    fn recall_openings(&self) -> Move {
+    fn find_openings(&self) -> Move {
         match identity::wanted_openings(&self.situation, &self.engine.memory, self.engine.has_peers) {
             Some(key) => (Stage::AwaitOpenings(key), Some(Need::Openings(key))),
             None => (Stage::Identify, None),
@@ -392,6 +395,10 @@ impl Compaction {
         let Proposal { cut, reason, fallback } = proposal;
         let before = self.situation.size();
         self.adopt(Arc::new(cut));
+        let Some(reason) = reason else {
+            self.reanchor();
+            return (Stage::Weigh, None);
+        };
         self.situation.calibration.anchor = None;
         let made = self.made.get_or_insert(CutMade { reason, before, ..CutMade::default() });
         made.after = self.situation.size();

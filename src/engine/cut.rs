@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Situation;
 use crate::prompt::{Digest, Prompt, link};
+use crate::recall::Fill;
 use crate::runtime::{DAY, Millis};
 use crate::wire::Message;
 
@@ -37,6 +38,9 @@ pub struct Cut {
     /// The items whose citations are, since their sources may have gone or moved.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub uncited: Vec<Range<usize>>,
+    /// The edits of the plan that give text back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fills: Vec<Fill>,
     /// The summary in the plan, for the next one to build on.
     pub summary: Option<Summary>,
     /// The covered items as last rendered, and the spelling that they were rendered from.
@@ -52,6 +56,7 @@ pub(super) struct CutContent {
     pub plan: Plan,
     pub unreasoned: Vec<Range<usize>>,
     pub uncited: Vec<Range<usize>>,
+    pub fills: Vec<Fill>,
     pub summary: Option<Summary>,
 }
 
@@ -81,12 +86,13 @@ fn end_of_last_seam(plan: &Plan, prompt: &Prompt) -> Option<usize> {
 
 impl Cut {
     pub(super) fn new(content: CutContent, situation: &Situation) -> Self {
-        let CutContent { plan, unreasoned, uncited, summary } = content;
+        let CutContent { plan, unreasoned, uncited, fills, summary } = content;
         let prompt = &situation.received;
         let previous = situation.cut.as_deref();
         // A cut that covered less than the one before it would lose to it on the next request.
         let ends = unreasoned.iter().chain(&uncited).map(|items| items.end).chain(previous.map(|cut| cut.covers));
         let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(end_of_last_seam(&plan, prompt));
+        let ends = ends.chain(fills.iter().flat_map(|fill| &fill.images).map(|slot| slot.at.item + 1));
         let covers = ends.fold(plan.covers(), usize::max);
         let key = |items| situation.scope ^ prompt.chain(items).unwrap_or_default();
         Self {
@@ -101,6 +107,7 @@ impl Cut {
             plan,
             unreasoned,
             uncited,
+            fills,
             summary,
             ..Self::default()
         }
@@ -122,6 +129,7 @@ impl Cut {
             plan: self.plan.clone(),
             unreasoned: self.unreasoned.clone(),
             uncited: self.uncited.clone(),
+            fills: self.fills.clone(),
             summary: self.summary.clone(),
         }
     }
@@ -136,6 +144,7 @@ impl Cut {
         self.plan == other.plan
             && self.unreasoned == other.unreasoned
             && self.uncited == other.uncited
+            && self.fills == other.fills
             && self.ceiling == other.ceiling
     }
 

@@ -9,7 +9,7 @@ use pleat_strategies::{
 
 use super::cut::{Cut, CutContent};
 use super::render::render;
-use super::{CutReason, Fallback, Situation};
+use super::{CutReason, Fallback, Situation, filling};
 use crate::prompt::{Memo, Prompt};
 use crate::runtime::survive;
 
@@ -48,7 +48,8 @@ pub(super) struct Due {
 /// A cut that is to be stored and put in force.
 pub(super) struct Proposal {
     pub cut: Cut,
-    pub reason: CutReason,
+    /// `None` where it only fills results, which counts as no cut.
+    pub reason: Option<CutReason>,
     pub fallback: Option<Fallback>,
 }
 
@@ -56,13 +57,14 @@ impl PlanJob {
     /// For the request's own strategy.
     pub(super) fn new(situation: &Situation, summary: Option<Summary>, budget: Budget) -> Self {
         let unscaled = |tokens| situation.calibration.unscaled(tokens);
+        let limit = unscaled(budget.limit).saturating_sub(filling::carried_tokens(situation));
         Self {
             strategy: situation.context.strategy.strategy.clone(),
             prompt: situation.received.clone(),
             reasoning: situation.facts.reasoning,
             summary,
             conventions: situation.context.conventions.clone(),
-            budget: Budget::new(unscaled(budget.target), unscaled(budget.limit)),
+            budget: Budget::new(unscaled(budget.target), limit),
         }
     }
 
@@ -134,7 +136,12 @@ pub(super) fn for_size(
         let by_truncate =
             || PlanJob { strategy: Arc::new(Truncate), ..PlanJob::new(situation, summary.clone(), asked) }.run();
         let plan = own_plan.take().unwrap_or_else(by_truncate);
-        let (cut, size) = match plan.and_then(|plan| measured(situation, memo, plan, summary.clone())) {
+        let content = plan.map(|plan| {
+            let mut content = content_of(situation, plan, summary.clone());
+            filling::complete(situation, &mut content);
+            content
+        });
+        let (cut, size) = match content.and_then(|content| measured(situation, memo, content)) {
             Ok(measured) => measured,
             Err(fault) => {
                 let name = &situation.context.strategy.name;
@@ -162,7 +169,11 @@ pub(super) fn for_size(
         Some(_) => CutReason::Window,
         None => CutReason::Cost,
     };
-    (rescues || after + worthwhile_saving(situation, budget) <= before).then_some(Proposal { cut, reason, fallback })
+    (rescues || after + worthwhile_saving(situation, budget) <= before).then_some(Proposal {
+        cut,
+        reason: Some(reason),
+        fallback,
+    })
 }
 
 /// The cut in force without its older attachments, if there are too many.
@@ -170,13 +181,14 @@ pub(super) fn for_attachments(situation: &Situation) -> Option<Proposal> {
     if !has_too_many_attachments(situation) {
         return None;
     }
-    let CutContent { mut plan, summary, .. } = content_in_force(situation);
-    let edits = plan.edits.len();
-    shed(situation, &mut plan);
-    let has_shed = plan.edits.len() > edits;
+    let mut content = content_in_force(situation);
+    let edits = content.plan.edits.len();
+    shed(situation, &mut content.plan);
+    filling::add_handles(situation, &mut content);
+    let has_shed = content.plan.edits.len() > edits;
     has_shed.then(|| Proposal {
-        cut: next_cut(situation, plan, summary),
-        reason: CutReason::Attachments,
+        cut: next_cut(situation, content),
+        reason: Some(CutReason::Attachments),
         fallback: None,
     })
 }
@@ -188,7 +200,11 @@ pub(super) fn for_stale_reasoning(situation: &Situation) -> Option<Proposal> {
     for first in first_edit.into_iter().chain([0]) {
         let has_changed = content.void_reasoning(&situation.received, first);
         if has_changed {
-            return Some(Proposal { cut: Cut::new(content, situation), reason: CutReason::Reasoning, fallback: None });
+            return Some(Proposal {
+                cut: Cut::new(content, situation),
+                reason: Some(CutReason::Reasoning),
+                fallback: None,
+            });
         }
     }
     None
@@ -204,7 +220,7 @@ pub(super) fn plainest(situation: &Situation, memo: &Memo) -> Option<Cut> {
         let budget = Budget::new(budget.target.min(budget.limit), budget.limit);
         PlanJob { strategy: Arc::new(DropOldest), ..PlanJob::new(situation, None, budget) }.run().ok()?
     };
-    let (mut cut, _) = measured(situation, memo, plan, None).ok()?;
+    let (mut cut, _) = measured(situation, memo, content_of(situation, plan, None)).ok()?;
     // The original has all its sources in their places.
     if cut.plan.covers() == 0 {
         cut.uncited.clear();
@@ -223,25 +239,23 @@ pub(super) fn worthwhile_saving(situation: &Situation, budget: Budget) -> Tokens
     (budget.target / 3).max(situation.fixed_size() / 16).max(1)
 }
 
-/// A plan's cut, and the size of the request under it.
-fn measured(
-    situation: &Situation,
-    memo: &Memo,
-    mut plan: Plan,
-    summary: Option<Summary>,
-) -> Result<(Cut, Tokens), PlanFault> {
+/// A new plan within the limit on attachments. What is void stays so, and nothing is filled.
+fn content_of(situation: &Situation, mut plan: Plan, summary: Option<Summary>) -> CutContent {
     shed(situation, &mut plan);
-    let cut = next_cut(situation, plan, summary);
+    CutContent { plan, summary, fills: Vec::new(), ..content_in_force(situation) }
+}
+
+/// The cut, and the size of the request under it.
+fn measured(situation: &Situation, memo: &Memo, content: CutContent) -> Result<(Cut, Tokens), PlanFault> {
+    let cut = next_cut(situation, content);
     let unrendered = || PlanFault { fallback: Fallback::InvalidPlan, cause: "its plan does not render".to_owned() };
     let sent = under(situation, memo, &cut).ok_or_else(unrendered)?;
     Ok((cut, situation.calibration.scaled(sent.tokens())))
 }
 
 /// The citations that follow the first change are void, and so is reasoning that is signed with its prefix.
-fn next_cut(situation: &Situation, plan: Plan, summary: Option<Summary>) -> Cut {
-    let in_force = content_in_force(situation);
-    let first_change = plan.first_difference(&in_force.plan);
-    let mut content = CutContent { plan, summary, ..in_force };
+pub(super) fn next_cut(situation: &Situation, mut content: CutContent) -> Cut {
+    let first_change = content.plan.first_difference(situation.plan().unwrap_or(&CutContent::uncut().plan));
     if let Some(first) = first_change {
         content.void_citations(&situation.received, first);
     }
@@ -251,7 +265,7 @@ fn next_cut(situation: &Situation, plan: Plan, summary: Option<Summary>) -> Cut 
     Cut::new(content, situation)
 }
 
-fn content_in_force(situation: &Situation) -> CutContent {
+pub(super) fn content_in_force(situation: &Situation) -> CutContent {
     situation.cut.as_deref().map_or_else(CutContent::uncut, Cut::content)
 }
 

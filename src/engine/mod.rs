@@ -8,6 +8,7 @@ mod calibration;
 mod compaction;
 mod cut;
 mod cutting;
+mod filling;
 mod history;
 mod identity;
 mod memory;
@@ -80,6 +81,8 @@ pub struct Context {
     pub conventions: Arc<Conventions>,
     /// The summariser cannot run beside this conversation, as both would share one small context.
     pub summarizes_in_turn: bool,
+    /// Markers carry handles, and the recall tool's placeholders are filled.
+    pub recalls: bool,
     /// The caller pings the cache during a pause.
     pub keeps_warm: bool,
     /// The request only asks for a count, so a cut that is due is shown but not made.
@@ -112,6 +115,7 @@ impl Context {
             prompt_limit: None,
             conventions: Arc::default(),
             summarizes_in_turn: false,
+            recalls: false,
             keeps_warm: false,
             is_preview: false,
             now: 0,

@@ -1,7 +1,7 @@
 //! Writes the body that a cut makes of a request. What the plan does not touch keeps its bytes.
 
 use bytes::Bytes;
-use pleat_strategies::{Conversation, Gap, Piece, Role, Side};
+use pleat_strategies::{At, Conversation, Gap, Piece, Role, Side};
 
 use super::cut::Cut;
 use super::history::CutHistory;
@@ -9,6 +9,8 @@ use crate::prompt::{Entry, LITTLE_WORK, Prompt};
 use crate::runtime::blocking_if;
 use crate::wire::Dialect;
 use crate::wire::json::Json;
+
+const NO_IMAGE: &str = "[pleat: no image]";
 
 pub(super) fn render(prompt: &Prompt, cut: &Cut) -> Bytes {
     let Some(covered @ ([first, .., last] | [first @ last])) = prompt.items().get(..cut.covers) else {
@@ -43,7 +45,7 @@ impl<'a> Renderer<'a> {
             let message = &entry.decoded.message;
             let ended = gaps.next_if(|gap| gap.to == index);
             if let Some(gap) = ended {
-                self.fill(gap);
+                self.bridge(gap);
             }
             let is_in_gap = message.role != Role::System && gaps.peek().is_some_and(|gap| gap.from <= index);
             let loses_results = ended.is_some() && message.role != Role::Assistant;
@@ -60,7 +62,7 @@ impl<'a> Renderer<'a> {
     }
 
     /// Writes what stands in the place of a gap.
-    fn fill(&mut self, gap: &Gap) {
+    fn bridge(&mut self, gap: &Gap) {
         let plan = &self.cut.plan;
         let prompt = self.prompt;
         let note = Piece::join(&gap.note, &self.conversation);
@@ -76,14 +78,28 @@ impl<'a> Renderer<'a> {
         }
     }
 
+    fn image(&self, at: At) -> Option<Json<'a>> {
+        let entry = self.prompt.items().get(at.item)?;
+        let span = entry.decoded.message.blocks.get(at.part)?.image_span()?;
+        Some(Json::at(&self.prompt.body[self.prompt.span(entry)], span))
+    }
+
     /// `None` if nothing is left of the item.
     fn edited(&mut self, index: usize, entry: &Entry, loses_results: bool) -> Option<Bytes> {
         let plan = &self.cut.plan;
         let message = &entry.decoded.message;
         let from_here = &plan.edits[plan.edits.partition_point(|edit| edit.item < index)..];
         let own = from_here.iter().take_while(|edit| edit.item == index);
-        let texts: Vec<(usize, String)> =
+        let mut texts: Vec<(usize, String)> =
             own.map(|edit| (edit.part, Piece::join(&edit.text, &self.conversation))).collect();
+        let mut images = Vec::new();
+        let slots = self.cut.fills.iter().flat_map(|fill| &fill.images);
+        for slot in slots.filter(|slot| slot.at.item == index && plan.edit(slot.at).is_none()) {
+            match slot.source.and_then(|source| self.image(source)) {
+                Some(image) => images.push((slot.at.part, image)),
+                None => texts.push((slot.at.part, NO_IMAGE.to_owned())),
+            }
+        }
         let removed = texts.iter().filter(|(_, text)| text.is_empty()).count();
         if removed > 0 && removed == message.blocks.len() {
             return None;
@@ -93,7 +109,7 @@ impl<'a> Renderer<'a> {
             self.history.note(String::new());
             return None;
         }
-        let mut item = message.rewrite(self.dialect, &self.prompt.body.slice(self.prompt.span(entry)), &texts);
+        let mut item = message.rewrite(self.dialect, &self.prompt.body.slice(self.prompt.span(entry)), &texts, &images);
         if removed > 0 {
             item = crate::wire::without_empty_text(self.dialect, &item);
         }

@@ -166,7 +166,7 @@ impl Situation {
         }
     }
 
-    fn room(&self, reserved: impl Fn(Tokens) -> Tokens) -> Option<Tokens> {
+    pub(super) fn room(&self, reserved: impl Fn(Tokens) -> Tokens) -> Option<Tokens> {
         let fixed = self.fixed_size();
         let in_window = self.facts.window().map(|window| {
             let free = window.saturating_sub(fixed);

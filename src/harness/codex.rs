@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{Launch, OPENAI, folder, read, read_json, variable};
 use crate::models::harness_window;
 
-const CONFIG: [&str; 2] = ["-c", "--config"];
+pub(super) const CONFIG: [&str; 2] = ["-c", "--config"];
 const CHATGPT: &str = "https://chatgpt.com/backend-api/codex";
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {

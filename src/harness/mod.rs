@@ -11,6 +11,7 @@ mod gemini;
 mod opencode;
 mod pi;
 mod qwen;
+mod recall;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

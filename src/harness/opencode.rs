@@ -22,7 +22,7 @@ struct Layer {
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let inline = variable(INLINE).map_or(Ok(json!({})), |text| json5::from_str(&text));
-    let mut inline: Value = inline.with_context(|| format!("{INLINE} is not JSON"))?;
+    let inline: Value = inline.with_context(|| format!("{INLINE} is not JSON"))?;
     let mut layers = Vec::new();
     for path in config_files() {
         let text = read(&path);
@@ -55,17 +55,26 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         launch.has_upstream() || !urls.is_empty(),
         "no provider has a key or a URL that pleat can resolve, {UNSURE}"
     );
-    for (name, url) in urls {
-        let slot = ["provider", &name, "options", "baseURL"].into_iter().fold(&mut inline, |parent, key| {
-            if !parent.is_object() {
-                *parent = json!({});
-            }
-            &mut parent[key]
-        });
-        *slot = format!("{}/v1", launch.route(&name, &url)).into();
-    }
     launch.environment.insert(INLINE, inline.to_string());
+    for (name, url) in urls {
+        let base = launch.route(&name, &url);
+        set(launch, &["provider", &name, "options", "baseURL"], format!("{base}/v1").into());
+    }
     Ok(())
+}
+
+/// Sets a value in the config that outranks the files.
+pub(super) fn set(launch: &mut Launch, path: &[&str], value: Value) {
+    let inline = launch.environment.entry(INLINE).or_default();
+    let mut config: Value = serde_json::from_str(inline).unwrap_or_default();
+    let slot = path.iter().fold(&mut config, |parent, key| {
+        if !parent.is_object() {
+            *parent = json!({});
+        }
+        &mut parent[key]
+    });
+    *slot = value;
+    *inline = config.to_string();
 }
 
 /// By provider: where its calls would go. That need not be sure if the user has named the upstream.

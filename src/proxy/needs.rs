@@ -88,6 +88,7 @@ async fn context(proxy: &Proxy, call: &Call, scan: &Scan, is_preview: bool) -> C
         trigger: call.trigger,
         thresholds: config.thresholds,
         conventions: config.conventions.clone(),
+        recalls: config.recalls,
         keeps_warm: config.keeps_warm,
         is_preview,
         now: now(),

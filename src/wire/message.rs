@@ -20,10 +20,8 @@ const SHORTEST_EMBEDDED_BYTES: usize = 4096;
 /// The types of block through which the model learns of a deferred tool.
 const TOOL_LOADERS: [&str; 3] = ["tool_reference", "tool_search_tool_result", "tool_search_output"];
 /// One grey pixel.
-const BLANK_SCREENSHOT: &str = concat!(
-    r#"{"type":"computer_screenshot","image_url":"data:image/png;base64,"#,
-    r#"iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="}"#
-);
+pub const BLANK_PNG: &str =
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
 
 #[derive(Debug)]
 pub struct Message {
@@ -163,9 +161,20 @@ impl Message {
         self.marks.iter().filter_map(|mark| super::lifetime_secs(Json::new(mark.as_bytes()).get("ttl"))).max()
     }
 
-    /// `item`, which this message was read from, with new text for some of its blocks.
-    pub fn rewrite(&self, dialect: &dyn Dialect, item: &Bytes, texts: &[(usize, String)]) -> Bytes {
+    /// `item`, which this message was read from, with new text for some of its blocks, and other images for some.
+    pub fn rewrite(
+        &self,
+        dialect: &dyn Dialect,
+        item: &Bytes,
+        texts: &[(usize, String)],
+        images: &[(usize, Json<'_>)],
+    ) -> Bytes {
         let mut splices = Vec::new();
+        for (span, image) in
+            images.iter().filter_map(|(index, image)| Some((self.blocks.get(*index)?.image_span()?, image)))
+        {
+            splices.push(replace_block(item, span, super::splice::without_fields(*image, &["cache_control"]).into()));
+        }
         let mut nested: Vec<(&Span, Splice)> = Vec::new();
         for (block, text) in texts.iter().filter_map(|(index, text)| Some((self.blocks.get(*index)?, text))) {
             match &block.site {
@@ -173,15 +182,17 @@ impl Message {
                 Site::String(span) => splices.push(Splice::string(span.clone(), text)),
                 Site::Nested { outer, inner } => nested.push((outer, Splice::string(inner.clone(), text))),
                 Site::Element(span) => {
-                    let mut block = format!("{}{}", dialect.text_block_start(), quoted(text));
-                    let mark = Json::at(item, span.clone()).get("cache_control");
-                    block.extend(mark.is_present().then(|| format!(",\"cache_control\":{}", mark.raw())));
-                    splices.push(Splice::new(span.clone(), block + "}"));
+                    let block = format!("{}{}}}", dialect.text_block_start(), quoted(text));
+                    splices.push(replace_block(item, span.clone(), block.into()));
                 }
                 Site::ResultObject(span) => {
                     splices.push(Splice::new(span.clone(), format!("{{\"output\":{}}}", quoted(text))))
                 }
-                Site::Screenshot(span) => splices.push(Splice::new(span.clone(), BLANK_SCREENSHOT)),
+                Site::Screenshot(span) => {
+                    let blank =
+                        format!(r#"{{"type":"computer_screenshot","image_url":"data:image/png;base64,{BLANK_PNG}"}}"#);
+                    splices.push(Splice::new(span.clone(), blank));
+                }
                 Site::Arguments(span) => {
                     let object = format!("{{\"omitted\":{}}}", quoted(text));
                     let is_encoded = Json::at(item, span.clone()).is_string();
@@ -329,6 +340,25 @@ impl Message {
         let call = call.cloned();
         self.blocks.push_mut(Block { kind, text, call, detail, field: None, is_error: false, loads_tools: false, site })
     }
+}
+
+impl Block {
+    /// Where it is in its item, if it is an image that could stand in the place of another.
+    pub fn image_span(&self) -> Option<Span> {
+        match (&self.detail, &self.site) {
+            (Detail::Attachment(Attachment { media: Media::Image { .. }, .. }), Site::Element(span)) => {
+                Some(span.clone())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A cache mark stays in its place.
+fn replace_block(item: &Bytes, span: Span, block: Bytes) -> Splice {
+    let mark = Json::at(item, span.clone()).get("cache_control");
+    let marking = mark.is_present().then(|| Splice::append(0..block.len(), false, "cache_control", &mark.raw()));
+    Splice::new(span, Splice::apply(&block, marking.into_iter().collect()))
 }
 
 fn embedded_media(block: Json<'_>) -> Option<Media> {

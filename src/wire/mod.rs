@@ -36,7 +36,7 @@ pub use attachment::{Attachment, Media, Resolution};
 pub use content::{without_citations, without_empty_text};
 pub use framing::{JSON_TYPE, ReplyReader, has_type};
 use json::{Json, Object, Span};
-pub use message::{Block, Detail, Message, Tool};
+pub use message::{BLANK_PNG, Block, Detail, Message, Tool};
 pub use mount::{Location, Mount};
 use objects::HeldHistory;
 pub use plain::PlainApi;

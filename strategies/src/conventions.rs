@@ -34,12 +34,16 @@ pub(crate) enum Convention {
     ReadTools,
     /// Shell commands that change nothing.
     ReadCommands,
+    /// The start of a result that points to an earlier one, in place of a file's text.
+    UnchangedPatterns,
 }
 
 use Convention::*;
 
+const UNCHANGED_WITHIN_BYTES: usize = 400;
+
 /// Each convention with its key in the config, and what is built in.
-const TABLE: [(Convention, &str, &[&str]); 12] = [
+const TABLE: [(Convention, &str, &[&str]); 13] = [
     (
         AnswerTools,
         "answer_tools",
@@ -135,7 +139,7 @@ const TABLE: [(Convention, &str, &[&str]); 12] = [
             r"(web|file|code|codebase|tool|semantic|google_web|grep)?_?(search|fetch)([_-]\w+)?|\w+_search(_call)?",
             r"(read|view|get|list|find|show|describe|lookup|retrieve|inspect)([_-]?[\w-]+)?",
             r"grep|glob|ls|cat|think|calculate|lsp|todo_?read|task_?(list|get|output)|bash_?output|notebook_?read",
-            r"attempt_completion",
+            r"attempt_completion|(pleat[_-])?recall",
         ],
     ),
     (
@@ -152,6 +156,11 @@ const TABLE: [(Convention, &str, &[&str]); 12] = [
             // SWE-agent's own
             r"\A(open|goto|scroll_up|scroll_down|search_dir|search_file|find_file)(\s|\z)",
         ],
+    ),
+    (
+        UnchangedPatterns,
+        "unchanged_patterns",
+        &[r"(?i)\A.*\b(unchanged|not changed) since (the |your |it was )?(last|previous) read\b"],
     ),
 ];
 
@@ -208,6 +217,11 @@ impl Conventions {
         }
         self.added.push((convention, regex));
         Ok(())
+    }
+
+    /// Whether a result only tells the model that it has this file's text already.
+    pub fn says_unchanged(&self, result: &str) -> bool {
+        self.matches(UnchangedPatterns, &result[..result.floor_char_boundary(UNCHANGED_WITHIN_BYTES)])
     }
 
     pub(crate) fn matches(&self, convention: Convention, text: &str) -> bool {

@@ -20,6 +20,7 @@ mod prices;
 mod properties;
 mod reading;
 mod reasoning;
+mod recall;
 mod recovery;
 #[cfg(unix)]
 mod run;

@@ -1,0 +1,118 @@
+//! What stands in the place of a placeholder with a handle.
+
+use std::ops::Range;
+
+use pleat_strategies::{At, Kind, Piece, Tokens};
+
+use super::ImageSlot;
+use super::handle::{Handle, Name};
+use super::sources::{Source, Sources, opening};
+
+/// About what a marker with a title costs, or an entry of the list of steps.
+pub(super) const TITLE_TOKENS: Tokens = 35;
+
+#[derive(Default)]
+pub(super) struct Answer {
+    pub pieces: Vec<Piece>,
+    pub tokens: Tokens,
+    pub images: Vec<ImageSlot>,
+}
+
+impl Answer {
+    pub fn plain(text: &str) -> Self {
+        Self { pieces: vec![text.into()], ..Self::default() }
+    }
+
+    pub fn unknown_handle() -> Self {
+        Self::plain(
+            "[pleat: nothing in this conversation has that handle. Copy one from a marker, or search by words.]",
+        )
+    }
+
+    pub fn say(&mut self, words: impl Into<Piece>) {
+        self.pieces.push(words.into());
+    }
+
+    /// It ends with a line.
+    pub fn quote(&mut self, source: &Source<'_>, bytes: Range<usize>) {
+        self.tokens += source.tokens_in(&bytes);
+        let ends_line = source.part.text[bytes.clone()].ends_with('\n');
+        self.pieces.push(Piece::quote(source.at, bytes));
+        self.pieces.extend((!ends_line).then(|| "\n".into()));
+    }
+
+    /// Says where the quote that follows is from.
+    pub fn introduce(&mut self, sources: &Sources<'_>, source: &Source<'_>, start: usize, more: &str) {
+        let line = source.part.text[..start].matches('\n').count() + 1;
+        self.say(format!("[pleat: from line {line} of "));
+        self.pieces.extend(sources.title(source));
+        self.say(format!(", as it was then{more}]\n"));
+        self.tokens += TITLE_TOKENS;
+    }
+}
+
+/// From the offset to the end of its hole, or as much of that as is allowed.
+pub(super) fn text(sources: &Sources<'_>, name: Name, offset: usize, allowance: Tokens) -> Answer {
+    let is_text = |source: &&Source<'_>| source.part.kind != Kind::Attachment && offset < source.part.text.len();
+    let Some(source) = sources.named(name).filter(is_text) else { return Answer::unknown_handle() };
+    let text = &source.part.text;
+    let start = text.floor_char_boundary(offset);
+    let holes = sources.omitted(source);
+    // A later cut may have brought this text back, and it is given all the same.
+    let end = holes.iter().find(|hole| hole.contains(&start)).map_or(text.len(), |hole| hole.end);
+    let given = source.start_of(start..end, allowance.saturating_sub(2 * TITLE_TOKENS));
+    let next_hole = holes.iter().find(|hole| hole.start >= end).map(|hole| hole.start);
+    let next = if given.end < end { Some(given.end) } else { next_hole };
+    let mut answer = Answer::default();
+    answer.introduce(sources, source, start, "");
+    answer.quote(source, given);
+    answer.say(match next {
+        Some(next) => format!("[pleat: there is more{}]", source.handle(next).in_marker()),
+        None => "[pleat: end of the omitted text]".to_owned(),
+    });
+    answer
+}
+
+pub(super) fn image(sources: &Sources<'_>, name: Name, slot: Option<At>, allowance: Tokens) -> Answer {
+    let Some(source) = sources.named(name).filter(|source| source.part.kind == Kind::Attachment) else {
+        return Answer::unknown_handle();
+    };
+    let Some(at) = slot else {
+        return Answer::plain("[pleat: the tool's image was not passed on with this result, so none can be shown]");
+    };
+    if source.part.tokens > allowance {
+        return Answer::plain("[pleat: there is no room for that image]");
+    }
+    let mut answer = Answer::plain("[pleat: recalled: ");
+    answer.pieces.extend(sources.title(source));
+    answer.say("]");
+    Answer { tokens: source.part.tokens, images: vec![ImageSlot { at, source: Some(source.at) }], ..answer }
+}
+
+/// Lists what the gaps took, newest first.
+pub(super) fn steps(sources: &Sources<'_>, skipped: usize, allowance: Tokens) -> Answer {
+    let is_listed = |source: &&Source<'_>| {
+        let has_content = source.part.kind != Kind::Argument && !source.part.text.trim().is_empty();
+        has_content && sources.plan.removes(sources.conversation, source.at) && !sources.is_from_recall(source)
+    };
+    let gone: Vec<&Source<'_>> = sources.all.iter().rev().filter(is_listed).skip(skipped).collect();
+    if gone.is_empty() {
+        return Answer::plain("[pleat: no more steps are omitted]");
+    }
+    let listed = gone.len().min((allowance / TITLE_TOKENS).max(1) as usize);
+    let mut answer = Answer::plain("[pleat: omitted steps, newest first, each with its handle]\n");
+    for source in &gone[..listed] {
+        answer.say(format!("{}: ", source.handle(0)));
+        answer.pieces.extend(sources.title(source));
+        if source.part.kind == Kind::Text {
+            answer.pieces.extend([" `".into(), opening(source.at, source.part), "`".into()]);
+        }
+        answer.say("\n");
+        answer.tokens += TITLE_TOKENS;
+    }
+    if listed < gone.len() {
+        let next = Handle::Steps { skipped: skipped + listed };
+        answer.say(format!("[pleat: {} more{}]", gone.len() - listed, next.in_marker()));
+    }
+    answer
+}

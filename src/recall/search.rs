@@ -1,0 +1,102 @@
+//! Finds the omitted passages that have the rarest of some words.
+
+use std::ops::Range;
+
+use pleat_strategies::{Kind, Tokens};
+use regex::{RegexSet, RegexSetBuilder};
+
+use super::answer::{Answer, TITLE_TOKENS};
+use super::sources::{Source, Sources, whole_lines};
+
+const PASSAGE_BYTES: usize = 500;
+const MOST_PASSAGES: usize = 8;
+const MOST_WORDS: usize = 16;
+/// A word in a call, such as a file's name, speaks for all passages of its result, but less than their own words do.
+const WEIGHT_IN_CALL: f64 = 0.5;
+/// A passage that scores less, against the best, has only the common words.
+const LOWEST_SHARE_OF_BEST: f64 = 0.5;
+const LONGEST_CALL: usize = 1000;
+
+struct Passage<'a> {
+    source: &'a Source<'a>,
+    bytes: Range<usize>,
+    /// One bit for each of the words.
+    in_text: u32,
+    in_call: u32,
+}
+
+pub(super) fn answer(sources: &Sources<'_>, words: &str, allowance: Tokens) -> Answer {
+    let mut found = matcher(words).map(|words| best_passages(sources, &words)).unwrap_or_default();
+    let mut left = allowance;
+    found.retain_mut(|passage| {
+        let has_room = left > TITLE_TOKENS;
+        passage.bytes = passage.source.start_of(passage.bytes.clone(), left.saturating_sub(TITLE_TOKENS));
+        left = left.saturating_sub(TITLE_TOKENS + passage.source.tokens_in(&passage.bytes));
+        has_room
+    });
+    if found.is_empty() {
+        return Answer::plain("[pleat: no omitted text has any of those words]");
+    }
+    found.sort_by_key(|passage| (passage.source.at, passage.bytes.start));
+    let are_joined =
+        |one: &Passage<'_>, next: &Passage<'_>| one.source.at == next.source.at && one.bytes.end == next.bytes.start;
+    let mut answer = Answer::default();
+    for run in found.chunk_by(are_joined) {
+        let source = run[0].source;
+        let bytes = run[0].bytes.start..run[run.len() - 1].bytes.end;
+        answer.introduce(sources, source, bytes.start, &source.handle(bytes.start).in_marker());
+        if source.part.kind != Kind::Attachment {
+            answer.quote(source, bytes);
+        }
+    }
+    answer
+}
+
+fn matcher(words: &str) -> Option<RegexSet> {
+    let bare = words.split_whitespace().map(|word| word.trim_matches(|letter| "\"'`,;:.?()".contains(letter)));
+    let patterns = bare.filter(|word| !word.is_empty()).take(MOST_WORDS).map(regex::escape);
+    RegexSetBuilder::new(patterns).case_insensitive(true).build().ok()
+}
+
+/// Best first. Of equals, the newest part comes first, from its start.
+fn best_passages<'a>(sources: &'a Sources<'a>, words: &RegexSet) -> Vec<Passage<'a>> {
+    let omitted = sources.all.iter().rev().filter(|source| !sources.is_from_recall(source));
+    let passages: Vec<Passage<'_>> = omitted.flat_map(|source| passages_of(sources, source, words)).collect();
+    let rarity = |word: usize| {
+        let having = passages.iter().filter(|passage| has(passage.in_text | passage.in_call, word)).count();
+        (1.0 + passages.len() as f64 / having.max(1) as f64).ln()
+    };
+    let rarities: Vec<f64> = (0..words.len()).map(rarity).collect();
+    let weight = |passage: &Passage<'_>, word: usize| match has(passage.in_text, word) {
+        true => 1.0,
+        false => WEIGHT_IN_CALL * f64::from(has(passage.in_call, word)),
+    };
+    let score = |passage: &Passage<'_>| (0..words.len()).map(|word| rarities[word] * weight(passage, word)).sum();
+    let mut scored: Vec<(f64, Passage<'_>)> = passages.into_iter().map(|passage| (score(&passage), passage)).collect();
+    scored.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+    let lowest = scored.first().map_or(0.0, |(best, _)| best * LOWEST_SHARE_OF_BEST);
+    let good = scored.into_iter().take_while(|(score, _)| *score > 0.0 && *score >= lowest);
+    good.take(MOST_PASSAGES).map(|(_, passage)| passage).collect()
+}
+
+fn passages_of<'a>(sources: &Sources<'_>, source: &'a Source<'a>, words: &RegexSet) -> Vec<Passage<'a>> {
+    let found_in = |text: &str| words.matches(text).iter().fold(0, |bits, word| bits | 1 << word);
+    let text = &source.part.text;
+    let call = sources.call_of(source).filter(|_| source.part.kind != Kind::Argument);
+    let in_call = call.map_or(0, |(_, arguments)| found_in(&arguments[..arguments.floor_char_boundary(LONGEST_CALL)]));
+    // An argument of one line, such as a path, shows in the title of its result.
+    let is_in_title = source.part.kind == Kind::Argument && text.len() < PASSAGE_BYTES && !text.contains('\n');
+    let mut passages = Vec::new();
+    for mut rest in sources.omitted(source).into_iter().filter(|_| !is_in_title) {
+        while !rest.is_empty() {
+            let bytes = whole_lines(text, rest.clone(), PASSAGE_BYTES);
+            rest.start = bytes.end;
+            passages.push(Passage { source, in_text: found_in(&text[bytes.clone()]), in_call, bytes });
+        }
+    }
+    passages
+}
+
+fn has(bits: u32, word: usize) -> bool {
+    bits & 1 << word != 0
+}
