@@ -61,6 +61,22 @@ def test_the_pages_update_live_and_markup_stays_text(page, tmp_path):
         assert len(backgrounds) == 2
 
 
+def test_a_cut_can_be_read_on_its_page(page, tmp_path):
+    with Provider(4000) as provider, pleat(tmp_path, provider.url, "--strategy", "truncate") as proxy:
+        converse([proxy], tool_loop(f"{MARKUP} é", 20))
+        page.goto(proxy)
+        page.locator("a[href$='#change-1']").click()
+        expect(page.locator("#change-1")).to_be_in_viewport()
+        expect(page.locator("#history")).to_contain_text(f"{MARKUP} é")
+        removed = page.locator("#change-1 details.removed").first
+        expect(removed.locator("pre").last).to_be_hidden()
+        removed.locator("summary").first.click()
+        expect(removed.get_by_text("def handler_0_15(")).to_be_visible()
+        page.locator("#change-1").get_by_role("link", name="next").click()
+        expect(page.locator("#change-2:target")).to_be_in_viewport()
+        assert_fits_and_is_text(page)
+
+
 def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
     (tmp_path / "task.json").write_text(json.dumps(list(tool_loop(f"</script>{MARKUP} é", 30))[-1]))
     example = f"exec:python3 {ROOT / 'examples/keep_errors.py'}"

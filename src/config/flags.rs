@@ -161,6 +161,10 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true, help_heading = "Operation")]
     pub admin_token: Option<String>,
 
+    /// Show conversations' text on the pages [default: on, unless clients are named or the address is not loopback]
+    #[arg(long, env = "PLEAT_SHOW_TEXT", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Operation")]
+    pub show_text: Option<bool>,
+
     /// The most that one harness session, or else one conversation, may spend, in dollars
     #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, help_heading = "Operation")]
     pub session_usd: Option<f64>,

@@ -70,6 +70,8 @@ pub struct Config {
     /// With none named in the file, there is one, without a key.
     pub clients: Vec<Arc<Client>>,
     pub admin_token: Option<Secret>,
+    /// The pages show conversations' text.
+    pub shows_text: bool,
     pub store_outage: Outage,
 }
 
@@ -106,8 +108,11 @@ impl Config {
             upstream
                 .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
         });
+        let listen = flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787)));
+        let is_personal = listen.ip().is_loopback() && file.clients.is_empty();
         Ok(Self {
-            listen: flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787))),
+            listen,
+            shows_text: flags.show_text.unwrap_or(is_personal),
             data_dir,
             database: database.transpose()?,
             models: models::ModelTable::new(&file),

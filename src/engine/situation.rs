@@ -46,13 +46,15 @@ pub struct Situation {
     pub(super) lessons: Vec<Lesson>,
 }
 
+/// What keeps one client's states and cuts from another's. For cuts, the `target` is the model's key.
+pub(super) fn scope(client: &str, api: Api, target: &[&str], experiment: &str) -> Digest {
+    digest(blake3::hash([&[client, api.name()], target, &[experiment]].concat().join("\0").as_bytes()))
+}
+
 impl Situation {
     pub(super) fn new(context: Context, facts: Facts, received: Arc<Prompt>) -> Self {
-        let scope_of = |target: &[&str]| {
-            let owner = [&context.client, received.api.name()];
-            let experiment = [context.experiment.as_deref().unwrap_or_default()];
-            digest(blake3::hash([&owner[..], target, &experiment].concat().join("\0").as_bytes()))
-        };
+        let experiment = context.experiment.as_deref().unwrap_or_default();
+        let scope_of = |target: &[&str]| scope(&context.client, received.api, target, experiment);
         Self {
             client_scope: scope_of(&[]),
             scope: scope_of(&[&context.model.key]),

@@ -97,12 +97,16 @@ pub struct Observation<'a> {
 }
 
 impl Model {
+    pub fn key_of(name: &str, address: &str) -> String {
+        format!("{address} {name}")
+    }
+
     pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<Catalogued>) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
         let state = Arc::new(Mutex::new(State { learned: Learned::default(), has_news: false, counters }));
         let base = catalogued.as_ref().and_then(|it| Some((it.row.tariff.as_ref()?, it.source())));
         let hosted_pricing = Pricing::new(&settings.prices, base);
-        Self { name: name.to_owned(), key: format!("{address} {name}"), settings, catalogued, hosted_pricing, state }
+        Self { name: name.to_owned(), key: Self::key_of(name, address), settings, catalogued, hosted_pricing, state }
     }
 
     /// This model, with all that has been learned of `earlier`.

@@ -104,6 +104,11 @@ impl Memo {
         }
     }
 
+    /// All that it remembers, some more than once.
+    pub fn prompts(&self) -> impl Iterator<Item = Arc<Prompt>> {
+        self.requests.iter().filter_map(|(_, slot)| slot.lock().clone())
+    }
+
     pub fn scan(&self, api: Api, body: Bytes) -> Result<Scan, Unreadable> {
         let history_field = api.dialect().history_field();
         if has_too_many_values(&body) {

@@ -28,7 +28,7 @@ pub async fn respond(
     access::admin(config, &request.headers)?;
     let Page(content_type, text) = match path {
         "/metrics" => aside(metrics(proxy, config)).await,
-        _ => aside(page(proxy, request)).await?,
+        _ => aside(page(proxy, config, request)).await?,
     };
     let mut response = body::response(StatusCode::OK, content_type, text);
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
@@ -42,14 +42,13 @@ async fn metrics(proxy: &Proxy, config: &Config) -> Page {
     Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
 }
 
-async fn page(proxy: &Proxy, request: &request::Parts) -> Result<Page, Rejection> {
+async fn page(proxy: &Proxy, config: &Config, request: &request::Parts) -> Result<Page, Rejection> {
     let scheme = if access::text(&request.headers, "x-forwarded-proto") == "https" { "https" } else { "http" };
     let origin = format!("{scheme}://{}", access::text(&request.headers, "host"));
     // A failure here is counted, and shows below if it lasts.
     let _ = proxy.ledger.flush().await;
-    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, proxy.ledger.store(), &proxy.notes)
-        .await
-        .map_err(|error| {
-            Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
-        })
+    let sources = ui::Sources { config, store: proxy.ledger.store(), engine: &proxy.engine, notes: &proxy.notes };
+    ui::page(request.uri.path(), request.uri.query().unwrap_or_default(), &origin, &sources).await.map_err(|error| {
+        Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
+    })
 }

@@ -3,10 +3,9 @@
 use minijinja::{Value, context};
 
 use super::chart::{Bar, Chart};
-use super::{render, totals};
+use super::{Sources, history, render, totals};
 use crate::engine::MissReason;
 use crate::spend::{Purpose, RoundTrip, Totals, report};
-use crate::store::Store;
 use crate::tokens::Sections;
 
 const MOST_TRIPS: usize = 1000;
@@ -19,8 +18,15 @@ struct Shown<'a> {
     first: usize,
 }
 
-pub(super) async fn page(store: &Store, ids: &[String]) -> anyhow::Result<String> {
-    let mut connection = store.connect().await?;
+impl Shown<'_> {
+    fn last_call(&self) -> Option<&RoundTrip> {
+        self.trips.iter().rfind(|trip| trip.purpose == Purpose::Call)
+    }
+}
+
+/// The page updates its figures by itself, and asks for those without the history.
+pub(super) async fn page(sources: &Sources<'_>, ids: &[String], with_history: bool) -> anyhow::Result<String> {
+    let mut connection = sources.store.connect().await?;
     let mut shown = Vec::new();
     for id in ids.iter().take(2) {
         let total = report::conversation_total(&mut connection, id).await?;
@@ -28,6 +34,11 @@ pub(super) async fn page(store: &Store, ids: &[String]) -> anyhow::Result<String
         let first = (total.count(crate::spend::Figure::RoundTrips) as usize).saturating_sub(trips.len()) + 1;
         shown.push(Shown { id, total, trips, first });
     }
+    drop(connection);
+    let history = match shown.first().and_then(Shown::last_call).filter(|_| with_history && shown.len() == 1) {
+        Some(last) => Some(history::of(sources, last).await),
+        None => None,
+    };
     let mut charts: Vec<[Chart; 2]> = shown.iter().map(|it| [prompt_chart(it), cost_chart(it)]).collect();
     for kind in 0..2 {
         let scale = charts
@@ -38,12 +49,15 @@ pub(super) async fn page(store: &Store, ids: &[String]) -> anyhow::Result<String
     let conversations = shown.iter().zip(&charts).map(|(it, [prompts, costs])| {
         let mut sections = Sections::default();
         it.trips.iter().for_each(|trip| sections += trip.sections);
-        let last = it.trips.iter().rfind(|trip| trip.purpose == Purpose::Call);
+        let last = it.last_call();
         let rows: Vec<(&str, u64)> = sections.iter().map(|(section, tokens)| (section.name(), tokens)).collect();
         let charts = context! { prompts => prompts.render()?, costs => costs.render()? };
         Ok(context! { id => it.id, last, trips => it.trips, first => it.first, sections => rows, sent => sections.total(), total => totals(&it.total), ..charts })
     });
-    render("conversations.html", context! { conversations => conversations.collect::<anyhow::Result<Vec<Value>>>()? })
+    render(
+        "conversations.html",
+        context! { history, conversations => conversations.collect::<anyhow::Result<Vec<Value>>>()? },
+    )
 }
 
 fn title(number: usize, trip: &RoundTrip) -> String {
@@ -60,7 +74,7 @@ fn prompt_chart(shown: &Shown<'_>) -> Chart {
             ..Bar::of_sections(&trip.sections)
         }
     });
-    let window = shown.trips.iter().rfind(|trip| trip.purpose == Purpose::Call).and_then(|trip| trip.window);
+    let window = shown.last_call().and_then(|trip| trip.window);
     Chart::by_section("The prompt of each round-trip, by section", bars.collect(), shown.first, window)
 }
 

@@ -3,7 +3,9 @@
 
 mod chart;
 mod conversation;
+mod history;
 mod lab;
+mod markup;
 mod overview;
 
 use std::sync::LazyLock;
@@ -12,6 +14,8 @@ use minijinja::{Environment, Value, context};
 
 pub use lab::{LabConversation, LabReport};
 
+use crate::config::Config;
+use crate::engine::Engine;
 use crate::notes::Notes;
 use crate::prices::Money;
 use crate::runtime::{Millis, timestamp};
@@ -20,17 +24,26 @@ use crate::store::Store;
 
 const STYLE: &str = include_str!("assets/style.css");
 const LIVE: &str = include_str!("assets/live.js");
-const TEMPLATES: [(&str, &str); 6] = [
+const TEMPLATES: [(&str, &str); 7] = [
     ("base.html", include_str!("templates/base.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("chart.html", include_str!("templates/chart.html")),
     ("overview.html", include_str!("templates/overview.html")),
     ("conversations.html", include_str!("templates/conversations.html")),
+    ("history.html", include_str!("templates/history.html")),
     ("lab.html", include_str!("templates/lab.html")),
 ];
 
 /// A page or an asset, with its content type.
 pub struct Page(pub &'static str, pub String);
+
+/// What the server's pages are made from.
+pub struct Sources<'a> {
+    pub config: &'a Config,
+    pub store: &'a Store,
+    pub engine: &'a Engine,
+    pub notes: &'a Notes,
+}
 
 /// Whether [`page`] answers for this path.
 pub fn serves(path: &str) -> bool {
@@ -38,7 +51,7 @@ pub fn serves(path: &str) -> bool {
 }
 
 /// `origin` is the URL at which the browser reached the proxy.
-pub async fn page(path: &str, query: &str, origin: &str, store: &Store, notes: &Notes) -> anyhow::Result<Page> {
+pub async fn page(path: &str, query: &str, origin: &str, sources: &Sources<'_>) -> anyhow::Result<Page> {
     let parameter = |name: &str| -> Vec<String> {
         form_urlencoded::parse(query.as_bytes())
             .filter(|(key, _)| key == name)
@@ -47,8 +60,8 @@ pub async fn page(path: &str, query: &str, origin: &str, store: &Store, notes: &
     };
     let html = match path {
         "/ui/live.js" => return Ok(Page("text/javascript; charset=utf-8", LIVE.to_owned())),
-        "/ui/conversation" => conversation::page(store, &parameter("id")).await?,
-        _ => overview::page(store, parameter("range").first().map(String::as_str), origin, notes).await?,
+        "/ui/conversation" => conversation::page(sources, &parameter("id"), parameter("only").is_empty()).await?,
+        _ => overview::page(sources, parameter("range").first().map(String::as_str), origin).await?,
     };
     Ok(Page("text/html; charset=utf-8", html))
 }

@@ -5,12 +5,11 @@ use std::ops::Range;
 use minijinja::{Value, context};
 
 use super::chart::{Bar, Chart};
-use super::{render, totals};
-use crate::notes::Notes;
+use super::{Sources, render, totals};
 use crate::runtime::{DAY, HOUR, Millis, now, timestamp};
 use crate::spend::report::{self, ALL_TIME, Group};
 use crate::spend::{Dimension, Figure, RoundTrip, Totals, grouped};
-use crate::store::{self, Connection, Store};
+use crate::store::{self, Connection};
 
 /// A name, how far back it reaches, and the time that one bar stands for.
 const RANGES: [(&str, Millis, Millis); 4] =
@@ -20,11 +19,11 @@ const CONVERSATIONS: usize = 12;
 /// The latest conversations are looked for among this many round-trips.
 const LATEST_TRIPS: usize = 2000;
 
-pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str, notes: &Notes) -> anyhow::Result<String> {
+pub(super) async fn page(sources: &Sources<'_>, range: Option<&str>, origin: &str) -> anyhow::Result<String> {
     let (name, length, step) = RANGES.into_iter().find(|(name, ..)| Some(*name) == range).unwrap_or(RANGES[0]);
     let end = (now() / step + 1) * step;
     let during = end - length..end;
-    let mut connection = store.connect().await?;
+    let mut connection = sources.store.connect().await?;
     let is_empty = report::total(&mut connection, &ALL_TIME).await?[Figure::RoundTrips] == 0;
     let over_time = report::over_time(&mut connection, &during, step).await?;
     let tables = tables(&mut connection, &during).await?;
@@ -34,7 +33,7 @@ pub(super) async fn page(store: &Store, range: Option<&str>, origin: &str, notes
     let ranges = RANGES.map(|(name, ..)| name);
     render(
         "overview.html",
-        context! { is_empty, origin, notes => notes.said().into_iter().rev().take(ROWS).collect::<Vec<_>>(), range => name, ranges, chart, total => totals(&total), is_unpriced => total.is_unpriced(), ..tables },
+        context! { is_empty, origin, notes => sources.notes.said().into_iter().rev().take(ROWS).collect::<Vec<_>>(), range => name, ranges, chart, total => totals(&total), is_unpriced => total.is_unpriced(), ..tables },
     )
 }
 

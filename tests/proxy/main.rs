@@ -10,6 +10,7 @@ mod compaction;
 mod count;
 mod faults;
 mod gemini;
+mod history;
 mod lab;
 mod lessons;
 mod limits;

@@ -3,7 +3,9 @@ const PAUSE_MS = 3000;
 let shown = document.querySelector("main").innerHTML;
 
 async function refresh() {
-  const response = await fetch(location.origin + location.pathname + location.search);
+  const query = new URLSearchParams(location.search);
+  query.set("only", "figures");
+  const response = await fetch(`${location.origin}${location.pathname}?${query}`);
   if (!response.ok) throw new Error(response.statusText);
   const next = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
   if (next.innerHTML === shown || !getSelection().isCollapsed) return;

@@ -1,0 +1,52 @@
+//! A conversation's text for its page. It comes from memory or a recording, and is never stored for this.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use minijinja::{Value, context};
+use pleat_strategies::Plan;
+
+use super::{Sources, markup};
+use crate::engine::{Cut, Trace};
+use crate::models::Model;
+use crate::prompt::{Memo, Prompt};
+use crate::spend::RoundTrip;
+use crate::tokens::Counter;
+use crate::wire::Api;
+
+/// As of the conversation's `last` round-trip.
+pub(super) async fn of(sources: &Sources<'_>, last: &RoundTrip) -> Value {
+    if !sources.config.shows_text {
+        return context! { is_hidden => true };
+    }
+    let trace = Trace {
+        conversation: &last.conversation,
+        client: &last.client,
+        model_key: Model::key_of(&last.model, &last.upstream_address),
+        strategy: &last.strategy,
+    };
+    let found = match trace.in_memory(sources.engine) {
+        None => recorded(sources, &trace, &last.model).await,
+        in_memory => in_memory,
+    };
+    let Some((prompt, cut)) = found else { return context! { is_gone => true } };
+    // Under `--trigger off`, a stored cut is followed but not applied.
+    let was_edited = last.received != last.sections.total();
+    let uncut = Plan::default();
+    let plan = cut.as_ref().filter(|_| was_edited).map_or(&uncut, |cut| &cut.plan);
+    let marked = markup::mark_up(&prompt.conversation(), plan);
+    context! { received => last.received, sent => last.sections.total(), at => last.at, ..Value::from_serialize(marked) }
+}
+
+async fn recorded(sources: &Sources<'_>, trace: &Trace<'_>, model: &str) -> Option<(Arc<Prompt>, Option<Arc<Cut>>)> {
+    let path = sources.config.record.as_ref()?.join(format!("{}.json", trace.conversation));
+    let (body, api) = Api::unwrap_recording(&Bytes::from(std::fs::read(path).ok()?));
+    let memo = Memo::new(0);
+    let prompt = memo.read(memo.scan(api?, body).ok()?, &Counter::for_model(api?, model));
+    for lookup in trace.lookups(&prompt) {
+        if let Some(cut) = sources.store.find(&lookup).await.ok()?.cut {
+            return Some((prompt, Some(Arc::new(cut))));
+        }
+    }
+    Some((prompt, None))
+}

@@ -1,0 +1,164 @@
+//! A history with a plan's changes marked in place.
+
+use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens};
+use serde::Serialize;
+
+/// The page shows this much of a stretch at once, and unfolds up to the second.
+const OPENING_BYTES: usize = 600;
+const LONGEST_STRETCH: usize = 40_000;
+
+#[derive(Serialize)]
+pub(super) struct MarkedHistory {
+    passages: Vec<Passage>,
+    changes: usize,
+}
+
+/// One turn that is sent, or a run of turns that are not with what pleat says in their place.
+#[derive(Default, Serialize)]
+struct Passage {
+    /// Its number, from 1, if pleat has changed it.
+    change: Option<usize>,
+    removed: Vec<Turn>,
+    removed_tokens: Tokens,
+    sent: Vec<Turn>,
+}
+
+#[derive(Serialize)]
+struct Turn {
+    role: Role,
+    lines: Vec<Line>,
+}
+
+/// A part of a turn.
+#[derive(Serialize)]
+struct Line {
+    kind: Kind,
+    field: Option<String>,
+    stretches: Vec<Stretch>,
+}
+
+#[derive(Serialize)]
+struct Stretch {
+    fate: Fate,
+    opening: String,
+    rest: String,
+    line_count: usize,
+    is_clipped: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Fate {
+    Kept,
+    Removed,
+    Added,
+}
+
+pub(super) fn mark_up(conversation: &Conversation<'_>, plan: &Plan) -> MarkedHistory {
+    let mut passages = Vec::new();
+    let mut open = Passage::default();
+    for (index, item) in conversation.items.iter().enumerate() {
+        let (removed, kept): (Vec<_>, Vec<_>) =
+            conversation.parts(index..index + 1).partition(|(at, _)| plan.removes(conversation, *at));
+        if !removed.is_empty() {
+            open.removed_tokens += removed.iter().map(|(_, part)| part.tokens).sum::<Tokens>();
+            let lines = removed.iter().map(|(_, part)| Line::new(part, vec![Stretch::new(Fate::Kept, &part.text)]));
+            open.removed.push(Turn::new(item.role, lines.collect()));
+        }
+        if let Some(gap) = plan.gaps.iter().find(|gap| gap.to == index) {
+            let summary = plan.summary.as_ref().filter(|summary| summary.gap == gap.from);
+            open.sent.extend(Turn::added(Role::User, &Piece::join(&gap.note, conversation)));
+            open.sent.extend(summary.and_then(|summary| Turn::added(Role::Assistant, &summary.text)));
+        }
+        if !kept.is_empty() {
+            passages.extend((!open.removed.is_empty() || !open.sent.is_empty()).then(|| std::mem::take(&mut open)));
+            let lines = kept.iter().map(|&(at, part)| Line::new(part, stretches(conversation, plan, at, part)));
+            passages.push(Passage { sent: vec![Turn::new(item.role, lines.collect())], ..Passage::default() });
+        }
+    }
+    passages.extend((!open.removed.is_empty()).then_some(open));
+    let mut changes = 0;
+    for passage in passages.iter_mut().filter(|passage| passage.is_changed()) {
+        changes += 1;
+        passage.change = Some(changes);
+    }
+    MarkedHistory { passages, changes }
+}
+
+/// What an edit keeps of a part, what it leaves out, and what it says.
+fn stretches(conversation: &Conversation<'_>, plan: &Plan, at: At, part: &Part) -> Vec<Stretch> {
+    let Some(edit) = plan.edit(at) else { return vec![Stretch::new(Fate::Kept, &part.text)] };
+    let own_bytes = |piece: &Piece| match *piece {
+        Piece::Quote { item, part: number, start, end } if At { item, part: number } == at => Some(start..end),
+        _ => None,
+    };
+    // The marker of an attachment quotes its name.
+    let kept_bytes = |piece: &Piece| own_bytes(piece).filter(|_| part.kind != Kind::Attachment);
+    let hole = |bytes| part.text.get(bytes).filter(|text: &&str| !text.trim().is_empty());
+    let mut all = Vec::new();
+    let mut position = 0;
+    for pieces in edit.text.chunk_by(|one, next| kept_bytes(one).is_none() && kept_bytes(next).is_none()) {
+        let kept = kept_bytes(&pieces[0]);
+        if let Some(kept) = &kept {
+            all.extend(hole(position..kept.start).map(|text| Stretch::new(Fate::Removed, text)));
+            position = kept.end;
+        }
+        all.push(Stretch::new(
+            if kept.is_some() { Fate::Kept } else { Fate::Added },
+            &Piece::join(pieces, conversation),
+        ));
+    }
+    all.extend(hole(position..part.text.len()).map(|text| Stretch::new(Fate::Removed, text)));
+    all
+}
+
+impl Passage {
+    fn is_changed(&self) -> bool {
+        let mut stretches = self.sent.iter().flat_map(|turn| &turn.lines).flat_map(|line| &line.stretches);
+        !self.removed.is_empty() || stretches.any(|stretch| stretch.fate != Fate::Kept)
+    }
+}
+
+impl Turn {
+    /// Some APIs carry results in the user's turn, but the user did not say them.
+    fn new(role: Role, lines: Vec<Line>) -> Self {
+        let is_output = role == Role::User && lines.first().is_some_and(|line| line.kind == Kind::Result);
+        Self {
+            role: if is_output && lines.iter().all(|line| line.kind != Kind::Text) { Role::Tool } else { role },
+            lines,
+        }
+    }
+
+    fn added(role: Role, text: &str) -> Option<Self> {
+        let line = Line { kind: Kind::Text, field: None, stretches: vec![Stretch::new(Fate::Added, text)] };
+        (!text.is_empty()).then(|| Self { role, lines: vec![line] })
+    }
+}
+
+impl Line {
+    fn new(part: &Part, stretches: Vec<Stretch>) -> Self {
+        Self { kind: part.kind, field: part.field.as_deref().map(str::to_owned), stretches }
+    }
+}
+
+impl Stretch {
+    fn new(fate: Fate, text: &str) -> Self {
+        let text = text.trim_matches('\n');
+        let shown = &text[..text.floor_char_boundary(LONGEST_STRETCH)];
+        // The user wants to read what pleat said, and nothing is folded to save only a few lines.
+        let opens_whole = fate == Fate::Added && shown.len() < 10 * OPENING_BYTES || shown.len() < 2 * OPENING_BYTES;
+        let reach = shown.floor_char_boundary(OPENING_BYTES);
+        let split = match fate {
+            Fate::Removed => 0,
+            _ if opens_whole => shown.len(),
+            _ => shown[..reach].rfind('\n').unwrap_or(reach),
+        };
+        Self {
+            fate,
+            opening: shown[..split].to_owned(),
+            rest: shown[split..].trim_start_matches('\n').to_owned(),
+            line_count: text[split..].trim_start_matches('\n').lines().count(),
+            is_clipped: shown.len() < text.len(),
+        }
+    }
+}
