@@ -12,6 +12,7 @@ use pleat_strategies::{At, Conventions, Edit, Kind, Piece, Plan, Role, Tokens};
 use serde::{Deserialize, Serialize};
 
 pub use handle::{Handle, add_handles};
+pub use sources::call_title;
 
 use crate::prompt::Prompt;
 use answer::Answer;

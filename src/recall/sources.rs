@@ -105,13 +105,7 @@ impl<'a> Sources<'a> {
             Kind::Attachment => "an image from ",
             _ => "the result of ",
         };
-        let mut parts = self.conversation.parts(call.item..call.item + 1).skip(call.part);
-        let tool = parts.next().map(|(at, part)| opening(at, part));
-        let arguments: Vec<_> = parts.take_while(|(_, part)| part.kind == Kind::Argument).collect();
-        // A path or a command tells more than a file's content.
-        let telling = arguments.iter().find(|(_, part)| !part.text.contains('\n')).or(arguments.first());
-        let telling = telling.into_iter().flat_map(|(at, part)| [" `".into(), opening(*at, part), "`".into()]);
-        [what.into()].into_iter().chain(tool).chain(telling).collect()
+        [what.into()].into_iter().chain(call_title(self.conversation, call)).collect()
     }
 }
 
@@ -141,6 +135,17 @@ pub(super) fn whole_lines(text: &str, bytes: Range<usize>, most: usize) -> Range
     let reach = text.ceil_char_boundary(bytes.start + most.max(1));
     let last_line_end = text[bytes.start..reach].rfind('\n').filter(|end| *end >= most / 2);
     bytes.start..last_line_end.map_or(reach, |end| bytes.start + end + 1)
+}
+
+/// The tool's name and its most telling argument: "read `src/main.rs`".
+pub fn call_title(conversation: &Conversation<'_>, call: At) -> Vec<Piece> {
+    let mut parts = conversation.parts(call.item..call.item + 1).skip(call.part);
+    let tool = parts.next().map(|(at, part)| opening(at, part));
+    let arguments: Vec<_> = parts.take_while(|(_, part)| part.kind == Kind::Argument).collect();
+    // A path or a command tells more than a file's content.
+    let telling = arguments.iter().find(|(_, part)| !part.text.contains('\n')).or(arguments.first());
+    let telling = telling.into_iter().flat_map(|(at, part)| [" `".into(), opening(*at, part), "`".into()]);
+    tool.into_iter().chain(telling).collect()
 }
 
 /// The start of its first line.

@@ -3,6 +3,8 @@
 use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens};
 use serde::Serialize;
 
+use crate::recall::call_title;
+
 /// The page shows this much of a stretch at once, and unfolds up to the second.
 const OPENING_BYTES: usize = 600;
 const LONGEST_STRETCH: usize = 40_000;
@@ -20,6 +22,7 @@ struct Passage {
     change: Option<usize>,
     removed: Vec<Turn>,
     removed_tokens: Tokens,
+    removed_calls: Vec<String>,
     sent: Vec<Turn>,
 }
 
@@ -62,6 +65,8 @@ pub(super) fn mark_up(conversation: &Conversation<'_>, plan: &Plan) -> MarkedHis
             conversation.parts(index..index + 1).partition(|(at, _)| plan.removes(conversation, *at));
         if !removed.is_empty() {
             open.removed_tokens += removed.iter().map(|(_, part)| part.tokens).sum::<Tokens>();
+            let calls = removed.iter().filter(|(_, part)| part.kind == Kind::Call);
+            open.removed_calls.extend(calls.map(|(at, _)| Piece::join(&call_title(conversation, *at), conversation)));
             let lines = removed.iter().map(|(_, part)| Line::new(part, vec![Stretch::new(Fate::Kept, &part.text)]));
             open.removed.push(Turn::new(item.role, lines.collect()));
         }

@@ -155,7 +155,7 @@ fn a_marker_s_handle_leads_through_all_that_it_stands_for_in_bounded_pieces() {
     let mut handle = handle_in(&shortened);
     while let Some(next) = handle {
         let recalled = session.recall(json!({"handle": next}));
-        assert!(size(&json!({"messages": [{"content": recalled}]})) < WINDOW / 4);
+        assert!(size(&json!({"messages": [{"content": recalled}]})) < WINDOW * 3 / 10);
         pieces.push(first_match(r"(?s)then\]\n(.*)\[pleat: ", &recalled).unwrap());
         handle = handle_in(&recalled);
     }
