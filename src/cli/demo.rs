@@ -8,16 +8,15 @@ use clap::Args;
 use super::signals::Stops;
 use super::{print, serve, summary};
 use crate::config::{Config, File, Places, flags};
-use crate::lab::actors::{Agent, WINDOW, provide};
+use crate::lab::actors::{Agent, MODEL, provide};
 use crate::proxy::{self, Proxy};
+use crate::runtime::blocking;
+use crate::spend::grouped;
 use crate::strategy::Strategies;
 
-/// The harness's name, its task, its steps, and whether its system prompt tells the time.
-const AGENTS: [(&str, &str, usize, bool); 3] = [
-    ("quick-agent", "Fix the off-by-one error in the lexer.", 14, false),
-    ("clock-agent", "Speed up the compiler, and never skip a test.", 90, true),
-    ("steady-agent", "Port the compiler to the new API, and never touch the vendor folder.", 190, false),
-];
+const TASK: &str = "Port the compiler to the new API, and never touch the vendor folder.";
+/// Enough for two cuts.
+const STEPS: usize = 150;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -40,38 +39,58 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
         let mut file = File::default();
         file.flags.upstream = Some(serve::origin(provider.local_addr()?));
         file.flags.listen = Some(listener.local_addr()?);
-        file.flags.trigger = Some(pleat_strategies::Trigger::Cost);
         tokio::spawn(provide(provider));
         let places = Places { data_dir: Some(scratch.path().to_owned()), ..Places::default() };
         let proxy = Arc::new(Proxy::new(Config::resolve(places, file)?, strategies)?);
         let origin = serve::origin(listener.local_addr()?);
         proxy.open_store().await?;
         let _tally = proxy.tally.subscribe();
+        let (ended, stop) = tokio::sync::oneshot::channel::<()>();
         let server =
-            tokio::spawn(proxy::serve(proxy.clone(), listener, std::future::pending(), std::future::pending()));
-        let window = crate::spend::grouped(WINDOW);
+            tokio::spawn(proxy::serve(proxy.clone(), listener, async { drop(stop.await) }, std::future::pending()));
+        print("A made-up team works for a week with made-up models, through pleat's real engine.\n")?;
+        blocking(|| proxy.book_demo_week())?;
+        let Headline { conversation, received, sent } = run_agent(&origin).await?;
+        print(&summary::of(&proxy, None))?;
         print(&format!(
-            "Made-up agents work through a real pleat with --trigger cost. The made-up model's window is {window} tokens.\n"
+            "\nJust now, steady-agent went through the proxy. After {STEPS} steps it held {} tokens, and the model was \
+             sent {}.\n",
+            grouped(received),
+            grouped(sent)
         ))?;
-        let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).build()?;
-        for (harness, task, steps, has_clock) in AGENTS {
-            let mut agent = Agent::new(task, has_clock);
-            let mut sizes = [0; 2];
-            for _ in 0..steps {
-                let request = client.post(format!("{origin}/v1/chat/completions")).header("user-agent", harness);
-                let reply = request.body(agent.step().to_string()).send().await?.error_for_status()?;
-                sizes = ["x-pleat-tokens-received", "x-pleat-tokens-sent"]
-                    .map(|name| reply.headers().get(name).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0));
-            }
-            let [held, sent] = sizes.map(crate::spend::grouped);
-            print(&format!("  {harness}: after {steps} steps it held {held} tokens, and the model was sent {sent}\n"))?;
-        }
-        print(&summary::of(&proxy))?;
         if stays {
-            print(&format!("\nThe pages are at {origin} until you press Ctrl-C. Nothing is kept.\n"))?;
+            print(&format!(
+                "  Read its cut:  {origin}/ui/conversation?id={conversation}#change-1\n  See the week:  {origin}/?range=7d\n\
+                 The pages stay up until you press Ctrl-C. Nothing is kept.\n"
+            ))?;
             stops.next().await;
         }
-        server.abort();
-        Ok(())
+        drop(ended);
+        Ok(server.await?)
     })
+}
+
+/// What the headers of an agent's last reply say.
+#[derive(Default)]
+struct Headline {
+    conversation: String,
+    received: u64,
+    sent: u64,
+}
+
+async fn run_agent(origin: &str) -> anyhow::Result<Headline> {
+    let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).build()?;
+    let mut agent = Agent::new(MODEL, TASK, false);
+    let mut headline = Headline::default();
+    for _ in 0..STEPS {
+        let request = client.post(format!("{origin}/v1/chat/completions")).header("user-agent", "steady-agent");
+        let reply = request.body(agent.step()).send().await?.error_for_status()?;
+        let header = |name: &str| reply.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        headline = Headline {
+            conversation: header("x-pleat-conversation").to_owned(),
+            received: header("x-pleat-tokens-received").parse()?,
+            sent: header("x-pleat-tokens-sent").parse()?,
+        };
+    }
+    Ok(headline)
 }

@@ -57,7 +57,7 @@ enum Command {
     Report(report::Arguments),
     /// Show what pleat believes about a model, forget a lesson, or refresh the catalogue
     Models(models::Arguments),
-    /// Try pleat without a key: scripted agents run through a proxy, and its pages stay up
+    /// Try pleat without a key: a made-up team's week, and a cut to read
     Demo(demo::Arguments),
     /// Serve the recall tool to a harness, over standard input and output
     Mcp,

@@ -14,7 +14,7 @@ use super::run_folder::{self, RunFolder};
 use super::serve;
 use super::signals::Forwarder;
 use super::status::Status;
-use super::summary::{self, LOG_NAME};
+use super::summary;
 use crate::config::{Config, Flags};
 use crate::harness::Launch;
 use crate::proxy::{self, Proxy};
@@ -34,6 +34,7 @@ Examples:
 
 `pleat status` prints one line on the run, for a status bar.";
 
+const LOG_NAME: &str = "run.log";
 const LONGEST_LOG: u64 = 10 << 20;
 /// Once the command has ended, nobody waits for its replies.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -102,7 +103,10 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         server.await?;
         match status {
             Ok(status) => {
-                let _ = std::io::Write::write_all(&mut std::io::stderr(), summary::of(&proxy).as_bytes());
+                let _ = std::io::Write::write_all(
+                    &mut std::io::stderr(),
+                    summary::of(&proxy, Some(&proxy.settings().config.data_dir.join(LOG_NAME))).as_bytes(),
+                );
                 Ok(exit_code(status))
             }
             Err(error) => {

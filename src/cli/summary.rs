@@ -1,5 +1,7 @@
 //! The few lines that end a run: what it cost, what was saved, and what could have been.
 
+use std::path::Path;
+
 use super::table::plain;
 use crate::config::Config;
 use crate::engine::MissReason;
@@ -7,7 +9,6 @@ use crate::prices::Money;
 use crate::proxy::Proxy;
 use crate::spend::{Figure, Outcome, Tally, Totals, grouped};
 
-pub const LOG_NAME: &str = "run.log";
 /// The log has them all.
 const MOST_NOTES: usize = 3;
 const MOST_NAMES: usize = 3;
@@ -18,24 +19,24 @@ const FEWEST_TRIPS_TO_JUDGE_TOOLS: u64 = 10;
 const NO_ROUND_TRIPS: &str = "If the command did call a model, it took the address from its own settings or code. \
                               Start `pleat serve`, and give it that address there.";
 
-pub fn of(proxy: &Proxy) -> String {
+pub fn of(proxy: &Proxy, log: Option<&Path>) -> String {
     let tally = proxy.tally.borrow();
     let totals = &tally.totals;
     let config = &proxy.settings().config;
-    let log = config.data_dir.join(LOG_NAME);
+    let see_log = log.map_or(".".to_owned(), |log| format!("; see {}", log.display()));
     let mut lines = vec![bill(totals)];
     if totals[Figure::RoundTrips] == 0 {
         lines.push(NO_ROUND_TRIPS.to_owned());
     } else {
         lines.push(tokens(&tally));
     }
-    lines.extend(failures(&tally).map(|failures| format!("{failures}; see {}", log.display())));
+    lines.extend(failures(&tally).map(|failures| failures + &see_log));
     lines.extend(saving(totals));
     lines.extend(possible_saving(totals));
     lines.extend(avoidable(&tally, config));
     lines.extend(proxy.notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.")));
     if proxy.store_faults() > 0 {
-        lines.push(format!("The store failed during this run; see {}", log.display()));
+        lines.push(format!("The store failed during this run{see_log}"));
     }
     format!("\n{}\n", lines.join("\n"))
 }
@@ -117,7 +118,7 @@ fn cause_of_misses(reason: MissReason, config: &Config) -> Option<String> {
         MissReason::Expired => "it lapsed in pauses; try --keep-warm on",
         MissReason::Cut | MissReason::Unexplained => return None,
     };
-    Some(format!("in cache misses because {cause}"))
+    Some(format!("for tokens that missed the cache because {cause}"))
 }
 
 fn unused_tools(tally: &Tally) -> Option<(Money, String)> {

@@ -11,12 +11,14 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::cache::Cache;
-use crate::prompt::Memo;
+use crate::prompt::{Memo, Prompt};
 use crate::tokens::Counter;
-use crate::wire::Api;
+use crate::wire::{Api, Usage};
 
-const MODEL: &str = "demo-model";
+pub const MODEL: &str = "demo-small";
 pub const WINDOW: u64 = 65_536;
+/// Input, output, cache read and cache write, in dollars per million tokens.
+pub(super) const PRICES: [f64; 4] = [3.0, 15.0, 0.3, 3.75];
 const PARTS: [&str; 9] = ["lexer", "parser", "resolver", "checker", "emitter", "linker", "cache", "config", "driver"];
 const TOOLS: [(&str, usize); 6] = [
     ("read_file", 4),
@@ -29,23 +31,25 @@ const TOOLS: [(&str, usize); 6] = [
 
 /// Works on a made-up compiler, one tool call at a time.
 pub struct Agent {
-    messages: Vec<Value>,
+    model: &'static str,
+    /// The messages after the system prompt, as JSON with commas between.
+    history: String,
     steps: usize,
     /// Its system prompt tells the time, which breaks the cache whenever that changes.
     has_clock: bool,
 }
 
 impl Agent {
-    pub fn new(task: &str, has_clock: bool) -> Self {
-        Self {
-            messages: vec![json!({"role": "system", "content": ""}), json!({"role": "user", "content": task})],
-            steps: 0,
-            has_clock,
-        }
+    pub fn new(model: &'static str, task: &str, has_clock: bool) -> Self {
+        Self { model, history: json!({"role": "user", "content": task}).to_string(), steps: 0, has_clock }
+    }
+
+    fn add(&mut self, message: Value) {
+        self.history += &format!(",{message}");
     }
 
     /// The next Chat request.
-    pub fn step(&mut self) -> Value {
+    pub fn step(&mut self) -> Bytes {
         let step = self.steps;
         let part = PARTS[self.steps / 3 * 7 % PARTS.len()];
         let line = |n: usize| {
@@ -67,20 +71,22 @@ impl Agent {
             ),
         };
         let call = json!({"id": format!("call_{step}"), "type": "function", "function": {"name": tool, "arguments": arguments.to_string()}});
-        self.messages.push(json!({"role": "assistant", "content": format!("Next, the {part}."), "tool_calls": [call]}));
-        self.messages.push(json!({"role": "tool", "tool_call_id": call["id"], "content": result}));
+        self.add(json!({"role": "assistant", "content": format!("Next, the {part}."), "tool_calls": [call]}));
+        self.add(json!({"role": "tool", "tool_call_id": call["id"], "content": result}));
         if step % 25 == 24 {
-            self.messages.push(json!({"role": "assistant", "content": format!("The {part} passes its tests.")}));
-            self.messages.push(json!({"role": "user", "content": "Good. Go on, and keep the public API as it is."}));
+            self.add(json!({"role": "assistant", "content": format!("The {part} passes its tests.")}));
+            self.add(json!({"role": "user", "content": "Good. Go on, and keep the public API as it is."}));
         }
         let clock = if self.has_clock { format!("It is 10:{:02}. ", step / 11) } else { String::new() };
-        self.messages[0]["content"] =
-            (clock + &"Work in small steps, and run the tests after each change. ".repeat(90)).into();
+        let rules = clock + &"Work in small steps, and run the tests after each change. ".repeat(90);
+        let system = json!({"role": "system", "content": rules});
         self.steps += 1;
         let tools = TOOLS.map(|(name, length)| {
             json!({"type": "function", "function": {"name": name, "description": "Use this tool when the task calls for it. ".repeat(length)}})
         });
-        json!({"model": MODEL, "max_tokens": 2048, "messages": self.messages, "tools": tools})
+        let Self { model, history, .. } = self;
+        let tools = json!(tools);
+        format!(r#"{{"model":"{model}","max_tokens":2048,"tools":{tools},"messages":[{system},{history}]}}"#).into()
     }
 }
 
@@ -104,16 +110,22 @@ pub async fn provide(listener: TcpListener) {
     }
 }
 
+/// What the made-up model bills, and the tool that it calls.
+pub(super) fn reply_to(request: &Prompt, cache: &mut Cache) -> (Usage, &'static str) {
+    (cache.bill(request, 80 + request.tokens() % 200), TOOLS[request.items().len() % 3].0)
+}
+
 fn answer(memo: &Memo, cache: &Mutex<Cache>, body: Bytes) -> Value {
     let Ok(scan) = memo.scan(Api::Chat, body) else {
+        let [input, output, read, write] = PRICES.map(|usd| usd / 1e6);
         let pricing =
-            json!({"prompt": 3e-6, "completion": 15e-6, "input_cache_read": 0.3e-6, "input_cache_write": 3.75e-6});
+            json!({"prompt": input, "completion": output, "input_cache_read": read, "input_cache_write": write});
         return json!({"data": [{"id": MODEL, "context_length": WINDOW, "pricing": pricing}]});
     };
     let request = memo.read(scan, &Counter::for_model(Api::Chat, MODEL));
-    let usage = cache.lock().bill(&request, 80 + request.tokens() % 200);
+    let (usage, tool) = reply_to(&request, &mut cache.lock());
     let details = json!({"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write});
-    let call = json!({"id": "call", "type": "function", "function": {"name": TOOLS[request.items().len() % 3].0, "arguments": "{}"}});
+    let call = json!({"id": "call", "type": "function", "function": {"name": tool, "arguments": "{}"}});
     json!({
         "choices": [{"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}],
         "usage": {"prompt_tokens": usage.prompt(), "completion_tokens": usage.output, "prompt_tokens_details": details},

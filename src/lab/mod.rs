@@ -6,7 +6,12 @@ mod evidence;
 mod reading;
 mod replay;
 mod sources;
+pub mod week;
 
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use bytes::Bytes;
 use pleat_strategies::{Plan, Thresholds, Tokens, Trigger};
 use serde::Serialize;
 
@@ -16,9 +21,11 @@ pub use replay::{Bench, Script};
 pub use sources::parse;
 pub use sources::{Transcript, find, read};
 
+use crate::engine::{Compaction, Context, Engine, Extras, Need, Outgoing};
 use crate::prices::Money;
 use crate::strategy::NamedStrategy;
 use crate::tokens::Sections;
+use crate::wire::Api;
 
 /// One combination to try.
 #[derive(Clone)]
@@ -158,4 +165,15 @@ impl Setting {
         ];
         all.into_iter().filter_map(|(differs, text)| differs.then_some(text)).collect()
     }
+}
+
+/// Takes a request through the engine, with neither a store nor a model, up to what would be sent.
+fn decide(engine: &Arc<Engine>, api: Api, body: Bytes, context: Context) -> anyhow::Result<(Compaction, Outgoing)> {
+    let scan = engine.memo.scan(api, body).context("a step cannot be read")?;
+    let mut compaction = Compaction::new(engine, scan, context);
+    compaction.advance_with(Need::meet_alone);
+    compaction.decide();
+    compaction.advance_with(Need::meet_alone);
+    let outgoing = Outgoing::new(compaction.situation(), Extras { stream_usage: false, cache_marks: false });
+    Ok((compaction, outgoing))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, ensure};
+use anyhow::ensure;
 use bytes::Bytes;
 use pleat_strategies::{Conventions, Role, Tokens};
 
@@ -10,7 +10,7 @@ use super::cache::Cache;
 use super::evidence::{Evidence, Instruction, is_text, readable};
 use super::reading::Reading;
 use super::{CutAt, Run, Setting, Transcript};
-use crate::engine::{Compaction, Context, Engine, Extras, Need, Outgoing};
+use crate::engine::{Context, Engine};
 use crate::models::{Model, ModelSettings};
 use crate::prices::OwnPrices;
 use crate::prices::Prices;
@@ -90,18 +90,13 @@ impl Script {
         let mut cache = Cache::default();
         let mut unlimited = Cache::default();
         for (number, step) in self.steps.iter().enumerate() {
-            let scan = engine.memo.scan(self.whole.api, self.request(step)).context("a step cannot be read")?;
             let context = Context {
                 thresholds: setting.thresholds,
                 conventions: bench.conventions.clone(),
                 prompt_limit: setting.budget,
                 ..Context::offline(model.clone(), setting.strategy.clone(), setting.trigger)
             };
-            let mut compaction = Compaction::new(&engine, scan, context);
-            compaction.advance_with(Need::meet_alone);
-            compaction.decide();
-            compaction.advance_with(Need::meet_alone);
-            let outgoing = Outgoing::new(compaction.situation(), Extras { stream_usage: false, cache_marks: false });
+            let (mut compaction, outgoing) = super::decide(&engine, self.whole.api, self.request(step), context)?;
             let received = compaction.situation().received.clone();
             let sent = compaction.situation().sent.clone();
             let score = &mut run.score;

@@ -115,6 +115,15 @@ impl Proxy {
         self.settings.clone()
     }
 
+    /// Books a made-up team's week as if it had come through here.
+    pub fn book_demo_week(&self) -> anyhow::Result<()> {
+        for line in crate::lab::week::records(&self.engine, &self.settings.default_strategy, crate::runtime::now())? {
+            self.announce(&line);
+            self.ledger.append(line);
+        }
+        Ok(())
+    }
+
     pub fn store_faults(&self) -> u64 {
         self.ledger.store().faults()
     }

@@ -1,0 +1,171 @@
+//! A made-up team's last seven days, for `pleat demo`. Its agents run through the engine, with the clock set back.
+
+use std::sync::Arc;
+
+use pleat_strategies::Trigger;
+
+use super::actors::{Agent, MODEL, PRICES, WINDOW, reply_to};
+use super::cache::Cache;
+use crate::engine::{Context, Engine};
+use crate::models::{Model, ModelSettings};
+use crate::prices::{OwnPrices, Rate};
+use crate::runtime::{DAY, HOUR, MINUTE, Millis, SECOND, date_of, midnight, short_id};
+use crate::spend::{Bill, JournalLine, Outcome, Outlook, PriceList, RoundTrip};
+use crate::strategy::NamedStrategy;
+use crate::wire::{Api, Reply};
+
+const LARGE_MODEL: &str = "demo-large";
+const LARGE_WINDOW: u64 = 200_000;
+const LARGE_PRICE_FACTOR: f64 = 5.0 / 3.0;
+const STEP_TIME: Millis = 50 * SECOND;
+/// The cache lapses in it.
+const COFFEE_BREAK: Millis = 25 * MINUTE;
+const STEPS_BETWEEN_BREAKS: usize = 32;
+/// This many days ago, a change put the time into the backend's system prompt.
+const DAY_OF_THE_CLOCK: i64 = 2;
+const TRIPS_PER_FAILURE: usize = 97;
+
+struct Member {
+    client: &'static str,
+    harness: &'static str,
+    model: &'static str,
+    trigger: Trigger,
+    starts_at_hour: i64,
+    /// On a usual day.
+    steps: usize,
+    takes_breaks: bool,
+}
+
+const TEAM: [Member; 4] = [
+    Member {
+        client: "ci",
+        harness: "nightly-agent",
+        model: MODEL,
+        trigger: Trigger::Cost,
+        starts_at_hour: 2,
+        steps: 170,
+        takes_breaks: false,
+    },
+    Member {
+        client: "frontend",
+        harness: "editor-agent",
+        model: MODEL,
+        trigger: Trigger::Window,
+        starts_at_hour: 8,
+        steps: 60,
+        takes_breaks: true,
+    },
+    Member {
+        client: "backend",
+        harness: "terminal-agent",
+        model: LARGE_MODEL,
+        trigger: Trigger::Window,
+        starts_at_hour: 11,
+        steps: 90,
+        takes_breaks: true,
+    },
+    Member {
+        client: "docs",
+        harness: "editor-agent",
+        model: MODEL,
+        trigger: Trigger::Window,
+        starts_at_hour: 16,
+        steps: 25,
+        takes_breaks: false,
+    },
+];
+
+/// One agent at one task.
+struct Shift<'a> {
+    member: &'a Member,
+    strategy: &'a NamedStrategy,
+    engine: &'a Arc<Engine>,
+    model: Arc<Model>,
+    agent: Agent,
+    cache: Cache,
+}
+
+/// The records of all that the team did before `now`.
+pub fn records(engine: &Arc<Engine>, strategy: &NamedStrategy, now: Millis) -> anyhow::Result<Vec<JournalLine>> {
+    let mut records = Vec::new();
+    for days_ago in (0..7).rev() {
+        for (number, member) in TEAM.iter().enumerate() {
+            let ticket = 170 - days_ago as usize * TEAM.len() + number;
+            let task = format!("Close ticket {ticket} of the compiler, and never skip a test.");
+            let has_clock = days_ago == DAY_OF_THE_CLOCK && member.model == LARGE_MODEL;
+            let agent = Agent::new(member.model, &task, has_clock);
+            let mut shift = Shift { member, strategy, engine, model: member.model(), agent, cache: Cache::default() };
+            let mut at = midnight(date_of(now - days_ago * DAY)) + member.starts_at_hour * HOUR;
+            let percent_of_usual = if has_clock { 150 } else { 60 + ticket * 37 % 80 };
+            for step in 1..=member.steps * percent_of_usual / 100 {
+                at += STEP_TIME;
+                if member.takes_breaks && step % STEPS_BETWEEN_BREAKS == 0 {
+                    at += COFFEE_BREAK;
+                    shift.cache = Cache::default();
+                }
+                if at < now {
+                    records.push(shift.step(at, (records.len() + 1) % TRIPS_PER_FAILURE == 0)?);
+                }
+            }
+        }
+    }
+    Ok(records)
+}
+
+impl Member {
+    fn model(&self) -> Arc<Model> {
+        let (window, factor) =
+            if self.model == LARGE_MODEL { (LARGE_WINDOW, LARGE_PRICE_FACTOR) } else { (WINDOW, 1.0) };
+        let [input, output, read, write] = PRICES.map(|usd| Some(Rate::per_million(usd * factor)));
+        let prices = OwnPrices { rates: [input, output, read, write, None], discount: 0.0 };
+        let settings = ModelSettings { window: Some(window), prices, ..ModelSettings::default() };
+        Arc::new(Model::new(self.model, "", settings, None))
+    }
+}
+
+impl Shift<'_> {
+    fn step(&mut self, at: Millis, is_overloaded: bool) -> anyhow::Result<JournalLine> {
+        let Member { client, harness, model, trigger, .. } = *self.member;
+        let context = Context {
+            client: client.to_owned(),
+            fresh_id: short_id(),
+            caches_on_request: true,
+            now: at,
+            ..Context::offline(self.model.clone(), self.strategy.clone(), trigger)
+        };
+        let (mut compaction, outgoing) = super::decide(self.engine, Api::Chat, self.agent.step(), context)?;
+        let reply = (!is_overloaded).then(|| {
+            let (usage, tool) = reply_to(&compaction.situation().sent, &mut self.cache);
+            Reply {
+                usage: Some(usage),
+                calls: vec![tool.to_owned()],
+                finished: true,
+                reports_cache: true,
+                ..Reply::default()
+            }
+        });
+        let settlement = compaction.observe(&outgoing, reply.as_ref());
+        let situation = compaction.situation();
+        let mut trip = RoundTrip {
+            id: short_id(),
+            at,
+            client: client.to_owned(),
+            upstream: "demo".to_owned(),
+            api: Api::Chat.name().to_owned(),
+            model: model.to_owned(),
+            harness: harness.to_owned(),
+            conversation: situation.conversation.clone(),
+            strategy: self.strategy.name.to_string(),
+            status: if is_overloaded { 529 } else { 200 },
+            outcome: if is_overloaded { Outcome::Error } else { Outcome::Completed },
+            latency_ms: 2000 + situation.size() / 20,
+            cut: compaction.made(),
+            ..RoundTrip::default()
+        };
+        let bill =
+            Bill { reply: reply.as_ref(), wasted: Vec::new(), outlook: &Outlook::default(), settlement: &settlement };
+        let tools =
+            bill.fill_in(&mut trip, &PriceList { requested: situation.facts.pricing.clone(), of_model: &|_| None });
+        Ok(JournalLine { trip, tools, ..JournalLine::default() })
+    }
+}
