@@ -148,6 +148,7 @@ fn what_is_recalled_by_words_holds_still_across_a_restart_and_the_next_cut() {
 #[test]
 fn a_marker_s_handle_leads_through_all_that_it_stands_for_in_bounded_pieces() {
     let mut session = Session::new(Api::Messages, &["--recall", "on", "--strategy", "truncate"]);
+    session.read("short.txt", "Nothing here.");
     let long = words(77, 12_000);
     let shortened = session.read("long.txt", &long);
     let (head, rest) = shortened.split_once("[pleat: ").unwrap();
