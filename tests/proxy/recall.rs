@@ -49,9 +49,13 @@ impl Session {
         Self { pleat: Pleat::new(&provider, &[flags, &["--window", &WINDOW.to_string()]].concat()), provider, agent }
     }
 
-    /// Returns the newest result as the model was sent it.
+    /// Returns the newest result as the model was sent it. Nothing may be refused, and only a cut may break the cache.
     fn send(&mut self) -> String {
+        let (posts, cuts) = (self.provider.posts().len(), self.pleat.cuts());
         let reply = self.pleat.ok(self.agent.api, &self.agent.request()).json();
+        let last_two = self.provider.posts().split_off(posts.saturating_sub(1));
+        assert_eq!(self.provider.posts().len(), posts + 1);
+        assert!(breaks(&last_two) <= self.pleat.cuts() - cuts);
         self.agent.thinking = reply["content"].get(0).cloned();
         turns(&self.sent()).into_iter().rfind(|turn| turn.role == "tool").unwrap().text
     }
@@ -88,13 +92,6 @@ impl Session {
         self.agent.calls(&[(arguments, result)]);
         self.agent.tool = "read";
         self.send()
-    }
-
-    /// Nothing was refused, and the cache broke only where a cut was made.
-    fn assert_smooth(&self) {
-        let total = self.pleat.total();
-        assert_eq!(self.provider.posts().len() as u64, total["round_trips"]);
-        assert_eq!(breaks(&self.provider.posts()) as u64, total["cuts"]);
     }
 }
 
@@ -140,7 +137,6 @@ fn what_is_recalled_by_words_holds_still_across_a_restart_and_the_next_cut() {
         assert_has(&said_by("tool", &session.sent()), &[&recalled]);
         session.work_through_cuts(2);
         assert!(!session.sent().to_string().contains(NEEDLE));
-        session.assert_smooth();
         assert!(!session.pleat.home.contents("data").to_lowercase().contains("rebro"));
     }
 }
@@ -148,7 +144,6 @@ fn what_is_recalled_by_words_holds_still_across_a_restart_and_the_next_cut() {
 #[test]
 fn a_marker_s_handle_leads_through_all_that_it_stands_for_in_bounded_pieces() {
     let mut session = Session::new(Api::Messages, &["--recall", "on", "--strategy", "truncate"]);
-    session.read("short.txt", "Nothing here.");
     let long = words(77, 12_000);
     let shortened = session.read("long.txt", &long);
     let (head, rest) = shortened.split_once("[pleat: ").unwrap();
@@ -165,7 +160,6 @@ fn a_marker_s_handle_leads_through_all_that_it_stands_for_in_bounded_pieces() {
     assert!(pieces.concat().starts_with(&long[..long.len() - pieces.last().unwrap().len()]));
     assert!(long.ends_with(pieces.last().unwrap()));
     assert!(!said_by("tool", &session.sent()).contains("pleat-recall"));
-    session.assert_smooth();
 }
 
 #[test]
@@ -186,8 +180,10 @@ fn dropped_steps_are_listed_and_what_is_unknown_gets_a_plain_answer() {
     let placeholder = tool_content(&json!({"handle": handle}))[0]["text"].take();
     assert_eq!(session.read("notes.txt", placeholder.as_str().unwrap()), placeholder, "a file asks for nothing");
 
-    session.agent = Agent::new(Api::Chat);
-    assert_has(&session.recall(json!({"handle": handle})), &["nothing in this conversation"]);
+    let mut other = Agent::new(Api::Chat);
+    other.tool = "recall";
+    session.pleat.ok(Api::Chat, &other.calls(&[(json!({}), placeholder)]).request());
+    assert_has(&said_by("tool", &session.sent()), &["nothing in this conversation"]);
 }
 
 #[test]
@@ -206,7 +202,6 @@ fn an_image_comes_back_in_the_place_of_a_blank_one() {
         assert!(newest.contains(&image) && (api != Api::Messages || newest.contains("cache_control")));
         session.work_through_cuts(3);
         assert!(!session.sent().to_string().contains("iVBOR"), "neither the image nor the blank one is left");
-        session.assert_smooth();
     }
 }
 
@@ -220,7 +215,6 @@ fn an_unchanged_file_is_given_again_only_if_it_was_cut() {
         assert_eq!(session.read("never-read.txt", UNCHANGED), UNCHANGED);
         assert_has(&session.read("quotas.txt", UNCHANGED), &[UNCHANGED, &haystack()]);
         assert_eq!(session.read("quotas.txt", UNCHANGED), UNCHANGED);
-        session.assert_smooth();
     }
 }
 
