@@ -84,16 +84,17 @@ fn failures(tally: &Tally) -> Option<String> {
 
 fn saving(totals: &Totals) -> Option<String> {
     let saved = totals.money(Figure::Saved);
-    let money = is_notable(Money(saved.0.saturating_abs()), totals).then(|| match saved.0 > 0 {
-        true => format!("Saved about {saved}."),
-        false => {
-            format!("Cost about {} more than without pleat, in cache writes that did not pay off.", Money(-saved.0))
-        }
+    let amount = Money(saved.0.saturating_abs());
+    let money = is_notable(amount, totals).then(|| match saved.0 > 0 {
+        true => format!("saved about {amount}"),
+        false => format!("added about {amount}, mostly by rewriting the cache"),
     });
-    let beyond = Some(totals.count(Figure::BeyondWindow)).filter(|&trips| trips > 0);
-    let beyond = beyond.map(|trips| format!("{} would not have fitted without pleat.", counted(trips, "round-trip")));
-    let sentences: Vec<String> = money.into_iter().chain(beyond).collect();
-    (!sentences.is_empty()).then(|| sentences.join(" "))
+    let beyond = counted(totals.count(Figure::BeyondWindow), "round-trip");
+    match (totals[Figure::BeyondWindow] > 0, money) {
+        (true, Some(money)) => Some(format!("{beyond} would not have fitted without pleat. On the others it {money}.")),
+        (true, None) => Some(format!("{beyond} would not have fitted without pleat.")),
+        (false, money) => money.map(|money| format!("pleat {money}.")),
+    }
 }
 
 fn possible_saving(totals: &Totals) -> Option<String> {

@@ -10,6 +10,7 @@ use super::sources::{Source, Sources, whole_lines};
 
 const PASSAGE_BYTES: usize = 500;
 const MOST_PASSAGES: usize = 8;
+/// With their pairs, they fit the bits of a `u32`.
 const MOST_WORDS: usize = 16;
 /// A word in a call, such as a file's name, speaks for all passages of its result, but less than their own words do.
 const WEIGHT_IN_CALL: f64 = 0.5;
@@ -20,7 +21,7 @@ const LONGEST_CALL: usize = 1000;
 struct Passage<'a> {
     source: &'a Source<'a>,
     bytes: Range<usize>,
-    /// One bit for each of the words.
+    /// One bit for each word or pair.
     in_text: u32,
     in_call: u32,
 }
@@ -52,10 +53,17 @@ pub(super) fn answer(sources: &Sources<'_>, words: &str, allowance: Tokens) -> A
     answer
 }
 
+/// Each word, and each pair of neighbours, so that a phrase counts for more than its words.
 fn matcher(words: &str) -> Option<RegexSet> {
     let bare = words.split_whitespace().map(|word| word.trim_matches(|letter| "\"'`,;:.?()".contains(letter)));
-    let patterns = bare.filter(|word| !word.is_empty()).take(MOST_WORDS).map(regex::escape);
-    RegexSetBuilder::new(patterns).case_insensitive(true).build().ok()
+    // A word may be part of a longer name, but 3 is not in 73.
+    let pattern = |word: &str| match word.bytes().all(|byte| byte.is_ascii_digit()) {
+        true => format!(r"(?-u:\b){word}(?-u:\b)"),
+        false => regex::escape(word),
+    };
+    let singles: Vec<String> = bare.filter(|word| !word.is_empty()).take(MOST_WORDS).map(pattern).collect();
+    let pairs = singles.windows(2).map(|pair| pair.join("[[:space:][:punct:]]+"));
+    RegexSetBuilder::new(singles.iter().cloned().chain(pairs)).case_insensitive(true).build().ok()
 }
 
 /// Best first. Of equals, the newest part comes first, from its start.
