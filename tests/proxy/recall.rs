@@ -168,9 +168,9 @@ fn dropped_steps_are_listed_and_what_is_unknown_gets_a_plain_answer() {
     assert_has(&session.recall(json!({"words": "quota"})), &["no omitted text"]);
     session.read("quotas.txt", &haystack());
     session.work_through_cuts(1);
-    let line = words(2, 700).lines().nth(33).unwrap().to_owned();
+    let line = words(3, 700).lines().nth(33).unwrap().to_owned();
     assert_has(&session.recall(json!({"words": line})), &[&line]);
-    assert_has(&session.recall(json!({"words": "203"})), &["no omitted text"]);
+    assert_has(&session.recall(json!({"words": "303"})), &["no omitted text"]);
     let list = session.recall(json!({"handle": "steps"}));
     let handle = first_match(r"(\w+): the result of read `quotas.txt`", &list).unwrap();
     assert_has(&session.recall(json!({"handle": format!("recall `{}`", handle.to_uppercase())})), &[NEEDLE]);
