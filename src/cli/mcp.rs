@@ -8,6 +8,7 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 
+use crate::recall::Handle;
 use crate::recall::placeholder::Query;
 use crate::wire::BLANK_PNG;
 
@@ -55,7 +56,10 @@ impl ServerHandler for Server {
         }
         let arguments = request.arguments.unwrap_or_default();
         let given = |name: &str| arguments.get(name).and_then(text_of).filter(|text| !text.trim().is_empty());
-        let result = match given("handle").map(Query::Handle).or(given("words").map(Query::Words)) {
+        let words = given("words");
+        // Models fill in every field, if need be with a made-up handle.
+        let handle = given("handle").filter(|handle| words.is_none() || Handle::parse(handle).is_some());
+        let result = match handle.map(Query::Handle).or(words.map(Query::Words)) {
             Some(query) => {
                 let image = query.is_for_image().then(|| ContentBlock::image(BLANK_PNG, "image/png"));
                 CallToolResult::success([ContentBlock::text(query.placeholder())].into_iter().chain(image).collect())

@@ -8,6 +8,7 @@ use crate::engine::MissReason;
 use crate::prices::Money;
 use crate::proxy::Proxy;
 use crate::spend::{Figure, Outcome, Tally, Totals, grouped};
+use crate::tokens::Section;
 
 /// The log has them all.
 const MOST_NOTES: usize = 3;
@@ -16,8 +17,8 @@ const MOST_NAMES: usize = 3;
 const NOTABLE_SHARE: f64 = 0.02;
 /// A short run says nothing of which tools are needed.
 const FEWEST_TRIPS_TO_JUDGE_TOOLS: u64 = 10;
-const NO_ROUND_TRIPS: &str = "If the command did call a model, it took the address from its own settings or code. \
-                              Start `pleat serve`, and give it that address there.";
+const NO_ROUND_TRIPS: &str = "If the command did call a model, and got no error from pleat, it took the address from its \
+                              own settings or code. Start `pleat serve`, and give it that address there.";
 
 pub fn of(proxy: &Proxy, log: Option<&Path>) -> String {
     let tally = proxy.tally.borrow();
@@ -59,7 +60,8 @@ fn bill(totals: &Totals) -> String {
 
 fn tokens(tally: &Tally) -> String {
     let Tally { totals, sections, .. } = tally;
-    let mut largest: Vec<_> = sections.iter().filter(|(_, tokens)| *tokens > 0).collect();
+    let mut largest: Vec<_> =
+        sections.iter().filter(|&(section, tokens)| tokens > 0 && section != Section::Newest).collect();
     largest.sort_by_key(|(_, tokens)| std::cmp::Reverse(*tokens));
     let shares = largest.iter().take(MOST_NAMES);
     let shares = shares.map(|(section, tokens)| format!(", {}% {}", tokens * 100 / sections.total(), section.label()));
@@ -115,11 +117,11 @@ fn cause_of_misses(reason: MissReason, config: &Config) -> Option<String> {
         MissReason::ToolsChanged => "the tools changed; connect all tool servers before the first message",
         MissReason::ModelChanged => "the model changed; switch models between tasks",
         MissReason::HistoryRewritten => "the harness rewrote its history; turn off its own pruning",
-        MissReason::Expired if config.keeps_warm => "it lapsed in long pauses; start anew after a break",
-        MissReason::Expired => "it lapsed in pauses; try --keep-warm on",
+        MissReason::Expired if config.keeps_warm => "pauses outlasted the pings; start anew after a break",
+        MissReason::Expired => "pauses outlasted the cache; try --keep-warm on",
         MissReason::Cut | MissReason::Unexplained => return None,
     };
-    Some(format!("for tokens that missed the cache because {cause}"))
+    Some(format!("in cache misses, because {cause}"))
 }
 
 fn unused_tools(tally: &Tally) -> Option<(Money, String)> {

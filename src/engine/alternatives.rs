@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::cutting::worthwhile_saving;
 use super::state::ConversationState;
 use super::{Outgoing, Situation};
+use crate::tokens::Section;
 use crate::wire::Usage;
 
 /// Where a conversation would stand under the cost trigger.
@@ -43,10 +44,11 @@ impl ShadowRequest {
         let mut pressure = situation.pressure(size);
         pressure.carried = shadow.carried;
 
-        // The newest step stays whole, beside about half of what a cut aims for.
+        // The newest step and most of the user's words stay whole, beside about half of what a cut aims for.
         let newest = if received_before == 0 { 0 } else { received.saturating_sub(received_before) };
         let cut_size = Trigger::Cost.due(&pressure).and_then(|budget| {
-            let after = situation.fixed_size() + budget.target.max(newest + budget.target / 2);
+            let kept_whole = newest + user_words(situation).min(2 * budget.target);
+            let after = situation.fixed_size() + budget.target.max(kept_whole + budget.target / 2);
             (after + worthwhile_saving(situation, budget) <= size).then_some(after)
         });
         Some(match cut_size {
@@ -68,6 +70,12 @@ impl ShadowRequest {
         let repeated = would_hit(situation, usage).map(|_| self.repeated);
         (self.next.removed > 0).then(|| resized(situation, usage, self.size, repeated))
     }
+}
+
+/// Without tool calls, the user's turns are mostly the output of commands, which a cut can take.
+fn user_words(situation: &Situation) -> Tokens {
+    let sections = situation.received.sections();
+    if sections[Section::ToolCalls] > 0 { situation.calibration.scaled(sections[Section::User]) } else { 0 }
 }
 
 /// The harness alone would have sent everything, and read from the cache all that it sent the time before.

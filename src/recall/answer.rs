@@ -89,20 +89,21 @@ pub(super) fn image(sources: &Sources<'_>, name: Name, slot: Option<At>, allowan
     Answer { tokens: source.part.tokens, images: vec![ImageSlot { at, source: Some(source.at) }], ..answer }
 }
 
-/// Lists what the gaps took, newest first.
+/// Lists what is omitted in whole or in part, newest first.
 pub(super) fn steps(sources: &Sources<'_>, skipped: usize, allowance: Tokens) -> Answer {
     let is_listed = |source: &&Source<'_>| {
         let has_content = source.part.kind != Kind::Argument && !source.part.text.trim().is_empty();
-        has_content && sources.plan.removes(sources.conversation, source.at) && !sources.is_from_recall(source)
+        has_content && !sources.omitted(source).is_empty() && !sources.is_from_recall(source)
     };
     let gone: Vec<&Source<'_>> = sources.all.iter().rev().filter(is_listed).skip(skipped).collect();
     if gone.is_empty() {
-        return Answer::plain("[pleat: no more steps are omitted]");
+        return Answer::plain("[pleat: nothing more is omitted]");
     }
     let listed = gone.len().min((allowance / TITLE_TOKENS).max(1) as usize);
-    let mut answer = Answer::plain("[pleat: omitted steps, newest first, each with its handle]\n");
+    let mut answer = Answer::plain("[pleat: omitted or shortened, newest first, each with its handle]\n");
     for source in &gone[..listed] {
-        answer.say(format!("{}: ", source.handle(0)));
+        let first_hole = sources.omitted(source).first().map_or(0, |hole| hole.start);
+        answer.say(format!("{}: ", source.handle(first_hole)));
         answer.pieces.extend(sources.title(source));
         if source.part.kind == Kind::Text {
             answer.pieces.extend([" `".into(), opening(source.at, source.part), "`".into()]);

@@ -23,7 +23,7 @@ pub enum Handle {
     Image {
         name: Name,
     },
-    /// The list of what the gaps took, without its first entries.
+    /// The list of what is omitted, without its first entries.
     Steps {
         skipped: usize,
     },

@@ -21,13 +21,13 @@ use sources::{Source, Sources};
 
 /// What was recalled outlasts the cuts of this many steps.
 const FRESH_STEPS: usize = 5;
-/// All fresh fills together take at most this share of the room.
+/// The fills of one request, and those that outlast a cut, take at most this share of the room.
 const SHARE_OF_ROOM: Tokens = 4;
 /// For a model whose window is not known, and for the largest.
 const LARGEST_SHARE: Tokens = 25_000;
 const LARGEST_PIECE: Tokens = 3000;
-/// Each search reads all that is omitted.
-const MOST_QUERIES: usize = 16;
+/// Each reads all that is omitted.
+const MOST_QUERIES: usize = 32;
 /// An attachment that is larger is not the blank one which comes with a placeholder.
 const LARGEST_BLANK_IMAGE_BYTES: u64 = 400;
 const OMITTED_AGAIN: &str = "[pleat: what was recalled here is omitted]";
@@ -98,7 +98,7 @@ impl Filler<'_> {
             let answer = if self.has_tool && sources.is_from_recall(result) {
                 Some(round.answer_all(result, result.at.item >= first_fresh))
             } else {
-                unchanged::answer(self, &sources, result, fills, round.share)
+                round.take_turn().then(|| unchanged::answer(self, &sources, result, fills, round.share)).flatten()
             };
             if let Some(Answer { pieces, tokens, images }) = answer {
                 set_edit(plan, result.at, pieces);
@@ -188,11 +188,17 @@ impl Round<'_> {
         Answer { pieces, ..all }
     }
 
-    fn answer(&mut self, query: &Query, slot: Option<At>) -> Answer {
+    fn take_turn(&mut self) -> bool {
         self.queries += 1;
+        self.queries <= MOST_QUERIES
+    }
+
+    fn answer(&mut self, query: &Query, slot: Option<At>) -> Answer {
+        if !self.take_turn() {
+            return Answer::plain(TOO_MANY);
+        }
         let allowance = self.share.min(LARGEST_PIECE);
         match query {
-            _ if self.queries > MOST_QUERIES => Answer::plain(TOO_MANY),
             Query::Words(words) => search::answer(self.sources, words, allowance),
             Query::Handle(handle) => match Handle::parse(handle) {
                 Some(Handle::Text { name, offset }) => answer::text(self.sources, name, offset, allowance),

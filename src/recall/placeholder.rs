@@ -10,7 +10,7 @@ use super::Handle;
 
 const START: &str = "[pleat-recall ";
 /// The user reads this in the harness, and the model only if no proxy has replaced it.
-const END: &str = " - pleat puts the text here for the model. If the model sees this, --recall is not on]";
+const END: &str = " - for the model, pleat puts the text here. That needs --recall on, and a trigger that is not off]";
 const LONGEST_QUERY: usize = 400;
 
 static PATTERN: LazyLock<Option<Regex>> = LazyLock::new(|| {

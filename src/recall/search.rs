@@ -55,7 +55,8 @@ pub(super) fn answer(sources: &Sources<'_>, words: &str, allowance: Tokens) -> A
 
 /// Each word, and each pair of neighbours, so that a phrase counts for more than its words.
 fn matcher(words: &str) -> Option<RegexSet> {
-    let bare = words.split_whitespace().map(|word| word.trim_matches(|letter| "\"'`,;:.?()".contains(letter)));
+    let bare =
+        words.split([' ', '\n', '\t', '|', ',']).map(|word| word.trim_matches(|letter| "\"'`,;:.?()".contains(letter)));
     // A word may be part of a longer name, but 3 is not in 73.
     let pattern = |word: &str| match word.bytes().all(|byte| byte.is_ascii_digit()) {
         true => format!(r"(?-u:\b){word}(?-u:\b)"),

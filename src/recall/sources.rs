@@ -1,6 +1,6 @@
 //! The parts of a history that can be recalled, and how much of each a plan leaves out.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens};
@@ -29,19 +29,46 @@ pub(super) struct Source<'a> {
     pub call: Option<At>,
 }
 
+/// Finds each part's call, in the order of the history. Where calls have no ids, the tool's name stands in for one or
+/// nothing does, and results come in the order of their calls.
+#[derive(Default)]
+struct Pairing<'a> {
+    unanswered: VecDeque<(&'a str, At)>,
+    /// The item and the id of the part before, if that was of a result, and its call.
+    answering: Option<(usize, &'a str, At)>,
+}
+
+impl<'a> Pairing<'a> {
+    fn call_of(&mut self, at: At, kind: Kind, id: &'a str) -> Option<At> {
+        match (kind, self.answering) {
+            (Kind::Call, answering) => {
+                if answering.is_some() {
+                    *self = Self::default();
+                }
+                self.unanswered.push_back((id, at));
+                Some(at)
+            }
+            (Kind::Argument, _) => self.unanswered.back().map(|(_, call)| *call),
+            (_, Some((item, same_id, call))) if item == at.item && same_id == id => Some(call),
+            _ => {
+                let place = self.unanswered.iter().position(|(own, _)| *own == id || id.is_empty())?;
+                let (_, call) = self.unanswered.remove(place)?;
+                self.answering = Some((at.item, id, call));
+                Some(call)
+            }
+        }
+    }
+}
+
 impl<'a> Sources<'a> {
     pub fn new(prompt: &'a Prompt, conversation: &'a Conversation<'a>, plan: &'a Plan) -> Self {
-        let mut calls: HashMap<&str, At> = HashMap::new();
+        let mut pairing = Pairing::default();
         let mut all = Vec::new();
         for (at, part) in conversation.parts(0..conversation.items.len()) {
-            let id = part.call.as_deref();
-            match part.kind {
-                Kind::Call => calls.extend(id.map(|id| (id, at))),
-                Kind::Attachment if !is_image(prompt, at) => {}
-                Kind::Text | Kind::Argument | Kind::Result | Kind::Attachment => {
-                    all.push(Source { at, part, call: id.and_then(|id| calls.get(id)).copied() });
-                }
-                _ => {}
+            let call = part.call.as_deref().and_then(|id| pairing.call_of(at, part.kind, id));
+            let is_text = matches!(part.kind, Kind::Text | Kind::Argument | Kind::Result);
+            if is_text || is_image(prompt, at) {
+                all.push(Source { at, part, call });
             }
         }
         Self { prompt, conversation, plan, all }
@@ -63,7 +90,10 @@ impl<'a> Sources<'a> {
 
     /// A file or a page that merely shows a placeholder asks for nothing.
     pub fn is_from_recall(&self, source: &Source<'_>) -> bool {
-        let names_tool = |(tool, arguments): (&str, &str)| tool.contains("recall") || arguments.contains("recall");
+        // Some harnesses call a server's tools from a script, or through one tool that takes their names.
+        let names_tool = |(tool, arguments): (&str, &str)| {
+            tool.ends_with("recall") || arguments.contains("recall(") || arguments.contains("recall\"")
+        };
         self.call_of(source).is_some_and(names_tool) && placeholder::is_in(&source.part.text)
     }
 
@@ -127,14 +157,14 @@ impl Source<'_> {
     }
 }
 
-/// The start of `bytes`, about `most` long. It ends with a line, unless that would lose half of it.
+/// The start of `bytes`, about `most` long. It ends with a line or else a word, unless that would lose half of it.
 pub(super) fn whole_lines(text: &str, bytes: Range<usize>, most: usize) -> Range<usize> {
     if bytes.len() <= most {
         return bytes;
     }
     let reach = text.ceil_char_boundary(bytes.start + most.max(1));
-    let last_line_end = text[bytes.start..reach].rfind('\n').filter(|end| *end >= most / 2);
-    bytes.start..last_line_end.map_or(reach, |end| bytes.start + end + 1)
+    let last = |ends: &[char]| text[bytes.start..reach].rfind(ends).filter(|end| *end >= most / 2);
+    bytes.start..last(&['\n']).or(last(&[' ', ',', ';'])).map_or(reach, |end| bytes.start + end + 1)
 }
 
 /// The tool's name and its most telling argument: "read `src/main.rs`".

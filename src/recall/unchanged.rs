@@ -39,7 +39,11 @@ pub(super) fn answer(
         let end = given.end;
         answer.quote(block, given);
         if end < text.len() {
-            let handle = if filler.has_tool { block.handle(end).in_marker() } else { String::new() };
+            let handle = if filler.has_tool {
+                block.handle(end).in_marker()
+            } else {
+                "; a read of only those lines gives them".to_owned()
+            };
             answer.say(format!("[pleat: {} lines omitted{handle}]", text[end..].lines().count()));
             break;
         }

@@ -113,7 +113,7 @@ fn the_server_offers_one_harmless_tool_and_says_when_nothing_filled_its_answer()
     assert_eq!((&tools[0]["name"], &tools[0]["annotations"]["readOnlyHint"]), (&json!("recall"), &json!(true)));
     assert_eq!(ask_server("tools/call", json!({"name": "recall", "arguments": {"handle": " "}}))["isError"], true);
     let mut session = Session::new(Api::Chat, &[]);
-    assert_has(&session.recall(json!({"words": "a \"b\" <c>"})), &["words=a+%22b%22+%3Cc%3E", "--recall is not on"]);
+    assert_has(&session.recall(json!({"words": "a \"b\" <c>"})), &["words=a+%22b%22+%3Cc%3E", "needs --recall on"]);
 }
 
 #[test]
@@ -157,6 +157,7 @@ fn a_marker_s_handle_leads_through_all_that_it_stands_for_in_bounded_pieces() {
     }
     pieces.push(rest.split_once("]\n").unwrap().1.to_owned());
     assert!(pieces.len() > 4);
+    assert_has(&session.recall(json!({"handle": "steps"})), &["the result of read `long.txt`"]);
     assert!(pieces.concat().starts_with(&long[..long.len() - pieces.last().unwrap().len()]));
     assert!(long.ends_with(pieces.last().unwrap()));
     assert!(!said_by("tool", &session.sent()).contains("pleat-recall"));
@@ -181,7 +182,11 @@ fn dropped_steps_are_listed_and_what_is_unknown_gets_a_plain_answer() {
     }
     session.agent.tool = "read";
     let placeholder = tool_content(&json!({"handle": handle}))[0]["text"].take();
-    assert_eq!(session.read("notes.txt", placeholder.as_str().unwrap()), placeholder, "a file asks for nothing");
+    assert_eq!(
+        session.read("tests/recall_test.py", placeholder.as_str().unwrap()),
+        placeholder,
+        "a file asks for nothing"
+    );
 
     let mut other = Agent::new(Api::Chat);
     other.tool = "recall";
@@ -229,4 +234,57 @@ fn a_cut_does_not_take_what_the_newest_step_calls_unchanged() {
         session.agent.step(700);
     }
     assert_has(&session.read("quotas.txt", UNCHANGED), &[&haystack()]);
+}
+
+#[test]
+fn many_unchanged_files_in_one_step_still_fit() {
+    let mut session = Session::new(Api::Chat, &[]);
+    let reads = |result: &dyn Fn(usize) -> String| -> Vec<(Value, Value)> {
+        (0..64).map(|file| (json!({"path": file.to_string()}), result(file).into())).collect()
+    };
+    reads(&|file| words(file, 600)).chunks(1).for_each(|read| _ = session.agent.calls(read));
+    session.send();
+    session.agent.calls(&reads(&|_| UNCHANGED.to_owned()));
+    session.send();
+    assert_has(&said_by("tool", &session.sent()), &["here it is again"]);
+}
+
+#[test]
+fn a_word_in_one_long_line_is_found_wherever_it_stands() {
+    let mut session = Session::new(Api::Chat, &["--recall", "on", "--strategy", "drop"]);
+    let id = |number: usize| format!("ticket-{:x}-of-the-long-winded-kind", number * 2_654_435_761);
+    session.read("tickets.json", &json!((0..24).map(id).collect::<Vec<_>>()).to_string());
+    session.work_through_cuts(1);
+    for number in 0..24 {
+        assert_has(
+            &session.recall(json!({"handle": "none", "words": format!("nowhere|{}", id(number))})),
+            &[&id(number)],
+        );
+    }
+}
+
+#[test]
+fn calls_without_ids_are_paired_with_their_results_in_order() {
+    for names_tools in [true, false] {
+        let provider = Provider::easy();
+        let pleat = Pleat::new(&provider, &["--window", "6000", "--strategy", "drop"]);
+        let reads = |files: &[(&str, String)]| {
+            let calls =
+                files.iter().map(|(path, _)| json!({"function": {"name": "read", "arguments": {"path": path}}}));
+            let results = files
+                .iter()
+                .map(|(_, text)| json!({"role": "tool", "tool_name": names_tools.then_some("read"), "content": text}));
+            [json!({"role": "assistant", "content": "", "tool_calls": calls.collect::<Value>()})]
+                .into_iter()
+                .chain(results)
+                .collect::<Vec<_>>()
+        };
+        let mut request = ollama_request(30, names_tools);
+        let history = request["messages"].as_array_mut().unwrap();
+        history.splice(2..2, reads(&[("first", words(801, 300)), ("second", words(802, 300))]));
+        history.extend(reads(&[("first", UNCHANGED.to_owned())]));
+        assert_eq!(pleat.call("POST /api/chat", &[], request.to_string()).status(), 200);
+        let sent = provider.last().text();
+        assert_eq!([sent.contains("801029"), sent.contains("802029")], [true, false]);
+    }
 }
