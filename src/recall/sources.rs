@@ -29,8 +29,7 @@ pub(super) struct Source<'a> {
     pub call: Option<At>,
 }
 
-/// Finds each part's call, in the order of the history. Where calls have no ids, the tool's name stands in for one or
-/// nothing does, and results come in the order of their calls.
+/// Finds each part's call, in the order of the history. Calls that share an id are answered in order.
 #[derive(Default)]
 struct Pairing<'a> {
     unanswered: VecDeque<(&'a str, At)>,
@@ -51,7 +50,7 @@ impl<'a> Pairing<'a> {
             (Kind::Argument, _) => self.unanswered.back().map(|(_, call)| *call),
             (_, Some((item, same_id, call))) if item == at.item && same_id == id => Some(call),
             _ => {
-                let place = self.unanswered.iter().position(|(own, _)| *own == id || id.is_empty())?;
+                let place = self.unanswered.iter().position(|(own, _)| *own == id)?;
                 let (_, call) = self.unanswered.remove(place)?;
                 self.answering = Some((at.item, id, call));
                 Some(call)

@@ -21,14 +21,15 @@ impl Dialect for Ollama {
     fn read_item(&self, item: Json<'_>) -> Message {
         let fields = item.object();
         let mut message = Message::new(content::role(&fields.get("role").text()));
+        // A result need not name its tool, so all get the same empty id and go by their order.
         if message.role == Role::Tool {
-            content::read_result(&mut message, fields.get("content"), fields.get("tool_name").or(fields.get("name")));
+            content::read_result(&mut message, fields.get("content"), Json::default());
         } else {
             content::read(&mut message, fields.get("content"), None);
         }
         message.reasoning += &fields.get("thinking").text();
         for function in functions(&fields) {
-            message.push_call(Json::default(), function.get("name"), function.get("arguments"));
+            message.push_call_as(&"".into(), function.get("name"), function.get("arguments"));
         }
         // No text can stand in an image's place, so it goes or stays with its message.
         fields.get("images").elements().into_iter().for_each(|image| message.push_opaque(image, None));

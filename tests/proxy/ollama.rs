@@ -85,3 +85,25 @@ fn each_line_is_relayed_as_it_comes_and_the_last_is_metered() {
     let home = Home::new().with("request.json", ollama_request(2, true).to_string());
     assert_eq!(home.run(&["count", "request.json", "--json"]).json()["api"], "ollama");
 }
+
+#[test]
+fn parallel_calls_are_listed_with_their_own_outcomes_whether_or_not_results_name_their_tool() {
+    for names_tools in [true, false] {
+        let provider = ollama(answer);
+        let pleat = Pleat::new(&provider, &["--strategy", "drop", "--window", "8000"]);
+        let calls =
+            ["make one", "make two"].map(|it| json!({"function": {"name": "bash", "arguments": {"command": it}}}));
+        let result = |text| json!({"role": "tool", "tool_name": names_tools.then_some("bash"), "content": text});
+        let step = [
+            json!({"role": "assistant", "content": "", "tool_calls": calls}),
+            result("Built."),
+            result("Error: no rule"),
+        ];
+        // An error that nothing has mended would be kept, and not listed.
+        let mended = [json!({"role": "assistant", "content": "", "tool_calls": [calls[1]]}), result("Built.")];
+        let mut request = ollama_request(40, names_tools);
+        request["messages"].as_array_mut().unwrap().splice(2..2, step.into_iter().chain(mended));
+        pleat.call(CHAT, &[], request.to_string());
+        assert_has(&provider.last().text(), &["`make one`: done", "`make two`: failed"]);
+    }
+}

@@ -57,8 +57,15 @@ impl<'a> Action<'a> {
             let prose = reply.iter().rfind(|(_, part)| part.kind == Kind::Text);
             calls.extend(prose.map(|&(at, part)| ToolCall::in_prose(Quote::whole(at, part))));
         }
+        let mut unanswered: FxHashMap<Option<&str>, usize> = FxHashMap::default();
+        calls.iter().for_each(|call| *unanswered.entry(call.id).or_default() += 1);
         let action = |call: ToolCall<'a>| {
-            let results = results.remove(&call.id).unwrap_or_default();
+            // Calls that share an id are answered in order, with an item each.
+            let sharing = unanswered.entry(call.id).and_modify(|calls| *calls -= 1).or_default();
+            let waiting = results.entry(call.id).or_default();
+            let first_item = waiting.chunk_by(|(one, _), (next, _)| one.item == next.item).next().map_or(0, <[_]>::len);
+            let results: Vec<_> =
+                if *sharing > 0 { waiting.drain(..first_item).collect() } else { std::mem::take(waiting) };
             let (effect, subjects) = effect(&call, conversation.conventions);
             let outcome = CallOutcome::of(&results, effect, conversation.conventions);
             Self { step, call, subjects, effect, outcome, results }
