@@ -55,3 +55,9 @@ pub fn create_private_folder(path: &Path) -> std::io::Result<()> {
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(path)
 }
+
+/// Whether a living process holds this file's lock.
+pub fn is_locked(path: &Path) -> bool {
+    let is_held = |file: std::fs::File| matches!(file.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock));
+    std::fs::File::open(path).is_ok_and(is_held)
+}

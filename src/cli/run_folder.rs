@@ -1,11 +1,11 @@
 //! Where a run leaves its status for `pleat status`, which so needs neither the store nor a port.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::files::{create_private_folder, write_whole};
+use crate::files::{create_private_folder, is_locked, write_whole};
 
 /// Names the folder of the run that a command belongs to.
 pub const VARIABLE: &str = "PLEAT_RUN";
@@ -62,5 +62,5 @@ fn folders(data_dir: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 fn is_running(folder: &Path) -> bool {
-    File::open(folder.join(LOCK)).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    is_locked(&folder.join(LOCK))
 }

@@ -87,7 +87,7 @@ pub(super) fn of_upstream(
 ) -> anyhow::Result<(Option<HeldKey>, Option<AwsKey>)> {
     let command = |name: &str, line: &Option<String>| {
         let parse = |line: &String| {
-            KeyCommand::new(line).with_context(|| format!("{setting}: {name} is empty, or has an open quote"))
+            KeyCommand::new(line, folder).with_context(|| format!("{setting}: {name} is empty, or has an open quote"))
         };
         line.as_ref().map(parse).transpose()
     };

@@ -33,7 +33,12 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let data = variable("CLINE_DATA_DIR").map_or_else(|| folder("CLINE_DIR", ".cline").join("data"), Into::into);
     let path = variable(SETTINGS).map_or_else(|| data.join("settings/providers.json"), Into::into);
     let mut settings = read_json(&path);
+    if !settings.is_object() {
+        launch.bypasses.push(format!("{} is missing or not JSON; set up a provider with `cline auth`", path.display()));
+        return Ok(());
+    }
     let name = launch.option(&["-P", "--provider"]).pop().map(|(_, name)| name);
+    let name = name.map(|name| if name == "openai" { "openai-compatible".to_owned() } else { name });
     let name = name.or_else(|| Some(settings["lastUsedProvider"].as_str()?.to_owned())).unwrap_or("cline".to_owned());
     let mut provider = settings["providers"][&name].clone();
     let own = &provider["settings"];

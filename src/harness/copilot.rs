@@ -5,7 +5,7 @@ use super::{Launch, variable};
 const BASE_URL: &str = "COPILOT_PROVIDER_BASE_URL";
 
 pub(super) fn point(launch: &mut Launch) {
-    let Some(own) = variable(BASE_URL) else {
+    let Some(own) = variable(BASE_URL).or(launch.upstream.clone()) else {
         return launch.bypasses.push(format!("Copilot CLI calls GitHub's models unless {BASE_URL} names a provider"));
     };
     let suffix = match variable("COPILOT_PROVIDER_TYPE").map(|kind| kind.to_lowercase()).as_deref() {

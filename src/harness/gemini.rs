@@ -11,15 +11,18 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let logins: Vec<&str> = settings.iter().filter_map(|it| it["security"]["auth"]["selectedType"].as_str()).collect();
     // With a base URL and no choice of login, it refuses to start.
     if logins.is_empty() || logins.iter().any(|&login| login != "gemini-api-key") {
-        launch
-            .bypasses
-            .push("Gemini CLI can be redirected only with an API key; choose that with its /auth".to_owned());
+        launch.bypasses.push(
+            "Gemini CLI can be redirected only with an API key; choose that with its /auth, or set \
+             security.auth.selectedType to gemini-api-key in ~/.gemini/settings.json"
+                .to_owned(),
+        );
         return Ok(());
     }
     let own = variable(GEMINI.variable);
     let mut env_files =
         here.ancestors().chain([home.as_path()]).flat_map(|it| [it.join(".gemini/.env"), it.join(".env")]);
-    if let Some(path) = env_files.find(|path| read(path).contains(GEMINI.variable)).filter(|_| own.is_none()) {
+    let sets_url = |line: &str| !line.trim_start().starts_with('#') && line.contains(GEMINI.variable);
+    if let Some(path) = env_files.find(|path| read(path).lines().any(sets_url)).filter(|_| own.is_none()) {
         anyhow::ensure!(
             launch.has_upstream(),
             "{} names {}, so it is not sure where your key would go; export that variable, or pass --upstream",

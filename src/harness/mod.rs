@@ -12,6 +12,7 @@ mod opencode;
 mod pi;
 mod qwen;
 mod recall;
+mod scratch_file;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -21,6 +22,8 @@ use anyhow::Context;
 use pleat_strategies::Tokens;
 
 pub use clouds::variables_for;
+
+use scratch_file::ScratchFile;
 
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";
@@ -40,7 +43,7 @@ pub struct Launch {
     /// Why some of its calls will go round the proxy, and so round any spending limit.
     pub bypasses: Vec<String>,
     /// A file for the harness to read, which is deleted after the run.
-    scratch_file: Option<tempfile::TempPath>,
+    scratch_file: Option<ScratchFile>,
     origin: String,
     /// The address of the upstream that the user has named, which replaces the harness's own.
     upstream: Option<String>,
@@ -150,18 +153,17 @@ impl Launch {
     }
 
     /// Changes the value that [`Launch::option`] has found at `index`.
-    fn replace_option(&mut self, name: &str, index: usize, value: &str) {
-        let is_joined = self.arguments[index].to_string_lossy().starts_with(name);
-        self.arguments[index] = if is_joined { format!("{name}={value}") } else { value.to_owned() }.into();
+    fn replace_option(&mut self, index: usize, value: &str) {
+        let word = self.arguments[index].to_string_lossy().into_owned();
+        let joined_name = word.split_once('=').map(|(name, _)| name).filter(|name| name.starts_with('-'));
+        self.arguments[index] = joined_name.map_or(value.to_owned(), |name| format!("{name}={value}")).into();
     }
 
     /// Only the user can read it. Returns its path.
     fn write_scratch_file(&mut self, folder: &Path, suffix: &str, text: &str) -> anyhow::Result<String> {
         let cannot_write = || format!("{} needs a file for this run; make {} writable", self.name, folder.display());
-        let file =
-            tempfile::Builder::new().prefix("pleat-").suffix(suffix).tempfile_in(folder).with_context(cannot_write)?;
-        std::fs::write(&file, text).with_context(cannot_write)?;
-        Ok(self.scratch_file.insert(file.into_temp_path()).display().to_string())
+        let file = ScratchFile::write(folder, suffix, text).with_context(cannot_write)?;
+        Ok(self.scratch_file.insert(file).path().display().to_string())
     }
 
     /// Adds an option after the user's own of that name, which it then outranks, or else before all arguments.

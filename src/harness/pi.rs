@@ -1,6 +1,6 @@
 //! pi has no option or variable for a base URL, but loads an extension for one run, which can set each provider's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
@@ -27,16 +27,21 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         return Ok(());
     }
     let mut providers = providers();
-    match chosen_provider(launch) {
-        Some(chosen) if !providers.contains_key(&chosen) => {
-            launch.bypasses.push(format!("pleat cannot redirect pi's provider {chosen}; point it at `pleat serve`"));
-            return Ok(());
-        }
+    let starting = starting_providers(launch);
+    let known = |name: &str| providers.keys().find(|known| known.eq_ignore_ascii_case(name)).cloned();
+    if let Some(other) = starting.iter().flatten().find(|name| known(name).is_none()) {
+        launch.bypasses.push(format!(
+            "pleat cannot redirect pi's provider {other}: it needs one baseUrl and one OpenAI or Anthropic api for all its \
+             models in models.json; point it at `pleat serve`"
+        ));
+        return Ok(());
+    }
+    let chosen: Option<BTreeSet<String>> = starting.iter().map(|name| known(name.as_ref()?)).collect();
+    match chosen {
         // Other providers' keys must not go to the one upstream.
-        Some(chosen) => providers.retain(|name, _| !launch.has_upstream() || *name == chosen),
-        None if launch.has_upstream() => {
-            anyhow::bail!("name the provider that --upstream replaces, with pi's --provider")
-        }
+        Some(chosen) if launch.has_upstream() && chosen.len() == 1 => providers.retain(|name, _| chosen.contains(name)),
+        _ if launch.has_upstream() => anyhow::bail!("name the provider that --upstream replaces, with pi's --provider"),
+        Some(_) => {}
         None => launch.bypasses.push("pi may choose a provider that pleat cannot redirect; pass it --provider".into()),
     }
     let redirects = providers.iter().map(|(name, provider)| {
@@ -61,29 +66,54 @@ fn providers() -> BTreeMap<String, Provider> {
     let describe = |name: &str| {
         let built_in = BUILT_IN.into_iter().find(|(built_in, ..)| *built_in == name);
         let url = own[name]["baseUrl"].as_str().or(built_in.map(|(_, url, _)| url))?;
-        let suffix = match own[name]["api"].as_str().or(built_in.map(|(.., api)| api))? {
+        let api = own[name]["api"].as_str().or(built_in.map(|(.., api)| api))?;
+        let suffix = match api {
             "openai-completions" | "openai-responses" => "/v1",
             "anthropic-messages" => "",
             _ => return None,
         };
         let mut models = own[name]["models"].as_array().into_iter().flatten();
-        let is_uniform = models.all(|model| model["baseUrl"].is_null() && model["api"].is_null());
+        let is_uniform =
+            models.all(|model| model["baseUrl"].is_null() && model["api"].as_str().is_none_or(|own| own == api));
         let is_known = is_uniform && (url.starts_with("http://") || url.starts_with("https://"));
         is_known.then(|| (name.to_owned(), Provider { url: url.to_owned(), suffix }))
     };
     own_names.chain(BUILT_IN.map(|(name, ..)| name)).filter_map(describe).collect()
 }
 
-fn chosen_provider(launch: &Launch) -> Option<String> {
-    if let Some((_, provider)) = launch.option(&["--provider"]).pop() {
-        return Some(provider);
+/// Those that pi may start with. `None` stands for one that pleat cannot tell.
+fn starting_providers(launch: &Launch) -> Vec<Option<String>> {
+    let option = |name: &str| launch.option(&[name]).pop().map(|(_, value)| value);
+    let folders = [std::env::current_dir().unwrap_or_default().join(".pi"), home()];
+    let setting = |name: &str| {
+        folders
+            .iter()
+            .map(|folder| read_json(&folder.join("settings.json"))[name].take())
+            .find(|value| !value.is_null())
+    };
+    if let Some(model) = option("--model") {
+        return vec![option("--provider").or_else(|| provider_of(&model))];
     }
-    // A bare model's name is looked for among all providers.
-    if let Some((_, model)) = launch.option(&["--model"]).pop() {
-        return model.split_once('/').map(|(provider, _)| provider.to_owned());
+    let in_option = option("--models").map(|list| list.split(',').map(|model| model.trim().to_owned()).collect());
+    let scope: Vec<String> =
+        in_option.or_else(|| serde_json::from_value(setting("enabledModels")?).ok()).unwrap_or_default();
+    if scope.is_empty() {
+        return vec![option("--provider").or_else(|| Some(setting("defaultProvider")?.as_str()?.to_owned()))];
     }
-    let settings = [std::env::current_dir().unwrap_or_default().join(".pi"), home()];
-    settings
-        .iter()
-        .find_map(|folder| Some(read_json(&folder.join("settings.json"))["defaultProvider"].as_str()?.into()))
+    scope.iter().map(|model| provider_of(model)).collect()
+}
+
+/// What stands before a slash is a provider if there is one of that name, and else part of the model's id.
+fn provider_of(model: &str) -> Option<String> {
+    let own = read_json(&home().join("models.json"))["providers"].take();
+    let own = || own.as_object().into_iter().flatten();
+    let prefix = model.split_once('/').map(|(prefix, _)| prefix);
+    let mut names = own().map(|(name, _)| name.as_str()).chain(BUILT_IN.map(|(name, ..)| name));
+    let named = names.find(|name| prefix.is_some_and(|prefix| prefix.eq_ignore_ascii_case(name)));
+    let offers = |provider: &serde_json::Value| {
+        let mut ids = provider["models"].as_array().into_iter().flatten().filter_map(|it| it["id"].as_str());
+        ids.any(|id| id.eq_ignore_ascii_case(model))
+    };
+    let offering = own().find(|(_, provider)| offers(provider)).map(|(name, _)| name.as_str());
+    named.or(offering).or(prefix).map(str::to_owned)
 }

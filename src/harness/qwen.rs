@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Launch, folder, read_json, variable};
 
-const OPTION: &str = "--openai-base-url";
+const URL_OPTIONS: [&str; 2] = ["--openai-base-url", "--openaiBaseUrl"];
 const SYSTEM_SETTINGS: &str = "QWEN_CODE_SYSTEM_SETTINGS_PATH";
 const SYSTEM_DEFAULTS: &str = "QWEN_CODE_SYSTEM_DEFAULTS_PATH";
 const USUAL_SYSTEM_SETTINGS: &str = if cfg!(target_os = "macos") {
@@ -25,11 +25,6 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let project = std::env::current_dir().unwrap_or_default().join(".qwen/settings.json");
     let system = PathBuf::from(variable(SYSTEM_SETTINGS).unwrap_or(USUAL_SYSTEM_SETTINGS.to_owned()));
     let names_models = |path: &Path| read_json(path)["modelProviders"].as_object().is_some_and(|all| !all.is_empty());
-    for path in
-        [&project, &user].into_iter().filter(|path| read_json(path)["security"]["auth"]["selectedType"] == "qwen-oauth")
-    {
-        launch.bypasses.push(format!("{} chooses the Qwen login, which has no base URL", path.display()));
-    }
     // It may not trust the project, and what the system's settings say is not the user's to change.
     let fixed = [&project, &system].into_iter().find(|path| **path != user && names_models(path));
     match fixed {
@@ -39,12 +34,41 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         None if names_models(&user) => point_models(launch, &user, &system)?,
         None => {}
     }
-    let has_url = point_variables(launch);
-    if !has_url && fixed.is_none() && !names_models(&user) {
-        let reason = "Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream";
-        launch.bypasses.push(reason.to_owned());
-    }
+    let redirected = point_variables(launch);
+    let has_models =
+        |login: &str| [&user, &project, &system].iter().any(|path| read_json(path)["modelProviders"][login].is_array());
+    let has_any_models = fixed.is_some() || names_models(&user);
+    let logins = chosen_logins(launch, [&system, &project, &user]);
+    let unreached =
+        logins.iter().find(|login| !redirected.contains(&login.trim_end_matches("-responses")) && !has_models(login));
+    let reason = match unreached.map(String::as_str) {
+        Some("qwen-oauth") => "Qwen Code uses the Qwen login, which has no base URL".to_owned(),
+        Some(login @ ("openai" | "openai-responses" | "anthropic")) => {
+            let name = login.trim_end_matches("-responses").to_ascii_uppercase();
+            format!("Qwen Code's upstream is not known; export {name}_BASE_URL, or pass --upstream")
+        }
+        Some(login) => format!("Qwen Code's {login} login can be redirected only by a baseUrl under modelProviders"),
+        // It then goes by its variables and `.env` files, and tries OpenAI's first.
+        None if logins.is_empty() && !has_any_models && !redirected.contains(&"openai") => {
+            "Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream or its --auth-type"
+                .to_owned()
+        }
+        None => return Ok(()),
+    };
+    launch.bypasses.push(reason);
     Ok(())
+}
+
+/// By its option, or else by any of its settings files, since it may not trust the project's.
+fn chosen_logins(launch: &Launch, files: [&PathBuf; 3]) -> Vec<String> {
+    match launch.option(&["--auth-type", "--authType"]).pop() {
+        Some((_, login)) => vec![login],
+        None => {
+            let chosen =
+                |path: &&PathBuf| Some(read_json(path)["security"]["auth"]["selectedType"].as_str()?.to_owned());
+            files.iter().filter_map(chosen).chain(variable("QWEN_OAUTH").map(|_| "qwen-oauth".to_owned())).collect()
+        }
+    }
 }
 
 fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Result<()> {
@@ -91,20 +115,22 @@ fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Resu
     Ok(())
 }
 
-/// Returns whether it had a URL. Otherwise that comes from a `.env` or is Alibaba's, and a guess would misdirect the key.
-fn point_variables(launch: &mut Launch) -> bool {
-    let option = launch.option(&[OPTION]).pop();
+/// Returns the logins that had a URL. Another's comes from a `.env` or is Alibaba's, and a guess would misdirect the key.
+fn point_variables(launch: &mut Launch) -> Vec<&'static str> {
+    let option = launch.option(&URL_OPTIONS).pop();
     let openai = option.clone().map(|(_, url)| url).or(variable("OPENAI_BASE_URL"));
     let anthropic = variable("ANTHROPIC_BASE_URL");
-    let has_url = openai.is_some() || anthropic.is_some() || launch.has_upstream();
+    let mut redirected = Vec::new();
     if openai.is_some() || launch.has_upstream() {
         let base = launch.route("openai", &openai.unwrap_or_default()) + "/v1";
-        option.into_iter().for_each(|(index, _)| launch.replace_option(OPTION, index, &base));
+        option.into_iter().for_each(|(index, _)| launch.replace_option(index, &base));
         launch.environment.insert("OPENAI_BASE_URL", base);
+        redirected.push("openai");
     }
     if anthropic.is_some() || launch.has_upstream() {
         let base = launch.route("anthropic", &anthropic.unwrap_or_default());
         launch.environment.insert("ANTHROPIC_BASE_URL", base);
+        redirected.push("anthropic");
     }
-    has_url
+    redirected
 }

@@ -73,8 +73,8 @@ fn refusal(call: &Call, path: &str) -> Rejection {
     let name = &call.client.name;
     let collection = path.split('/').nth(1).unwrap_or_default().escape_debug();
     let message = format!(
-        "with the shared key, the client {name} reaches only the models and what it made through pleat, and nothing else \
-         under /v1/{collection:.100}; the operator can grant that with `paths` under [clients.{name}]"
+        "with the shared key, the client {name} reaches only the models and what it made through pleat, and not this; \
+         the operator can grant it with \"/v1/{collection:.100}\" in `paths` under [clients.{name}]"
     );
     Rejection::new(StatusCode::FORBIDDEN, "forbidden_path", message)
 }

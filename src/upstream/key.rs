@@ -1,5 +1,6 @@
 //! A key that pleat holds: as it is, or from a command that prints a short-lived one.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -32,9 +33,13 @@ impl HeldKey {
 }
 
 impl KeyCommand {
-    /// It is split as a shell would, but run without one.
-    pub fn new(line: &str) -> Option<Self> {
-        let words = shlex::split(line).filter(|words| !words.is_empty())?;
+    /// It is split as a shell would, but run without one. A program's relative path starts at `folder`.
+    pub fn new(line: &str, folder: &Path) -> Option<Self> {
+        let mut words = shlex::split(line)?;
+        let program = words.first_mut()?;
+        if program.contains('/') {
+            *program = folder.join(&*program).display().to_string();
+        }
         Some(Self { words, printed: tokio::sync::Mutex::default() })
     }
 
@@ -58,8 +63,8 @@ impl KeyCommand {
     async fn run(&self) -> anyhow::Result<String> {
         let mut command = tokio::process::Command::new(&self.words[0]);
         command.args(&self.words[1..]).stdin(Stdio::null()).kill_on_drop(true);
-        let ran =
-            tokio::time::timeout(COMMAND_WAIT, command.output()).await.ok().context("it did not end in time")??;
+        let ran = tokio::time::timeout(COMMAND_WAIT, command.output()).await.ok().context("it did not end in time")?;
+        let ran = ran.context("it cannot be started; check its path, and that it is executable")?;
         ensure!(ran.status.success(), "it ended with {}; run it by hand to see why", ran.status);
         let text = crate::files::decode(ran.stdout)?.trim().to_owned();
         ensure!(!text.is_empty(), "it printed nothing");

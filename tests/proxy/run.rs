@@ -230,5 +230,49 @@ fn cline_gets_a_copy_of_one_provider_s_settings_for_the_run() {
     assert_has(&copy.to_string(), &["sk-own", "/via-anthropic/v1"]);
     assert!(copy["cline"].is_null());
     assert_eq!(home.contents(".cline"), settings);
+    let killed = home.with("cline", "#!/bin/sh\nkill -KILL $PPID");
+    killed.run(&["run", "--", "./cline"]);
+    assert!(killed.contents(".cline").contains("/via-anthropic"));
+    let home = killed.with("cline", "#!/bin/sh");
+    home.run(&["run", "--", "./cline"]);
+    assert_eq!(home.contents(".cline"), settings);
     assert_has(&home.run(&["run", "--", "./cline", "-P", "cline"]).err, &["will not pass through pleat"]);
+}
+
+#[test]
+fn under_a_limit_a_harness_starts_only_where_its_own_choice_is_redirected() {
+    let own = json!({"baseUrl": "http://127.0.0.1:9/v1", "api": "openai-completions", "models": [{"id": "qwen/qwen3", "api": "openai-completions"}]});
+    let mixed = json!({"baseUrl": "http://127.0.0.1:9/v1", "api": "openai-completions", "models": [{"id": "m", "api": "anthropic-messages"}]});
+    let (openai, anthropic) = ("OPENAI_BASE_URL=http://127.0.0.1:9/v1", "ANTHROPIC_BASE_URL=http://127.0.0.1:9");
+    let cases = [
+        ("qwen", anthropic, false),
+        ("qwen --auth-type openai", anthropic, false),
+        ("qwen --auth-type anthropic", anthropic, true),
+        ("qwen --authType gemini", openai, false),
+        ("qwen --auth-type qwen-oauth", openai, false),
+        ("qwen --openaiBaseUrl=http://127.0.0.1:9/v1", "", true),
+        ("pi --models own/qwen3,mixed/m", "", false),
+        ("pi --model qwen/qwen3", "", true),
+        ("pi --provider Own", "", true),
+        ("cline -P openai", "", true),
+        ("gemini", "", true),
+    ];
+    for (command, variable, is_redirected) in cases {
+        let words: Vec<&str> = command.split(' ').collect();
+        let home = Home::new()
+            .with(words[0], "#!/bin/sh\necho \"$*\"")
+            .with("env", variable)
+            .with(".env", "# GOOGLE_GEMINI_BASE_URL=http://127.0.0.1:9")
+            .with(".gemini/settings.json", r#"{"security": {"auth": {"selectedType": "gemini-api-key"}}}"#)
+            .with(".pi/agent/models.json", json!({"providers": {"own": own, "mixed": mixed}}).to_string())
+            .with(".pi/agent/settings.json", r#"{"defaultProvider": "own"}"#)
+            .with(
+                ".cline/data/settings/providers.json",
+                json!({"providers": {"openai-compatible": {"settings": own}}}).to_string(),
+            );
+        std::fs::set_permissions(home.path(words[0]), std::fs::Permissions::from_mode(0o755)).unwrap();
+        let run = home.run(&[&["run", "--session-usd", "1", "--", &format!("./{}", words[0])], &words[1..]].concat());
+        assert_eq!(run.code == Some(0), is_redirected, "{command}: {}", run.err);
+        assert!(!run.out.contains(":9/"), "{}", run.out);
+    }
 }

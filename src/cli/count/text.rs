@@ -38,6 +38,9 @@ impl Display for Count {
         writeln!(out, "\nLargest messages\n{}", columns(&rows.collect::<Vec<_>>(), |column| column == 2))?;
         match self.window.zip(self.window_fill) {
             Some((window, fill)) => writeln!(out, "Window  {} of {} tokens", percent(fill), grouped(window))?,
+            None if self.model.is_empty() => {
+                writeln!(out, "Window  unknown, as the request names no model; pass --model")?
+            }
             None => writeln!(out, "Window  unknown; pass --window")?,
         }
         match &self.cost_usd {
@@ -47,6 +50,7 @@ impl Display for Count {
                 Money::from_usd(cost.cold),
                 Money::from_usd(cost.cached)
             )?,
+            None if self.model.is_empty() => writeln!(out, "Price   unknown")?,
             None => writeln!(out, "Price   unpriced; set the model's prices under [models] in pleat.toml")?,
         }
         self.difference.as_ref().map_or(Ok(()), |difference| difference.fmt(out))
