@@ -108,10 +108,7 @@ def test_clouds_and_other_apis():
 
 
 def test_the_ledger_equals_the_bill():
-    source = (SHARED / "cases/money.py").read_text()
-    # Reloading is a feature of its own.
-    names = [name for name in re.findall(r"@case\ndef (\w+)", source) if "sighup" not in name]
-    subprocess.run([sys.executable, SHARED / "cases/money.py", *names], env=os.environ | {"PLEAT": PLEAT}, check=True)
+    subprocess.run([sys.executable, SHARED / "cases/money.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
 def test_counts_against_what_was_billed():

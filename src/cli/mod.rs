@@ -1,5 +1,6 @@
 //! The command line: one file to a subcommand.
 
+mod check;
 mod compare;
 mod count;
 mod demo;
@@ -44,6 +45,8 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(serve::Arguments),
+    /// Check the settings as `serve` would, without listening
+    Check(serve::Arguments),
     /// Run a harness through a proxy of its own: pleat run -- claude
     #[command(after_help = run::EXAMPLES)]
     Run(run::Arguments),
@@ -94,6 +97,7 @@ impl Program {
     fn dispatch(self, command: Command, matches: &ArgMatches) -> anyhow::Result<ExitCode> {
         match command {
             Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
+            Command::Check(arguments) => check::run(&arguments, matches, self.strategies),
             Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
             Command::Status(arguments) => status::run(&arguments),
             Command::Count(arguments) => count::run(arguments),

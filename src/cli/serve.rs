@@ -1,15 +1,17 @@
 //! `pleat serve`
 
+use std::convert::Infallible;
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use clap::{ArgMatches, Args, FromArgMatches};
 
-use super::signals::Stops;
+use super::signals::{Hangups, Stops};
 use crate::config::{Config, File, Flags, Places};
-use crate::harness::variables_for;
+use crate::harness::export_line;
 use crate::proxy::{self, Proxy};
+use crate::runtime::blocking;
 use crate::strategy::Strategies;
 
 #[derive(Args)]
@@ -26,13 +28,22 @@ pub fn overlay(file: &mut File, matches: &ArgMatches) -> anyhow::Result<()> {
     Ok(file.flags.update_from_arg_matches(matches)?)
 }
 
-pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_logging("info", None);
-    let mut file = File::find(arguments.places.config.as_deref(), true)?;
+/// Reads the settings as `serve` does.
+pub fn read_config(places: &Places, matches: &ArgMatches) -> anyhow::Result<Config> {
+    let mut file = File::find(places.config.as_deref(), true)?;
     overlay(&mut file, matches)?;
-    let proxy = Arc::new(Proxy::new(Config::resolve(arguments.places, file)?, strategies)?);
+    Config::resolve(places.clone(), file)
+}
+
+pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
+    let config = read_config(&arguments.places, matches)?;
+    super::start_logging("info", None);
+    // If the file goes missing, a reload must not fall back on another.
+    let places = Places { config: config.file.clone(), ..arguments.places };
+    let proxy = Arc::new(Proxy::new(config, strategies.clone())?);
     super::block_on(async {
         let stops = Stops::listen()?;
+        let hangups = Hangups::listen()?;
         let listener = proxy::bind(proxy.settings().config.listen)?;
         proxy.open_store().await?;
         let _ = super::print(&greeting(&proxy.settings().config, listener.local_addr()?));
@@ -40,9 +51,23 @@ pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -
             stops.next().await;
             tracing::info!("stopping once the replies in flight have ended; a second signal stops at once");
         };
-        proxy::serve(proxy.clone(), listener, stop, stops.next()).await;
-        Ok(())
+        let reload = || proxy.reload(read_config(&places, matches)?, strategies.clone());
+        tokio::select! {
+            () = proxy::serve(proxy.clone(), listener, stop, stops.next()) => Ok(()),
+            never = reload_on(hangups, reload) => match never {},
+        }
     })
+}
+
+async fn reload_on(mut hangups: Hangups, reload: impl Fn() -> anyhow::Result<Vec<&'static str>>) -> Infallible {
+    loop {
+        hangups.next().await;
+        match blocking(&reload) {
+            Ok(waiting) if waiting.is_empty() => tracing::info!("reloaded the settings"),
+            Ok(waiting) => tracing::warn!("reloaded the settings, but a restart is needed for {}", waiting.join(", ")),
+            Err(error) => tracing::error!("the old settings stay, as the new ones are refused: {error:#}"),
+        }
+    }
 }
 
 /// The URL at which this machine reaches a listener.
@@ -57,12 +82,8 @@ fn greeting(config: &Config, address: SocketAddr) -> String {
     let origin = origin(address);
     let mut text = format!("pleat is listening on {origin}, where it also shows its pages.\n");
     for upstream in &config.upstreams {
-        let is_default = config.default_upstream.as_ref().is_some_and(|default| Arc::ptr_eq(default, upstream));
-        let base = if is_default { origin.clone() } else { format!("{origin}/{}", upstream.name) };
-        let _ = writeln!(text, "To send a harness through it to {}:", upstream.address);
-        let own = variables_for(&upstream.address, &base).into_iter().map(|(name, url)| format!(" {name}={url}"));
-        let _ =
-            writeln!(text, "  export{} OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}", own.collect::<String>());
+        let export = export_line(&upstream.address, &config.base_of(upstream, &origin));
+        let _ = writeln!(text, "To send a harness through it to {}:\n  {export}", upstream.address);
     }
     text
 }

@@ -1,6 +1,6 @@
-//! Signals: those that stop the server, and those that `pleat run` passes on to its command.
+//! Signals: those that stop or reload the server, and those that `pleat run` passes on to its command.
 
-pub use platform::{Forwarder, Stops};
+pub use platform::{Forwarder, Hangups, Stops};
 
 #[cfg(unix)]
 mod platform {
@@ -12,6 +12,8 @@ mod platform {
 
     /// SIGTERM and Ctrl-C, from the moment that this is made.
     pub struct Stops(tokio::sync::Mutex<Listener>);
+
+    pub struct Hangups(Listener);
 
     pub struct Forwarder(Listener);
 
@@ -45,6 +47,16 @@ mod platform {
         }
     }
 
+    impl Hangups {
+        pub fn listen() -> std::io::Result<Self> {
+            Listener::new(&[Signal::HUP]).map(Self)
+        }
+
+        pub async fn next(&mut self) {
+            self.0.next().await;
+        }
+    }
+
     impl Forwarder {
         pub fn listen() -> std::io::Result<Self> {
             Listener::new(&[Signal::TERM, Signal::INT, Signal::QUIT, Signal::HUP, Signal::USR1, Signal::USR2]).map(Self)
@@ -72,6 +84,19 @@ mod platform {
 mod platform {
     pub struct Stops;
     pub type Forwarder = Stops;
+
+    /// There is no such signal here.
+    pub struct Hangups;
+
+    impl Hangups {
+        pub fn listen() -> std::io::Result<Self> {
+            Ok(Self)
+        }
+
+        pub async fn next(&mut self) {
+            std::future::pending().await
+        }
+    }
 
     impl Stops {
         pub fn listen() -> std::io::Result<Self> {

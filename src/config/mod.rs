@@ -70,8 +70,7 @@ pub struct Config {
     /// With none named in the file, there is one, without a key.
     pub clients: Vec<Arc<Client>>,
     pub admin_token: Option<Secret>,
-    /// The pages show conversations' text.
-    pub shows_text: bool,
+    show_text: Option<bool>,
     pub store_outage: Outage,
 }
 
@@ -108,11 +107,9 @@ impl Config {
             upstream
                 .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
         });
-        let listen = flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787)));
-        let is_personal = listen.ip().is_loopback() && file.clients.is_empty();
         Ok(Self {
-            listen,
-            shows_text: flags.show_text.unwrap_or(is_personal),
+            listen: flags.listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8787))),
+            show_text: flags.show_text,
             data_dir,
             database: database.transpose()?,
             models: models::ModelTable::new(&file),
@@ -158,7 +155,7 @@ impl Config {
             "no upstream is set: pass --upstream with the base URL that the harness had before, or a preset such as \
              openai, anthropic, openrouter or ollama"
         );
-        let is_open = !self.listen.ip().is_loopback() && self.clients.iter().any(|client| client.key.is_none());
+        let is_open = !self.listen.ip().is_loopback() && !self.names_clients();
         if let Some(upstream) = self.upstreams.iter().find(|upstream| is_open && upstream.holds_key()) {
             bail!(
                 "pleat holds the key of the upstream `{}`, and anyone who can reach {} could spend it; give each caller \
@@ -168,6 +165,37 @@ impl Config {
             );
         }
         Ok(())
+    }
+
+    pub fn names_clients(&self) -> bool {
+        self.clients.iter().all(|client| client.key.is_some())
+    }
+
+    /// Whether the pages show conversations' text.
+    pub fn shows_text(&self) -> bool {
+        self.show_text.unwrap_or(self.listen.ip().is_loopback() && !self.names_clients())
+    }
+
+    /// The base URL of an upstream, at a proxy that is reached as `origin`.
+    pub fn base_of(&self, upstream: &Arc<Upstream>, origin: &str) -> String {
+        let is_default = self.default_upstream.as_ref().is_some_and(|default| Arc::ptr_eq(default, upstream));
+        if is_default { origin.to_owned() } else { format!("{origin}/{}", upstream.name) }
+    }
+
+    /// Takes over what a running process cannot change. Returns the names of the settings that differed.
+    pub fn keep_what_needs_a_restart(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(name: &'static str, new: &mut T, old: &T) -> Option<&'static str> {
+            let wanted = std::mem::replace(new, old.clone());
+            (wanted != *old).then_some(name)
+        }
+        let kept = [
+            keep("listen", &mut self.listen, &running.listen),
+            keep("data_dir", &mut self.data_dir, &running.data_dir),
+            keep("database", &mut self.database, &running.database),
+            keep("record", &mut self.record, &running.record),
+            keep("memo_mib", &mut self.memo_bytes, &running.memo_bytes),
+        ];
+        kept.into_iter().flatten().collect()
     }
 
     pub fn store(&self) -> anyhow::Result<Store> {

@@ -30,9 +30,15 @@ pub(super) const CANNOT_SIGN: &str = "pleat has no AWS credentials to sign its c
     AWS_SECRET_ACCESS_KEY or AWS_BEARER_TOKEN_BEDROCK, or pass an --upstream that has an aws_command";
 
 /// The variables that point the SDKs of the cloud at `address` to the proxy at `base`.
-pub fn variables_for(address: &str, base: &str) -> Vec<(&'static str, String)> {
+fn variables_for(address: &str, base: &str) -> Vec<(&'static str, String)> {
     let its_own = ENDPOINTS.into_iter().filter(|endpoint| address.contains(endpoint.sign));
     its_own.map(|endpoint| (endpoint.variable, format!("{base}{}", endpoint.suffix))).collect()
+}
+
+/// The shell command that points SDKs at `base`, behind which lies the upstream at `address`.
+pub fn export_line(address: &str, base: &str) -> String {
+    let own: String = variables_for(address, base).into_iter().map(|(name, url)| format!(" {name}={url}")).collect();
+    format!("export{own} OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}")
 }
 
 /// A program can name its region in code, so only an endpoint that the user or the environment names is known.

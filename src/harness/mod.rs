@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use pleat_strategies::Tokens;
 
-pub use clouds::variables_for;
+pub use clouds::export_line;
 
 use scratch_file::ScratchFile;
 

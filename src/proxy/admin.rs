@@ -1,11 +1,11 @@
-//! pleat's own routes: `/healthz`, `/metrics` and the pages.
+//! pleat's own routes: `/healthz`, `/readyz`, `/metrics` and the pages.
 
 use http::{HeaderValue, Response, StatusCode, header, request};
 
 use super::body::{self, Body};
 use super::error::Rejection;
 use super::{Proxy, access};
-use crate::config::Config;
+use crate::config::{Config, Outage};
 use crate::runtime::aside;
 use crate::ui::{self, Page};
 
@@ -20,7 +20,9 @@ pub async fn respond(
     request: &request::Parts,
 ) -> Result<Option<Response<Body>>, Rejection> {
     let path = request.uri.path();
-    if path == "/healthz" {
+    if path == "/readyz" && config.store_outage == Outage::Refuse && proxy.ledger.store().probe().await.is_err() {
+        return Ok(Some(body::response(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "the store is down\n")));
+    } else if path == "/healthz" || path == "/readyz" {
         return Ok(Some(body::response(StatusCode::OK, "text/plain", "ok\n")));
     } else if path != "/metrics" && !ui::serves(path) {
         return Ok(None);

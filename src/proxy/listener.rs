@@ -56,19 +56,19 @@ pub async fn serve(
     let mut connections = JoinSet::new();
     let graceful = GracefulShutdown::new();
     let keeper = proxy.clone();
-    upkeep.spawn(proxy.ledger.clone().keep_up(proxy.settings().config.retention_days));
+    upkeep.spawn(proxy.ledger.clone().keep_up());
     upkeep.spawn(async move { _ = tokio::join!(keeper.limits.keep_up(), keeper.objects.keep_up()) });
     upkeep.spawn(background::resume(proxy.clone()));
     let warming = upkeep.spawn(super::warmer::keep_up(proxy.clone()));
     let mut stop = pin!(stop);
     let mut lanes = Lanes::default();
-    let limit = proxy.settings().config.max_connections as usize;
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             Some(_) = connections.join_next() => continue,
             () = &mut stop => break,
         };
+        let limit = proxy.settings().config.max_connections as usize;
         match accepted {
             Ok((stream, _)) if connections.len() < limit + MOST_TURNED_AWAY => {
                 let served = converse(proxy.clone(), stream, connections.len() < limit, graceful.watcher());

@@ -21,6 +21,7 @@ mod passthrough;
 mod recorder;
 mod response;
 mod route;
+mod settings;
 mod summarizer;
 mod tasks;
 mod trip;
@@ -30,9 +31,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use tokio::sync::watch;
 
 pub use listener::{bind, serve};
+use settings::Settings;
 
 use crate::config::Config;
 use crate::engine::Engine;
@@ -40,21 +43,14 @@ use crate::notes::Notes;
 use crate::registry::Registry;
 use crate::spend::{Ledger, Metrics, SpendLimits, Tally};
 use crate::store;
-use crate::strategy::{NamedStrategy, Strategies};
+use crate::strategy::Strategies;
 
 /// How long the first requests wait for the store to open.
 const OPENING_WAIT: Duration = Duration::from_secs(3);
 
-/// All that the operator has set. A request takes it once, and goes by that to its end.
-pub struct Settings {
-    pub config: Arc<Config>,
-    strategies: Strategies,
-    default_strategy: NamedStrategy,
-}
-
 /// The settings, and apart from them all that the proxy has learned and counted.
 pub struct Proxy {
-    settings: Arc<Settings>,
+    settings: RwLock<Arc<Settings>>,
     /// The harness to name in records, where that is known better than its headers tell.
     pub harness: Option<String>,
     /// It is kept only while someone has subscribed.
@@ -76,22 +72,15 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(config: Config, mut strategies: Strategies) -> anyhow::Result<Self> {
-        config.check_for_serving()?;
-        strategies.configure(&config.strategies, config.strategy_timeout)?;
-        let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
-        strategies.put(default_strategy.clone());
+    pub fn new(config: Config, strategies: Strategies) -> anyhow::Result<Self> {
+        let settings = Arc::new(Settings::new(config, strategies)?);
+        let config = settings.config.clone();
         let recorder = config.record.as_deref().map(recorder::Recorder::new).transpose()?;
         std::thread::Builder::new().spawn(crate::tokens::load_vocabulary)?;
         let store = Arc::new(config.store()?);
-        let config = Arc::new(config);
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
-        let metrics = Metrics::new()?;
-        for client in config.clients.iter().filter(|client| client.key.is_some()) {
-            config.upstreams.iter().for_each(|upstream| metrics.introduce(&upstream.name, &client.name));
-        }
         let notes = Arc::<Notes>::default();
-        Ok(Self {
+        let proxy = Self {
             harness: None,
             tally: watch::Sender::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
@@ -102,22 +91,20 @@ impl Proxy {
             limits: SpendLimits::new(ledger.clone()),
             ledger,
             recorder,
-            metrics,
+            metrics: Metrics::new()?,
             bytes_in_flight: Arc::default(),
             warmer: warmer::Warmer::new(config.memo_bytes / 4),
             summaries: tasks::Tasks::default(),
             late_records: tasks::Tasks::default(),
-            settings: Arc::new(Settings { config, strategies, default_strategy }),
-        })
-    }
-
-    pub fn settings(&self) -> Arc<Settings> {
-        self.settings.clone()
+            settings: RwLock::new(settings),
+        };
+        proxy.follow_settings();
+        Ok(proxy)
     }
 
     /// Books a made-up team's week as if it had come through here.
     pub fn book_demo_week(&self) -> anyhow::Result<()> {
-        for line in crate::lab::week::records(&self.engine, &self.settings.default_strategy, crate::runtime::now())? {
+        for line in crate::lab::week::records(&self.engine, &self.settings().default_strategy, crate::runtime::now())? {
             self.announce(&line);
             self.ledger.append(line);
         }

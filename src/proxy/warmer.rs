@@ -164,7 +164,7 @@ impl Wait {
 pub async fn keep_up(proxy: Arc<Proxy>) {
     let waits = &proxy.warmer.waits;
     let mut pings = JoinSet::new();
-    while proxy.settings().config.keeps_warm {
+    loop {
         tokio::time::sleep(TICK).await;
         while pings.try_join_next().is_some() {}
         let now = now();
@@ -199,7 +199,9 @@ async fn send_or_give_up(proxy: Arc<Proxy>, ping: Arc<Ping>, wait: Arc<Mutex<Wai
 impl Ping {
     /// It has succeeded only if it read from the cache and wrote nothing.
     async fn send(&self, proxy: &Arc<Proxy>) -> Result<(), Setback> {
-        if self.has_gone_on_elsewhere(proxy).await {
+        // A reload may have revoked its client, or lowered a limit.
+        let is_outdated = !Arc::ptr_eq(&self.call.settings, &proxy.settings());
+        if is_outdated || self.has_gone_on_elsewhere(proxy).await {
             return Err(Setback::Failed);
         }
         let mut call = self.call.on_its_behalf();

@@ -1,6 +1,7 @@
 //! Moves records from the journal into the store, each exactly once, and rolls old ones up.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
@@ -24,7 +25,8 @@ pub struct Ledger {
     arrived: Notify,
     flushing: Mutex<()>,
     /// Requests depend on records being stored at once: for their budget, or to follow a conversation across replicas.
-    is_awaited: bool,
+    is_awaited: AtomicBool,
+    retention: AtomicI64,
 }
 
 impl Ledger {
@@ -36,8 +38,22 @@ impl Ledger {
             String::new()
         };
         let journal = Journal::new(config.data_dir.join(format!("journal{suffix}")));
-        let is_awaited = store.is_shared() || config.clients.iter().any(|client| client.has_limits());
-        Self { is_awaited, store, journal, arrived: Notify::new(), flushing: Mutex::new(()) }
+        let ledger = Self {
+            store,
+            journal,
+            arrived: Notify::new(),
+            flushing: Mutex::new(()),
+            is_awaited: AtomicBool::default(),
+            retention: AtomicI64::default(),
+        };
+        ledger.follow(config);
+        ledger
+    }
+
+    pub fn follow(&self, config: &Config) {
+        let has_limits = config.clients.iter().any(|client| client.has_limits());
+        self.is_awaited.store(self.store.is_shared() || has_limits, Relaxed);
+        self.retention.store(config.retention_days as Millis * DAY, Relaxed);
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -85,11 +101,11 @@ impl Ledger {
     }
 
     /// Runs for as long as the proxy does.
-    pub async fn keep_up(self: Arc<Self>, retention_days: u64) {
+    pub async fn keep_up(self: Arc<Self>) {
         let mut tidy_at = now() + 5 * SECOND;
         loop {
             let _ = tokio::time::timeout(RETRY, self.arrived.notified()).await;
-            if !self.is_awaited {
+            if !self.is_awaited.load(Relaxed) {
                 tokio::time::sleep(GATHER).await;
             }
             let flushed = self.flush().await;
@@ -97,15 +113,15 @@ impl Ledger {
                 tokio::time::sleep(RETRY).await;
             } else if now() >= tidy_at {
                 // A backlog of old records is worked off between flushes.
-                let has_backlog = aside(self.tidy(now(), retention_days)).await.unwrap_or(false);
+                let has_backlog = aside(self.tidy(now())).await.unwrap_or(false);
                 tidy_at = if has_backlog { tidy_at } else { now() + HOUR };
             }
         }
     }
 
     /// Deletes old records and merges their hourly totals into daily ones. Returns whether more are left.
-    async fn tidy(&self, now: Millis, retention_days: u64) -> store::Result<bool> {
-        let before = (now - retention_days as Millis * DAY) / DAY * DAY;
+    async fn tidy(&self, now: Millis) -> store::Result<bool> {
+        let before = (now - self.retention.load(Relaxed)) / DAY * DAY;
         let mut connection = self.store.connect().await?;
         let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";
         let deleted = connection.execute(old, &[before.into(), EXPIRY_BATCH.into()]).await?;

@@ -179,6 +179,12 @@ impl Metrics {
         self.rejections.with_label_values(&[reason]).inc();
     }
 
+    /// The next scrape sets those that still exist.
+    pub fn forget_budgets(&self) {
+        self.budget_spent.reset();
+        self.budget_limit.reset();
+    }
+
     pub(super) fn set_budget(&self, client: &str, period: &str, spent: Money, limit: Money) {
         self.budget_spent.with_label_values(&[client, period]).set(spent.usd());
         self.budget_limit.with_label_values(&[client, period]).set(limit.usd());

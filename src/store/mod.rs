@@ -31,6 +31,7 @@ const HURRIED: Patience = Patience { connection: Duration::from_secs(2), stateme
 const PATIENT: Patience = Patience { connection: Duration::from_secs(10), statement: Duration::from_secs(30) };
 /// After a fault, requests do not wait for the store again for this long.
 const REST_AFTER_FAULT: Millis = 5 * SECOND;
+const PROBE_LOCK: i64 = 3;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -99,6 +100,22 @@ impl Store {
             return Err(Error::Failed(format!("{} is failing", self.name())));
         }
         self.lend(HURRIED).await
+    }
+
+    /// Whether a request could start a transaction now.
+    pub async fn probe(&self) -> Result<()> {
+        let mut connection = self.connect_in_a_hurry().await?;
+        connection.begin(PROBE_LOCK).await?;
+        connection.commit().await
+    }
+
+    /// Makes sure that this version could use the store, and neither creates nor migrates it.
+    pub async fn check_version(&self) -> Result<()> {
+        let backend = &self.pool.manager().backend;
+        if matches!(backend, Backend::Sqlite(sqlite) if !sqlite.exists()) {
+            return Ok(());
+        }
+        within(PATIENT.connection, async { schema::check(&mut backend.open().await?, &self.name()).await }).await
     }
 
     /// Counts a fault of anything that pleat stores, and logs one of each burst.

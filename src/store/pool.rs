@@ -32,6 +32,13 @@ pub(super) struct Connector {
 }
 
 impl Backend {
+    pub async fn open(&self) -> Result<Link> {
+        Ok(match self {
+            Self::Sqlite(sqlite) => Link::Sqlite(blocking(|| sqlite.open())?),
+            Self::Postgres(postgres) => Link::Postgres(postgres.open().await?),
+        })
+    }
+
     pub fn name(&self) -> String {
         match self {
             Self::Sqlite(sqlite) => sqlite.name(),
@@ -65,10 +72,7 @@ impl Manager for Connector {
 
     async fn create(&self) -> Result<Pooled> {
         let epoch = self.epoch();
-        let mut link = match &self.backend {
-            Backend::Sqlite(sqlite) => Link::Sqlite(blocking(|| sqlite.open())?),
-            Backend::Postgres(postgres) => Link::Postgres(postgres.open().await?),
-        };
+        let mut link = self.backend.open().await?;
         schema::migrate(&mut link, &self.backend.name()).await?;
         Ok(Pooled { link, epoch })
     }

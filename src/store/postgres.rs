@@ -13,7 +13,7 @@ use super::{Error, Result, Row, Value};
 /// Keeps pleat's advisory locks apart from other programs' in the same database.
 const LOCK_SPACE: i64 = 0x706c_6561 << 32;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Postgres {
     config: tokio_postgres::Config,
     verifies: bool,

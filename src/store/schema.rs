@@ -6,26 +6,33 @@ use super::{Error, Result};
 /// Migration `n` leads to version `n + 1`. A released one is never edited.
 const MIGRATIONS: [&str; 3] =
     [include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
+const KNOWN: i64 = MIGRATIONS.len() as i64;
 const MIGRATION_LOCK: i64 = 1;
 
 pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {
-    let known = MIGRATIONS.len() as i64;
     // Most links find it current, and need no lock. Where there is no table yet, this fails.
     let unlocked = version(link).await;
-    if unlocked.is_ok_and(|found| found == known) {
+    if unlocked.is_ok_and(|found| found == KNOWN) {
         return Ok(());
     }
     link.begin(MIGRATION_LOCK).await?;
     link.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)").await?;
     let found = version(link).await?;
-    if found > known {
-        return Err(Error::TooNew { store: store.to_owned(), found, known });
-    }
+    refuse_newer(found, store)?;
     for (migration, next) in MIGRATIONS.into_iter().zip(1..).skip(found.max(0) as usize) {
         link.batch(migration).await?;
         link.query("INSERT INTO schema_version VALUES ($1)", &[next.into()]).await?;
     }
     link.batch("COMMIT").await
+}
+
+pub(super) async fn check(link: &mut Link, store: &str) -> Result<()> {
+    // A new database has no table yet.
+    refuse_newer(version(link).await.unwrap_or(0), store)
+}
+
+fn refuse_newer(found: i64, store: &str) -> Result<()> {
+    if found > KNOWN { Err(Error::TooNew { store: store.to_owned(), found, known: KNOWN }) } else { Ok(()) }
 }
 
 async fn version(link: &mut Link) -> Result<i64> {

@@ -25,6 +25,10 @@ impl Sqlite {
         self.folder.join(FILE_NAME).display().to_string()
     }
 
+    pub fn exists(&self) -> bool {
+        self.folder.join(FILE_NAME).exists()
+    }
+
     pub fn open(&self) -> Result<rusqlite::Connection> {
         let created = crate::files::create_private_folder(&self.folder);
         created.map_err(|error| Error::Failed(format!("cannot create its folder: {error}")))?;

@@ -16,7 +16,7 @@ use crate::wire::Api;
 
 /// As of the conversation's `last` round-trip.
 pub(super) async fn of(sources: &Sources<'_>, last: &RoundTrip) -> Value {
-    if !sources.config.shows_text {
+    if !sources.config.shows_text() {
         return context! { is_hidden => true };
     }
     let trace = Trace {

@@ -24,6 +24,8 @@ mod reasoning;
 mod recall;
 mod recovery;
 #[cfg(unix)]
+mod reload;
+#[cfg(unix)]
 mod run;
 mod runs;
 mod settings;

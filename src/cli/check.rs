@@ -1,0 +1,33 @@
+//! `pleat check`
+
+use clap::ArgMatches;
+
+use super::serve;
+use crate::config::Config;
+use crate::proxy::Proxy;
+use crate::store;
+use crate::strategy::Strategies;
+
+pub fn run(arguments: &serve::Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
+    super::start_logging("warn", None);
+    let proxy = Proxy::new(serve::read_config(&arguments.places, matches)?, strategies)?;
+    let config = &proxy.settings().config;
+    let store = config.store()?;
+    match super::block_on(async { Ok(store.check_version().await) })? {
+        Err(error @ store::Error::TooNew { .. }) => return Err(error.into()),
+        Err(error) => eprintln!("warning: pleat would start, but cannot open the store {}: {error}", store.name()),
+        Ok(()) => {}
+    }
+    super::print(&summary(config))
+}
+
+fn summary(config: &Config) -> String {
+    let source = config.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
+    let upstreams: Vec<&str> = config.upstreams.iter().map(|upstream| &*upstream.name).collect();
+    let clients = if config.names_clients() { config.clients.len().to_string() } else { "anyone".to_owned() };
+    format!(
+        "The settings from {source} are valid.\n  address: {}\n  upstreams: {}\n  clients: {clients}\n",
+        config.listen,
+        upstreams.join(", ")
+    )
+}

@@ -1,0 +1,57 @@
+//! All that the operator has set, and how a running proxy takes a new version of it.
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+
+use super::Proxy;
+use crate::config::Config;
+use crate::strategy::{NamedStrategy, Strategies};
+
+/// A request takes it once, and goes by that to its end.
+pub struct Settings {
+    pub config: Arc<Config>,
+    pub(super) strategies: Strategies,
+    pub(super) default_strategy: NamedStrategy,
+}
+
+impl Settings {
+    /// `strategies` are the program's own, to which the config adds.
+    pub(super) fn new(config: Config, mut strategies: Strategies) -> anyhow::Result<Self> {
+        config.check_for_serving()?;
+        strategies.configure(&config.strategies, config.strategy_timeout)?;
+        let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
+        strategies.put(default_strategy.clone());
+        Ok(Self { config: Arc::new(config), strategies, default_strategy })
+    }
+}
+
+impl Proxy {
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    /// After an error the old settings stay. Returns the names of the changed ones that wait for a restart.
+    pub fn reload(&self, mut config: Config, strategies: Strategies) -> anyhow::Result<Vec<&'static str>> {
+        let old = self.settings();
+        // A file that is half saved, or has lost its last client, must not open the proxy to everyone.
+        ensure!(
+            config.names_clients() || !old.config.names_clients(),
+            "it names no client, so anyone would be let in; keep one under [clients.NAME], or restart pleat"
+        );
+        let waiting = config.keep_what_needs_a_restart(&old.config);
+        *self.settings.write() = Arc::new(Settings::new(config, strategies)?);
+        self.follow_settings();
+        Ok(waiting)
+    }
+
+    /// Tells the parts that do not look at the settings with each request.
+    pub(super) fn follow_settings(&self) {
+        let config = &self.settings().config;
+        self.ledger.follow(config);
+        self.metrics.forget_budgets();
+        for client in config.clients.iter().filter(|client| client.key.is_some()) {
+            config.upstreams.iter().for_each(|upstream| self.metrics.introduce(&upstream.name, &client.name));
+        }
+    }
+}
