@@ -17,7 +17,7 @@ use super::status::Status;
 use super::summary;
 use crate::config::{Config, Flags};
 use crate::harness::Launch;
-use crate::proxy::{self, Proxy};
+use crate::proxy::{self, Proxy, RunLabels};
 use crate::spend::Tally;
 use crate::strategy::Strategies;
 
@@ -46,6 +46,9 @@ pub struct Arguments {
     /// The harness and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    /// A label for this run, for `pleat report --by tag`
+    #[arg(long, env = "PLEAT_TAG", value_name = "TEXT")]
+    tag: Option<String>,
     #[command(flatten)]
     serve: serve::Arguments,
 }
@@ -79,7 +82,7 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         super::start_logging(if log.is_some() { "info" } else { "off" }, log);
         let folder = RunFolder::create(&config.data_dir).inspect_err(|error| tracing::warn!("no status: {error}")).ok();
         let mut proxy = Proxy::new(config, strategies)?;
-        proxy.harness = Some(launch.name.clone());
+        proxy.labels = RunLabels { harness: Some(launch.name.clone()), project: project(), tag: arguments.tag };
         let proxy = Arc::new(proxy);
         proxy.open_store().await?;
         launch.bypasses.iter().for_each(|reason| eprintln!("pleat: calls will not pass through pleat: {reason}"));
@@ -115,6 +118,11 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
             }
         }
     })
+}
+
+/// The working folder's name.
+fn project() -> Option<String> {
+    Some(std::env::current_dir().ok()?.file_name()?.to_string_lossy().into_owned())
 }
 
 async fn supervise(launch: &Launch) -> anyhow::Result<ExitStatus> {

@@ -28,6 +28,7 @@ const TRIPS_PER_FAILURE: usize = 97;
 struct Member {
     client: &'static str,
     harness: &'static str,
+    project: &'static str,
     model: &'static str,
     trigger: Trigger,
     starts_at_hour: i64,
@@ -39,6 +40,7 @@ struct Member {
 const TEAM: [Member; 4] = [
     Member {
         client: "ci",
+        project: "compiler",
         harness: "nightly-agent",
         model: MODEL,
         trigger: Trigger::Cost,
@@ -48,6 +50,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "frontend",
+        project: "playground",
         harness: "editor-agent",
         model: MODEL,
         trigger: Trigger::Window,
@@ -57,6 +60,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "backend",
+        project: "compiler",
         harness: "terminal-agent",
         model: LARGE_MODEL,
         trigger: Trigger::Window,
@@ -66,6 +70,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "docs",
+        project: "handbook",
         harness: "editor-agent",
         model: MODEL,
         trigger: Trigger::Window,
@@ -154,6 +159,7 @@ impl Shift<'_> {
             api: Api::Chat.name().to_owned(),
             model: model.to_owned(),
             harness: harness.to_owned(),
+            project: Some(self.member.project.to_owned()),
             conversation: situation.conversation.clone(),
             strategy: self.strategy.name.to_string(),
             status: if is_overloaded { 529 } else { 200 },

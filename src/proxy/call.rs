@@ -50,6 +50,7 @@ pub struct Call {
     pub harness: String,
     pub session: Option<String>,
     pub tag: Option<String>,
+    pub project: Option<String>,
     pub strategy: NamedStrategy,
     pub chose_strategy: bool,
     pub trigger: Trigger,
@@ -94,8 +95,10 @@ impl Call {
             name => crate::config::flags::trigger(name).map_err(|fix| invalid("x-pleat-trigger", fix))?,
         };
         let session = SESSION_HEADERS.iter().find_map(|name| label(text(&headers, name)));
-        let harness = harness_name::of(&headers, proxy.harness.as_deref());
-        let tag = label(text(&headers, "x-pleat-tag"));
+        let harness = harness_name::of(&headers, proxy.labels.harness.as_deref());
+        let own_or = |name, of_run: &Option<String>| label(text(&headers, name)).or_else(|| label(of_run.as_ref()?));
+        let tag = own_or("x-pleat-tag", &proxy.labels.tag);
+        let project = own_or("x-pleat-project", &proxy.labels.project);
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream.adopt(&mount, &path, &mut headers).await.map_err(|error| no_key(&upstream, &error))?;
         Ok(Self {
@@ -112,6 +115,7 @@ impl Call {
             harness,
             session,
             tag,
+            project,
             strategy,
             chose_strategy,
             trigger,

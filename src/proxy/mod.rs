@@ -48,11 +48,18 @@ use crate::strategy::Strategies;
 /// How long the first requests wait for the store to open.
 const OPENING_WAIT: Duration = Duration::from_secs(3);
 
+/// What `pleat run` knows of its requests, and their headers do not say.
+#[derive(Default)]
+pub struct RunLabels {
+    pub harness: Option<String>,
+    pub project: Option<String>,
+    pub tag: Option<String>,
+}
+
 /// The settings, and apart from them all that the proxy has learned and counted.
 pub struct Proxy {
     settings: RwLock<Arc<Settings>>,
-    /// The harness to name in records, where that is known better than its headers tell.
-    pub harness: Option<String>,
+    pub labels: RunLabels,
     /// It is kept only while someone has subscribed.
     pub tally: watch::Sender<Tally>,
     pub notes: Arc<Notes>,
@@ -81,7 +88,7 @@ impl Proxy {
         let ledger = Arc::new(Ledger::new(store.clone(), &config));
         let notes = Arc::<Notes>::default();
         let proxy = Self {
-            harness: None,
+            labels: RunLabels::default(),
             tally: watch::Sender::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
             models: Arc::new(Registry::new(config.data_dir.clone(), store.clone(), notes.clone())),

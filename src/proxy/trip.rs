@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::Method;
 use hyper::body::Incoming;
-use pleat_strategies::Tokens;
+use pleat_strategies::{Tokens, Trigger};
 
 use super::Proxy;
 use super::attempt::{Attempt, Progress, Relay};
@@ -266,7 +266,8 @@ fn opening_record(call: &Call) -> RoundTrip {
         harness: call.harness.clone(),
         session: call.session.clone(),
         tag: call.tag.clone(),
-        strategy: call.strategy.name.to_string(),
+        project: call.project.clone(),
+        strategy: if call.trigger == Trigger::Off { String::new() } else { call.strategy.name.to_string() },
         ..RoundTrip::default()
     }
 }

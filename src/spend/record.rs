@@ -50,7 +50,10 @@ pub struct RoundTrip {
     pub harness: String,
     pub session: Option<String>,
     pub tag: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
     pub conversation: String,
+    /// Empty with the trigger off.
     pub strategy: String,
     /// Why the body was forwarded unread.
     pub bypass: Option<Bypass>,
