@@ -37,9 +37,9 @@ def eventually(what, holds, seconds=90):
 
 
 @contextlib.contextmanager
-def running(command, health_url, log):
+def running(command, health_url, log, variables=None):
     with open(log, "ab") as out:
-        process = subprocess.Popen([str(word) for word in command], stdout=out, stderr=out)
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=out, env=os.environ | (variables or {}))
     try:
         eventually(f"{command[0]} answers; see {log}", lambda: fetch(health_url))
         yield process

@@ -5,13 +5,16 @@ use clap::ArgMatches;
 use super::serve;
 use crate::config::Config;
 use crate::proxy::Proxy;
+use crate::spend::Spans;
 use crate::store;
 use crate::strategy::Strategies;
 
 pub fn run(arguments: &serve::Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_logging("warn", None);
+    super::start_warning();
     let proxy = Proxy::new(serve::read_config(&arguments.places, matches)?, strategies)?;
     let config = &proxy.settings().config;
+    // This warns of variables that it cannot follow.
+    drop(Spans::from_environment());
     let store = config.store()?;
     match super::block_on(async { Ok(store.check_version().await) })? {
         Err(error @ store::Error::TooNew { .. }) => return Err(error.into()),

@@ -79,7 +79,7 @@ fn window(text: &str) -> Result<Window, String> {
 }
 
 pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_logging("warn", None);
+    super::start_warning();
     let config = Config::for_reading(arguments.places.clone())?;
     let settings = settings(arguments, &config, strategies)?;
     let bench = bench(arguments, &config)?;

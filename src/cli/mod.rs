@@ -25,6 +25,7 @@ use pleat_strategies::Strategy;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
+use crate::config::LogFormat;
 use crate::strategy::Strategies;
 
 /// The `pleat` command, to which a program can add strategies before it runs.
@@ -121,16 +122,25 @@ fn print(text: &str) -> anyhow::Result<()> {
     Ok(std::io::Write::write_all(&mut std::io::stdout().lock(), text.as_bytes())?)
 }
 
+/// For a subcommand that only warns.
+fn start_warning() {
+    start_logging("warn", LogFormat::Text, None);
+}
+
 /// Logs to `file`, or else to standard error. `PLEAT_LOG` sets the level, for pleat's own lines only: libraries log
 /// headers and bodies.
-fn start_logging(usual_level: &str, file: Option<std::fs::File>) {
+fn start_logging(usual_level: &str, format: LogFormat, file: Option<std::fs::File>) {
     let level =
         std::env::var("PLEAT_LOG").ok().filter(|level| level.parse::<tracing::level_filters::LevelFilter>().is_ok());
     let filter = EnvFilter::new(format!("pleat_proxy={}", level.as_deref().unwrap_or(usual_level)));
     let has_colours = file.is_none() && std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let writer = file.map_or(BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
-    let format = tracing_subscriber::fmt().with_target(false).with_ansi(has_colours).log_internal_errors(false);
-    let _ = format.with_env_filter(filter).with_writer(writer).try_init();
+    let log = tracing_subscriber::fmt().with_target(false).log_internal_errors(false);
+    let log = log.with_env_filter(filter).with_writer(writer);
+    let _ = match format {
+        LogFormat::Text => log.with_ansi(has_colours).try_init(),
+        LogFormat::Json => log.json().flatten_event(true).try_init(),
+    };
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

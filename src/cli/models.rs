@@ -55,7 +55,7 @@ enum Action {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    super::start_logging("warn", None);
+    super::start_warning();
     match arguments.action {
         Some(Action::Forget { name, subject, places }) => {
             super::block_on(forget(&name, subject, &Config::for_reading(places)?))

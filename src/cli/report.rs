@@ -41,7 +41,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    super::start_logging("warn", None);
+    super::start_warning();
     let config = Config::for_reading(arguments.places.clone())?;
     let during = arguments.since.unwrap_or(ALL_TIME.start)..arguments.until.unwrap_or(ALL_TIME.end);
     anyhow::ensure!(!during.is_empty(), "--since must come before --until");

@@ -18,7 +18,8 @@ use super::summary;
 use crate::config::{Config, Flags};
 use crate::harness::Launch;
 use crate::proxy::{self, Proxy, RunLabels};
-use crate::spend::Tally;
+use crate::runtime::blocking;
+use crate::spend::{Spans, Tally};
 use crate::strategy::Strategies;
 
 pub const EXAMPLES: &str = "\
@@ -79,10 +80,11 @@ pub fn run(mut arguments: Arguments, matches: &ArgMatches, strategies: Strategie
         }
         // The terminal belongs to the command.
         let log = open_log(&config);
-        super::start_logging(if log.is_some() { "info" } else { "off" }, log);
+        super::start_logging(if log.is_some() { "info" } else { "off" }, config.log_format, log);
         let folder = RunFolder::create(&config.data_dir).inspect_err(|error| tracing::warn!("no status: {error}")).ok();
         let mut proxy = Proxy::new(config, strategies)?;
         proxy.labels = RunLabels { harness: Some(launch.name.clone()), project: project(), tag: arguments.tag };
+        proxy.spans = blocking(Spans::from_environment);
         let proxy = Arc::new(proxy);
         proxy.open_store().await?;
         launch.bypasses.iter().for_each(|reason| eprintln!("pleat: calls will not pass through pleat: {reason}"));

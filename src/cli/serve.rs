@@ -12,6 +12,7 @@ use crate::config::{Config, File, Flags, Places};
 use crate::harness::export_line;
 use crate::proxy::{self, Proxy};
 use crate::runtime::blocking;
+use crate::spend::Spans;
 use crate::strategy::Strategies;
 
 #[derive(Args)]
@@ -37,10 +38,12 @@ pub fn read_config(places: &Places, matches: &ArgMatches) -> anyhow::Result<Conf
 
 pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
     let config = read_config(&arguments.places, matches)?;
-    super::start_logging("info", None);
+    super::start_logging("info", config.log_format, None);
     // If the file goes missing, a reload must not fall back on another.
     let places = Places { config: config.file.clone(), ..arguments.places };
-    let proxy = Arc::new(Proxy::new(config, strategies.clone())?);
+    let mut proxy = Proxy::new(config, strategies.clone())?;
+    proxy.spans = Spans::from_environment();
+    let proxy = Arc::new(proxy);
     super::block_on(async {
         let stops = Stops::listen()?;
         let hangups = Hangups::listen()?;

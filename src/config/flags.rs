@@ -137,6 +137,17 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_RECORD", value_name = "DIR", help_heading = "Operation")]
     pub record: Option<PathBuf>,
 
+    /// How the log is written [default: text]
+    #[arg(
+        long,
+        env = "PLEAT_LOG_FORMAT",
+        value_name = "text|json",
+        ignore_case = true,
+        hide_possible_values = true,
+        help_heading = "Operation"
+    )]
+    pub log_format: Option<LogFormat>,
+
     /// Keep each round-trip for this many days; after that only its share of the daily totals [default: 90]
     #[arg(long, env = "PLEAT_RETENTION_DAYS", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub retention_days: Option<u64>,
@@ -189,6 +200,12 @@ pub struct Flags {
 pub enum Outage {
     Admit,
     Refuse,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 /// `None` for off.

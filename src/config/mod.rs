@@ -16,7 +16,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 pub use file::File;
-pub use flags::{Flags, Outage, Places};
+pub use flags::{Flags, LogFormat, Outage, Places};
 pub use keys::{Client, Secret};
 
 use crate::models::{Catalogue, Model};
@@ -63,6 +63,7 @@ pub struct Config {
     pub client_timeout: Duration,
     pub drain_timeout: Duration,
     pub record: Option<PathBuf>,
+    pub log_format: LogFormat,
     pub retention_days: u64,
     pub memo_bytes: u64,
     pub in_flight_bytes: u64,
@@ -136,6 +137,7 @@ impl Config {
             client_timeout: flags.client_timeout.unwrap_or(Duration::from_mins(1)),
             drain_timeout: flags.drain_timeout.unwrap_or(Duration::from_mins(2)),
             record: flags.record.clone(),
+            log_format: flags.log_format.unwrap_or(LogFormat::Text),
             retention_days: flags.retention_days.unwrap_or(90),
             memo_bytes: flags.memo_mib.unwrap_or_else(memory::usual_memo_mib) << 20,
             in_flight_bytes: flags.in_flight_mib.unwrap_or_else(memory::usual_in_flight_mib) << 20,
@@ -193,6 +195,7 @@ impl Config {
             keep("data_dir", &mut self.data_dir, &running.data_dir),
             keep("database", &mut self.database, &running.database),
             keep("record", &mut self.record, &running.record),
+            keep("log_format", &mut self.log_format, &running.log_format),
             keep("memo_mib", &mut self.memo_bytes, &running.memo_bytes),
         ];
         kept.into_iter().flatten().collect()

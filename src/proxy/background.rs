@@ -1,7 +1,7 @@
 //! Responses that a provider finishes in the background. Each gets a pending record at once, and a final one when
 //! pleat or the client first sees it ended. The store takes the final one once, whoever writes it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::call::Call;
 use super::objects::Object;
 use super::tasks::Tasks;
 use crate::runtime::{DAY, Millis, now};
-use crate::spend::{Finality, JournalLine, Outcome, Outlook, PriceList, RoundTrip};
+use crate::spend::{Finality, JournalLine, Outcome, Outlook, ParentSpan, PriceList, RoundTrip};
 use crate::upstream::{Upstream, read_body};
 use crate::wire::encoding::LARGEST_BODY;
 use crate::wire::json::Json;
@@ -33,7 +33,7 @@ const MOST_WATCHED: usize = 10_000;
 pub struct Watchers {
     pub tasks: Tasks,
     /// The round-trips that this process has yet to show in its metrics and its log.
-    unannounced: Mutex<HashSet<String>>,
+    unannounced: Mutex<HashMap<String, ParentSpan>>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ impl Inquiry {
 pub fn watch(proxy: &Arc<Proxy>, call: &Call, unsettled: Unsettled) {
     let mut unannounced = proxy.watchers.unannounced.lock();
     if unannounced.len() < MOST_WATCHED {
-        unannounced.insert(unsettled.trip.id.clone());
+        unannounced.insert(unsettled.trip.id.clone(), ParentSpan::of(&call.headers));
         proxy.watchers.tasks.spawn(poll(proxy.clone(), Inquiry::like(call), unsettled));
     }
 }
@@ -129,7 +129,7 @@ async fn poll(proxy: Arc<Proxy>, mut inquiry: Inquiry, unsettled: Unsettled) {
         pause = (pause * 3 / 2).min(LONGEST_PAUSE);
         let object = proxy.objects.find_one(&inquiry.upstream.address, &unsettled.path).await;
         let is_settled = object.is_some_and(|object| object.unsettled.is_none());
-        if is_settled && !proxy.watchers.unannounced.lock().contains(&unsettled.trip.id) {
+        if is_settled && !proxy.watchers.unannounced.lock().contains_key(&unsettled.trip.id) {
             return;
         }
         let is_refusal = |status: StatusCode| status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS;
@@ -177,10 +177,10 @@ async fn book(proxy: &Proxy, outcome: Unsettled) {
     let unsettled = (!outcome.trip.finality.is_final()).then(|| Box::new(outcome.clone()));
     let Unsettled { path, trip, accounts } = outcome;
     proxy.objects.keep(&trip.upstream_address, &path, Object { unsettled, ..Object::of_reply(&trip) });
-    let is_unannounced = proxy.watchers.unannounced.lock().remove(&trip.id);
+    let unannounced = proxy.watchers.unannounced.lock().remove(&trip.id);
     let line = JournalLine { trip, accounts, ..JournalLine::default() };
-    if is_unannounced {
-        proxy.announce(&line);
+    if let Some(parent) = unannounced {
+        proxy.announce(&line, || parent);
     }
     proxy.ledger.append(line);
     proxy.objects.save().await;

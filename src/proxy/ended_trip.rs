@@ -10,7 +10,7 @@ use super::{Proxy, advice};
 use crate::engine::{Outgoing, Settlement};
 use crate::models::Facts;
 use crate::runtime::{now, survive};
-use crate::spend::{Bill, Finality, JournalLine, Outcome, PriceList, Reservation, RoundTrip, ToolUse};
+use crate::spend::{Bill, Finality, JournalLine, Outcome, ParentSpan, PriceList, Reservation, RoundTrip, ToolUse};
 use crate::wire::objects::path_of;
 use crate::wire::{Charge, Refusal, Reply, Route};
 
@@ -49,7 +49,7 @@ impl EndedTrip {
         let line = JournalLine { trip: self.record, state, opening, tools, accounts, held };
         let is_pending = line.trip.is_pending();
         if !is_pending {
-            proxy.announce(&line);
+            proxy.announce(&line, || ParentSpan::of(&self.call.headers));
         }
         proxy.ledger.append(line);
         // Otherwise nothing but the grouping of a chain depends on it, and it is saved in a moment.
@@ -133,27 +133,5 @@ impl EndedTrip {
         }
         proxy.objects.keep(&upstream.address, &path, object);
         true
-    }
-}
-
-impl Proxy {
-    /// Counts a final record in all that this process shows of its own.
-    pub(super) fn announce(&self, line: &JournalLine) {
-        self.metrics.record(&line.trip);
-        self.limits.note(line);
-        if !self.tally.is_closed() {
-            self.tally.send_modify(|tally| tally.add(line));
-        }
-        let line = LogLine(line.trip.clone());
-        tokio::spawn(async move { drop(line) });
-    }
-}
-
-/// Writes a record to the log when its task ends or is dropped, and so after the reply has gone out.
-struct LogLine(RoundTrip);
-
-impl Drop for LogLine {
-    fn drop(&mut self) {
-        tracing::info!("{}", self.0);
     }
 }

@@ -94,6 +94,7 @@ pub async fn serve(
     proxy.watchers.tasks.cancel_all().await;
     proxy.objects.save().await;
     let _ = proxy.ledger.flush().await;
+    proxy.spans.iter().for_each(|spans| crate::runtime::blocking(|| spans.finish()));
     // The store's connections may run on these threads, so they end after the flush.
     drop(lanes);
 }

@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod advice;
+mod announcement;
 mod attempt;
 mod background;
 mod body;
@@ -41,7 +42,7 @@ use crate::config::Config;
 use crate::engine::Engine;
 use crate::notes::Notes;
 use crate::registry::Registry;
-use crate::spend::{Ledger, Metrics, SpendLimits, Tally};
+use crate::spend::{Ledger, Metrics, ParentSpan, Spans, SpendLimits, Tally};
 use crate::store;
 use crate::strategy::Strategies;
 
@@ -60,6 +61,7 @@ pub struct RunLabels {
 pub struct Proxy {
     settings: RwLock<Arc<Settings>>,
     pub labels: RunLabels,
+    pub spans: Option<Spans>,
     /// It is kept only while someone has subscribed.
     pub tally: watch::Sender<Tally>,
     pub notes: Arc<Notes>,
@@ -89,6 +91,7 @@ impl Proxy {
         let notes = Arc::<Notes>::default();
         let proxy = Self {
             labels: RunLabels::default(),
+            spans: None,
             tally: watch::Sender::default(),
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
             models: Arc::new(Registry::new(config.data_dir.clone(), store.clone(), notes.clone())),
@@ -112,7 +115,7 @@ impl Proxy {
     /// Books a made-up team's week as if it had come through here.
     pub fn book_demo_week(&self) -> anyhow::Result<()> {
         for line in crate::lab::week::records(&self.engine, &self.settings().default_strategy, crate::runtime::now())? {
-            self.announce(&line);
+            self.announce(&line, ParentSpan::default);
             self.ledger.append(line);
         }
         Ok(())

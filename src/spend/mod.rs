@@ -12,6 +12,7 @@ mod price_list;
 mod record;
 pub mod report;
 mod reprice;
+mod spans;
 mod tally;
 mod totals;
 
@@ -23,5 +24,6 @@ pub use outlook::Outlook;
 pub use price_list::PriceList;
 pub use record::{Bypass, Finality, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use reprice::{Correction, Repricing};
+pub use spans::{ParentSpan, Spans};
 pub use tally::Tally;
 pub use totals::{Dimension, Figure, Totals};

@@ -94,7 +94,7 @@ struct MessageCount {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    super::start_logging("warn", None);
+    super::start_warning();
     let config = Config::for_reading(arguments.places.clone())?;
     let count = super::block_on(async {
         let (first, first_view) = count_file(&arguments.file, &arguments, &config).await?;
