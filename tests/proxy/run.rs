@@ -276,3 +276,21 @@ fn under_a_limit_a_harness_starts_only_where_its_own_choice_is_redirected() {
         assert!(!run.out.contains(":9/"), "{}", run.out);
     }
 }
+
+#[test]
+fn a_run_is_booked_under_its_folder_and_tag_and_under_no_strategy_if_it_never_cuts() {
+    let provider = Provider::easy();
+    for (trigger, strategy) in [("window", "fold"), ("off", "")] {
+        let (home, ledger) = (Home::new().with("repo/inner/file", ""), Home::new());
+        let data = ledger.path("data").display().to_string();
+        let variables = [
+            ("ANTHROPIC_BASE_URL", &*provider.url),
+            ("PLEAT_DATA_DIR", &data),
+            ("PLEAT_TAG", "ticket-7"),
+            ("PLEAT_TRIGGER", trigger),
+        ];
+        launch(home, &["tool"], &variables, Api::Messages);
+        let report = ledger.run(&["report", "--json", "--by", "project,tag,strategy"]).json();
+        assert_eq!(report["rows"][0]["name"], format!("inner / ticket-7 / {strategy}"));
+    }
+}
