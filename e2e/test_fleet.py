@@ -149,13 +149,16 @@ def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
         "limits::",
         "metering::",
         "objects::",
+        "pages::",
         "prices::past",
         "reasoning::",
+        "reports::",
         "recovery::every",
         "runs::",
         "spend::",
         "summaries::a_summary_is",
         "faults::sigkill",
+        "faults::what_version_1",
     ]
     # These two look into the data folder's own store.
     skipped = ["--skip", "reaches_disk", "--skip", "an_exhausted_account"]

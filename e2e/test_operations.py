@@ -1,96 +1,15 @@
-"""The pages in Chromium, the dashboards against Prometheus, the Anthropic SDK, and the example strategy."""
+"""The dashboards against Prometheus, the SDKs, and a full disk."""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import anthropic
 import openai
 import pytest
-from playwright.sync_api import expect, sync_playwright
 from provider import Provider
-from support import PLEAT, ROOT, converse, eventually, fetch, free_port, pleat, pleat_json, running, tool_loop
-
-MARKUP = '<img src=x onerror="document.title=1">'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: faults.extend([message.text] * (message.type == "error")))
-        yield page
-        assert not faults
-
-
-def assert_fits_and_is_text(page):
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.locator("img").count() == 0
-    page.set_viewport_size({"width": 1200, "height": 800})
-
-
-def test_the_pages_update_live_and_markup_stays_text(page, tmp_path):
-    with Provider(4000) as provider, pleat(tmp_path, provider.url, "--window", "4000") as proxy:
-        page.goto(proxy)
-        expect(page.get_by_text(f"OPENAI_BASE_URL={proxy}/v1")).to_be_visible()
-        converse([proxy], tool_loop("First task.", 20))
-        converse([proxy], tool_loop("Second task.", 6, model=MARKUP, tool=MARKUP))
-        expect(page.get_by_role("checkbox")).to_have_count(2, timeout=20_000)
-        assert page.get_by_role("cell", name=MARKUP).count() == 3
-        assert_fits_and_is_text(page)
-
-        for box in page.get_by_role("checkbox").all():
-            box.check()
-        page.get_by_role("button", name="Compare two").click()
-        expect(page.locator("article")).to_have_count(2)
-        assert (
-            page.locator(".plot .mark.cut").count() == pleat_json("report", "--data-dir", tmp_path)["total"]["cuts"] > 0
-        )
-        expect(page.get_by_text(MARKUP)).to_be_visible()
-        assert_fits_and_is_text(page)
-        backgrounds = set()
-        for scheme in ("light", "dark"):
-            page.emulate_media(color_scheme=scheme)
-            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-        assert len(backgrounds) == 2
-
-
-def test_a_cut_can_be_read_on_its_page(page, tmp_path):
-    with Provider(4000) as provider, pleat(tmp_path, provider.url, "--strategy", "truncate") as proxy:
-        converse([proxy], tool_loop(f"{MARKUP} é", 20))
-        page.goto(proxy)
-        page.locator("a[href$='#change-1']").click()
-        expect(page.locator("#change-1")).to_be_in_viewport()
-        expect(page.locator("#history")).to_contain_text(f"{MARKUP} é")
-        removed = page.locator("#change-1 details.removed").first
-        expect(removed.locator("pre").last).to_be_hidden()
-        removed.locator("summary").first.click()
-        expect(removed.get_by_text("def handler_0_15(")).to_be_visible()
-        page.locator("#change-1").get_by_role("link", name="next").click()
-        expect(page.locator("#change-2:target")).to_be_in_viewport()
-        assert_fits_and_is_text(page)
-
-
-def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
-    (tmp_path / "task.json").write_text(json.dumps(list(tool_loop(f"</script>{MARKUP} é", 30))[-1]))
-    example = f"exec:python3 {ROOT / 'examples/keep_errors.py'}"
-    flags = ["--strategy", "fold", "--strategy", example, "--window", "4000", "--html", tmp_path / "lab.html"]
-    results = pleat_json("compare", tmp_path / "task.json", *flags)["results"]
-    assert [(result["cuts"] > 0, result["fallbacks"], result["failed"]) for result in results] == [(True, 0, 0)] * 2
-
-    page.goto((tmp_path / "lab.html").as_uri())
-    expect(page.locator("#after")).to_contain_text(f"</script>{MARKUP} é")
-    page.locator("#setting").select_option(index=1)
-    expect(page.locator("#after mark").first).to_have_text("[other lines omitted]")
-    assert page.locator("#before mark").count() == 0
-    assert page.locator("#prompts .mark.cut").count() == results[1]["cuts"]
-    assert_fits_and_is_text(page)
+from support import PLEAT, ROOT, converse, eventually, fetch, free_port, pleat, running, tool_loop
 
 
 def test_every_dashboard_query_returns_data(tmp_path):

@@ -57,6 +57,9 @@ impl Money {
     /// No round-trip costs a million dollars; the cap keeps a provider's nonsense from overflowing the sums.
     const MOST_PER_TRIP: i64 = 1_000_000_000_000_000;
 
+    /// Enough for a single round-trip.
+    pub const FINE_DIGITS: usize = 4;
+
     pub fn from_usd(usd: f64) -> Self {
         Self((usd * 1e9).round() as i64)
     }
@@ -72,6 +75,15 @@ impl Money {
     pub fn usd(self) -> f64 {
         self.0 as f64 / 1e9
     }
+
+    /// With so many digits after the point. What is too little for them does not pass for nothing.
+    pub fn text(self, digits: usize) -> String {
+        let least = 10f64.powi(-(digits as i32));
+        match self.usd() {
+            usd if usd > 0.0 && usd < least / 2.0 => format!("<${least:.digits$}"),
+            usd => format!("{}${:.digits$}", if usd <= -least / 2.0 { "-" } else { "" }, usd.abs()),
+        }
+    }
 }
 
 impl std::fmt::Display for Money {
@@ -84,7 +96,7 @@ impl std::fmt::Display for Money {
         } else {
             6
         };
-        formatter.pad(&format!("{}${usd:.digits$}", if self.0 < 0 { "-" } else { "" }))
+        formatter.pad(&self.text(digits))
     }
 }
 

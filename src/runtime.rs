@@ -31,17 +31,8 @@ pub fn short_id() -> String {
     format!("{:012x}", random() >> 16)
 }
 
-/// The date in UTC, in which all of pleat's days are counted.
-pub fn date_of(at: Millis) -> jiff::civil::Date {
-    jiff::tz::Offset::UTC.to_datetime(timestamp(at)).date()
-}
-
 pub fn timestamp(at: Millis) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(at).unwrap_or_default()
-}
-
-pub fn midnight(date: jiff::civil::Date) -> Millis {
-    date.duration_since(jiff::civil::date(1970, 1, 1)).as_secs() * SECOND
 }
 
 /// `None` if `work` panics. A bug or a damaged file may cost a saving or a count, but not a request.

@@ -7,7 +7,6 @@ mod demo;
 mod mcp;
 mod models;
 mod report;
-mod reprice;
 mod run;
 mod run_folder;
 mod serve;
@@ -58,7 +57,8 @@ enum Command {
     /// Replay saved conversations offline, to see what each strategy would have cost and lost
     Compare(compare::Arguments),
     /// Sum up the ledger
-    Report(report::Arguments),
+    #[command(after_help = report::EXAMPLES)]
+    Report(Box<report::Arguments>),
     /// Show what pleat believes about a model, forget a lesson, or refresh the catalogue
     Models(models::Arguments),
     /// Try pleat without a key: a made-up team's week, and a cut to read
@@ -104,7 +104,7 @@ impl Program {
             Command::Count(arguments) => count::run(arguments),
             Command::Compare(arguments) => compare::run(&arguments, self.strategies),
             Command::Demo(arguments) => demo::run(&arguments, self.strategies),
-            Command::Report(arguments) => report::run(arguments),
+            Command::Report(arguments) => report::run(&arguments),
             Command::Models(arguments) => models::run(arguments),
             Command::Mcp => mcp::run(),
             Command::Completions { shell } => {

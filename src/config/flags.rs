@@ -12,6 +12,7 @@ use clap::builder::BoolishValueParser;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
 use regex::{Regex, RegexBuilder};
 
+use crate::calendar::Zone;
 use crate::upstream::BaseUrl;
 
 // Where pleat keeps things. (A doc comment here would replace each subcommand's own in its help.)
@@ -137,6 +138,10 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_RECORD", value_name = "DIR", help_heading = "Operation")]
     pub record: Option<PathBuf>,
 
+    /// The zone whose days and months the budgets and pages go by, such as Europe/Berlin, or local [default: UTC]
+    #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE", help_heading = "Operation")]
+    pub time_zone: Option<Zone>,
+
     /// How the log is written [default: text]
     #[arg(
         long,
@@ -148,7 +153,7 @@ pub struct Flags {
     )]
     pub log_format: Option<LogFormat>,
 
-    /// Keep each round-trip for this many days; after that only its share of the daily totals [default: 90]
+    /// Keep each round-trip for this many days; after that only its share of the sums [default: 90]
     #[arg(long, env = "PLEAT_RETENTION_DAYS", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub retention_days: Option<u64>,
 

@@ -19,6 +19,7 @@ pub use file::File;
 pub use flags::{Flags, LogFormat, Outage, Places};
 pub use keys::{Client, Secret};
 
+use crate::calendar::Zone;
 use crate::models::{Catalogue, Model};
 use crate::prices::Money;
 use crate::store::{Postgres, Store};
@@ -63,6 +64,7 @@ pub struct Config {
     pub client_timeout: Duration,
     pub drain_timeout: Duration,
     pub record: Option<PathBuf>,
+    pub zone: Zone,
     pub log_format: LogFormat,
     pub retention_days: u64,
     pub memo_bytes: u64,
@@ -137,6 +139,7 @@ impl Config {
             client_timeout: flags.client_timeout.unwrap_or(Duration::from_mins(1)),
             drain_timeout: flags.drain_timeout.unwrap_or(Duration::from_mins(2)),
             record: flags.record.clone(),
+            zone: flags.time_zone.clone().unwrap_or_default(),
             log_format: flags.log_format.unwrap_or(LogFormat::Text),
             retention_days: flags.retention_days.unwrap_or(90),
             memo_bytes: flags.memo_mib.unwrap_or_else(memory::usual_memo_mib) << 20,

@@ -9,7 +9,7 @@ use super::cache::Cache;
 use crate::engine::{Context, Engine};
 use crate::models::{Model, ModelSettings};
 use crate::prices::{OwnPrices, Rate};
-use crate::runtime::{DAY, HOUR, MINUTE, Millis, SECOND, date_of, midnight, short_id};
+use crate::runtime::{DAY, HOUR, MINUTE, Millis, SECOND, short_id};
 use crate::spend::{Bill, JournalLine, Outcome, Outlook, PriceList, RoundTrip};
 use crate::strategy::NamedStrategy;
 use crate::wire::{Api, Reply};
@@ -100,7 +100,7 @@ pub fn records(engine: &Arc<Engine>, strategy: &NamedStrategy, now: Millis) -> a
             let has_clock = days_ago == DAY_OF_THE_CLOCK && member.model == LARGE_MODEL;
             let agent = Agent::new(member.model, &task, has_clock);
             let mut shift = Shift { member, strategy, engine, model: member.model(), agent, cache: Cache::default() };
-            let mut at = midnight(date_of(now - days_ago * DAY)) + member.starts_at_hour * HOUR;
+            let mut at = (now / DAY - days_ago) * DAY + member.starts_at_hour * HOUR;
             let percent_of_usual = if has_clock { 150 } else { 60 + ticket * 37 % 80 };
             for step in 1..=member.steps * percent_of_usual / 100 {
                 at += STEP_TIME;

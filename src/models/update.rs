@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 
 use super::{Catalogue, litellm};
-use crate::runtime::{blocking, date_of, now};
+use crate::calendar::date_at;
+use crate::runtime::{blocking, now};
 use crate::upstream::{client_builder, describe, read_body};
 
 const FETCH_WAIT: Duration = Duration::from_mins(2);
@@ -38,7 +39,7 @@ fn save(text: &str, source: &str, data_dir: &Path) -> anyhow::Result<usize> {
         !rows.is_empty(),
         "{unchanged}, as {source} lists no chat models; expected LiteLLM's model_prices_and_context_window.json"
     );
-    let catalogue = Catalogue::from_rows(&rows, &date_of(now()).to_string(), litellm::CREDIT);
+    let catalogue = Catalogue::from_rows(&rows, &date_at(now(), 0).to_string(), litellm::CREDIT);
     crate::files::write_whole(&Catalogue::path(data_dir), catalogue.table().as_bytes())?;
     Ok(rows.len())
 }

@@ -28,11 +28,11 @@ pub async fn respond(
         return Ok(None);
     }
     access::admin(config, &request.headers)?;
-    let Page(content_type, text) = match path {
+    let Page { status, content_type, text } = match path {
         "/metrics" => aside(metrics(proxy, config)).await,
         _ => aside(page(proxy, config, request)).await?,
     };
-    let mut response = body::response(StatusCode::OK, content_type, text);
+    let mut response = body::response(status, content_type, text);
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     Ok(Some(response))
@@ -40,8 +40,9 @@ pub async fn respond(
 
 async fn metrics(proxy: &Proxy, config: &Config) -> Page {
     // While the store is down, the last balances stand.
-    let _ = proxy.limits.publish(&config.clients, &proxy.metrics).await;
-    Page("text/plain; version=0.0.4; charset=utf-8", proxy.metrics.text(proxy.ledger.store()))
+    let _ = proxy.limits.publish(config, &proxy.metrics).await;
+    let text = proxy.metrics.text(proxy.ledger.store());
+    Page { status: StatusCode::OK, content_type: "text/plain; version=0.0.4; charset=utf-8", text }
 }
 
 async fn page(proxy: &Proxy, config: &Config, request: &request::Parts) -> Result<Page, Rejection> {

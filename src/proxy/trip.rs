@@ -69,9 +69,13 @@ impl Trip {
         };
         if let Some(highest_cost) = highest_cost {
             let Call { client, on_behalf_of, settings, .. } = &*trip.call;
-            let outage = settings.config.store_outage;
-            let demand =
-                Demand { client, trip: &trip.record, highest_cost, on_behalf_of: on_behalf_of.as_deref(), outage };
+            let demand = Demand {
+                client,
+                trip: &trip.record,
+                highest_cost,
+                on_behalf_of: on_behalf_of.as_deref(),
+                config: &settings.config,
+            };
             match proxy.limits.reserve(demand).await {
                 Ok(reservation) => trip.reservation = Some(reservation),
                 Err(denial) => {
@@ -257,9 +261,11 @@ impl Drop for Trip {
 }
 
 fn opening_record(call: &Call) -> RoundTrip {
+    let at = now();
     RoundTrip {
         id: call.id.clone(),
-        at: now(),
+        at,
+        utc_offset_secs: call.settings.config.zone.offset_secs(at),
         client: call.client.name.clone(),
         upstream: call.upstream.name.clone(),
         upstream_address: call.upstream.address.clone(),

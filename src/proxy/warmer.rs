@@ -18,7 +18,7 @@ use super::trip::Trip;
 use crate::engine::{Habit, Outgoing, Pause, Situation, Warmth};
 use crate::models::Facts;
 use crate::runtime::{Millis, blocking, now};
-use crate::spend::{Outlook, Purpose, report};
+use crate::spend::{Outlook, Purpose, trips};
 use crate::upstream::is_subscription;
 use crate::wire::json::Json;
 use crate::wire::{Api, Options, Splice};
@@ -244,7 +244,7 @@ impl Ping {
             return false;
         }
         let Ok(mut connection) = store.connect().await else { return false };
-        let latest = report::conversation(&mut connection, &self.conversation, 1).await.unwrap_or_default();
+        let latest = trips::latest_of(&mut connection, &self.conversation).await.unwrap_or_default();
         latest.iter().any(|trip| trip.purpose == Purpose::Call && trip.id != self.call.id && trip.at > self.sent_at)
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{JournalLine, RoundTrip};
-use crate::config::Client;
+use crate::calendar::{Unit, Zone, date_at};
+use crate::config::{Client, Config};
 use crate::prices::Money;
-use crate::runtime::{DAY, Millis, date_of, midnight, now};
+use crate::runtime::{DAY, Millis, now};
 use crate::store::{self, Connection, Row, Value};
 
 const ACCOUNT_LIFETIME: Millis = 62 * DAY;
@@ -16,7 +17,19 @@ pub(super) struct Account {
     pub key: String,
     pub period: &'static str,
     pub limit: Option<Money>,
-    pub resets: Option<Millis>,
+    /// It starts anew with each of these.
+    pub unit: Option<Unit>,
+}
+
+/// Where a client stands against its daily or its monthly limit.
+pub struct Standing<'a> {
+    pub client: &'a str,
+    pub period: &'static str,
+    pub limit: Money,
+    pub spent: Money,
+    pub resets: Millis,
+    pub(super) key: String,
+    pub(super) balance: Balance,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -26,6 +39,10 @@ pub(super) struct Balance {
 }
 
 impl Account {
+    pub fn resets(&self, zone: &Zone, at: Millis) -> Option<Millis> {
+        self.unit.map(|unit| zone.stretch(unit, at).end)
+    }
+
     pub fn is_filled_by(&self, amount: Money) -> bool {
         self.limit.is_some_and(|limit| amount >= limit)
     }
@@ -49,28 +66,49 @@ impl Client {
     }
 
     pub(super) fn accounts(&self, trip: &RoundTrip) -> Vec<Account> {
-        let day = date_of(trip.at);
         let [daily, monthly, session] = keys(&self.name, trip);
-        let next_month = midnight(day.last_of_month()) + DAY;
         let mut accounts = vec![
-            Account { key: daily, period: "daily", limit: self.daily_limit, resets: Some(midnight(day) + DAY) },
-            Account { key: monthly, period: "monthly", limit: self.monthly_limit, resets: Some(next_month) },
+            Account { key: daily, period: "daily", limit: self.daily_limit, unit: Some(Unit::Day) },
+            Account { key: monthly, period: "monthly", limit: self.monthly_limit, unit: Some(Unit::Month) },
         ];
         if self.session_limit.is_some() {
-            accounts.push(Account { key: session, period: "session", limit: self.session_limit, resets: None });
+            accounts.push(Account { key: session, period: "session", limit: self.session_limit, unit: None });
         }
         accounts
     }
 }
 
 fn keys(client: &str, trip: &RoundTrip) -> [String; 3] {
-    let day = date_of(trip.at);
+    let day = date_at(trip.at, trip.utc_offset_secs);
     let session = trip.session.as_ref().unwrap_or(&trip.conversation);
     [
         format!("{client} daily {day}"),
         format!("{client} monthly {}", day.first_of_month()),
         format!("{client} session {session}"),
     ]
+}
+
+pub async fn standings<'a>(connection: &mut Connection<'_>, config: &'a Config) -> store::Result<Vec<Standing<'a>>> {
+    let at = now();
+    let today = RoundTrip { at, utc_offset_secs: config.zone.offset_secs(at), ..RoundTrip::default() };
+    let mut standings = Vec::new();
+    for client in &config.clients {
+        for account in client.accounts(&today) {
+            let (Some(limit), Some(resets)) = (account.limit, account.resets(&config.zone, at)) else { continue };
+            let Account { key, period, .. } = account;
+            let balance = balance(connection, &key, "").await?;
+            standings.push(Standing {
+                client: &client.name,
+                period,
+                limit,
+                spent: balance.spent,
+                resets,
+                key,
+                balance,
+            });
+        }
+    }
+    Ok(standings)
 }
 
 /// One statement reads both sums, so a settlement cannot fall between them. The reservation of the trip `apart_from`

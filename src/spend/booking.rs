@@ -1,18 +1,11 @@
-//! Writes records to the store, and keeps the totals and the accounts in step with them in the same transaction.
+//! Writes records to the store, and keeps the sums and the accounts in step with them in the same transaction.
 
-use std::collections::BTreeMap;
-
-use super::report::read_trip;
-use super::{Dimension, Figure, JournalLine, RoundTrip, ToolUse, Totals, accounts};
+use super::cells::Changes;
+use super::{JournalLine, RoundTrip, accounts, old_totals, trips};
 use crate::prices::Money;
-use crate::runtime::{HOUR, Millis};
 use crate::store::{self, Connection, Store, Value};
 
 pub(super) const LEDGER_LOCK: i64 = 2;
-
-/// What a transaction adds to the totals.
-#[derive(Default)]
-pub(super) struct Changes(BTreeMap<(Dimension, Millis, String), Totals>);
 
 /// A record that the store has already is passed over, unless it is more final.
 pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<()> {
@@ -23,14 +16,14 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<
     let mut taken_back = Vec::new();
     for line @ JournalLine { trip, .. } in lines {
         let row = [trip.id.as_str().into(), trip.at.into(), trip.conversation.as_str().into(), body(trip)];
-        let sql = "INSERT INTO trips VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING at";
+        let sql = "INSERT INTO trips VALUES ($1, $2, $3, $4, 1) ON CONFLICT DO NOTHING RETURNING at";
         let is_new = connection.execute(sql, &row).await? > 0;
         if is_new {
-            changes.add(trip, &line.tools, |share| share);
+            changes.add(trip, &line.tools);
         } else {
-            let stored = connection.query("SELECT body FROM trips WHERE id = $1", &row[..1], read_trip).await?;
-            let Some(old) = stored.into_iter().flatten().find(|old| old.finality < trip.finality) else { continue };
-            changes.replace(&mut connection, &old, trip).await?;
+            let stored = trips::find(&mut connection, &trip.id).await?;
+            let Some(old) = stored.filter(|old| old.finality < trip.finality) else { continue };
+            replace(&mut connection, &mut changes, &old, trip).await?;
             if !old.is_pending() {
                 taken_back.push(old);
             }
@@ -48,43 +41,16 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine]) -> store::Result<
     connection.commit().await
 }
 
-impl Changes {
-    /// What each tool cost stays as it was, since no record holds that.
-    pub async fn replace(
-        &mut self,
-        connection: &mut Connection<'_>,
-        old: &RoundTrip,
-        new: &RoundTrip,
-    ) -> store::Result<()> {
-        self.add(old, &[], |share| -share);
-        self.add(new, &[], |share| share);
-        connection
-            .execute("UPDATE trips SET body = $2 WHERE id = $1", &[new.id.as_str().into(), body(new)])
-            .await
-            .map(drop)
-    }
-
-    pub async fn write(self, connection: &mut Connection<'_>) -> store::Result<()> {
-        let add =
-            add_to_totals(&format!("VALUES ($1, $2, $3, {})", Figure::list(|index, _| format!("${}", index + 4))));
-        for ((dimension, period, name), share) in self.0 {
-            let key = [<&str>::from(dimension).into(), period.into(), name.into()];
-            let row: Vec<Value> = key.into_iter().chain(share.iter().map(|(_, sum)| sum.into())).collect();
-            connection.execute(&add, &row).await?;
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, trip: &RoundTrip, tools: &[ToolUse], signed: fn(Totals) -> Totals) {
-        for (dimension, name, share) in Totals::shares(trip, tools) {
-            *self.0.entry((dimension, trip.at / HOUR * HOUR, name.to_owned())).or_default() += signed(share);
-        }
-    }
-}
-
-pub(super) fn add_to_totals(rows: &str) -> String {
-    let sums = Figure::list(|_, name| format!("{name} = totals.{name} + excluded.{name}"));
-    format!("INSERT INTO totals {rows} ON CONFLICT (dimension, period, name) DO UPDATE SET {sums}")
+pub(super) async fn replace(
+    connection: &mut Connection<'_>,
+    changes: &mut Changes,
+    old: &RoundTrip,
+    new: &RoundTrip,
+) -> store::Result<()> {
+    old_totals::move_to_sums(connection, changes, std::slice::from_ref(old)).await?;
+    changes.take_back(old);
+    changes.add(new, &[]);
+    connection.execute("UPDATE trips SET body = $2 WHERE id = $1", &[new.id.as_str().into(), body(new)]).await.map(drop)
 }
 
 fn body(trip: &RoundTrip) -> Value {

@@ -1,4 +1,4 @@
-//! Moves records from the journal into the store, each exactly once, and rolls old ones up.
+//! Moves records from the journal into the store, each exactly once, and retires old ones.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
@@ -6,18 +6,22 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
 
-use super::booking::{LEDGER_LOCK, add_to_totals, book};
+use super::booking::book;
 use super::journal::{Journal, WaitingFile};
-use super::{Figure, JournalLine, accounts};
+use super::{JournalLine, accounts, old_totals, retention};
 use crate::config::Config;
-use crate::runtime::{DAY, HOUR, Millis, SECOND, aside, now};
+use crate::runtime::{DAY, Millis, aside, now};
 use crate::store::{self, Store};
 
 /// Records are gathered for this long, so that many share one transaction.
 const GATHER: Duration = Duration::from_millis(250);
 /// How soon a store that failed is tried again, and the journals of dead processes are found.
 const RETRY: Duration = Duration::from_secs(2);
-const EXPIRY_BATCH: i64 = 5000;
+const FIRST_TIDY: Duration = Duration::from_secs(5);
+const TIDY_INTERVAL: Duration = Duration::from_hours(1);
+const TIDY_RETRY: Duration = Duration::from_mins(1);
+/// Between two batches of a backlog, other processes get their turn at the store.
+const BREATHER: Duration = Duration::from_millis(25);
 
 pub struct Ledger {
     store: Arc<Store>,
@@ -79,10 +83,14 @@ impl Ledger {
         .await
     }
 
-    /// Also stores what running processes have recorded a moment ago.
+    /// Also stores what running processes have recorded a moment ago, and finishes a migration.
     pub async fn flush_all(&self) -> store::Result<()> {
         let _turn = self.flushing.lock().await;
-        aside(self.drain(true)).await
+        aside(self.drain(true)).await?;
+        while old_totals::backfill(&mut self.store.connect().await?).await? {
+            tokio::time::sleep(BREATHER).await;
+        }
+        Ok(())
     }
 
     async fn drain(&self, with_open: bool) -> store::Result<()> {
@@ -102,43 +110,43 @@ impl Ledger {
 
     /// Runs for as long as the proxy does.
     pub async fn keep_up(self: Arc<Self>) {
-        let mut tidy_at = now() + 5 * SECOND;
+        tokio::join!(self.keep_flushing(), self.keep_tidy());
+    }
+
+    async fn keep_flushing(&self) {
         loop {
             let _ = tokio::time::timeout(RETRY, self.arrived.notified()).await;
             if !self.is_awaited.load(Relaxed) {
                 tokio::time::sleep(GATHER).await;
             }
-            let flushed = self.flush().await;
-            if flushed.is_err() {
+            if self.flush().await.is_err() {
                 tokio::time::sleep(RETRY).await;
-            } else if now() >= tidy_at {
-                // A backlog of old records is worked off between flushes.
-                let has_backlog = aside(self.tidy(now())).await.unwrap_or(false);
-                tidy_at = if has_backlog { tidy_at } else { now() + HOUR };
             }
         }
     }
 
-    /// Deletes old records and merges their hourly totals into daily ones. Returns whether more are left.
+    async fn keep_tidy(&self) {
+        let mut pause = FIRST_TIDY;
+        loop {
+            tokio::time::sleep(pause).await;
+            let _turn = self.flushing.lock().await;
+            pause = match aside(self.tidy(now())).await {
+                Ok(true) => BREATHER,
+                Ok(false) => TIDY_INTERVAL,
+                Err(_) => TIDY_RETRY,
+            };
+        }
+    }
+
+    /// Does one batch of a migration or of retention. Returns whether more may be left.
     async fn tidy(&self, now: Millis) -> store::Result<bool> {
         let before = (now - self.retention.load(Relaxed)) / DAY * DAY;
         let mut connection = self.store.connect().await?;
-        let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";
-        let deleted = connection.execute(old, &[before.into(), EXPIRY_BATCH.into()]).await?;
-        if deleted as i64 == EXPIRY_BATCH {
+        // A round-trip is not deleted before the sums have all that it says.
+        if old_totals::backfill(&mut connection).await? || retention::apply(&mut connection, before).await? {
             return Ok(true);
         }
         store::expire(&mut connection, now).await?;
-        accounts::expire(&mut connection, now).await?;
-        let sums = Figure::list(|_, name| format!("SUM({name})"));
-        let hourly = format!("period < $1 AND period % {DAY} <> 0");
-        let day = format!("period - period % {DAY}");
-        let merge =
-            format!("SELECT dimension, {day}, name, {sums} FROM totals WHERE {hourly} GROUP BY dimension, {day}, name");
-        connection.begin(LEDGER_LOCK).await?;
-        connection.execute(&add_to_totals(&merge), &[before.into()]).await?;
-        connection.execute(&format!("DELETE FROM totals WHERE {hourly}"), &[before.into()]).await?;
-        connection.commit().await?;
-        Ok(false)
+        accounts::expire(&mut connection, now).await.map(|()| false)
     }
 }

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 
 use super::accounts::{self, Account, Balance, balance};
 use super::{JournalLine, Ledger, Metrics, RoundTrip};
-use crate::config::{Client, Outage};
+use crate::config::{Client, Config, Outage};
 use crate::models::PRICE_REMEDY;
 use crate::prices::Money;
-use crate::runtime::{Millis, SECOND, date_of, now};
+use crate::runtime::{Millis, SECOND, now};
 use crate::store::{self, Value};
 
 /// A dead process's reservations last this long. A living one renews them well before.
@@ -39,7 +39,7 @@ pub struct Demand<'a> {
     pub highest_cost: Money,
     /// The round-trip that this one serves. That may be waiting for it, so its reservation is not in the way.
     pub on_behalf_of: Option<&'a str>,
-    pub outage: Outage,
+    pub config: &'a Config,
 }
 
 /// Keeps a reservation alive until it is dropped.
@@ -76,15 +76,16 @@ impl Denial {
         matches!(self, Self::BudgetReserved { .. } | Self::StoreDown)
     }
 
-    fn of(account: &Account, client: &Client, spent: Money) -> Self {
+    fn of(account: &Account, demand: &Demand<'_>, spent: Money) -> Self {
         let period = account.period;
-        let client = client.name.clone();
+        let client = demand.client.name.clone();
         let limit = account.limit.unwrap_or_default();
         if spent < limit {
             return Self::BudgetReserved { period, client, limit, spent };
         }
-        let reset = match account.resets {
-            Some(at) => format!("it resets at {}T00:00:00Z", date_of(at)),
+        let zone = &demand.config.zone;
+        let reset = match account.resets(zone, demand.trip.at) {
+            Some(at) => format!("it resets at {}", zone.rfc_3339(at)),
             None => "it resets with a new session or conversation".to_owned(),
         };
         Self::BudgetExceeded { period, client, limit, spent, reset }
@@ -136,15 +137,13 @@ impl SpendLimits {
         }
     }
 
-    pub async fn publish(&self, clients: &[Arc<Client>], metrics: &Metrics) -> store::Result<()> {
-        let today = RoundTrip { at: now(), ..RoundTrip::default() };
-        for client in clients {
-            for account in client.accounts(&today) {
-                let (Some(limit), Some(_)) = (account.limit, account.resets) else { continue };
-                let balance = balance(&mut self.ledger.store().connect_in_a_hurry().await?, &account.key, "").await?;
-                self.remember(&account, balance);
-                metrics.set_budget(&client.name, account.period, balance.spent, limit);
-            }
+    pub async fn publish(&self, config: &Config, metrics: &Metrics) -> store::Result<()> {
+        if !config.clients.iter().any(|client| client.has_limits()) {
+            return Ok(());
+        }
+        for standing in accounts::standings(&mut self.ledger.store().connect_in_a_hurry().await?, config).await? {
+            self.remember(&standing.key, standing.balance);
+            metrics.set_budget(standing.client, standing.period, standing.spent, standing.limit);
         }
         Ok(())
     }
@@ -157,9 +156,9 @@ impl SpendLimits {
         let mut denials = Vec::new();
         for account in accounts {
             let balance = balance(&mut connection, &account.key, demand.on_behalf_of.unwrap_or_default()).await?;
-            self.remember(account, balance);
+            self.remember(&account.key, balance);
             if account.is_filled_by(balance.committed()) {
-                denials.push(Denial::of(account, demand.client, balance.spent));
+                denials.push(Denial::of(account, demand, balance.spent));
             }
         }
         for account in accounts.iter().filter(|_| denials.is_empty()) {
@@ -173,15 +172,15 @@ impl SpendLimits {
     fn denial_without_store(&self, demand: &Demand<'_>, accounts: &[Account]) -> Option<Denial> {
         let exhausted = accounts.iter().find_map(|account| {
             let spent = self.known_spent.get_with_by_ref(&account.key, Money::default);
-            account.is_filled_by(spent).then(|| Denial::of(account, demand.client, spent))
+            account.is_filled_by(spent).then(|| Denial::of(account, demand, spent))
         });
-        exhausted.or((demand.outage == Outage::Refuse).then_some(Denial::StoreDown))
+        exhausted.or((demand.config.store_outage == Outage::Refuse).then_some(Denial::StoreDown))
     }
 
     /// A cost that is counted here may still be on its way to the store, which has it as a reservation meanwhile.
-    fn remember(&self, account: &Account, balance: Balance) {
-        let known = self.known_spent.get(&account.key).unwrap_or_default();
-        self.known_spent.insert(account.key.clone(), known.clamp(balance.spent, balance.committed()));
+    fn remember(&self, account: &str, balance: Balance) {
+        let known = self.known_spent.get(account).unwrap_or_default();
+        self.known_spent.insert(account.to_owned(), known.clamp(balance.spent, balance.committed()));
     }
 
     async fn renew(&self) -> store::Result<()> {

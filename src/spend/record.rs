@@ -41,6 +41,9 @@ pub struct ToolUse(pub Arc<str>, pub Tokens, pub Money, pub u64);
 pub struct RoundTrip {
     pub id: String,
     pub at: Millis,
+    /// That of the operator's zone at the time. It decides which day's and month's budget pays.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub utc_offset_secs: i32,
     pub purpose: Purpose,
     pub client: String,
     pub upstream: String,
@@ -257,6 +260,10 @@ impl fmt::Display for RoundTrip {
             .chain(notes)
             .try_for_each(|(label, note)| note.map_or(Ok(()), |note| write!(line, "; {label}: {note}")))
     }
+}
+
+fn is_zero(number: &i32) -> bool {
+    *number == 0
 }
 
 /// 1,234,567

@@ -1,81 +1,147 @@
-//! Questions to the ledger, for `pleat report` and the pages.
+//! Sums of the ledger, for `pleat report` and the pages.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Dimension, Figure, RoundTrip, Totals};
-use crate::runtime::{DAY, HOUR, Millis, date_of};
-use crate::store::{Connection, Result, Row, Value};
+use super::{Dimension, Figure, Selection, Totals, grouped, old_totals, retention};
+use crate::calendar::{QUARTER_HOUR, Unit, Zone};
+use crate::runtime::Millis;
+use crate::store::{Connection, Result, Row};
 
-pub const ALL_TIME: Range<Millis> = 0..Millis::MAX / 2;
+pub struct Report {
+    /// In the order of time if they have one, and else the costliest first.
+    pub groups: Vec<Group>,
+    /// Where the answer is not exact, and why.
+    pub notes: Vec<String>,
+}
 
 pub struct Group {
-    pub name: String,
+    /// One for each dimension.
+    pub names: Vec<String>,
+    /// That of its stretch of time, or else 0.
+    pub start: Millis,
     pub totals: Totals,
 }
 
-pub async fn total(connection: &mut Connection<'_>, during: &Range<Millis>) -> Result<Totals> {
-    Ok(over_time(connection, during, ALL_TIME.end).await?.first().map(|(_, totals)| *totals).unwrap_or_default())
+/// What the store holds of a stretch of time, under the names that were asked for.
+pub(super) struct Part {
+    pub stretch: Range<Millis>,
+    pub names: Vec<String>,
+    pub totals: Totals,
 }
 
-/// Days in order; anything else with the costliest first.
-pub async fn groups(connection: &mut Connection<'_>, by: Dimension, during: &Range<Millis>) -> Result<Vec<Group>> {
-    if by == Dimension::Day {
-        let days = over_time(connection, during, DAY).await?.into_iter();
-        return Ok(days.map(|(at, totals)| Group { name: date_of(at).to_string(), totals }).collect());
+pub struct Question<'a> {
+    pub selection: &'a Selection,
+    pub zone: &'a Zone,
+    pub by: &'a [Dimension],
+    /// Also tells apart these stretches, without a name for them.
+    pub step: Option<Unit>,
+}
+
+impl Report {
+    pub fn total(&self) -> Totals {
+        self.groups.iter().map(|group| group.totals).sum()
     }
-    let read = |row: &Row| Ok(Group { name: row.get(0)?, totals: Totals::read(row, 1)? });
-    let mut groups = connection.query(&summed("name"), &selection(by, during), read).await?;
-    let cost = if by == Dimension::Miss { Figure::MissCost } else { Figure::Cost };
-    groups.sort_by_key(|group| std::cmp::Reverse((group.totals[cost], group.totals.prompt())));
-    Ok(groups)
+
+    /// The same sums by the dimension in this position alone.
+    pub fn by_one(&self, position: usize, dimension: Dimension) -> Vec<Group> {
+        let parts = self.groups.iter().map(|group| ((0, vec![group.names[position].clone()]), group.totals));
+        in_order(parts, &[dimension])
+    }
 }
 
-/// The totals for each `step` of time that has any, with its start.
-pub async fn over_time(
-    connection: &mut Connection<'_>,
-    during: &Range<Millis>,
-    step: Millis,
-) -> Result<Vec<(Millis, Totals)>> {
-    let sql = summed(&format!("period - period % {step}"));
-    connection.query(&sql, &selection(Dimension::Day, during), |row| Ok((row.get(0)?, Totals::read(row, 1)?))).await
+impl<'a> Question<'a> {
+    pub fn new(selection: &'a Selection, zone: &'a Zone, by: &'a [Dimension]) -> Self {
+        Self { selection, zone, by, step: None }
+    }
+
+    pub async fn ask(&self, connection: &mut Connection<'_>) -> Result<Report> {
+        let named: Vec<Dimension> = self.by.iter().copied().filter(|it| it.unit().is_none()).collect();
+        let units: Vec<Unit> = self.by.iter().filter_map(|it| it.unit()).chain(self.step).collect();
+        let mut parts = self.parts(connection, &named, !units.is_empty()).await?;
+        let old = old_totals::parts(connection, self.selection, &named).await?;
+        let mut notes: Vec<String> = old.note.into_iter().chain(self.note_on_edges(&old.parts, &units)).collect();
+        parts.extend(old.parts.into_iter().filter(|part| self.selection.during.contains(&part.stretch.start)));
+        let mut times = BTreeMap::new();
+        let keyed = parts.into_iter().map(|Part { stretch, names, totals }| {
+            let (start, labels) = times.entry(stretch.start).or_insert_with(|| self.time_of(stretch.start, &units));
+            let mut labels = labels.iter().cloned();
+            let mut names = names.into_iter();
+            let all = self.by.iter().filter_map(|it| if it.unit().is_some() { labels.next() } else { names.next() });
+            ((*start, all.collect()), totals)
+        });
+        let groups = in_order(keyed, self.by);
+        notes.extend(self.note_on_thinning(connection).await?);
+        Ok(Report { groups, notes })
+    }
+
+    async fn parts(&self, connection: &mut Connection<'_>, named: &[Dimension], by_time: bool) -> Result<Vec<Part>> {
+        let condition = self.selection.condition(connection, named);
+        let keys: Vec<&str> = named.iter().map(|it| it.name()).chain(by_time.then_some("period")).collect();
+        let sums = Figure::list(|name| format!("CAST(SUM({name}) AS BIGINT)"));
+        let columns: String = keys.iter().map(|key| format!("{key}, ")).collect();
+        let grouping = if keys.is_empty() { String::new() } else { format!("GROUP BY {}", keys.join(", ")) };
+        let sql = format!("SELECT {columns}{sums} FROM sums WHERE {} {grouping}", condition.sql);
+        let read = |row: &Row| {
+            let start = if by_time { row.get(named.len())? } else { 0 };
+            let names = (0..named.len()).map(|column| row.get(column)).collect::<Result<_>>()?;
+            Ok(Part { stretch: start..start + QUARTER_HOUR, names, totals: Totals::read(row, keys.len())? })
+        };
+        connection.query(&sql, &condition.values, read).await
+    }
+
+    /// Where the stretch that all units share begins, and its name in each.
+    fn time_of(&self, at: Millis, units: &[Unit]) -> (Millis, Vec<String>) {
+        let start = units.iter().map(|&unit| self.zone.stretch(unit, at).start).max().unwrap_or(0);
+        (start, units.iter().map(|&unit| self.zone.label(unit, at)).collect())
+    }
+
+    fn note_on_edges(&self, old_parts: &[Part], units: &[Unit]) -> Option<String> {
+        let during = &self.selection.during;
+        let is_split = |Range { start, end }: &Range<Millis>| {
+            *start < during.start
+                || *end > during.end
+                || units.iter().any(|&unit| self.zone.stretch(unit, *start).end < *end)
+        };
+        let split: Totals = old_parts.iter().filter(|part| is_split(&part.stretch)).map(|part| part.totals).sum();
+        (split[Figure::RoundTrips] > 0).then(|| {
+            format!(
+                "An earlier release kept some sums only by UTC's days or hours. Those of {} round-trips ({}) lie across \
+                 an edge in time here, and count where they begin.",
+                grouped(split.count(Figure::RoundTrips)),
+                split.cost_text()
+            )
+        })
+    }
+
+    async fn note_on_thinning(&self, connection: &mut Connection<'_>) -> Result<Option<String>> {
+        let is_fine = self.selection.names_needed(self.by).iter().any(|dimension| dimension.is_fine());
+        Ok(match is_fine && retention::has_thinned(connection, self.selection).await? {
+            true => Some(retention::note()),
+            false => None,
+        })
+    }
 }
 
-/// A conversation's latest round-trips, oldest first.
-pub async fn conversation(connection: &mut Connection<'_>, id: &str, most: usize) -> Result<Vec<RoundTrip>> {
-    let sql = "SELECT body FROM trips WHERE conversation = $1 ORDER BY at DESC, id DESC LIMIT $2";
-    let trips = connection.query(sql, &[id.into(), (most as i64).into()], read_trip).await?;
-    Ok(trips.into_iter().rev().flatten().collect())
+fn in_order(parts: impl Iterator<Item = ((Millis, Vec<String>), Totals)>, by: &[Dimension]) -> Vec<Group> {
+    let mut sums: BTreeMap<(Millis, Vec<String>), Totals> = BTreeMap::new();
+    parts.for_each(|(key, totals)| *sums.entry(key).or_default() += totals);
+    // A correction can leave a cell empty.
+    let is_listed = |group: &Group| group.totals[Figure::RoundTrips] != 0 || group.totals[Figure::Calls] != 0;
+    let mut groups: Vec<Group> =
+        sums.into_iter().map(|((start, names), totals)| Group { names, start, totals }).filter(is_listed).collect();
+    let cost = if by.contains(&Dimension::Miss) { Figure::MissCost } else { Figure::Cost };
+    groups.sort_by_key(|group| (group.start, Reverse((group.totals[cost], group.totals.prompt()))));
+    groups
 }
 
-/// The latest round-trips, newest first.
-pub async fn latest(connection: &mut Connection<'_>, during: &Range<Millis>, most: usize) -> Result<Vec<RoundTrip>> {
-    let sql = "SELECT body FROM trips WHERE at >= $1 AND at < $2 ORDER BY at DESC LIMIT $3";
-    let values = [during.start.into(), during.end.into(), (most as i64).into()];
-    Ok(connection.query(sql, &values, read_trip).await?.into_iter().flatten().collect())
-}
-
-pub async fn conversation_total(connection: &mut Connection<'_>, id: &str) -> Result<Totals> {
-    let sql = format!("SELECT {} FROM totals WHERE dimension = 'conversation' AND name = $1", sums());
-    Ok(connection.query(&sql, &[id.into()], |row| Totals::read(row, 0)).await?.pop().unwrap_or_default())
-}
-
-/// `None` for a record that this version cannot read.
-pub(super) fn read_trip(row: &Row) -> Result<Option<RoundTrip>> {
-    Ok(serde_json::from_str(&row.get::<String>(0)?).ok())
-}
-
-fn sums() -> String {
-    Figure::list(|_, name| format!("CAST(SUM({name}) AS BIGINT)"))
-}
-
-fn summed(key: &str) -> String {
-    let sums = sums();
-    format!(
-        "SELECT {key}, {sums} FROM totals WHERE dimension = $1 AND period >= $2 AND period < $3 GROUP BY 1 ORDER BY 1"
-    )
-}
-
-/// Totals are kept by the hour, so a range takes in each hour that it touches.
-fn selection(by: Dimension, during: &Range<Millis>) -> [Value; 3] {
-    [<&str>::from(by).into(), (during.start / HOUR * HOUR).into(), during.end.into()]
+/// `None` while the ledger is empty.
+pub async fn ledger_start(connection: &mut Connection<'_>) -> Result<Option<Millis>> {
+    let mut starts = Vec::new();
+    for source in ["sums WHERE grain = 'coarse'", "totals WHERE dimension = 'day'"] {
+        let sql = format!("SELECT period FROM {source} ORDER BY period LIMIT 1");
+        starts.extend(connection.query(&sql, &[], |row| row.get::<Millis>(0)).await?);
+    }
+    Ok(starts.into_iter().min())
 }

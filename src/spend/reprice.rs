@@ -1,22 +1,18 @@
 //! Prices past round-trips again, after a correction to the prices.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use super::booking::{Changes, LEDGER_LOCK};
-use super::report::read_trip;
-use super::{PriceList, RoundTrip, Totals, accounts};
+use super::booking::{LEDGER_LOCK, replace};
+use super::cells::Changes;
+use super::trips::Cursor;
+use super::{PriceList, RoundTrip, Selection, Totals, accounts};
 use crate::models::Pricing;
 use crate::prices::Money;
-use crate::runtime::Millis;
-use crate::store::{Result, Row, Store};
+use crate::store::{Result, Store};
 use crate::wire::Charge;
 
-/// Each batch is a transaction, so that a running proxy never waits for long.
-const BATCH: i64 = 500;
-
 pub struct Repricing<'a> {
-    pub during: Range<Millis>,
+    pub selection: &'a Selection,
     /// Only this model's round-trips.
     pub model: Option<&'a str>,
     /// Today's prices for a model of this name, at the upstream of this record.
@@ -38,31 +34,27 @@ impl Repricing<'_> {
     pub async fn run(&self, store: &Store) -> Result<BTreeMap<String, Correction>> {
         let mut corrections: BTreeMap<String, Correction> = BTreeMap::new();
         let mut connection = store.connect().await?;
-        let mut last = (self.during.start, String::new());
+        let mut cursor = Cursor::new(self.selection);
         loop {
             connection.begin(LEDGER_LOCK).await?;
-            let sql = "SELECT body, at, id FROM trips WHERE at >= $1 AND (at > $1 OR id > $2) AND at < $3
-                       ORDER BY at, id LIMIT $4";
-            let values = [last.0.into(), last.1.as_str().into(), self.during.end.into(), BATCH.into()];
-            let read = |row: &Row| Ok((read_trip(row)?, (row.get(1)?, row.get(2)?)));
-            let batch = connection.query(sql, &values, read).await?;
+            let Some(batch) = cursor.next(&mut connection).await? else {
+                return connection.commit().await.map(|()| corrections);
+            };
             let mut changes = Changes::default();
-            for old in batch.iter().filter_map(|(trip, _)| trip.as_ref()) {
+            for old in &batch {
                 let Some(new) = self.priced_again(old) else { continue };
                 let correction = corrections.entry(old.model.clone()).or_default();
                 correction.before += Totals::of(old);
                 correction.after += Totals::of(&new);
                 correction.from_tokens_alone += u64::from(old.charges.is_none());
                 if !self.is_preview {
-                    changes.replace(&mut connection, old, &new).await?;
+                    replace(&mut connection, &mut changes, old, &new).await?;
                     let difference = new.cost.unwrap_or_default().0 - old.cost.unwrap_or_default().0;
                     accounts::correct(&mut connection, &new, Money(difference)).await?;
                 }
             }
             changes.write(&mut connection).await?;
             connection.commit().await?;
-            let Some((_, position)) = batch.last() else { return Ok(corrections) };
-            last.clone_from(position);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Sums of the ledger. They are kept as records arrive, so that no report has to read the records.
+//! The figures that the ledger sums up.
 
 use std::ops::{AddAssign, Index, IndexMut, Neg};
 
@@ -8,7 +8,7 @@ use super::{Outcome, Purpose, RoundTrip, ToolUse};
 use crate::prices::Money;
 use crate::store::Row;
 
-/// The columns of the table `totals`, in order.
+/// The last columns of the table `sums`, in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, EnumCount, VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Figure {
@@ -33,25 +33,6 @@ pub enum Figure {
     Pings,
 }
 
-/// What the ledger can be summed by.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
-pub enum Dimension {
-    Day,
-    Model,
-    Client,
-    Harness,
-    Conversation,
-    Session,
-    Strategy,
-    Tag,
-    Upstream,
-    /// Why the cache missed
-    Miss,
-    /// What carrying each tool's description cost, and how often it was called
-    Tool,
-}
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Totals([i64; Figure::COUNT]);
 
@@ -65,9 +46,8 @@ impl Figure {
     }
 
     /// Each column through `expression`, as a list for SQL.
-    pub(super) fn list(expression: impl Fn(usize, &str) -> String) -> String {
-        let columns = Self::VARIANTS.iter().enumerate().map(|(index, figure)| expression(index, figure.name()));
-        columns.collect::<Vec<_>>().join(", ")
+    pub(super) fn list(expression: impl Fn(&str) -> String) -> String {
+        Self::VARIANTS.iter().map(|figure| expression(figure.name())).collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -97,35 +77,16 @@ impl Totals {
         }))
     }
 
-    /// What one record adds, and under which name of which dimension.
-    pub(super) fn shares<'a>(
-        trip: &'a RoundTrip,
-        tools: &'a [ToolUse],
-    ) -> impl Iterator<Item = (Dimension, &'a str, Self)> {
-        let mut whole = Self::of(trip);
-        whole[Figure::Calls] = tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
-        let names = [
-            (Dimension::Day, Some("")),
-            (Dimension::Model, Some(&*trip.model)),
-            (Dimension::Client, Some(&*trip.client)),
-            (Dimension::Harness, Some(&*trip.harness)),
-            (Dimension::Conversation, Some(&*trip.conversation)),
-            (Dimension::Session, Some(trip.session.as_deref().unwrap_or_default())),
-            (Dimension::Strategy, Some(&*trip.strategy)),
-            (Dimension::Tag, Some(trip.tag.as_deref().unwrap_or_default())),
-            (Dimension::Upstream, Some(&*trip.upstream)),
-            (Dimension::Miss, trip.miss.map(|miss| miss.reason.into())),
-        ];
-        let tools = tools.iter().map(|ToolUse(name, tokens, cost, calls)| {
-            let mut share = Self::default();
-            share[Figure::RoundTrips] = 1;
-            share[Figure::Unpriced] = trip.cost.is_none().into();
-            share[Figure::Input] = *tokens as i64;
-            share[Figure::Cost] = cost.0;
-            share[Figure::Calls] = *calls as i64;
-            (Dimension::Tool, &**name, share)
-        });
-        names.into_iter().filter_map(move |(dimension, name)| Some((dimension, name?, whole))).chain(tools)
+    /// What carrying one tool has added to a round-trip.
+    pub(super) fn of_tool(trip: &RoundTrip, ToolUse(_, tokens, cost, calls): &ToolUse) -> Self {
+        let mut share = Self::default();
+        share[Figure::RoundTrips] = 1;
+        share[Figure::Unpriced] = trip.cost.is_none().into();
+        share[Figure::Estimated] = trip.cost_is_estimated().into();
+        share[Figure::Input] = *tokens as i64;
+        share[Figure::Cost] = cost.0;
+        share[Figure::Calls] = *calls as i64;
+        share
     }
 
     /// From a row whose figures start at `column`.
@@ -163,13 +124,30 @@ impl Totals {
     }
 
     pub fn cost_text(&self) -> String {
-        self.money_text(Figure::Cost)
+        self.money_text(Figure::Cost, self.digits())
+    }
+
+    /// How many digits every amount in a table or on a page gets, if this is its total.
+    pub fn digits(&self) -> usize {
+        if self.money(Figure::Cost) >= Money::from_usd(10.0) { 2 } else { Money::FINE_DIGITS }
     }
 
     /// No sum of money is known where nothing has a price.
-    pub fn money_text(&self, figure: Figure) -> String {
-        let about = if figure == Figure::Cost && self[Figure::Estimated] > 0 { "~" } else { "" };
-        if self.is_unpriced() { "unpriced".to_owned() } else { format!("{about}{}", self.money(figure)) }
+    pub fn money_text(&self, figure: Figure, digits: usize) -> String {
+        let is_estimate = match figure {
+            Figure::Cost | Figure::BeyondWindowCost => self[Figure::Estimated] > 0,
+            _ => self[figure] != 0,
+        };
+        let about = if is_estimate { "~" } else { "" };
+        if self.is_unpriced() { "unpriced".to_owned() } else { format!("{about}{}", self.money(figure).text(digits)) }
+    }
+}
+
+impl std::iter::Sum for Totals {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut sum = Self::default();
+        parts.for_each(|part| sum += part);
+        sum
     }
 }
 

@@ -6,7 +6,7 @@ use minijinja::{Value, context};
 use serde::Serialize;
 use strum::VariantArray;
 
-use crate::spend::grouped;
+use crate::spend::{Figure, Totals, grouped};
 use crate::tokens::{Section, Sections};
 
 const HEIGHT: f64 = 1000.0;
@@ -33,6 +33,7 @@ pub(super) struct Bar {
     pub values: Vec<f64>,
     /// Shown on hover.
     pub title: String,
+    pub link: Option<String>,
     /// The CSS class of a mark above it.
     pub mark: Option<&'static str>,
 }
@@ -44,6 +45,15 @@ struct Placed<'a> {
 }
 
 impl Bar {
+    pub const SPEND_SERIES: [&str; 2] = ["spend", "missed"];
+
+    /// The values for [`Self::SPEND_SERIES`].
+    pub fn spend_of(totals: &Totals) -> Vec<f64> {
+        let cost = totals.money(Figure::Cost).usd();
+        let missed = totals.money(Figure::MissCost).usd().min(cost);
+        vec![cost - missed, missed]
+    }
+
     pub fn of_sections(sections: &Sections) -> Self {
         Self { values: sections.iter().map(|(_, tokens)| tokens as f64).collect(), ..Self::default() }
     }
@@ -64,15 +74,23 @@ impl Chart {
         }
     }
 
-    pub fn tallest(&self) -> f64 {
-        self.bars.iter().map(|bar| bar.values.iter().sum()).fold(0.0, f64::max)
+    pub fn share_scale(charts: &mut [Self]) {
+        let height = charts.iter().map(Self::height).fold(0.0, f64::max);
+        let bars = charts.iter().map(|chart| chart.bars.len()).max().unwrap_or(0);
+        charts.iter_mut().for_each(|chart| chart.scale = (height, bars));
+    }
+
+    /// That of its tallest bar or its limit.
+    fn height(&self) -> f64 {
+        let tallest = self.bars.iter().map(|bar| bar.values.iter().sum()).fold(0.0, f64::max);
+        // A window far above the bars would flatten them.
+        let near_limit = self.limit.map(|(limit, _)| limit).filter(|limit| *limit <= 4.0 * tallest);
+        near_limit.map_or(tallest, |limit| limit.max(tallest))
     }
 
     pub fn render(&self) -> anyhow::Result<Value> {
-        let tallest = self.tallest().max(self.scale.0);
-        // A window far above the bars would flatten them.
-        let limit = self.limit.filter(|(limit, _)| *limit <= 4.0 * tallest);
-        let (top, ticks) = axis(limit.map_or(tallest, |(limit, _)| limit.max(tallest)));
+        let (top, ticks) = axis(self.height().max(self.scale.0));
+        let limit = self.limit.filter(|(limit, _)| *limit <= top);
         let slots = self.bars.len().max(self.scale.1).max(FEWEST_SLOTS);
         let width = if slots > 150 { 10 } else { 8 };
         let mut paths = vec![String::new(); self.series.len()];
@@ -87,7 +105,7 @@ impl Chart {
             }
         }
         let labels: Vec<String> =
-            ticks.iter().map(|&tick| if self.is_money { dollars(tick) } else { tokens(tick) }).collect();
+            if self.is_money { dollars(&ticks) } else { ticks.iter().copied().map(tokens).collect() };
         let marks = self.bars.iter().enumerate().filter_map(|(index, bar)| {
             Some(Placed { percent: (index as f64 + 0.5) * 100.0 / slots as f64, text: bar.mark? })
         });
@@ -95,7 +113,7 @@ impl Chart {
             title => self.title,
             width => slots * 10,
             paths => self.series.iter().zip(&paths).filter(|(_, path)| !path.is_empty()).collect::<Vec<_>>(),
-            titles => self.bars.iter().map(|bar| &bar.title).collect::<Vec<_>>(),
+            bars => self.bars.iter().map(|bar| (&bar.title, &bar.link)).collect::<Vec<_>>(),
             ticks => ticks.iter().zip(&labels).map(|(tick, text)| Placed { percent: tick / top * 100.0, text }).collect::<Vec<_>>(),
             limit => limit.map(|(limit, name)| context! { percent => limit / top * 100.0, text => format!("{name} {}", grouped(limit as u64)) }),
             marks => marks.collect::<Vec<_>>(),
@@ -123,12 +141,11 @@ pub(super) fn trimmed(number: f64) -> String {
     format!("{number:.6}").trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-fn dollars(amount: f64) -> String {
-    if (amount * 100.0).fract().abs() < 1e-6 && amount.fract() != 0.0 {
-        format!("${amount:.2}")
-    } else {
-        format!("${}", trimmed(amount))
-    }
+/// All with as many digits as the finest needs.
+fn dollars(amounts: &[f64]) -> Vec<String> {
+    let digits_of = |amount: &f64| trimmed(*amount).split_once('.').map_or(0, |(_, fraction)| fraction.len().max(2));
+    let digits = amounts.iter().map(digits_of).max().unwrap_or(0);
+    amounts.iter().map(|amount| format!("${amount:.digits$}")).collect()
 }
 
 fn tokens(count: f64) -> String {

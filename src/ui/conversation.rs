@@ -1,89 +1,147 @@
 //! `/ui/conversation?id=A`, and with `&id=B` two side by side on one scale.
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
 use minijinja::{Value, context};
 
 use super::chart::{Bar, Chart};
-use super::{Sources, history, render, totals};
+use super::view::View;
+use super::{Sources, history, render, section_rows, totals, trip};
 use crate::engine::MissReason;
-use crate::spend::{Purpose, RoundTrip, Totals, report};
+use crate::spend::report::Question;
+use crate::spend::trips::Cursor;
+use crate::spend::{Figure, Purpose, RoundTrip, Selection, Totals};
+use crate::store::{self, Connection};
 use crate::tokens::Sections;
 
-const MOST_TRIPS: usize = 1000;
+const TRIPS_PER_PAGE: usize = 1000;
+const COSTLIEST: usize = 5;
 
+/// Round-trips are numbered from 1, among those that retention has left.
+#[derive(Default)]
 struct Shown<'a> {
     id: &'a str,
     total: Totals,
-    trips: Vec<RoundTrip>,
-    /// The number of the first one shown.
-    first: usize,
+    /// How many of its round-trips the ledger still has.
+    kept: usize,
+    sections: Sections,
+    /// One page of them.
+    trips: VecDeque<(usize, RoundTrip)>,
+    /// Of those in the view that the reader came from.
+    costliest: Vec<(usize, RoundTrip)>,
+    last_call: Option<RoundTrip>,
 }
 
-impl Shown<'_> {
-    fn last_call(&self) -> Option<&RoundTrip> {
-        self.trips.iter().rfind(|trip| trip.purpose == Purpose::Call)
-    }
-}
-
-/// The page updates its figures by itself, and asks for those without the history.
-pub(super) async fn page(sources: &Sources<'_>, ids: &[String], with_history: bool) -> anyhow::Result<String> {
+pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>) -> anyhow::Result<String> {
+    let last_number = view.number("to")?.unwrap_or(usize::MAX);
     let mut connection = sources.store.connect().await?;
     let mut shown = Vec::new();
-    for id in ids.iter().take(2) {
-        let total = report::conversation_total(&mut connection, id).await?;
-        let trips = report::conversation(&mut connection, id, MOST_TRIPS).await?;
-        let first = (total.count(crate::spend::Figure::RoundTrips) as usize).saturating_sub(trips.len()) + 1;
-        shown.push(Shown { id, total, trips, first });
+    for id in view.all("id").take(2) {
+        shown.push(Shown::read(&mut connection, view, id, last_number).await?);
     }
     drop(connection);
-    let history = match shown.first().and_then(Shown::last_call).filter(|_| with_history && shown.len() == 1) {
-        Some(last) => Some(history::of(sources, last).await),
-        None => None,
-    };
-    let mut charts: Vec<[Chart; 2]> = shown.iter().map(|it| [prompt_chart(it), cost_chart(it)]).collect();
-    for kind in 0..2 {
-        let scale = charts
-            .iter()
-            .fold((0.0, 0), |(height, bars), pair| (pair[kind].tallest().max(height), pair[kind].bars.len().max(bars)));
-        charts.iter_mut().for_each(|pair| pair[kind].scale = scale);
-    }
-    let conversations = shown.iter().zip(&charts).map(|(it, [prompts, costs])| {
-        let mut sections = Sections::default();
-        it.trips.iter().for_each(|trip| sections += trip.sections);
-        let last = it.last_call();
-        let rows: Vec<(&str, u64)> = sections.iter().map(|(section, tokens)| (section.name(), tokens)).collect();
-        let charts = context! { prompts => prompts.render()?, costs => costs.render()? };
-        Ok(context! { id => it.id, last, trips => it.trips, first => it.first, sections => rows, sent => sections.total(), total => totals(&it.total), ..charts })
-    });
-    render(
-        "conversations.html",
-        context! { history, conversations => conversations.collect::<anyhow::Result<Vec<Value>>>()? },
-    )
-}
-
-fn title(number: usize, trip: &RoundTrip) -> String {
-    let line = trip.to_string();
-    format!("#{number}: {}", line.split_once(": ").map_or(&*line, |(_, figures)| figures))
-}
-
-fn prompt_chart(shown: &Shown<'_>) -> Chart {
-    let bars = shown.trips.iter().zip(shown.first..).map(|(trip, number)| {
-        let miss = trip.miss.filter(|miss| miss.reason != MissReason::Cut).map(|_| "miss");
-        Bar {
-            title: title(number, trip),
-            mark: trip.cut.as_ref().map(|_| "cut").or(miss),
-            ..Bar::of_sections(&trip.sections)
+    // The page updates its figures by itself, and asks for those without the history.
+    let history = match &shown[..] {
+        [Shown { last_call: Some(last), .. }] if view.get("only").is_none() => {
+            Some(history::of(sources, view, last).await)
         }
+        _ => None,
+    };
+    let mut prompt_charts: Vec<Chart> = shown.iter().map(Shown::prompt_chart).collect();
+    let mut cost_charts: Vec<Chart> = shown.iter().map(Shown::cost_chart).collect();
+    Chart::share_scale(&mut prompt_charts);
+    Chart::share_scale(&mut cost_charts);
+    let digits = shown.iter().map(|it| it.total).sum::<Totals>().digits();
+    let conversations = shown.iter().zip(prompt_charts.iter().zip(&cost_charts)).map(|(it, (prompts, costs))| {
+        Ok(context! { prompts => prompts.render()?, costs => costs.render()?, ..it.values(view, digits) })
     });
-    let window = shown.last_call().and_then(|trip| trip.window);
-    Chart::by_section("The prompt of each round-trip, by section", bars.collect(), shown.first, window)
+    let values = context! {
+        history,
+        conversations => conversations.collect::<anyhow::Result<Vec<Value>>>()?,
+        passed_over => view.all("id").count() - shown.len(),
+        is_narrowed => view.is_narrowed(),
+        back => view.link(&[]),
+        zone => view.zone.name(),
+    };
+    render("conversation.html", values)
 }
 
-fn cost_chart(shown: &Shown<'_>) -> Chart {
-    let bars = shown.trips.iter().zip(shown.first..).map(|(trip, number)| {
-        let cost = trip.cost.unwrap_or_default().usd();
-        let missed = trip.miss.map_or(0.0, |miss| miss.cost.usd()).min(cost);
-        Bar { values: vec![cost - missed, missed], title: title(number, trip), mark: None }
-    });
-    let frame = Chart::by_section("The cost of each round-trip", bars.collect(), shown.first, None);
-    Chart { series: vec!["spend", "missed"], is_money: true, ..frame }
+impl<'a> Shown<'a> {
+    /// Its page of round-trips ends with `last_number`.
+    async fn read(
+        connection: &mut Connection<'_>,
+        view: &View<'_>,
+        id: &'a str,
+        last_number: usize,
+    ) -> store::Result<Self> {
+        let selection = Selection::of_conversation(id);
+        let total = Question::new(&selection, view.zone, &[]).ask(connection).await?.total();
+        let mut shown = Self { id, total, ..Self::default() };
+        let mut cursor = Cursor::new(&selection);
+        while let Some(trips) = cursor.next(connection).await? {
+            let numbered: Vec<(usize, RoundTrip)> = (shown.kept + 1..).zip(trips).collect();
+            shown.kept += numbered.len();
+            numbered.iter().for_each(|(_, trip)| shown.sections += trip.sections);
+            if let Some((_, call)) = numbered.iter().rfind(|(_, trip)| trip.purpose == Purpose::Call) {
+                shown.last_call = Some(call.clone());
+            }
+            let is_in_view = |(_, trip): &&(usize, RoundTrip)| !view.is_narrowed() || view.selection.takes(trip);
+            shown.costliest.extend(numbered.iter().filter(is_in_view).cloned());
+            shown.costliest.sort_by_key(|(_, trip)| Reverse((trip.cost, trip.usage.prompt())));
+            shown.costliest.truncate(COSTLIEST);
+            shown.trips.extend(numbered.into_iter().filter(|(number, _)| *number <= last_number));
+            shown.trips.drain(..shown.trips.len().saturating_sub(TRIPS_PER_PAGE));
+        }
+        Ok(shown)
+    }
+
+    fn first_number(&self) -> usize {
+        self.trips.front().map_or(1, |(number, _)| *number)
+    }
+
+    fn values(&self, view: &View<'_>, digits: usize) -> Value {
+        let row = |(number, it): &(usize, RoundTrip)| context! { number, ..trip::shown(view, it) };
+        let link_to = |last_number: usize| view.link(&[("id", self.id), ("to", &last_number.to_string())]);
+        let first = self.first_number();
+        let last = first + self.trips.len() - 1;
+        context! {
+            id => self.id,
+            last_call => self.last_call.as_ref().map(|call| trip::shown(view, call)),
+            total => totals(&self.total, digits),
+            sections => section_rows(&self.sections),
+            trips => self.trips.iter().map(row).collect::<Vec<_>>(),
+            costliest => self.costliest.iter().map(row).collect::<Vec<_>>(),
+            first,
+            last,
+            kept => self.kept,
+            gone => (self.total.count(Figure::RoundTrips) as usize).saturating_sub(self.kept),
+            earlier => (first > 1).then(|| link_to(first - 1)),
+            later => (last < self.kept).then(|| link_to(last + TRIPS_PER_PAGE)),
+        }
+    }
+
+    fn bars(&self, values_and_mark: impl Fn(&RoundTrip) -> Bar) -> Vec<Bar> {
+        let bar = |(number, it): &(usize, RoundTrip)| {
+            let line = it.to_string();
+            let title = format!("#{number}: {}", line.split_once(": ").map_or(&*line, |(_, figures)| figures));
+            Bar { title, link: Some(trip::link(it)), ..values_and_mark(it) }
+        };
+        self.trips.iter().map(bar).collect()
+    }
+
+    fn prompt_chart(&self) -> Chart {
+        let bars = self.bars(|trip| {
+            let miss = trip.miss.filter(|miss| miss.reason != MissReason::Cut).map(|_| "miss");
+            Bar { mark: trip.cut.map(|_| "cut").or(miss), ..Bar::of_sections(&trip.sections) }
+        });
+        let window = self.last_call.as_ref().and_then(|trip| trip.window);
+        Chart::by_section("The prompt of each round-trip, by section", bars, self.first_number(), window)
+    }
+
+    fn cost_chart(&self) -> Chart {
+        let bars = self.bars(|trip| Bar { values: Bar::spend_of(&Totals::of(trip)), ..Bar::default() });
+        let frame = Chart::by_section("The cost of each round-trip", bars, self.first_number(), None);
+        Chart { series: Bar::SPEND_SERIES.to_vec(), is_money: true, ..frame }
+    }
 }

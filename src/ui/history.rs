@@ -6,6 +6,7 @@ use bytes::Bytes;
 use minijinja::{Value, context};
 use pleat_strategies::Plan;
 
+use super::view::View;
 use super::{Sources, markup};
 use crate::engine::{Cut, Trace};
 use crate::models::Model;
@@ -15,7 +16,7 @@ use crate::tokens::Counter;
 use crate::wire::Api;
 
 /// As of the conversation's `last` round-trip.
-pub(super) async fn of(sources: &Sources<'_>, last: &RoundTrip) -> Value {
+pub(super) async fn of(sources: &Sources<'_>, view: &View<'_>, last: &RoundTrip) -> Value {
     if !sources.config.shows_text() {
         return context! { is_hidden => true };
     }
@@ -35,7 +36,7 @@ pub(super) async fn of(sources: &Sources<'_>, last: &RoundTrip) -> Value {
     let uncut = Plan::default();
     let plan = cut.as_ref().filter(|_| was_edited).map_or(&uncut, |cut| &cut.plan);
     let marked = markup::mark_up(&prompt.conversation(), plan);
-    context! { received => last.received, sent => last.sections.total(), at => last.at, ..Value::from_serialize(marked) }
+    context! { received => last.received, sent => last.sections.total(), time => view.minute_text(last.at), ..Value::from_serialize(marked) }
 }
 
 async fn recorded(sources: &Sources<'_>, trace: &Trace<'_>, model: &str) -> Option<(Arc<Prompt>, Option<Arc<Cut>>)> {

@@ -5,11 +5,16 @@ mod chart;
 mod conversation;
 mod history;
 mod lab;
+mod list;
 mod markup;
 mod overview;
+mod timeline;
+mod trip;
+mod view;
 
 use std::sync::LazyLock;
 
+use http::StatusCode;
 use minijinja::{Environment, Value, context};
 
 pub use lab::{LabConversation, LabReport};
@@ -17,25 +22,34 @@ pub use lab::{LabConversation, LabReport};
 use crate::config::Config;
 use crate::engine::Engine;
 use crate::notes::Notes;
-use crate::prices::Money;
-use crate::runtime::{Millis, timestamp};
-use crate::spend::grouped;
+use crate::spend::{Totals, grouped};
 use crate::store::Store;
+use crate::tokens::Sections;
+use view::{BadAddress, View};
 
 const STYLE: &str = include_str!("assets/style.css");
-const LIVE: &str = include_str!("assets/live.js");
-const TEMPLATES: [(&str, &str); 7] = [
+const SCRIPT: &str = concat!(include_str!("assets/live.js"), include_str!("assets/copy.js"));
+const TEMPLATES: [(&str, &str); 12] = [
     ("base.html", include_str!("templates/base.html")),
     ("parts.html", include_str!("templates/parts.html")),
+    ("controls.html", include_str!("templates/controls.html")),
     ("chart.html", include_str!("templates/chart.html")),
+    ("welcome.html", include_str!("templates/welcome.html")),
     ("overview.html", include_str!("templates/overview.html")),
-    ("conversations.html", include_str!("templates/conversations.html")),
+    ("list.html", include_str!("templates/list.html")),
+    ("conversation.html", include_str!("templates/conversation.html")),
     ("history.html", include_str!("templates/history.html")),
+    ("trip.html", include_str!("templates/trip.html")),
+    ("bad_address.html", include_str!("templates/bad_address.html")),
     ("lab.html", include_str!("templates/lab.html")),
 ];
 
-/// A page or an asset, with its content type.
-pub struct Page(pub &'static str, pub String);
+/// A page or an asset.
+pub struct Page {
+    pub status: StatusCode,
+    pub content_type: &'static str,
+    pub text: String,
+}
 
 /// What the server's pages are made from.
 pub struct Sources<'a> {
@@ -47,23 +61,36 @@ pub struct Sources<'a> {
 
 /// Whether [`page`] answers for this path.
 pub fn serves(path: &str) -> bool {
-    matches!(path, "/" | "/ui/conversation" | "/ui/live.js")
+    matches!(path, "/" | "/ui/conversations" | "/ui/conversation" | "/ui/trip" | "/ui/live.js")
 }
 
 /// `origin` is the URL at which the browser reached the proxy.
 pub async fn page(path: &str, query: &str, origin: &str, sources: &Sources<'_>) -> anyhow::Result<Page> {
-    let parameter = |name: &str| -> Vec<String> {
-        form_urlencoded::parse(query.as_bytes())
-            .filter(|(key, _)| key == name)
-            .map(|(_, value)| value.into_owned())
-            .collect()
+    if path == "/ui/live.js" {
+        return Ok(Page {
+            status: StatusCode::OK,
+            content_type: "text/javascript; charset=utf-8",
+            text: SCRIPT.to_owned(),
+        });
+    }
+    let (status, text) = match html(path, query, origin, sources).await {
+        Ok(text) => (StatusCode::OK, text),
+        Err(error) => {
+            let BadAddress(cause) = error.downcast()?;
+            (StatusCode::BAD_REQUEST, render("bad_address.html", context! { cause, is_overview => path == "/" })?)
+        }
     };
-    let html = match path {
-        "/ui/live.js" => return Ok(Page("text/javascript; charset=utf-8", LIVE.to_owned())),
-        "/ui/conversation" => conversation::page(sources, &parameter("id"), parameter("only").is_empty()).await?,
-        _ => overview::page(sources, parameter("range").first().map(String::as_str), origin).await?,
-    };
-    Ok(Page("text/html; charset=utf-8", html))
+    Ok(Page { status, content_type: "text/html; charset=utf-8", text })
+}
+
+async fn html(path: &str, query: &str, origin: &str, sources: &Sources<'_>) -> anyhow::Result<String> {
+    let view = View::read(query, &sources.config.zone)?;
+    match path {
+        "/ui/conversations" => list::page(sources, &view).await,
+        "/ui/conversation" => conversation::page(sources, &view).await,
+        "/ui/trip" => trip::page(sources, &view).await,
+        _ => overview::page(sources, &view, origin).await,
+    }
 }
 
 fn render(template: &str, values: Value) -> anyhow::Result<String> {
@@ -71,15 +98,11 @@ fn render(template: &str, values: Value) -> anyhow::Result<String> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
-        environment.add_filter("money", |amount: Option<i64>| {
-            amount.map_or("unpriced".to_owned(), |it| Money(it).to_string())
-        });
         environment.add_filter("grouped", grouped);
         environment.add_filter("percent", |share: f64, digits: Option<usize>| {
             format!("{:.*}%", digits.unwrap_or(0), share * 100.0)
         });
         environment.add_filter("words", |name: &str| name.replace('_', " "));
-        environment.add_filter("time", |at: Millis| timestamp(at).strftime("%b %-d, %H:%M").to_string());
         TEMPLATES
             .into_iter()
             .try_for_each(|(name, source)| environment.add_template(name, source))
@@ -91,8 +114,16 @@ fn render(template: &str, values: Value) -> anyhow::Result<String> {
         .render(context! { style => Value::from_safe_string(STYLE.to_owned()), ..values })?)
 }
 
-/// Totals under the names of their figures, with what templates derive from them.
-fn totals(totals: &crate::spend::Totals) -> Value {
+/// Totals under the names of their figures. `text` has each amount of money, with this many `digits`.
+fn totals(totals: &Totals, digits: usize) -> Value {
     let figures: Value = totals.iter().map(|(figure, sum)| (figure.name(), sum)).collect();
-    context! { prompt => totals.prompt(), cache_share => totals.cache_share(), cost_text => totals.cost_text(), saved_text => totals.money_text(crate::spend::Figure::Saved), miss_text => totals.money_text(crate::spend::Figure::MissCost), ..figures }
+    let amounts = totals.iter().filter(|(figure, _)| figure.is_money());
+    let text: Value = amounts.map(|(figure, _)| (figure.name(), totals.money_text(figure, digits))).collect();
+    context! { text, prompt => totals.prompt(), cache_share => totals.cache_share(), is_unpriced => totals.is_unpriced(), ..figures }
+}
+
+/// The name, tokens and share of each section that is not empty.
+fn section_rows(sections: &Sections) -> Vec<(&'static str, u64, f64)> {
+    let filled = sections.iter().filter(|(_, tokens)| *tokens > 0);
+    filled.map(|(section, tokens)| (section.name(), tokens, tokens as f64 / sections.total() as f64)).collect()
 }

@@ -1,94 +1,138 @@
 //! `/`: what was spent, on whom, why it jumped, and what would lower it.
 
-use std::ops::Range;
-
 use minijinja::{Value, context};
 
-use super::chart::{Bar, Chart};
-use super::{Sources, render, totals};
-use crate::runtime::{DAY, HOUR, Millis, now, timestamp};
-use crate::spend::report::{self, ALL_TIME, Group};
-use crate::spend::{Dimension, Figure, RoundTrip, Totals, grouped};
-use crate::store::{self, Connection};
+use super::timeline::Timeline;
+use super::view::{BadAddress, View};
+use super::{Sources, list, render, totals};
+use crate::config::Config;
+use crate::harness::export_line;
+use crate::prices::Money;
+use crate::spend::conversations::{Listing, Order};
+use crate::spend::report::{self, Group, Question};
+use crate::spend::{Dimension, Figure, Selection, Standing, Totals, standings};
+use crate::store::Connection;
 
-/// A name, how far back it reaches, and the time that one bar stands for.
-const RANGES: [(&str, Millis, Millis); 4] =
-    [("24h", DAY, HOUR), ("7d", 7 * DAY, 3 * HOUR), ("30d", 30 * DAY, DAY), ("1y", 364 * DAY, 7 * DAY)];
+/// A table has this many rows, until `all` in the address names it.
 const ROWS: usize = 6;
+const MOST_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
-/// The latest conversations are looked for among this many round-trips.
-const LATEST_TRIPS: usize = 2000;
+const BROKEN_DOWN_BY: [Dimension; 5] =
+    [Dimension::Client, Dimension::Model, Dimension::Project, Dimension::Harness, Dimension::Miss];
 
-pub(super) async fn page(sources: &Sources<'_>, range: Option<&str>, origin: &str) -> anyhow::Result<String> {
-    let (name, length, step) = RANGES.into_iter().find(|(name, ..)| Some(*name) == range).unwrap_or(RANGES[0]);
-    let end = (now() / step + 1) * step;
-    let during = end - length..end;
+struct Tables<'a> {
+    view: &'a View<'a>,
+    /// Of every amount on the page.
+    digits: usize,
+}
+
+/// `origin` is the URL at which the browser reached the proxy.
+pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>, origin: &str) -> anyhow::Result<String> {
+    view.selection.check(&[]).map_err(|error| BadAddress(error.to_string()))?;
     let mut connection = sources.store.connect().await?;
-    let is_empty = report::total(&mut connection, &ALL_TIME).await?[Figure::RoundTrips] == 0;
-    let over_time = report::over_time(&mut connection, &during, step).await?;
-    let tables = tables(&mut connection, &during).await?;
-    let mut total = Totals::default();
-    over_time.iter().for_each(|(_, totals)| total += *totals);
-    let chart = spend_chart(&over_time, &during, step, total.is_unpriced()).render()?;
-    let ranges = RANGES.map(|(name, ..)| name);
-    render(
-        "overview.html",
-        context! { is_empty, origin, notes => sources.notes.said().into_iter().rev().take(ROWS).collect::<Vec<_>>(), range => name, ranges, chart, total => totals(&total), is_unpriced => total.is_unpriced(), ..tables },
-    )
+    let Some(ledger_start) = report::ledger_start(&mut connection).await? else {
+        return welcome(sources.config, origin);
+    };
+    let timeline = Timeline::new(view, ledger_start);
+    let question = Question { step: Some(timeline.unit), ..Question::new(&view.selection, view.zone, &[]) };
+    let over_time = question.ask(&mut connection).await?;
+    let total = over_time.total();
+    let is_of_tool = view.selection.filters.contains_key(&Dimension::Tool);
+    let tables = Tables { view, digits: total.digits() };
+    let breakdown = if is_of_tool {
+        context! {}
+    } else {
+        tables.breakdown(&mut connection, sources.config).await?
+    };
+    let warnings = sources.notes.said();
+    let values = context! {
+        controls => view.controls(&[]),
+        total => totals(&total, total.digits()),
+        chart => timeline.chart(&over_time.groups, &total).render()?,
+        notes => over_time.notes,
+        warnings => warnings.iter().rev().take(ROWS).collect::<Vec<_>>(),
+        older_warnings => warnings.len().saturating_sub(ROWS),
+        is_of_tool,
+        ..breakdown
+    };
+    render("overview.html", values)
 }
 
-async fn tables(connection: &mut Connection<'_>, during: &Range<Millis>) -> store::Result<Value> {
-    let mut spenders = Vec::new();
-    for (title, by) in [("Model", Dimension::Model), ("Harness", Dimension::Harness), ("Client", Dimension::Client)] {
-        spenders.push((title, top(report::groups(connection, by, during).await?)));
-    }
-    let misses = top(report::groups(connection, Dimension::Miss, during).await?);
-    let mut tools = report::groups(connection, Dimension::Tool, during).await?;
-    tools.retain(|tool| tool.totals[Figure::Calls] == 0);
-
-    let mut latest: Vec<RoundTrip> = report::latest(connection, during, LATEST_TRIPS).await?;
-    let mut seen = std::collections::HashSet::new();
-    latest.retain(|trip| seen.len() < CONVERSATIONS && seen.insert(trip.conversation.clone()));
-    let mut conversations = Vec::new();
-    for trip in latest {
-        let total = report::conversation_total(connection, &trip.conversation).await?;
-        conversations.push(context! { last => trip, ..totals(&total) });
-    }
-    Ok(context! { spenders, misses, unused => top(tools), conversations })
-}
-
-fn top(groups: Vec<Group>) -> Vec<Value> {
-    groups.into_iter().take(ROWS).map(|group| context! { name => group.name, ..totals(&group.totals) }).collect()
-}
-
-/// Where nothing has a price, it shows tokens.
-fn spend_chart(over_time: &[(Millis, Totals)], during: &Range<Millis>, step: Millis, is_unpriced: bool) -> Chart {
-    let label = |at: Millis| timestamp(at).strftime(if step < DAY { "%b %-d, %H:%M" } else { "%b %-d" }).to_string();
-    let bars = during.clone().step_by(step as usize).map(|at| {
-        let totals = over_time.iter().find(|(start, _)| *start == at).map(|(_, totals)| *totals).unwrap_or_default();
-        let cost = totals.money(Figure::Cost).usd();
-        let missed = totals.money(Figure::MissCost).usd();
-        Bar {
-            values: if is_unpriced {
-                vec![totals.prompt() as f64]
-            } else {
-                vec![(cost - missed).max(0.0), missed.min(cost)]
-            },
-            title: format!(
-                "{}: {}, {} round-trips",
-                label(at),
-                totals.cost_text(),
-                grouped(totals.count(Figure::RoundTrips))
-            ),
-            mark: None,
-        }
+fn welcome(config: &Config, origin: &str) -> anyhow::Result<String> {
+    let upstreams = config.upstreams.iter().map(|upstream| {
+        let export = export_line(&upstream.address, &config.base_of(upstream, origin));
+        context! { name => upstream.name, address => upstream.address, export }
     });
-    Chart {
-        title: "Spend over time".to_owned(),
-        series: vec!["spend", "missed"],
-        bars: bars.collect(),
-        is_money: !is_unpriced,
-        ends: [label(during.start), "now (UTC)".to_owned()],
-        ..Chart::default()
+    let clients = config.clients.iter().filter(|client| client.key.is_some()).map(|client| &client.name);
+    let values = context! { upstreams => upstreams.collect::<Vec<_>>(), clients => clients.collect::<Vec<_>>() };
+    render("welcome.html", values)
+}
+
+impl Tables<'_> {
+    async fn breakdown(&self, connection: &mut Connection<'_>, config: &Config) -> anyhow::Result<Value> {
+        let View { selection, zone, .. } = self.view;
+        let report = Question::new(selection, zone, &BROKEN_DOWN_BY).ask(connection).await?;
+        let mut by = std::collections::BTreeMap::new();
+        for (position, dimension) in BROKEN_DOWN_BY.into_iter().enumerate() {
+            let mut groups = report.by_one(position, dimension);
+            groups.retain(|group| dimension != Dimension::Miss || !group.names[0].is_empty());
+            by.insert(dimension.name(), self.of_groups(dimension, &groups));
+        }
+        if selection.filters.is_empty() {
+            let mut tools = Question::new(selection, zone, &[Dimension::Tool]).ask(connection).await?.groups;
+            tools.retain(|tool| tool.totals[Figure::Calls] == 0);
+            by.insert(Dimension::Tool.name(), self.of_groups(Dimension::Tool, &tools));
+        }
+        // Whoever narrows the view is looking for a cause.
+        let order = if self.view.is_narrowed() { Order::Spend } else { Order::Latest };
+        let listing = Listing { selection, search: "", order, skip: 0, most: CONVERSATIONS };
+        let (listed, count) = listing.read(connection).await?;
+        Ok(context! {
+            by,
+            breakdown_notes => report.notes,
+            budgets => self.of_budgets(standings(connection, config).await?),
+            conversations => list::rows(self.view, &listed, self.digits),
+            conversation_count => count,
+            order => <&str>::from(order),
+            list_link => self.view.link(&[("sort", order.into())]),
+        })
+    }
+
+    fn of_groups(&self, dimension: Dimension, groups: &[Group]) -> Value {
+        let (shown, rest) = self.split(dimension.name(), groups);
+        let rows = shown.iter().map(|Group { names, totals: sums, .. }| {
+            let link = self.view.link_to_name(dimension, &names[0]);
+            context! { name => Selection::shown(&names[0]), link, ..totals(sums, self.digits) }
+        });
+        let rest_sums: Totals = rest.iter().map(|group| group.totals).sum();
+        let more = context! { count => rest.len(), link => self.link_to_all(dimension.name()), ..totals(&rest_sums, self.digits) };
+        context! { rows => rows.collect::<Vec<_>>(), more }
+    }
+
+    /// The fullest first.
+    fn of_budgets(&self, mut standings: Vec<Standing<'_>>) -> Value {
+        let chosen = self.view.selection.filters.get(&Dimension::Client);
+        standings.retain(|standing| chosen.is_none_or(|names| names.iter().any(|name| name == standing.client)));
+        let used = |standing: &Standing<'_>| (standing.spent.0 as f64 / standing.limit.0.max(1) as f64).min(1.0);
+        standings.sort_by(|one, other| used(other).total_cmp(&used(one)));
+        let (shown, rest) = self.split("budget", &standings);
+        let rows = shown.iter().map(|standing @ &Standing { client, period, limit, spent, resets, .. }| {
+            let range = if period == "daily" { "today" } else { "this month" };
+            let link = format!("?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs([("client", client), ("range", range)]).finish());
+            let left = Money(limit.0.saturating_sub(spent.0).max(0));
+            let [limit, spent, left] = [limit, spent, left].map(|amount| amount.text(self.digits));
+            context! { client, period, link, limit, spent, left, used => used(standing), resets => self.view.minute_text(resets) }
+        });
+        context! { rows => rows.collect::<Vec<_>>(), more => context! { count => rest.len(), link => self.link_to_all("budget") } }
+    }
+
+    /// The rows that a table shows, and the rest.
+    fn split<'r, Row>(&self, table: &str, rows: &'r [Row]) -> (&'r [Row], &'r [Row]) {
+        let most = if self.view.get("all") == Some(table) { MOST_ROWS } else { ROWS };
+        rows.split_at(most.min(rows.len()))
+    }
+
+    fn link_to_all(&self, table: &str) -> Option<String> {
+        (self.view.get("all") != Some(table)).then(|| format!("{}#{table}", self.view.link(&[("all", table)])))
     }
 }

@@ -90,14 +90,11 @@ fn a_corrupt_store_is_set_aside_and_a_newer_one_is_refused() {
 #[test]
 fn what_version_1_stored_still_renders_the_same_and_sums_the_same() {
     let provider = Provider::easy();
-    let home = Home::new();
-    std::fs::create_dir(home.path("data")).unwrap();
-    let dump = std::fs::read_to_string(fixture("store-1.sql")).unwrap();
+    let home = Home::new().with_store_1("UPDATE cuts SET used = 1000000000000000;");
     let recorded: Value = serde_json::from_slice(&std::fs::read(fixture("store-1.json")).unwrap()).unwrap();
-    let dump = dump + "UPDATE cuts SET used = 1 << 50;";
-    rusqlite::Connection::open(home.path("data/pleat.db")).unwrap().execute_batch(&dump).unwrap();
     // A cut's key has the upstream's address in it, so the old address is reached through a proxy setting.
-    let home = home.with("env", format!("HTTP_PROXY={}", provider.url));
+    let variables = std::fs::read_to_string(home.path("env")).unwrap_or_default();
+    let home = home.with("env", format!("{variables}\nHTTP_PROXY={}", provider.url));
     let pleat = Pleat::at(
         home,
         &[
@@ -264,6 +261,6 @@ fn a_stored_value_of_the_wrong_type_is_an_error_and_not_zero() {
     pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
     assert_eq!(pleat.total()["round_trips"], 1);
     let store = rusqlite::Connection::open(pleat.home.path("data/pleat.db")).unwrap();
-    store.execute_batch("UPDATE totals SET name = x'00' WHERE dimension = 'model'").unwrap();
+    store.execute_batch("UPDATE sums SET model = x'00'").unwrap();
     pleat.home.run(&["report", "--by", "model"]).fails_with(&["wrong type"]);
 }

@@ -17,6 +17,7 @@ mod limits;
 mod metering;
 mod objects;
 mod ollama;
+mod pages;
 mod prices;
 mod properties;
 mod reading;
@@ -25,6 +26,7 @@ mod recall;
 mod recovery;
 #[cfg(unix)]
 mod reload;
+mod reports;
 #[cfg(unix)]
 mod run;
 mod runs;

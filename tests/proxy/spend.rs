@@ -64,30 +64,6 @@ fn reports_keep_a_client_s_words_as_text() {
 }
 
 #[test]
-fn old_rows_roll_up_into_days_and_the_sums_stay() {
-    let line = |id: i64, hour: i64| json!({"trip": {"id": id.to_string(), "at": 1_577_836_800_000 + hour * 3_600_000, "conversation": "old", "cost": 1_000_001}});
-    let journal =
-        [line(1, 1), line(2, 5), line(2, 5), line(3, 30)].map(|line| format!("{line}\n")).concat() + "{\"trip\":{\"id";
-    let mut pleat = Pleat::new(&Provider::easy(), &[]);
-    call(&pleat, &[]);
-    let folders = std::fs::read_dir(pleat.home.path("data")).unwrap().flatten();
-    let folder = folders.map(|entry| entry.path()).find(|path| path.is_dir()).unwrap();
-    std::fs::write(folder.join("half"), journal).unwrap();
-    std::fs::rename(folder.join("half"), folder.join("1.v1-jsonl")).unwrap();
-    pleat.restart();
-    let before = pleat.report(&[]);
-    assert_eq!([&before["total"]["cost_usd"], &before["rows"][0]["name"]], [&json!(0.003060003), &json!("2020-01-01")]);
-    assert_eq!(pleat.report(&["--since", "2020-01-01T04:00Z", "--until", "2020-01-01"])["total"]["round_trips"], 1);
-    eventually("the rows expire", || {
-        pleat.call("GET /ui/conversation?id=old", &[], "").text().contains("No such conversation")
-    });
-    eventually("the hours merge", || {
-        pleat.report(&["--since", "2020-01-01T04:00Z", "--until", "2020-01-01"])["total"]["round_trips"] == 0
-    });
-    assert_eq!(pleat.report(&[]), before);
-}
-
-#[test]
 fn clients_use_their_own_keys_and_the_provider_sees_only_the_held_one() {
     let provider = Provider::easy();
     let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'key-ann'\n[clients.bo]\nkey = 'key-bo'");

@@ -1,6 +1,30 @@
-// Fetches the page again every few seconds, and keeps what the reader has ticked or opened.
+// Fetches the page again every few seconds, and keeps what the reader has ticked, opened or focused.
 const PAUSE_MS = 3000;
+// A page that is slow to make must not keep the ledger busy.
+const PAUSE_PER_LOAD = 10;
+const FOCUSABLE = "a[href], button, input, summary";
 let shown = document.querySelector("main").innerHTML;
+
+// What a control is known by from one version of the page to the next.
+function identity(control) {
+  const place = control.closest("[id]")?.id;
+  return [place, control.tagName, control.getAttribute("href") || control.value || control.textContent].join();
+}
+
+function show(next) {
+  const main = document.querySelector("main");
+  const focused = main.contains(document.activeElement) && identity(document.activeElement);
+  const ticked = new Set([...main.querySelectorAll("input:checked")].map((box) => box.value));
+  for (const box of next.querySelectorAll("input")) box.checked = ticked.has(box.value);
+  for (const details of next.querySelectorAll("details")) details.open = document.getElementById(details.id)?.open;
+  main.replaceWith(next);
+  [...next.querySelectorAll(FOCUSABLE)].find((control) => identity(control) === focused)?.focus({ preventScroll: true });
+}
+
+function isSelecting() {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(document.querySelector("main"), true);
+}
 
 async function refresh() {
   const query = new URLSearchParams(location.search);
@@ -8,20 +32,28 @@ async function refresh() {
   const response = await fetch(`${location.origin}${location.pathname}?${query}`);
   if (!response.ok) throw new Error(response.statusText);
   const next = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
-  if (next.innerHTML === shown || !getSelection().isCollapsed) return;
+  // A click would be lost if its target went away under the pointer.
+  if (next.innerHTML === shown || isSelecting() || document.querySelector("main :active")) return;
+  if (document.querySelector(".welcome")) return location.reload();
   shown = next.innerHTML;
-  const ticked = new Set([...document.querySelectorAll("input:checked")].map((box) => box.value));
-  for (const box of next.querySelectorAll("input")) box.checked = ticked.has(box.value);
-  for (const details of next.querySelectorAll("details")) details.open = document.getElementById(details.id)?.open;
-  document.querySelector("main").replaceWith(next);
+  show(next);
+}
+
+let isReachable = true;
+
+function showStatus() {
+  const status = !isReachable ? "not reachable" : isSelecting() ? "paused while text is selected" : "live";
+  const label = document.getElementById("status");
+  if (label.textContent !== status) Object.assign(label, { textContent: status, className: status === "live" ? "live" : "" });
 }
 
 async function keepFresh() {
-  if (!document.hidden) {
-    const status = await refresh().then(() => "live", () => "not reachable");
-    Object.assign(document.getElementById("status"), { textContent: status, className: status === "live" ? "live" : "" });
-  }
-  setTimeout(keepFresh, PAUSE_MS);
+  const started = performance.now();
+  if (!document.hidden) isReachable = await refresh().then(() => true, () => false);
+  showStatus();
+  setTimeout(keepFresh, Math.max(PAUSE_MS, PAUSE_PER_LOAD * (performance.now() - started)));
 }
 
-keepFresh();
+document.addEventListener("selectionchange", showStatus);
+showStatus();
+setTimeout(keepFresh, PAUSE_MS);

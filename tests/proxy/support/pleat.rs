@@ -47,6 +47,20 @@ impl Home {
         self
     }
 
+    /// With the store that version 1 wrote, after these further statements.
+    pub fn with_store_1(self, statements: &str) -> Self {
+        let sql = std::fs::read_to_string(fixture("store-1.sql")).unwrap() + statements;
+        std::fs::create_dir(self.path("data")).unwrap();
+        let variables = std::fs::read_to_string(self.path("env")).unwrap_or_default();
+        if let Some(url) = variables.strip_prefix("PLEAT_DATABASE=") {
+            let ran = finish(Command::new("psql").args(["-q", "-v", "ON_ERROR_STOP=1", url]), sql.as_bytes());
+            assert_eq!(ran.code, Some(0), "{}", ran.err);
+        } else {
+            rusqlite::Connection::open(self.path("data/pleat.db")).unwrap().execute_batch(&sql).unwrap();
+        }
+        self
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -150,6 +164,14 @@ impl Pleat {
     pub fn kill(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+
+    /// As a stopped proxy would. It must have served a request, so that its journal has a folder.
+    pub fn leave_in_journal(&self, lines: &str) {
+        let entries = std::fs::read_dir(self.home.path("data")).unwrap().flatten();
+        let folder = entries.map(|entry| entry.path()).find(|path| path.is_dir()).unwrap();
+        std::fs::write(folder.join("half"), lines).unwrap();
+        std::fs::rename(folder.join("half"), folder.join("1.v1-jsonl")).unwrap();
     }
 
     pub fn open(&self, target: &str, headers: &[(&str, &str)], body: impl AsRef<[u8]>) -> Wire {

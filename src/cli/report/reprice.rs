@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
-use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::table::columns;
+use crate::cli::table::columns;
 use crate::config::Config;
 use crate::models::{Catalogue, Model, Pricing};
-use crate::runtime::{Millis, now};
-use crate::spend::{Correction, Dimension, Figure, Repricing, RoundTrip, Totals, grouped, report};
+use crate::prices::Money;
+use crate::runtime::now;
+use crate::spend::report::Question;
+use crate::spend::{Correction, Dimension, Figure, Repricing, RoundTrip, Selection, Totals, grouped};
 use crate::store::Store;
 
 /// Today's prices, by the config, the catalogue and what upstreams last listed.
@@ -26,17 +27,18 @@ struct Prices<'a> {
 pub async fn run(
     config: &Config,
     store: &Store,
-    during: Range<Millis>,
+    selection: &Selection,
     model: Option<&str>,
     is_preview: bool,
 ) -> anyhow::Result<String> {
     if let Some(model) = model {
-        let served = report::groups(&mut store.connect().await?, Dimension::Model, &during).await?;
-        let is_served = served.iter().any(|group| group.name.eq_ignore_ascii_case(model));
+        let served =
+            Question::new(selection, &config.zone, &[Dimension::Model]).ask(&mut store.connect().await?).await?;
+        let is_served = served.groups.iter().any(|group| group.names[0].eq_ignore_ascii_case(model));
         anyhow::ensure!(is_served, "no round-trip has the model {model}; `pleat report --by model` lists the names");
     }
     let prices = Prices::load(config, store).await?;
-    let repricing = Repricing { during, model, pricing: &|trip, name| prices.of(trip, name), is_preview };
+    let repricing = Repricing { selection, model, pricing: &|trip, name| prices.of(trip, name), is_preview };
     let source = match &config.file {
         Some(path) => format!("By the catalogue and {}:\n", path.display()),
         None => "By the catalogue alone. If the proxy has own prices or discounts, pass its --config.\n".to_owned(),
@@ -77,8 +79,9 @@ fn text(corrections: &BTreeMap<String, Correction>, is_preview: bool) -> String 
     if corrections.is_empty() {
         return "Today's prices change no round-trip.\n".to_owned();
     }
+    let cost = |totals: &Totals| totals.money_text(Figure::Cost, Money::FINE_DIGITS);
     let row = |name: &str, before: &Totals, after: &Totals| {
-        vec![name.to_owned(), grouped(before.count(Figure::RoundTrips)), before.cost_text(), after.cost_text()]
+        vec![name.to_owned(), grouped(before.count(Figure::RoundTrips)), cost(before), cost(after)]
     };
     let mut rows = vec![["model", "round-trips", "before", "after"].map(str::to_owned).to_vec()];
     let mut total = Correction::default();

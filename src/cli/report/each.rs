@@ -1,0 +1,126 @@
+//! `pleat report --each`
+
+use std::io::Write;
+
+use serde::ser::{Serialize, Serializer};
+
+use super::{csv, inert};
+use crate::calendar::Zone;
+use crate::prices::Money;
+use crate::spend::report::Question;
+use crate::spend::trips::Cursor;
+use crate::spend::{Dimension, Figure, RoundTrip, Selection, grouped};
+use crate::store::Connection;
+
+enum Field<'a> {
+    Text(&'a str),
+    Count(u64),
+    Dollars(Money),
+    Flag(bool),
+    Missing,
+}
+
+pub async fn print(
+    connection: &mut Connection<'_>,
+    selection: &Selection,
+    zone: &Zone,
+    as_json: bool,
+) -> anyhow::Result<()> {
+    let summed = Question::new(selection, zone, &[]).ask(connection).await?.total().count(Figure::RoundTrips);
+    let mut listed = 0;
+    if !as_json {
+        std::io::stdout().write_all(&csv([columns(&RoundTrip::default(), "").map(|(name, _)| name)].into_iter())?)?;
+    }
+    let mut cursor = Cursor::new(selection);
+    while let Some(trips) = cursor.next(connection).await? {
+        listed += trips.len() as u64;
+        let times: Vec<String> = trips.iter().map(|trip| zone.rfc_3339(trip.at)).collect();
+        let rows = trips.iter().zip(&times).map(|(trip, time)| columns(trip, time));
+        let text = if as_json { json_lines(rows)? } else { csv(rows.map(|row| row.map(|(_, field)| field.cell())))? };
+        std::io::stdout().write_all(&text)?;
+    }
+    if summed > listed {
+        eprintln!(
+            "note: {} more round-trips are past --retention-days, and only in the sums",
+            grouped(summed - listed)
+        );
+    }
+    Ok(())
+}
+
+type Columns<'a> = [(&'static str, Field<'a>); 33];
+
+fn columns<'a>(trip: &'a RoundTrip, time: &'a str) -> Columns<'a> {
+    let text = |text: &'a str| if text.is_empty() { Field::Missing } else { Field::Text(text) };
+    let named = |dimension: Dimension| (dimension.name(), text(dimension.name_in(trip)));
+    let count = |count: Option<u64>| count.map_or(Field::Missing, Field::Count);
+    let if_priced = |amount: Money| trip.cost.map_or(Field::Missing, |_| Field::Dollars(amount));
+    [
+        ("time", text(time)),
+        ("id", text(&trip.id)),
+        named(Dimension::Client),
+        named(Dimension::Project),
+        named(Dimension::Tag),
+        named(Dimension::Harness),
+        named(Dimension::Session),
+        named(Dimension::Conversation),
+        named(Dimension::Upstream),
+        ("api", text(&trip.api)),
+        named(Dimension::Model),
+        ("reply_model", text(&trip.reply_model)),
+        ("request_id", text(trip.request_id.as_deref().unwrap_or_default())),
+        ("response_id", text(trip.response_id.as_deref().unwrap_or_default())),
+        ("purpose", text(trip.purpose.into())),
+        ("status", Field::Count(trip.status.into())),
+        ("outcome", text(trip.outcome.into())),
+        ("input_tokens", Field::Count(trip.usage.input)),
+        ("cache_read_tokens", Field::Count(trip.usage.cache_read)),
+        ("cache_write_tokens", Field::Count(trip.usage.cache_write)),
+        ("output_tokens", Field::Count(trip.usage.output)),
+        ("received_tokens", Field::Count(trip.received)),
+        ("cost_usd", trip.cost.map_or(Field::Missing, Field::Dollars)),
+        ("estimated", Field::Flag(trip.cost_is_estimated())),
+        ("saved_usd", if_priced(trip.saved)),
+        named(Dimension::Miss),
+        ("miss_cost_usd", if_priced(trip.miss.map(|miss| miss.cost).unwrap_or_default())),
+        named(Dimension::Strategy),
+        ("cut", text(trip.cut.map_or("", |cut| cut.reason.into()))),
+        ("cut_from_tokens", count(trip.cut.map(|cut| cut.before))),
+        ("cut_to_tokens", count(trip.cut.map(|cut| cut.after))),
+        ("latency_ms", Field::Count(trip.latency_ms)),
+        ("first_token_ms", count(trip.first_token_ms)),
+    ]
+}
+
+fn json_lines<'a>(rows: impl Iterator<Item = Columns<'a>>) -> anyhow::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for row in rows {
+        serde_json::Serializer::new(&mut text).collect_map(row)?;
+        text.push(b'\n');
+    }
+    Ok(text)
+}
+
+impl Field<'_> {
+    fn cell(&self) -> String {
+        match self {
+            Self::Text(text) => inert(text),
+            Self::Count(count) => count.to_string(),
+            Self::Dollars(amount) => format!("{:.9}", amount.usd()),
+            Self::Flag(flag) => flag.to_string(),
+            Self::Missing => String::new(),
+        }
+    }
+}
+
+impl Serialize for Field<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Text(text) => out.serialize_str(text),
+            Self::Count(count) => out.serialize_u64(count),
+            Self::Dollars(amount) => out.serialize_f64(amount.usd()),
+            Self::Flag(flag) => out.serialize_bool(flag),
+            Self::Missing => out.serialize_none(),
+        }
+    }
+}

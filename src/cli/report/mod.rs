@@ -1,0 +1,169 @@
+//! `pleat report`
+
+mod each;
+mod reprice;
+mod sums;
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use clap::Args;
+
+use crate::calendar::{Phrases, Zone};
+use crate::config::{Config, Places};
+use crate::runtime::now;
+use crate::spend::{Dimension, Ledger, Selection};
+
+pub const EXAMPLES: &str = "\
+A filter can be given several times, for any of the names. \"(none)\" selects round-trips without such a name.
+
+Examples:
+  pleat report --by client,model --during 'last month'    Spend per person per model
+  pleat report --by hour --during today --client ci       When it jumped
+  pleat report --each --during 2026-11 --csv              Every round-trip, for finance";
+
+#[derive(Args)]
+pub struct Arguments {
+    /// What to sum by; several with commas
+    #[arg(long, default_value = "day", value_delimiter = ',', ignore_case = true, value_name = "WHAT")]
+    by: Vec<Dimension>,
+    /// List every round-trip instead, as CSV or, with --json, as JSON lines
+    #[arg(long, conflicts_with_all = ["by", "tool"])]
+    each: bool,
+    /// Print JSON
+    #[arg(long, conflicts_with = "csv")]
+    json: bool,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+    /// Show what today's prices would make of past round-trips, of all models or of this one
+    #[arg(long, value_name = "MODEL", num_args = 0..=1, conflicts_with_all = ["json", "csv", "by", "each", "tool"])]
+    reprice: Option<Option<String>>,
+    /// Write what --reprice shows to the ledger and the budgets
+    #[arg(long, requires = "reprice")]
+    apply: bool,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    places: Places,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+struct Filters {
+    /// A day, week, month or year (today, 2026-12-01, 2026-W49, 2026-11, last month), or an age (24h, 30 days)
+    #[arg(long, value_name = "WHEN")]
+    during: Option<String>,
+    /// From the start of one of these, or from a time (2026-12-01T09:00)
+    #[arg(long, value_name = "WHEN")]
+    since: Option<String>,
+    /// Up to the end of one of these, or to a time
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    /// The zone of days and months, such as Europe/Berlin, or local [default: that of the settings, or UTC]
+    #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE")]
+    time_zone: Option<Zone>,
+    /// Only this model
+    #[arg(long, value_name = "NAME")]
+    model: Vec<String>,
+    /// Only this client
+    #[arg(long, value_name = "NAME")]
+    client: Vec<String>,
+    /// Only this harness
+    #[arg(long, value_name = "NAME")]
+    harness: Vec<String>,
+    /// Only this project
+    #[arg(long, value_name = "NAME")]
+    project: Vec<String>,
+    /// Only this strategy
+    #[arg(long, value_name = "NAME")]
+    strategy: Vec<String>,
+    /// Only this tag
+    #[arg(long, value_name = "NAME")]
+    tag: Vec<String>,
+    /// Only this upstream
+    #[arg(long, value_name = "NAME")]
+    upstream: Vec<String>,
+    /// Only cache misses for this reason
+    #[arg(long, value_name = "NAME")]
+    miss: Vec<String>,
+    /// Only this conversation
+    #[arg(long, value_name = "ID")]
+    conversation: Vec<String>,
+    /// Only this session
+    #[arg(long, value_name = "ID")]
+    session: Vec<String>,
+    /// Only what carrying this tool cost
+    #[arg(long, value_name = "NAME")]
+    tool: Vec<String>,
+}
+
+impl Filters {
+    fn selection(&self, zone: &Zone) -> anyhow::Result<Selection> {
+        let phrases =
+            Phrases { during: self.during.as_deref(), since: self.since.as_deref(), until: self.until.as_deref() };
+        let names = [
+            (Dimension::Model, &self.model),
+            (Dimension::Client, &self.client),
+            (Dimension::Harness, &self.harness),
+            (Dimension::Project, &self.project),
+            (Dimension::Strategy, &self.strategy),
+            (Dimension::Tag, &self.tag),
+            (Dimension::Upstream, &self.upstream),
+            (Dimension::Miss, &self.miss),
+            (Dimension::Conversation, &self.conversation),
+            (Dimension::Session, &self.session),
+            (Dimension::Tool, &self.tool),
+        ];
+        let unfiltered = Selection::of(phrases.range(zone, now(), ["--during", "--since", "--until"])?);
+        let narrow = |selection: Selection, (dimension, names): (Dimension, &Vec<String>)| {
+            selection.with(dimension, names.iter().map(String::as_str))
+        };
+        Ok(names.into_iter().fold(unfiltered, narrow))
+    }
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    super::start_warning();
+    let config = Config::for_reading(arguments.places.clone())?;
+    let zone = arguments.filters.time_zone.as_ref().unwrap_or(&config.zone);
+    let selection = arguments.filters.selection(zone)?;
+    selection.check(&arguments.by)?;
+    let repeated = arguments.by.iter().enumerate().find(|(index, it)| arguments.by[..*index].contains(it));
+    if let Some((_, dimension)) = repeated {
+        anyhow::bail!("--by names {} twice; leave out one", dimension.name());
+    }
+    let store = Arc::new(config.store()?);
+    // A mistyped folder must not pass for one in which nothing was spent.
+    ensure!(
+        store.is_shared() || config.data_dir.is_dir(),
+        "there is no ledger in {}; run `pleat serve` first, or pass its --data-dir",
+        config.data_dir.display()
+    );
+    super::block_on(async {
+        Ledger::new(store.clone(), &config).flush_all().await?;
+        if let Some(model) = &arguments.reprice {
+            return super::print(&reprice::run(&config, &store, &selection, model.as_deref(), !arguments.apply).await?);
+        }
+        let mut connection = store.connect().await?;
+        if arguments.each {
+            each::print(&mut connection, &selection, zone, arguments.json).await
+        } else {
+            super::print(&sums::text(&mut connection, &selection, zone, arguments).await?)
+        }
+    })
+}
+
+/// A spreadsheet would run a name that starts like a formula.
+fn inert(name: &str) -> String {
+    let guard = if name.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
+    format!("{guard}{name}")
+}
+
+fn csv(rows: impl Iterator<Item = impl IntoIterator<Item = impl AsRef<[u8]>>>) -> anyhow::Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    for row in rows {
+        writer.write_record(row)?;
+    }
+    Ok(writer.into_inner()?)
+}

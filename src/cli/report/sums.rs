@@ -1,0 +1,148 @@
+//! A report's sums, as a table, JSON or CSV.
+
+use serde_json::{Map, Value, json};
+
+use super::{Arguments, csv, inert};
+use crate::calendar::{ALL_TIME, Zone};
+use crate::cli::table::{columns, percent, plain};
+use crate::spend::report::{Group, Question, Report};
+use crate::spend::{Dimension, Figure, Selection, Totals, grouped};
+use crate::store::Connection;
+
+pub async fn text(
+    connection: &mut Connection<'_>,
+    selection: &Selection,
+    zone: &Zone,
+    arguments: &Arguments,
+) -> anyhow::Result<String> {
+    let by = &arguments.by[..];
+    let report = Question::new(selection, zone, by).ask(connection).await?;
+    // Rows of tools and of misses do not add up to the bill.
+    let total = match by.contains(&Dimension::Tool) || by.contains(&Dimension::Miss) {
+        true => Question::new(selection, zone, &[]).ask(connection).await?.total(),
+        false => report.total(),
+    };
+    let Report { mut groups, mut notes } = report;
+    if let Some(position) = by.iter().position(|it| *it == Dimension::Miss) {
+        groups.retain(|group| !group.names[position].is_empty());
+    }
+    notes.extend(note_on_nothing(selection).filter(|_| total[Figure::RoundTrips] == 0));
+    let names: Vec<&str> = by.iter().map(|dimension| dimension.name()).collect();
+    if arguments.json {
+        let edge = |at, open| (at != open).then(|| zone.rfc_3339(at));
+        let document = json!({
+            "total": fields(&total),
+            "by": names.join(","),
+            "rows": groups.iter().map(|group| json_row(&names, group)).collect::<Vec<_>>(),
+            "since": edge(selection.during.start, ALL_TIME.start),
+            "until": edge(selection.during.end, ALL_TIME.end),
+            "time_zone": zone.name(),
+            "notes": notes,
+        });
+        Ok(format!("{document:#}\n"))
+    } else if arguments.csv {
+        notes.iter().for_each(|note| eprintln!("note: {note}"));
+        csv_text(&names, &groups)
+    } else {
+        let is_of_tools = by.contains(&Dimension::Tool) || selection.filters.contains_key(&Dimension::Tool);
+        Ok(table(by, is_of_tools, &groups, &total) + &notes.iter().map(|note| format!("{note}\n")).collect::<String>())
+    }
+}
+
+/// A mistyped name must not pass for one that spent nothing.
+fn note_on_nothing(selection: &Selection) -> Option<String> {
+    let filters =
+        selection.filters.iter().map(|(it, names)| format!("the {} {}", it.name(), plain(&names.join(" or "))));
+    let by: Vec<&str> = selection.filters.keys().map(|dimension| dimension.name()).collect();
+    (!by.is_empty()).then(|| {
+        let filters = filters.collect::<Vec<_>>().join(" and ");
+        format!("No round-trip in this range has {filters}; `pleat report --by {}` lists the names.", by.join(","))
+    })
+}
+
+fn json_row(dimensions: &[&str], group: &Group) -> Map<String, Value> {
+    let mut row = Map::from_iter([("name".to_owned(), json!(group.names.join(" / ")))]);
+    row.extend(dimensions.iter().zip(&group.names).map(|(&dimension, name)| (dimension.to_owned(), json!(name))));
+    row.extend(fields(&group.totals));
+    row
+}
+
+fn fields(totals: &Totals) -> Map<String, Value> {
+    let field = |(figure, sum): (Figure, i64)| match figure {
+        _ if figure.is_money() => (format!("{}_usd", figure.name()), json!(totals.money(figure).usd())),
+        Figure::Input | Figure::CacheRead | Figure::CacheWrite | Figure::Output | Figure::Received => {
+            (format!("{}_tokens", figure.name()), json!(sum))
+        }
+        _ => (figure.name().to_owned(), json!(sum)),
+    };
+    totals.iter().map(field).collect()
+}
+
+fn csv_text(dimensions: &[&str], groups: &[Group]) -> anyhow::Result<String> {
+    let titles =
+        dimensions.iter().map(|&name| name.to_owned()).chain(fields(&Totals::default()).into_iter().map(|it| it.0));
+    let rows = groups.iter().map(|Group { names, totals, .. }| {
+        let cell = |(figure, sum): (Figure, i64)| {
+            if figure.is_money() { format!("{:.9}", totals.money(figure).usd()) } else { sum.to_string() }
+        };
+        names.iter().map(|name| inert(name)).chain(totals.iter().map(cell)).collect()
+    });
+    Ok(String::from_utf8(csv([titles.collect::<Vec<_>>()].into_iter().chain(rows))?)?)
+}
+
+fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) -> String {
+    type Cell = fn(&Totals, usize) -> String;
+    let trips: Cell = |it, _| grouped(it.count(Figure::RoundTrips));
+    let cost: Cell = |it, digits| it.money_text(Figure::Cost, digits);
+    let is_of_misses = by.contains(&Dimension::Miss);
+    let mut shown: Vec<(&str, Cell)> = if is_of_tools {
+        vec![
+            ("offered", trips),
+            ("called", |it, _| grouped(it.count(Figure::Calls))),
+            ("tokens", |it, _| grouped(it.prompt())),
+            ("cost", cost),
+        ]
+    } else if is_of_misses {
+        vec![("round-trips", trips), ("extra cost", |it, digits| it.money_text(Figure::MissCost, digits))]
+    } else {
+        vec![
+            ("round-trips", trips),
+            ("tokens in", |it, _| grouped(it.prompt())),
+            ("cached", |it, _| percent(it.cache_share())),
+            ("tokens out", |it, _| grouped(it.count(Figure::Output))),
+            ("cuts", |it, _| grouped(it.count(Figure::Cuts))),
+            ("cost", cost),
+            ("saved (est.)", |it, digits| it.money_text(Figure::Saved, digits)),
+        ]
+    };
+    let is_of_round_trips = !is_of_tools && !is_of_misses;
+    let could_save = is_of_round_trips && groups.iter().any(|group| group.totals[Figure::CouldSave] != 0);
+    if could_save {
+        shown.push(("could save (est.)", |it, digits| it.money_text(Figure::CouldSave, digits)));
+    }
+    let row = |mut names: Vec<String>, totals: &Totals| {
+        names.resize(by.len(), String::new());
+        names.into_iter().chain(shown.iter().map(|(_, cell)| cell(totals, total.digits()))).collect()
+    };
+    let titles = by.iter().map(|dimension| dimension.name()).chain(shown.iter().map(|(title, _)| *title));
+    let mut rows: Vec<Vec<String>> = vec![titles.map(str::to_owned).collect()];
+    let shown_name = |name: &String| Selection::shown(name).to_owned();
+    rows.extend(groups.iter().map(|group| row(group.names.iter().map(shown_name).collect(), &group.totals)));
+    rows.extend(is_of_round_trips.then(|| row(vec!["total".to_owned()], total)));
+    let beyond = format!(
+        "Beyond the window without pleat, at a cost of {} that counts toward no saving",
+        total.money(Figure::BeyondWindowCost)
+    );
+    let notes = [
+        (
+            Figure::Unpriced,
+            "Unpriced, and missing from the cost (for a model, set a price under [models] and see --reprice)",
+        ),
+        (Figure::Estimated, "Estimated (~), as the provider reported no usage or the price is a related model's"),
+        (Figure::BeyondWindow, &beyond),
+    ];
+    let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);
+    let notes = notes.map(|(figure, note)| format!("{note}: {} of the round-trips.\n", grouped(total.count(figure))));
+    let legend = "Could save: what --trigger cost would take off, without what the agent would then read again.\n";
+    columns(&rows, |column| column >= by.len()) + &notes.collect::<String>() + if could_save { legend } else { "" }
+}

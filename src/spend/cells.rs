@@ -1,0 +1,115 @@
+//! The table `sums`. It is kept as records arrive, so that no report has to read the records.
+//!
+//! A round-trip is counted once in each of three grains, which differ in the names that they tell apart. A question
+//! reads the grain with the fewest rows that can answer it.
+
+use std::collections::BTreeMap;
+
+use super::{Dimension, Figure, RoundTrip, ToolUse, Totals};
+use crate::calendar::QUARTER_HOUR;
+use crate::runtime::Millis;
+use crate::store::{Connection, Result, Row, Value};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Grain {
+    /// Every name but those of conversations, sessions and tools.
+    Coarse,
+    /// With conversations and sessions.
+    Fine,
+    /// What retention has left of fine cells.
+    Thinned,
+    /// The tool alone, since each request carries dozens.
+    Tool,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Cell {
+    pub period: Millis,
+    pub grain: Grain,
+    /// In the order of [`Dimension::NAMED`].
+    pub names: [String; Dimension::NAMED.len()],
+}
+
+/// What a transaction adds to each cell, with the time of its latest round-trip.
+#[derive(Default)]
+pub(super) struct Changes(BTreeMap<Cell, (Millis, Totals)>);
+
+impl Cell {
+    /// All of a row's columns, for [`Cell::read`].
+    pub fn columns() -> String {
+        let names = Dimension::NAMED.map(Dimension::name).join(", ");
+        format!("period, latest, {names}, {}", Figure::list(str::to_owned))
+    }
+
+    pub fn read(grain: Grain, row: &Row) -> Result<(Self, Millis, Totals)> {
+        let mut names: [String; Dimension::NAMED.len()] = Default::default();
+        for (column, name) in (2..).zip(&mut names) {
+            *name = row.get(column)?;
+        }
+        let totals = Totals::read(row, 2 + names.len())?;
+        Ok((Self { period: row.get(0)?, grain, names }, row.get(1)?, totals))
+    }
+
+    fn of<'a>(grain: Grain, at: Millis, name: impl Fn(Dimension) -> &'a str) -> Self {
+        Self { period: at - at.rem_euclid(QUARTER_HOUR), grain, names: Dimension::NAMED.map(|it| name(it).to_owned()) }
+    }
+
+    /// The period comes first, so that a moment's writes lie together in the index.
+    fn key(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for part in [self.grain.into()].into_iter().chain(self.names.iter().map(String::as_str)) {
+            // As the store will give it back.
+            hasher.update(part.replace('\0', "\u{fffd}").as_bytes()).update(&[0]);
+        }
+        format!("{:08x}{:.24}", self.period / QUARTER_HOUR, hasher.finalize().to_hex())
+    }
+}
+
+impl Changes {
+    pub fn add(&mut self, trip: &RoundTrip, tools: &[ToolUse]) {
+        let mut whole = Totals::of(trip);
+        whole[Figure::Calls] = tools.iter().map(|ToolUse(.., calls)| *calls as i64).sum();
+        self.add_whole(trip, whole);
+        for tool in tools {
+            let cell =
+                Cell::of(Grain::Tool, trip.at, |dimension| if dimension == Dimension::Tool { &tool.0 } else { "" });
+            self.add_to(cell, trip.at, Totals::of_tool(trip, tool));
+        }
+    }
+
+    /// What each tool cost stays as it was, since no record holds that.
+    pub fn take_back(&mut self, trip: &RoundTrip) {
+        self.add_whole(trip, -Totals::of(trip));
+    }
+
+    pub fn add_to(&mut self, cell: Cell, at: Millis, share: Totals) {
+        let (latest, totals) = self.0.entry(cell).or_default();
+        *latest = at.max(*latest);
+        *totals += share;
+    }
+
+    pub async fn write(self, connection: &mut Connection<'_>) -> Result<()> {
+        let columns = format!("cell, grain, {}", Cell::columns());
+        let parameters: Vec<String> = (1..=columns.split(',').count()).map(|number| format!("${number}")).collect();
+        let sql = format!(
+            "INSERT INTO sums ({columns}) VALUES ({}) ON CONFLICT (cell) DO UPDATE SET {},
+             latest = CASE WHEN excluded.latest > sums.latest THEN excluded.latest ELSE sums.latest END",
+            parameters.join(", "),
+            Figure::list(|name| format!("{name} = sums.{name} + excluded.{name}"))
+        );
+        for (cell, (latest, share)) in self.0 {
+            let mut row = vec![cell.key().into(), <&str>::from(cell.grain).into(), cell.period.into(), latest.into()];
+            row.extend(cell.names.map(Value::from));
+            row.extend(share.iter().map(|(_, sum)| Value::from(sum)));
+            connection.execute(&sql, &row).await?;
+        }
+        Ok(())
+    }
+
+    fn add_whole(&mut self, trip: &RoundTrip, share: Totals) {
+        let coarse_name = |dimension: Dimension| if dimension.is_fine() { "" } else { dimension.name_in(trip) };
+        self.add_to(Cell::of(Grain::Coarse, trip.at, coarse_name), trip.at, share);
+        self.add_to(Cell::of(Grain::Fine, trip.at, |dimension| dimension.name_in(trip)), trip.at, share);
+    }
+}

@@ -1,0 +1,79 @@
+//! What the ledger can be summed and filtered by.
+
+use super::RoundTrip;
+use crate::calendar::Unit;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Dimension {
+    Model,
+    Client,
+    Harness,
+    Project,
+    Strategy,
+    Tag,
+    Upstream,
+    /// Why the cache missed
+    Miss,
+    Conversation,
+    Session,
+    /// What carrying each tool's description cost, and how often it was called
+    Tool,
+    Hour,
+    Day,
+    Week,
+    Month,
+}
+
+impl Dimension {
+    /// All but those of time. Each is a column of the table `sums`, in this order.
+    pub const NAMED: [Self; 11] = [
+        Self::Model,
+        Self::Client,
+        Self::Harness,
+        Self::Project,
+        Self::Strategy,
+        Self::Tag,
+        Self::Upstream,
+        Self::Miss,
+        Self::Conversation,
+        Self::Session,
+        Self::Tool,
+    ];
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn unit(self) -> Option<Unit> {
+        match self {
+            Self::Hour => Some(Unit::Hour),
+            Self::Day => Some(Unit::Day),
+            Self::Week => Some(Unit::Week),
+            Self::Month => Some(Unit::Month),
+            _ => None,
+        }
+    }
+
+    /// Whether its names grow in number with the traffic.
+    pub(super) fn is_fine(self) -> bool {
+        matches!(self, Self::Conversation | Self::Session)
+    }
+
+    /// Empty where the round-trip has none.
+    pub fn name_in(self, trip: &RoundTrip) -> &str {
+        match self {
+            Self::Model => &trip.model,
+            Self::Client => &trip.client,
+            Self::Harness => &trip.harness,
+            Self::Project => trip.project.as_deref().unwrap_or_default(),
+            Self::Strategy => &trip.strategy,
+            Self::Tag => trip.tag.as_deref().unwrap_or_default(),
+            Self::Upstream => &trip.upstream,
+            Self::Miss => trip.miss.map_or("", |miss| miss.reason.into()),
+            Self::Conversation => &trip.conversation,
+            Self::Session => trip.session.as_deref().unwrap_or_default(),
+            Self::Tool | Self::Hour | Self::Day | Self::Week | Self::Month => "",
+        }
+    }
+}

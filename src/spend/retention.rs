@@ -1,0 +1,65 @@
+//! Deletes old round-trips, and bounds what is kept of their conversations. No other sum changes.
+
+use super::booking::LEDGER_LOCK;
+use super::cells::{Cell, Changes, Grain};
+use super::{Dimension, Selection};
+use crate::runtime::{DAY, Millis};
+use crate::store::{Connection, Result};
+
+/// Stands for the conversations and sessions whose names are gone.
+pub(super) const OTHERS: &str = "(others)";
+const NAMED_PER_DAY: i64 = 20;
+const BATCH: i64 = 2000;
+
+pub(super) fn note() -> String {
+    format!(
+        "Past retention, only the {NAMED_PER_DAY} costliest conversations of each day keep their name and session. The \
+         rest count as {OTHERS}."
+    )
+}
+
+/// Whether names that the selection might have taken are gone.
+pub(super) async fn has_thinned(connection: &mut Connection<'_>, selection: &Selection) -> Result<bool> {
+    let sql = "SELECT period FROM sums WHERE grain = 'thinned' AND conversation = $1 AND period >= $2 AND period < $3 LIMIT 1";
+    let values = [OTHERS.into(), selection.during.start.into(), selection.during.end.into()];
+    Ok(connection.execute(sql, &values).await? > 0)
+}
+
+/// Does one batch of the work on what came `before` a UTC midnight. Returns whether more may be left.
+pub(super) async fn apply(connection: &mut Connection<'_>, before: Millis) -> Result<bool> {
+    let old = "DELETE FROM trips WHERE id IN (SELECT id FROM trips WHERE at < $1 LIMIT $2) RETURNING at";
+    let deleted = connection.execute(old, &[before.into(), BATCH.into()]).await?;
+    let oldest = "SELECT period FROM sums WHERE grain = 'fine' AND period < $1 ORDER BY period LIMIT 1";
+    let Some(period) = connection.query(oldest, &[before.into()], |row| row.get::<Millis>(0)).await?.pop() else {
+        return Ok(deleted > 0);
+    };
+    connection.begin(LEDGER_LOCK).await?;
+    thin(connection, period - period.rem_euclid(DAY)).await?;
+    connection.commit().await.map(|()| true)
+}
+
+async fn thin(connection: &mut Connection<'_>, day: Millis) -> Result<()> {
+    // Those that an earlier batch has kept take part, so each batch of a day finds the same ones.
+    let costliest = "SELECT conversation FROM sums WHERE grain IN ('fine', 'thinned') AND period >= $1 AND period < $2
+                     AND conversation <> $3 GROUP BY conversation ORDER BY SUM(cost) DESC, SUM(received) DESC, 1 LIMIT $4";
+    let values = [day.into(), (day + DAY).into(), OTHERS.into(), NAMED_PER_DAY.into()];
+    let named: Vec<String> = connection.query(costliest, &values, |row| row.get(0)).await?;
+    let take = format!(
+        "DELETE FROM sums WHERE cell IN
+         (SELECT cell FROM sums WHERE grain = 'fine' AND period >= $1 AND period < $2 LIMIT $3) RETURNING {}",
+        Cell::columns()
+    );
+    let values = [day.into(), (day + DAY).into(), BATCH.into()];
+    let mut changes = Changes::default();
+    for (mut cell, latest, totals) in connection.query(&take, &values, |row| Cell::read(Grain::Thinned, row)).await? {
+        if !named.contains(&cell.names[Dimension::Conversation as usize]) {
+            OTHERS.clone_into(&mut cell.names[Dimension::Conversation as usize]);
+            let session = &mut cell.names[Dimension::Session as usize];
+            if !session.is_empty() {
+                OTHERS.clone_into(session);
+            }
+        }
+        changes.add_to(cell, latest, totals);
+    }
+    changes.write(connection).await
+}

@@ -1,0 +1,55 @@
+//! Reads single round-trips back from the ledger.
+
+use super::{Dimension, RoundTrip, Selection};
+use crate::runtime::Millis;
+use crate::store::{Connection, Result, Row};
+
+/// A batch is also a transaction where it is rewritten, so a running proxy never waits for long.
+const BATCH: i64 = 1000;
+
+/// Goes through a selection's round-trips, oldest first, and holds only a batch at a time.
+pub struct Cursor<'a> {
+    selection: &'a Selection,
+    /// The time and id of the last one read.
+    pub(super) position: (Millis, String),
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(selection: &'a Selection) -> Self {
+        Self { selection, position: (selection.during.start, String::new()) }
+    }
+
+    /// `None` at the end. A batch before that can be empty.
+    pub async fn next(&mut self, connection: &mut Connection<'_>) -> Result<Option<Vec<RoundTrip>>> {
+        let (at, id) = &self.position;
+        let mut values = vec![(*at).into(), id.as_str().into(), self.selection.during.end.into(), BATCH.into()];
+        // This is the one name with an index.
+        let mut of_conversation = "";
+        if let Some([conversation]) = self.selection.filters.get(&Dimension::Conversation).map(Vec::as_slice) {
+            of_conversation = "AND conversation = $5";
+            values.push(conversation.as_str().into());
+        }
+        let sql = format!(
+            "SELECT body, at, id FROM trips WHERE at >= $1 AND (at > $1 OR id > $2) AND at < $3 {of_conversation}
+             ORDER BY at, id LIMIT $4"
+        );
+        let batch = connection.query(&sql, &values, |row| Ok((read_trip(row)?, (row.get(1)?, row.get(2)?)))).await?;
+        let Some((_, position)) = batch.last() else { return Ok(None) };
+        self.position.clone_from(position);
+        Ok(Some(batch.into_iter().filter_map(|(trip, _)| trip).filter(|trip| self.selection.takes(trip)).collect()))
+    }
+}
+
+pub async fn find(connection: &mut Connection<'_>, id: &str) -> Result<Option<RoundTrip>> {
+    Ok(connection.query("SELECT body FROM trips WHERE id = $1", &[id.into()], read_trip).await?.pop().flatten())
+}
+
+pub async fn latest_of(connection: &mut Connection<'_>, conversation: &str) -> Result<Option<RoundTrip>> {
+    let sql = "SELECT body FROM trips WHERE conversation = $1 ORDER BY at DESC, id DESC LIMIT 1";
+    Ok(connection.query(sql, &[conversation.into()], read_trip).await?.pop().flatten())
+}
+
+/// `None` for a record that this version cannot read.
+fn read_trip(row: &Row) -> Result<Option<RoundTrip>> {
+    Ok(serde_json::from_str(&row.get::<String>(0)?).ok())
+}

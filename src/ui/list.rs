@@ -1,0 +1,51 @@
+//! `/ui/conversations`: those of a selection, sorted, searched and paged.
+
+use minijinja::{Value, context};
+use strum::VariantArray;
+
+use super::view::{BadAddress, View};
+use super::{Sources, render, totals};
+use crate::spend::conversations::{Listed, Listing, Order};
+use crate::spend::{Dimension, Totals};
+
+const PER_PAGE: usize = 50;
+
+pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>) -> anyhow::Result<String> {
+    view.selection.check(&[Dimension::Conversation]).map_err(|error| BadAddress(error.to_string()))?;
+    let order = view.get("sort").map_or(Ok(Order::Latest), read_order)?;
+    let search = view.get("search").unwrap_or_default();
+    let page = view.number("page")?.unwrap_or(1);
+    let skip = (page - 1) * PER_PAGE;
+    let listing = Listing { selection: &view.selection, search, order, skip, most: PER_PAGE };
+    let (listed, count) = listing.read(&mut sources.store.connect().await?).await?;
+
+    let own = [("sort", order.into()), ("search", search)];
+    let page_link = |page: usize| view.link(&[own[0], own[1], ("page", &page.to_string())]);
+    let sort_link = |&order: &Order| (<&str>::from(order), view.link(&[("sort", order.into()), ("search", search)]));
+    let digits = listed.iter().map(|it| it.totals).sum::<Totals>().digits();
+    let values = context! {
+        controls => view.controls(&own),
+        conversations => rows(view, &listed, digits),
+        sort_links => Order::VARIANTS.iter().map(sort_link).collect::<Value>(),
+        order => <&str>::from(order),
+        search,
+        count,
+        skip,
+        previous => (page > 1).then(|| page_link(if listed.is_empty() { 1 } else { page - 1 })),
+        next => (skip + PER_PAGE < count).then(|| page_link(page + 1)),
+    };
+    render("list.html", values)
+}
+
+fn read_order(text: &str) -> Result<Order, BadAddress> {
+    let names: Vec<&str> = Order::VARIANTS.iter().map(Into::into).collect();
+    text.parse().map_err(|_| BadAddress(format!("invalid value '{text}' for sort: use one of {}", names.join(", "))))
+}
+
+pub(super) fn rows(view: &View<'_>, listed: &[Listed], digits: usize) -> Vec<Value> {
+    let row = |Listed { names: [id, client, harness, model, project], latest, totals: sums }: &Listed| {
+        let (link, latest) = (view.link(&[("id", id)]), view.minute_text(*latest));
+        context! { id, client, harness, model, project, link, latest, ..totals(sums, digits) }
+    };
+    listed.iter().map(row).collect()
+}

@@ -1,0 +1,126 @@
+//! What a page's address asks for, and the addresses that lead on from it.
+
+use std::ops::Range;
+
+use clap::ValueEnum;
+use minijinja::{Value, context};
+
+use crate::calendar::{ALL_TIME, Phrases, Zone};
+use crate::runtime::{Millis, now};
+use crate::spend::{Dimension, Selection};
+
+const TIME_PARAMETERS: [&str; 3] = ["range", "since", "until"];
+const USUAL_RANGE: &str = "24h";
+const OFFERED_RANGES: [&str; 5] = [USUAL_RANGE, "7d", "30d", "1y", "all"];
+
+pub(super) struct View<'a> {
+    /// Without the empty ones, which a form sends too.
+    parameters: Vec<(String, String)>,
+    pub selection: Selection,
+    pub zone: &'a Zone,
+}
+
+/// The address is at fault, and not the store.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct BadAddress(pub String);
+
+impl<'a> View<'a> {
+    pub fn read(query: &str, zone: &'a Zone) -> Result<Self, BadAddress> {
+        let parameters = form_urlencoded::parse(query.as_bytes()).into_owned().filter(|(_, value)| !value.is_empty());
+        let mut view = Self { parameters: parameters.collect(), selection: Selection::of(ALL_TIME), zone };
+        let phrases = Phrases { during: view.range(), since: view.get("since"), until: view.get("until") };
+        let during = phrases.range(zone, now(), TIME_PARAMETERS).map_err(|error| BadAddress(error.to_string()))?;
+        let narrow = |selection: Selection, dimension: Dimension| selection.with(dimension, view.all(dimension.name()));
+        view.selection = Dimension::NAMED.into_iter().fold(Selection::of(during), narrow);
+        Ok(view)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.parameters.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn all(&self, name: &'static str) -> impl Iterator<Item = &str> {
+        self.parameters.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    /// From 1 on.
+    pub fn number(&self, name: &str) -> Result<Option<usize>, BadAddress> {
+        let read = |text: &str| match text.parse::<std::num::NonZeroU32>() {
+            Ok(number) => Ok(number.get() as usize),
+            Err(_) => Err(BadAddress(format!("invalid value '{text}' for {name}: use a whole number from 1 on"))),
+        };
+        self.get(name).map(read).transpose()
+    }
+
+    /// Whether the reader has chosen a time or a filter.
+    pub fn is_narrowed(&self) -> bool {
+        self.kept().next().is_some()
+    }
+
+    /// The query for the same selection, with these parameters in place of their namesakes.
+    pub fn link(&self, changes: &[(&str, &str)]) -> String {
+        let is_time = |name: &str| TIME_PARAMETERS.contains(&name);
+        let is_replaced = |name: &str| changes.iter().any(|(key, _)| *key == name || (is_time(key) && is_time(name)));
+        let pairs = self.kept().filter(|(name, _)| !is_replaced(name)).chain(changes.iter().copied());
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        format!("?{}", query.extend_pairs(pairs.filter(|(_, value)| !value.is_empty())).finish())
+    }
+
+    pub fn link_to_name(&self, dimension: Dimension, name: &str) -> String {
+        self.link(&[(dimension.name(), Selection::shown(name))])
+    }
+
+    pub fn link_to_time(&self, during: &Range<Millis>) -> String {
+        let [since, until] = [during.start, during.end].map(|at| self.zone.format(at, "%FT%R%:z"));
+        self.link(&[("since", &since), ("until", &until)])
+    }
+
+    /// The year is left out where it is this one.
+    pub fn time_text(&self, at: Millis, clock_pattern: &str) -> String {
+        let is_this_year = self.zone.format(at, "%Y") == self.zone.format(now(), "%Y");
+        self.zone.format(at, &format!("%b %-d{}{clock_pattern}", if is_this_year { "" } else { " %Y" }))
+    }
+
+    pub fn minute_text(&self, at: Millis) -> String {
+        self.time_text(at, ", %R")
+    }
+
+    /// For the form, links and words that show and change the selection. `own` are a page's own parameters, which stay.
+    pub fn controls(&self, own: &[(&str, &str)]) -> Value {
+        let link = |change: (&str, &str)| self.link(&[own, &[change]].concat());
+        let ranges = OFFERED_RANGES.map(|name| {
+            let is_current = self.range() == Some(name) && self.get("since").or(self.get("until")).is_none();
+            context! { name, link => link(("range", name)), is_current }
+        });
+        let filters = self.selection.filters.keys().map(|dimension| {
+            let names: Vec<&str> = self.all(dimension.name()).collect();
+            context! { dimension => dimension.name(), names, link => link((dimension.name(), "")) }
+        });
+        let Range { start, end } = self.selection.during;
+        context! {
+            ranges,
+            filters => filters.collect::<Vec<_>>(),
+            since => self.get("since"),
+            until => self.get("until"),
+            start => (start > ALL_TIME.start).then(|| self.minute_text(start)),
+            end => (end < ALL_TIME.end).then(|| self.minute_text(end)),
+            zone => self.zone.name(),
+            kept => self.kept().collect::<Vec<_>>(),
+            own,
+            link => self.link(&[]),
+        }
+    }
+
+    fn range(&self) -> Option<&str> {
+        let has_ends = self.get("since").or(self.get("until")).is_some();
+        self.get("range").or((!has_ends).then_some(USUAL_RANGE))
+    }
+
+    /// The parameters that make up the selection.
+    fn kept(&self) -> impl Iterator<Item = (&str, &str)> {
+        let is_filter = |name: &str| Dimension::from_str(name, false).is_ok_and(|it| it.unit().is_none());
+        let pairs = self.parameters.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        pairs.filter(move |(name, _)| TIME_PARAMETERS.contains(name) || is_filter(name))
+    }
+}
