@@ -10,6 +10,7 @@ mod conversation;
 #[path = "../../tests/proxy/support/http.rs"]
 #[allow(dead_code)]
 mod http;
+mod ledger;
 mod rig;
 mod scenarios;
 
@@ -21,7 +22,7 @@ const SCENARIOS: [(&str, Scenario); 6] = [
     ("scaling", scenarios::scaling),
     ("events", scenarios::events),
     ("memory", scenarios::memory),
-    ("ledger", scenarios::ledger),
+    ("ledger", ledger::run),
 ];
 
 fn main() {

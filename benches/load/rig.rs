@@ -131,10 +131,14 @@ impl Proxy {
     }
 
     pub fn megabytes(&self) -> f64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        resident.trim_end_matches("kB").trim().parse::<f64>().unwrap() * 1024.0 / 1e6
+        resident_megabytes(&self.child)
     }
+}
+
+pub fn resident_megabytes(process: &Child) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    resident.trim_end_matches("kB").trim().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
 impl Drop for Proxy {

@@ -1,8 +1,5 @@
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-
-use serde_json::json;
 
 use crate::agent::Api;
 use crate::conversation::{CHAT_DIALECT, Conversation, Dialect};
@@ -135,7 +132,7 @@ fn delays(proxy: &Proxy, events: usize) -> Vec<f64> {
 }
 
 /// The median and the longest delay of streamed events while `work` runs.
-fn meanwhile<T>(proxy: &Proxy, work: impl FnOnce() -> T) -> [f64; 2] {
+pub fn meanwhile<T>(proxy: &Proxy, work: impl FnOnce() -> T) -> [f64; 2] {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let stream = scope.spawn(|| {
@@ -179,51 +176,4 @@ pub fn memory(rig: &Rig) {
         sizes.extend((seed % 625 == 0).then(|| format!("{:.0}", pleat.megabytes())));
     }
     println!("  100,000 requests in 5,000 conversations, with --memo-mib 256: {} MB", sizes.join(", "));
-}
-
-pub fn ledger(rig: &Rig) {
-    const ROWS: i64 = 1_000_000;
-    let pleat = rig.pleat("");
-    let now = jiff::Timestamp::now().as_millisecond();
-    let folder = pleat.folder.path();
-    let mut journal = std::io::BufWriter::new(std::fs::File::create(folder.join("filling")).unwrap());
-    for row in 0..ROWS {
-        let at = now - (ROWS - row) * 2500;
-        let conversation = row / 200 * 10 + row % 10;
-        let trip = json!({"id": format!("{row:016}"), "at": at, "conversation": format!("c{conversation}"), "model": format!("model-{}", conversation % 8),
-            "client": format!("client-{}", conversation % 20), "harness": format!("harness-{}", conversation % 3), "outcome": "completed",
-            "usage": {"input": 900, "cache_read": 30_000, "output": 200}, "cost": 14_700_000});
-        let tools: Vec<_> =
-            (0..12).map(|tool| json!([format!("tool-{tool}"), 400, 120_000, u8::from(tool == 0)])).collect();
-        writeln!(journal, "{}", json!({"trip": trip, "tools": tools})).unwrap();
-    }
-    drop(journal);
-    std::fs::create_dir_all(folder.join("journal")).unwrap();
-    std::fs::rename(folder.join("filling"), folder.join("journal/0.v1-jsonl")).unwrap();
-    while folder.join("journal/0.v1-jsonl").exists() {
-        std::thread::sleep(Duration::from_millis(200));
-    }
-    let report = |by: &str| {
-        let started = Instant::now();
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_pleat"));
-        let printed =
-            command.args(["report", "--since", "30d", "--csv", "--by", by, "--data-dir"]).arg(folder).output().unwrap();
-        assert!(printed.status.success());
-        println!(
-            "  a month by {by}, {} rows: {:.0} ms",
-            printed.stdout.split(|&byte| byte == b'\n').count() - 2,
-            started.elapsed().as_secs_f64() * 1e3
-        );
-    };
-    let delays = meanwhile(&pleat, || {
-        println!(
-            "  {ROWS} round-trips; the overview of 30 days: {:.0} ms",
-            timed(&mut pleat.connect(), "GET /?range=30d", b"")
-        );
-        ["day", "model", "conversation"].map(report)
-    });
-    println!(
-        "  a stream meanwhile: its events are {:.2} ms late at the median, {:.1} ms at most",
-        delays[0], delays[1]
-    );
 }
