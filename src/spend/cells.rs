@@ -1,20 +1,24 @@
 //! The table `sums`. It is kept as records arrive, so that no report has to read the records.
 //!
-//! A round-trip is counted once in each of three grains, which differ in the names that they tell apart. A question
-//! reads the grain with the fewest rows that can answer it.
+//! A round-trip is counted once in each of several grains, which differ in what they tell apart. A question reads the
+//! grain with the fewest rows that can answer it.
 
 use std::collections::BTreeMap;
 
 use super::{Dimension, Figure, RoundTrip, ToolUse, Totals};
 use crate::calendar::QUARTER_HOUR;
-use crate::runtime::Millis;
+use crate::runtime::{DAY, Millis};
 use crate::store::{Connection, Result, Row, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Grain {
+    /// No name at all.
+    Plain,
     /// Every name but those of conversations, sessions and tools.
     Coarse,
+    /// The same names by UTC's days, where all other grains go by the quarter of an hour.
+    Daily,
     /// With conversations and sessions.
     Fine,
     /// What retention has left of fine cells.
@@ -52,7 +56,8 @@ impl Cell {
     }
 
     fn of<'a>(grain: Grain, at: Millis, name: impl Fn(Dimension) -> &'a str) -> Self {
-        Self { period: at - at.rem_euclid(QUARTER_HOUR), grain, names: Dimension::NAMED.map(|it| name(it).to_owned()) }
+        let length = if grain == Grain::Daily { DAY } else { QUARTER_HOUR };
+        Self { period: at - at.rem_euclid(length), grain, names: Dimension::NAMED.map(|it| name(it).to_owned()) }
     }
 
     /// The period comes first, so that a moment's writes lie together in the index.
@@ -109,7 +114,9 @@ impl Changes {
 
     fn add_whole(&mut self, trip: &RoundTrip, share: Totals) {
         let coarse_name = |dimension: Dimension| if dimension.is_fine() { "" } else { dimension.name_in(trip) };
+        self.add_to(Cell::of(Grain::Plain, trip.at, |_| ""), trip.at, share);
         self.add_to(Cell::of(Grain::Coarse, trip.at, coarse_name), trip.at, share);
+        self.add_to(Cell::of(Grain::Daily, trip.at, coarse_name), trip.at, share);
         self.add_to(Cell::of(Grain::Fine, trip.at, |dimension| dimension.name_in(trip)), trip.at, share);
     }
 }

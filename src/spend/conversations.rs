@@ -55,7 +55,7 @@ impl Listing<'_> {
     async fn find(&self, connection: &mut Connection<'_>) -> Result<Vec<(String, Millis, i64)>> {
         /// This bounds the number of statements that the store prepares.
         const MOST_WORDS: usize = 5;
-        let mut condition = self.selection.condition(connection, &NAMED_BY);
+        let mut condition = self.selection.condition(connection, &NAMED_BY, false);
         let names = Dimension::NAMED.map(Dimension::name).join(" || ' ' || ");
         for word in self.search.split_whitespace().take(MOST_WORDS) {
             let literal = word.replace('!', "!!").replace('%', "!%").replace('_', "!_");

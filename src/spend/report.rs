@@ -77,7 +77,7 @@ impl<'a> Question<'a> {
     }
 
     async fn parts(&self, connection: &mut Connection<'_>, named: &[Dimension], by_time: bool) -> Result<Vec<Part>> {
-        let condition = self.selection.condition(connection, named);
+        let condition = self.selection.condition(connection, named, by_time);
         let keys: Vec<&str> = named.iter().map(|it| it.name()).chain(by_time.then_some("period")).collect();
         let sums = Figure::list(|name| format!("CAST(SUM({name}) AS BIGINT)"));
         let columns: String = keys.iter().map(|key| format!("{key}, ")).collect();

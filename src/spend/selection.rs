@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Dimension, RoundTrip};
 use crate::calendar::ALL_TIME;
-use crate::runtime::Millis;
+use crate::runtime::{DAY, Millis};
 use crate::store::{Connection, Value};
 
 #[derive(Clone)]
@@ -69,18 +69,27 @@ impl Selection {
         }
     }
 
-    /// For the table `sums`.
-    pub(super) fn condition(&self, connection: &Connection<'_>, by: &[Dimension]) -> Condition {
+    /// For the table `sums`. With `by_time`, every row that it takes is that of a quarter of an hour.
+    pub(super) fn condition(&self, connection: &Connection<'_>, by: &[Dimension], by_time: bool) -> Condition {
         let needed = self.names_needed(by);
-        let grains = if needed.contains(&Dimension::Tool) {
-            "'tool'"
+        let Range { start, end } = self.during;
+        let mut values = vec![start.into(), end.into()];
+        let within =
+            |grains: &str, from: u8, to: u8| format!("grain IN ({grains}) AND period >= ${from} AND period < ${to}");
+        let mut sql = if needed.is_empty() {
+            within("'plain'", 1, 2)
+        } else if needed.contains(&Dimension::Tool) {
+            within("'tool'", 1, 2)
         } else if needed.iter().any(|dimension| dimension.is_fine()) {
-            "'fine', 'thinned'"
+            within("'fine', 'thinned'", 1, 2)
+        } else if by_time {
+            within("'coarse'", 1, 2)
         } else {
-            "'coarse'"
+            let first_midnight = (start + (-start).rem_euclid(DAY)).min(end);
+            let last_midnight = (end - end.rem_euclid(DAY)).max(first_midnight);
+            values.extend([first_midnight.into(), last_midnight.into()]);
+            format!("({} OR {} OR {})", within("'coarse'", 1, 3), within("'daily'", 3, 4), within("'coarse'", 4, 2))
         };
-        let mut sql = format!("grain IN ({grains}) AND period >= $1 AND period < $2");
-        let mut values = vec![self.during.start.into(), self.during.end.into()];
         for (dimension, names) in &self.filters {
             values.push(Value::list(names.clone()));
             sql += &format!(" AND {} IN (SELECT value FROM {})", dimension.name(), connection.list(values.len()));

@@ -115,9 +115,16 @@ fn a_month_in_any_zone_is_the_same_after_retention() {
             .map(|(zone, _)| pleat.report(&["--during", "2020-11", "--by", "day,client", "--time-zone", zone]))
     };
     let before = reports(&pleat);
-    for (report, (_, november)) in before.iter().zip(&novembers) {
+    for (report, (zone, november)) in before.iter().zip(&novembers) {
         let right: i64 = times.iter().filter(|time| november.contains(time)).map(|&time| cost(time)).sum();
         assert_dollars(report["total"]["cost_usd"].as_f64().unwrap(), right as f64 / 1e9);
+        // Each of these is answered from other cells.
+        for by in ["month", "client", "conversation"] {
+            assert_eq!(
+                pleat.report(&["--during", "2020-11", "--by", by, "--time-zone", zone])["total"],
+                report["total"]
+            );
+        }
     }
     let by_session = |pleat: &Pleat| pleat.report(&["--during", "2020", "--by", "session"]);
     let whole = by_session(&pleat);

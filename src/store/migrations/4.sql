@@ -1,4 +1,4 @@
--- Sums of the ledger for each quarter of an hour and each combination of names, kept in step with it. `cell` is made
+-- Sums of the ledger for each stretch of time and each combination of names, kept in step with it. `cell` is made
 -- from the grain, the period and the names; `latest` is the time of its last round-trip. See `spend/cells.rs`.
 CREATE TABLE sums (
     cell TEXT PRIMARY KEY,
