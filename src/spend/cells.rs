@@ -64,8 +64,7 @@ impl Cell {
     fn key(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for part in [self.grain.into()].into_iter().chain(self.names.iter().map(String::as_str)) {
-            // As the store will give it back.
-            hasher.update(part.replace('\0', "\u{fffd}").as_bytes()).update(&[0]);
+            hasher.update(Value::storable(part).as_bytes()).update(&[0]);
         }
         format!("{:08x}{:.24}", self.period / QUARTER_HOUR, hasher.finalize().to_hex())
     }

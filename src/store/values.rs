@@ -33,7 +33,12 @@ pub(super) fn wrong_type(column: usize) -> Error {
 impl Value {
     /// For [`Connection::list`](super::Connection::list).
     pub fn list(strings: impl IntoIterator<Item = String>) -> Self {
-        serde_json::Value::from_iter(strings).to_string().into()
+        serde_json::Value::from_iter(strings.into_iter().map(|text| Self::storable(&text))).to_string().into()
+    }
+
+    /// The text as the store will give it back. PostgreSQL cannot hold a NUL.
+    pub fn storable(text: &str) -> String {
+        text.replace('\0', "\u{fffd}")
     }
 }
 
@@ -62,9 +67,8 @@ impl From<i64> for Value {
 }
 
 impl From<&str> for Value {
-    /// PostgreSQL cannot hold a NUL in text.
     fn from(text: &str) -> Self {
-        Self::Text(text.replace('\0', "\u{fffd}"))
+        Self::Text(Self::storable(text))
     }
 }
 
