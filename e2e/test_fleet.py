@@ -152,6 +152,7 @@ def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
         "pages::",
         "prices::past",
         "reasoning::",
+        "reload::a_budget",
         "reports::",
         "recovery::every",
         "runs::",

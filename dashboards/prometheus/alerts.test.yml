@@ -81,3 +81,15 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations: {summary: "The store of a fails; traffic flows, and records wait in the journal"}
+
+  - name: a refused reload fires until one succeeds
+    interval: 1m
+    input_series:
+      - {series: 'pleat_reload_failing{instance="a"}', values: 1+0x5 0+0x5}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PleatReloadFailing}
+      - eval_time: 3m
+        alertname: PleatReloadFailing
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: "a refused its new settings, so the old keys and limits still hold; see its log"}

@@ -59,3 +59,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The store of {{ $labels.instance }} fails; traffic flows, and records wait in the journal"
+
+      - alert: PleatReloadFailing
+        expr: pleat_reload_failing == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refused its new settings, so the old keys and limits still hold; see its log"

@@ -1,6 +1,5 @@
 //! `pleat serve`
 
-use std::convert::Infallible;
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,7 +10,6 @@ use super::signals::{Hangups, Stops};
 use crate::config::{Config, File, Flags, Places};
 use crate::harness::export_line;
 use crate::proxy::{self, Proxy};
-use crate::runtime::blocking;
 use crate::spend::Spans;
 use crate::strategy::Strategies;
 
@@ -46,7 +44,7 @@ pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -
     let proxy = Arc::new(proxy);
     super::block_on(async {
         let stops = Stops::listen()?;
-        let hangups = Hangups::listen()?;
+        let mut hangups = Hangups::listen()?;
         let listener = proxy::bind(proxy.settings().config.listen)?;
         proxy.open_store().await?;
         let _ = super::print(&greeting(&proxy.settings().config, listener.local_addr()?));
@@ -54,23 +52,17 @@ pub fn run(arguments: Arguments, matches: &ArgMatches, strategies: Strategies) -
             stops.next().await;
             tracing::info!("stopping once the replies in flight have ended; a second signal stops at once");
         };
-        let reload = || proxy.reload(read_config(&places, matches)?, strategies.clone());
+        let reloading = async {
+            loop {
+                hangups.next().await;
+                proxy.reload(|| read_config(&places, matches), strategies.clone()).await;
+            }
+        };
         tokio::select! {
             () = proxy::serve(proxy.clone(), listener, stop, stops.next()) => Ok(()),
-            never = reload_on(hangups, reload) => match never {},
+            never = reloading => never,
         }
     })
-}
-
-async fn reload_on(mut hangups: Hangups, reload: impl Fn() -> anyhow::Result<Vec<&'static str>>) -> Infallible {
-    loop {
-        hangups.next().await;
-        match blocking(&reload) {
-            Ok(waiting) if waiting.is_empty() => tracing::info!("reloaded the settings"),
-            Ok(waiting) => tracing::warn!("reloaded the settings, but a restart is needed for {}", waiting.join(", ")),
-            Err(error) => tracing::error!("the old settings stay, as the new ones are refused: {error:#}"),
-        }
-    }
 }
 
 /// The URL at which this machine reaches a listener.

@@ -6,6 +6,7 @@ use anyhow::ensure;
 
 use super::Proxy;
 use crate::config::Config;
+use crate::runtime::blocking;
 use crate::strategy::{NamedStrategy, Strategies};
 
 /// A request takes it once, and goes by that to its end.
@@ -31,8 +32,27 @@ impl Proxy {
         self.settings.read().clone()
     }
 
-    /// After an error the old settings stay. Returns the names of the changed ones that wait for a restart.
-    pub fn reload(&self, mut config: Config, strategies: Strategies) -> anyhow::Result<Vec<&'static str>> {
+    /// Takes the settings that `read` gives, or keeps the old ones. The log and a metric say which.
+    pub async fn reload(&self, read: impl FnOnce() -> anyhow::Result<Config>, strategies: Strategies) {
+        let old = self.settings();
+        let replaced = blocking(|| self.replace_settings(read()?, strategies));
+        self.metrics.set_reload_failing(replaced.is_err());
+        let waiting = match replaced {
+            Ok(waiting) => waiting,
+            Err(error) => return tracing::error!("the old settings stay, as the new ones are refused: {error:#}"),
+        };
+        // This also moves the budgets to a new time zone. A failure is logged, and tried again.
+        let _ = self.ledger.flush().await;
+        let clients = changes_of_clients(&old.config, &self.settings().config);
+        if waiting.is_empty() {
+            tracing::info!("reloaded the settings{clients}");
+        } else {
+            tracing::warn!("reloaded the settings{clients}, but a restart is needed for {}", waiting.join(", "));
+        }
+    }
+
+    /// Returns the names of the changed ones that wait for a restart.
+    fn replace_settings(&self, mut config: Config, strategies: Strategies) -> anyhow::Result<Vec<&'static str>> {
         let old = self.settings();
         // A file that is half saved, or has lost its last client, must not open the proxy to everyone.
         ensure!(
@@ -54,4 +74,13 @@ impl Proxy {
             config.upstreams.iter().for_each(|upstream| self.metrics.introduce(&upstream.name, &client.name));
         }
     }
+}
+
+fn changes_of_clients(old: &Config, new: &Config) -> String {
+    let only_in = |verb: &str, one: &Config, other: &Config| {
+        let own = one.clients.iter().filter(|client| other.clients.iter().all(|it| it.name != client.name));
+        let names: Vec<&str> = own.map(|client| &*client.name).collect();
+        if names.is_empty() { String::new() } else { format!("; clients {verb}: {}", names.join(", ")) }
+    };
+    only_in("added", new, old) + &only_in("removed", old, new)
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{JournalLine, RoundTrip};
+use super::booking::LEDGER_LOCK;
+use super::report::Question;
+use super::{Dimension, Figure, JournalLine, RoundTrip, Selection};
 use crate::calendar::{Unit, Zone, date_at};
 use crate::config::{Client, Config};
 use crate::prices::Money;
@@ -88,9 +90,34 @@ fn keys(client: &str, trip: &RoundTrip) -> [String; 3] {
     ]
 }
 
+/// Stands for any round-trip of that moment.
+fn trip_at(at: Millis, zone: &Zone) -> RoundTrip {
+    RoundTrip { at, utc_offset_secs: zone.offset_secs(at), ..RoundTrip::default() }
+}
+
+/// If the accounts were kept in another zone, counts today's and this month's anew from the ledger. A response that is
+/// still pending then counts with its estimate as well, which errs on the side of the limit.
+pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) -> store::Result<()> {
+    connection.begin(LEDGER_LOCK).await?;
+    let change = "UPDATE account_zone SET name = $1 WHERE name <> $1 RETURNING name";
+    if connection.execute(change, &[zone.name().into()]).await? > 0 {
+        let dated =
+            "DELETE FROM accounts WHERE account LIKE '% daily ____-__-__' OR account LIKE '% monthly ____-__-__'";
+        connection.execute(dated, &[]).await?;
+        let today = trip_at(now(), zone);
+        for (position, unit) in [Unit::Day, Unit::Month].into_iter().enumerate() {
+            let selection = Selection::of(zone.stretch(unit, today.at));
+            for group in Question::new(&selection, zone, &[Dimension::Client]).ask(connection).await?.groups {
+                spend(connection, &keys(&group.names[0], &today)[position], group.totals[Figure::Cost]).await?;
+            }
+        }
+    }
+    connection.commit().await
+}
+
 pub async fn standings<'a>(connection: &mut Connection<'_>, config: &'a Config) -> store::Result<Vec<Standing<'a>>> {
     let at = now();
-    let today = RoundTrip { at, utc_offset_secs: config.zone.offset_secs(at), ..RoundTrip::default() };
+    let today = trip_at(at, &config.zone);
     let mut standings = Vec::new();
     for client in &config.clients {
         for account in client.accounts(&today) {
@@ -151,11 +178,15 @@ pub(super) async fn settle(connection: &mut Connection<'_>, lines: &[&JournalLin
         }
     }
     for (account, cost) in costs {
-        let sql = "INSERT INTO accounts VALUES ($1, $2, $3)
-                   ON CONFLICT (account) DO UPDATE SET used = excluded.used, spent = accounts.spent + excluded.spent";
-        connection.execute(sql, &[account.into(), now().into(), cost.into()]).await?;
+        spend(connection, account, cost).await?;
     }
     Ok(())
+}
+
+async fn spend(connection: &mut Connection<'_>, account: &str, cost: i64) -> store::Result<()> {
+    let sql = "INSERT INTO accounts VALUES ($1, $2, $3)
+               ON CONFLICT (account) DO UPDATE SET used = excluded.used, spent = accounts.spent + excluded.spent";
+    connection.execute(sql, &[account.into(), now().into(), cost.into()]).await.map(drop)
 }
 
 /// For a round-trip whose cost has changed by `difference`.

@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, Notify};
 use super::booking::book;
 use super::journal::{Journal, WaitingFile};
 use super::{JournalLine, accounts, old_totals, retention};
+use crate::calendar::Zone;
 use crate::config::Config;
 use crate::runtime::{DAY, Millis, aside, now};
 use crate::store::{self, Store};
@@ -31,6 +32,8 @@ pub struct Ledger {
     /// Requests depend on records being stored at once: for their budget, or to follow a conversation across replicas.
     is_awaited: AtomicBool,
     retention: AtomicI64,
+    /// The zone of the budgets, until the store is known to keep them in it.
+    new_zone: parking_lot::Mutex<Option<Arc<Zone>>>,
 }
 
 impl Ledger {
@@ -49,6 +52,7 @@ impl Ledger {
             flushing: Mutex::new(()),
             is_awaited: AtomicBool::default(),
             retention: AtomicI64::default(),
+            new_zone: parking_lot::Mutex::default(),
         };
         ledger.follow(config);
         ledger
@@ -58,6 +62,7 @@ impl Ledger {
         let has_limits = config.clients.iter().any(|client| client.has_limits());
         self.is_awaited.store(self.store.is_shared() || has_limits, Relaxed);
         self.retention.store(config.retention_days as Millis * DAY, Relaxed);
+        *self.new_zone.lock() = config.names_clients().then(|| Arc::new(config.zone.clone()));
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -78,9 +83,17 @@ impl Ledger {
             // During an outage one file grows, instead of one being started for each try.
             self.drain(false).await?;
             self.journal.rotate();
-            self.drain(false).await
+            self.drain(false).await?;
+            self.follow_zone().await
         })
         .await
+    }
+
+    async fn follow_zone(&self) -> store::Result<()> {
+        let Some(zone) = self.new_zone.lock().clone() else { return Ok(()) };
+        accounts::follow_zone(&mut self.store.connect().await?, &zone).await?;
+        self.new_zone.lock().take_if(|newest| Arc::ptr_eq(newest, &zone));
+        Ok(())
     }
 
     /// Also stores what running processes have recorded a moment ago, and finishes a migration.

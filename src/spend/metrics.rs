@@ -38,6 +38,7 @@ pub struct Metrics {
     rejections: IntCounterVec,
     store_faults: IntCounterVec,
     store_failing: GaugeVec,
+    reload_failing: GaugeVec,
     budget_spent: GaugeVec,
     budget_limit: GaugeVec,
     trip_cost: HistogramVec,
@@ -86,6 +87,7 @@ impl Metrics {
             rejections: counter("rejections_total", "Requests that pleat itself answered with an error.", &["reason"])?,
             store_faults: counter("store_faults_total", "Failed reads and writes of the store.", &[])?,
             store_failing: gauge("store_failing", "1 if the last use of the store failed.", &[])?,
+            reload_failing: gauge("reload_failing", "1 if the last reload of the settings was refused.", &[])?,
             budget_spent: gauge("budget_spent_usd", "Spent in the current period.", &["client", "period"])?,
             budget_limit: gauge("budget_limit_usd", "The limit for the period.", &["client", "period"])?,
             trip_cost: histogram("round_trip_cost_usd", "The cost of a round-trip.", &DOLLARS)?,
@@ -173,6 +175,10 @@ impl Metrics {
             .chain(trip.refusal.iter().map(|reason| (reason, "false")));
         refusals.for_each(|(reason, recovered)| self.refusals.with_label_values(&[reason.into(), recovered]).inc());
         trip.bypass.inspect(|reason| self.bypasses.with_label_values(&[<&str>::from(reason)]).inc());
+    }
+
+    pub fn set_reload_failing(&self, is_failing: bool) {
+        self.reload_failing.with_label_values::<&str>(&[]).set(u8::from(is_failing).into());
     }
 
     pub fn count_rejection(&self, reason: &str) {

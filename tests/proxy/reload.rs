@@ -105,9 +105,32 @@ fn a_bad_file_is_logged_and_the_old_settings_stay() {
     for (file, cause) in faults {
         assert_has(&reload(&pleat, |_| file.clone()), &["the old settings stay", cause]);
         assert_eq!([status(&pleat, "key-ann"), status(&pleat, "key-bo")], [200, 401]);
+        assert_eq!(pleat.metric("pleat_reload_failing", &[]), 1.0);
     }
-    assert_has(&reload(&pleat, |_| format!("memo_mib = 7\n{good}{BO}")), &["a restart is needed for memo_mib"]);
+    let verdict = reload(&pleat, |_| format!("memo_mib = 7\n{good}{BO}"));
+    assert_has(&verdict, &["clients added: bo", "a restart is needed for memo_mib"]);
+    assert_eq!(pleat.metric("pleat_reload_failing", &[]), 0.0);
     assert_eq!(status(&pleat, "key-bo"), 200);
+}
+
+#[test]
+fn a_budget_keeps_its_spend_when_the_time_zone_changes() {
+    let provider = Provider::easy();
+    let mut pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'key-ann'\ndaily_usd = 9\nmonthly_usd = 9\n");
+    let file = std::fs::read_to_string(pleat.home.path("pleat.toml")).unwrap();
+    // At any time, these two have different dates.
+    for (number, zone) in ["Pacific/Kiritimati", "Pacific/Pago_Pago", "Pacific/Kiritimati", "UTC"].iter().enumerate() {
+        assert_eq!(status(&pleat, "key-ann"), 200);
+        reload(&pleat, |_| format!("time_zone = '{zone}'\n{file}"));
+        if number == 2 {
+            pleat.restart();
+        }
+        for (period, during) in [("daily", "today"), ("monthly", "this month")] {
+            let spent = pleat.report(&["--during", during])["total"]["cost_usd"].as_f64().unwrap();
+            assert_dollars(pleat.metric("pleat_budget_spent_usd", &[("period", period)]), spent);
+        }
+    }
+    assert!(pleat.cost() > 0.0);
 }
 
 #[test]

@@ -44,3 +44,7 @@ CREATE INDEX sums_by_conversation ON sums (grain, conversation, period);
 ALTER TABLE trips ADD COLUMN is_in_sums BIGINT NOT NULL DEFAULT 0;
 CREATE TABLE backfill (at BIGINT NOT NULL, id TEXT NOT NULL);
 INSERT INTO backfill SELECT -1, '' FROM trips LIMIT 1;
+
+-- The time zone by whose days and months `accounts` is kept.
+CREATE TABLE account_zone (name TEXT NOT NULL);
+INSERT INTO account_zone VALUES ('UTC');
