@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from provider import Provider
-from support import PLEAT, converse, fetch, free_port, pleat_json, running, tool_loop
+from support import PLEAT, converse, eventually, fetch, free_port, pleat_json, running, tool_loop
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -82,3 +82,11 @@ def test_a_collector_that_never_answers_holds_up_nothing(tmp_path):
         held, _ = silent.accept()
     held.close()
     assert pleat_json("report", "--data-dir", tmp_path)["total"]["round_trips"] == 20
+
+
+def test_a_dead_collector_is_logged_once(tmp_path):
+    with Provider(4000) as provider, traced(tmp_path, provider.url, free_port(), OTEL_BSP_SCHEDULE_DELAY="1") as proxy:
+        converse([proxy], tool_loop("A task.", 5))
+        eventually("the warning", lambda: "spans are dropped" in (tmp_path / "log").read_text())
+        converse([proxy], tool_loop("Another task.", 5))
+    assert (tmp_path / "log").read_text().count("spans are dropped") == 1

@@ -1,5 +1,7 @@
 //! `pleat check`
 
+use std::path::Path;
+
 use clap::ArgMatches;
 
 use super::serve;
@@ -15,6 +17,10 @@ pub fn run(arguments: &serve::Arguments, matches: &ArgMatches, strategies: Strat
     let config = &proxy.settings().config;
     // This warns of variables that it cannot follow.
     drop(Spans::from_environment());
+    let nearest = config.data_dir.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    if let Err(error) = tempfile::tempfile_in(nearest) {
+        eprintln!("warning: pleat would start, but cannot write to {}: {error}", config.data_dir.display());
+    }
     let store = config.store()?;
     match super::block_on(async { Ok(store.check_version().await) })? {
         Err(error @ store::Error::TooNew { .. }) => return Err(error.into()),

@@ -3,6 +3,7 @@
 use http::{HeaderValue, Response, StatusCode, header};
 
 use super::body::{self, Body};
+use crate::config::LogFormat;
 use crate::spend::Denial;
 use crate::wire::Api;
 
@@ -11,11 +12,23 @@ pub struct Rejection {
     /// One of a fixed set, as it is also a metric's label.
     pub code: &'static str,
     pub message: String,
+    /// Whose budget stands in the way.
+    client: Option<String>,
 }
 
 impl Rejection {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into() }
+        Self { status, code, message: message.into(), client: None }
+    }
+
+    pub fn log(&self, format: LogFormat) {
+        let (status, message) = (self.status.as_u16(), &self.message);
+        match format {
+            LogFormat::Text => tracing::warn!("answered {status}: {message}"),
+            LogFormat::Json => {
+                tracing::warn!(status, reason = self.code, client = self.client, "answered {status}: {message}")
+            }
+        }
     }
 
     pub fn into_response(self, api: Api) -> Response<Body> {
@@ -38,6 +51,10 @@ impl Rejection {
 impl From<Denial> for Rejection {
     fn from(denial: Denial) -> Self {
         let status = if denial.is_passing() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
-        Self::new(status, (&denial).into(), denial.to_string())
+        let client = match &denial {
+            Denial::BudgetExceeded { client, .. } | Denial::BudgetReserved { client, .. } => Some(client.clone()),
+            _ => None,
+        };
+        Self { client, ..Self::new(status, (&denial).into(), denial.to_string()) }
     }
 }

@@ -20,7 +20,7 @@ pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bo
     let outcome = if has_room { route(&proxy, request).await } else { Err(full(request.into_body())) };
     let mut response = outcome.unwrap_or_else(|rejection| {
         if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
-            tracing::warn!("answered {}: {}", rejection.status.as_u16(), rejection.message);
+            rejection.log(proxy.settings().config.log_format);
         }
         proxy.metrics.count_rejection(rejection.code);
         rejection.into_response(api_for_errors(&proxy.settings().config, uri.path(), is_anthropic))

@@ -1,6 +1,7 @@
 //! One OpenTelemetry span for each round-trip, made from its record. The attributes are listed in `docs/metrics.md`.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
@@ -8,8 +9,9 @@ use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanBuilder, SpanKind, Status, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
 
 use super::{Outcome, RoundTrip};
 
@@ -38,6 +40,34 @@ pub struct Spans {
 #[derive(Clone, Default)]
 pub struct ParentSpan(Context);
 
+/// Logs the first export that fails, so that a mistyped address is noticed.
+#[derive(Debug)]
+struct Watched {
+    exporter: opentelemetry_otlp::SpanExporter,
+    has_failed: AtomicBool,
+}
+
+impl SpanExporter for Watched {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let exported = self.exporter.export(batch).await;
+        // The error can quote the address, and with it a token.
+        if exported.is_err() && !self.has_failed.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "spans are dropped, as the collector does not take them; check the OTEL_EXPORTER_OTLP_* variables"
+            );
+        }
+        exported
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.exporter.shutdown_with_timeout(timeout)
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.exporter.set_resource(resource);
+    }
+}
+
 impl ParentSpan {
     pub fn of(headers: &HeaderMap) -> Self {
         let field = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
@@ -64,6 +94,7 @@ impl Spans {
              OTEL_EXPORTER_OTLP_TRACES_ENDPOINT to a URL such as http://localhost:4318/v1/traces"
         );
         let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
+        let exporter = Watched { exporter, has_failed: AtomicBool::new(false) };
         let mut resource = Resource::builder();
         let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
         if variable("OTEL_SERVICE_NAME").is_none() && !attributes.contains("service.name") {

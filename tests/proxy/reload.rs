@@ -147,6 +147,7 @@ fn check_refuses_what_serve_refuses_and_stores_nothing() {
     let home = home(&[held, ANN].concat());
     assert_has(&home.run(&["check"]).out, &["pleat.toml are valid", "upstreams: main", "clients: 1"]);
     assert!(!home.path("data/pleat.db").exists());
+    assert_has(&home.run(&["check", "--data-dir", "key/below"]).err, &["cannot write to", "key/below"]);
 }
 
 #[test]

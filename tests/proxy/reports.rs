@@ -184,9 +184,12 @@ fn a_daily_budget_resets_at_the_zone_s_midnight() {
     let provider = Provider::easy();
     let home = Home::new()
         .with("pleat.toml", "time_zone = 'Asia/Kolkata'\n[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 0.000001");
-    let pleat = Pleat::at(home, &["--upstream", &provider.url]);
+    let pleat = Pleat::at(home, &["--upstream", &provider.url, "--log-format", "json"]);
     pleat.ok(Api::Chat, &Agent::new(Api::Chat).request());
     assert_has(&pleat.post(Api::Chat, &Agent::new(Api::Chat).step(1).request()).text(), &["T00:00:00+05:30"]);
     assert_has(&pleat.call("GET /", &[], "").text(), &["Budgets", ", 00:00<", "Kolkata"]);
+    let refusal: Value =
+        serde_json::from_str(pleat.log().lines().find(|line| line.contains("answered")).unwrap()).unwrap();
+    assert_eq!([&refusal["status"], &refusal["client"]], [&json!(402), &json!("ci")]);
     assert_eq!(pleat.report(&[])["time_zone"], "Asia/Kolkata");
 }
