@@ -1,7 +1,7 @@
 //! Lists the conversations of a selection, a page at a time.
 
 use super::report::Question;
-use super::retention::OTHERS;
+use super::retention::{self, OTHERS};
 use super::{Dimension, Figure, Selection, Totals};
 use crate::calendar::Zone;
 use crate::runtime::Millis;
@@ -37,11 +37,19 @@ pub struct Listed {
     pub totals: Totals,
 }
 
+pub struct Found {
+    pub listed: Vec<Listed>,
+    /// On all pages.
+    pub count: usize,
+    /// Where conversations are missing, and why.
+    pub note: Option<String>,
+}
+
 impl Listing<'_> {
-    /// Also returns how many there are on all pages.
-    pub async fn read(&self, connection: &mut Connection<'_>) -> Result<(Vec<Listed>, usize)> {
+    pub async fn read(&self, connection: &mut Connection<'_>) -> Result<Found> {
+        let note = retention::note(connection, self.selection).await?;
         let found = self.find(connection).await?;
-        let Some(&(.., count)) = found.first() else { return Ok((Vec::new(), 0)) };
+        let Some(&(.., count)) = found.first() else { return Ok(Found { listed: Vec::new(), count: 0, note }) };
         let selection = self.selection.clone().with(Dimension::Conversation, found.iter().map(|(id, ..)| id.as_str()));
         let groups = Question::new(&selection, &Zone::default(), &NAMED_BY).ask(connection).await?.groups;
         let listed = found.into_iter().filter_map(|(id, latest, _)| {
@@ -49,7 +57,7 @@ impl Listing<'_> {
             let names = own.clone().next()?.names.clone().try_into().ok()?;
             Some(Listed { names, latest, totals: own.map(|it| it.totals).sum() })
         });
-        Ok((listed.collect(), count as usize))
+        Ok(Found { listed: listed.collect(), count: count as usize, note })
     }
 
     async fn find(&self, connection: &mut Connection<'_>) -> Result<Vec<(String, Millis, i64)>> {
@@ -58,9 +66,11 @@ impl Listing<'_> {
         let mut condition = self.selection.condition(connection, &NAMED_BY, false);
         let names = Dimension::NAMED.map(Dimension::name).join(" || ' ' || ");
         for word in self.search.split_whitespace().take(MOST_WORDS) {
+            // SQLite's LOWER knows only ASCII, so other letters are tried both as typed and in lower case.
             let literal = word.replace('!', "!!").replace('%', "!%").replace('_', "!_");
-            condition.values.push(format!("%{literal}%").into());
-            condition.sql += &format!(" AND LOWER({names}) LIKE LOWER(${}) ESCAPE '!'", condition.values.len());
+            condition.values.extend([format!("%{literal}%"), format!("%{}%", literal.to_lowercase())].map(Into::into));
+            let has = |parameter: usize| format!("LOWER({names}) LIKE LOWER(${parameter}) ESCAPE '!'");
+            condition.sql += &format!(" AND ({} OR {})", has(condition.values.len() - 1), has(condition.values.len()));
         }
         let sum_of = |figure: Figure| format!("SUM({})", figure.name());
         let rank = match self.order {

@@ -72,7 +72,9 @@ impl<'a> Question<'a> {
             ((*start, all.collect()), totals)
         });
         let groups = in_order(keyed, self.by);
-        notes.extend(self.note_on_thinning(connection).await?);
+        if self.selection.names_needed(self.by).iter().any(|dimension| dimension.is_fine()) {
+            notes.extend(retention::note(connection, self.selection).await?);
+        }
         Ok(Report { groups, notes })
     }
 
@@ -112,14 +114,6 @@ impl<'a> Question<'a> {
                 grouped(split.count(Figure::RoundTrips)),
                 split.cost_text()
             )
-        })
-    }
-
-    async fn note_on_thinning(&self, connection: &mut Connection<'_>) -> Result<Option<String>> {
-        let is_fine = self.selection.names_needed(self.by).iter().any(|dimension| dimension.is_fine());
-        Ok(match is_fine && retention::has_thinned(connection, self.selection).await? {
-            true => Some(retention::note()),
-            false => None,
         })
     }
 }

@@ -11,18 +11,16 @@ pub(super) const OTHERS: &str = "(others)";
 const NAMED_PER_DAY: i64 = 20;
 const BATCH: i64 = 2000;
 
-pub(super) fn note() -> String {
-    format!(
-        "Past retention, only the {NAMED_PER_DAY} costliest conversations of each day keep their name and session. The \
-         rest count as {OTHERS}."
-    )
-}
-
-/// Whether names that the selection might have taken are gone.
-pub(super) async fn has_thinned(connection: &mut Connection<'_>, selection: &Selection) -> Result<bool> {
+/// For a question about conversations or sessions, if names that its selection might have taken are gone.
+pub(super) async fn note(connection: &mut Connection<'_>, selection: &Selection) -> Result<Option<String>> {
     let sql = "SELECT period FROM sums WHERE grain = 'thinned' AND conversation = $1 AND period >= $2 AND period < $3 LIMIT 1";
     let values = [OTHERS.into(), selection.during.start.into(), selection.during.end.into()];
-    Ok(connection.execute(sql, &values).await? > 0)
+    Ok((connection.execute(sql, &values).await? > 0).then(|| {
+        format!(
+            "Past retention, only the {NAMED_PER_DAY} costliest conversations of each day keep their name and session. \
+             Sums have the rest as {OTHERS}."
+        )
+    }))
 }
 
 /// Does one batch of the work on what came `before` a UTC midnight. Returns whether more may be left.

@@ -5,7 +5,7 @@ use strum::VariantArray;
 
 use super::view::{BadAddress, View};
 use super::{Sources, render, totals};
-use crate::spend::conversations::{Listed, Listing, Order};
+use crate::spend::conversations::{Found, Listed, Listing, Order};
 use crate::spend::{Dimension, Totals};
 
 const PER_PAGE: usize = 50;
@@ -17,19 +17,20 @@ pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>) -> anyhow::Resu
     let page = view.number("page")?.unwrap_or(1);
     let skip = (page - 1) * PER_PAGE;
     let listing = Listing { selection: &view.selection, search, order, skip, most: PER_PAGE };
-    let (listed, count) = listing.read(&mut sources.store.connect().await?).await?;
+    let Found { listed, count, note } = listing.read(&mut sources.store.connect().await?).await?;
 
     let own = [("sort", order.into()), ("search", search)];
     let page_link = |page: usize| view.link(&[own[0], own[1], ("page", &page.to_string())]);
     let sort_link = |&order: &Order| (<&str>::from(order), view.link(&[("sort", order.into()), ("search", search)]));
     let digits = listed.iter().map(|it| it.totals).sum::<Totals>().digits();
     let values = context! {
-        controls => view.controls(&own),
+        controls => view.controls(&own, &["sort", "search", "page"]),
         conversations => rows(view, &listed, digits),
         sort_links => Order::VARIANTS.iter().map(sort_link).collect::<Value>(),
         order => <&str>::from(order),
         search,
         count,
+        note,
         skip,
         previous => (page > 1).then(|| page_link(if listed.is_empty() { 1 } else { page - 1 })),
         next => (skip + PER_PAGE < count).then(|| page_link(page + 1)),

@@ -8,7 +8,7 @@ use super::{Sources, list, render, totals};
 use crate::config::Config;
 use crate::harness::export_line;
 use crate::prices::Money;
-use crate::spend::conversations::{Listing, Order};
+use crate::spend::conversations::{Found, Listing, Order};
 use crate::spend::report::{self, Group, Question};
 use crate::spend::{Dimension, Figure, Selection, Standing, Totals, standings};
 use crate::store::Connection;
@@ -17,8 +17,15 @@ use crate::store::Connection;
 const ROWS: usize = 6;
 const MOST_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
-const BROKEN_DOWN_BY: [Dimension; 5] =
-    [Dimension::Client, Dimension::Model, Dimension::Project, Dimension::Harness, Dimension::Miss];
+const BROKEN_DOWN_BY: [Dimension; 7] = [
+    Dimension::Client,
+    Dimension::Model,
+    Dimension::Project,
+    Dimension::Harness,
+    Dimension::Tag,
+    Dimension::Upstream,
+    Dimension::Miss,
+];
 
 struct Tables<'a> {
     view: &'a View<'a>,
@@ -46,7 +53,7 @@ pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>, origin: &str) -
     };
     let warnings = sources.notes.said();
     let values = context! {
-        controls => view.controls(&[]),
+        controls => view.controls(&[], &["all"]),
         total => totals(&total, total.digits()),
         chart => timeline.chart(&over_time.groups, &total).render()?,
         notes => over_time.notes,
@@ -61,7 +68,7 @@ pub(super) async fn page(sources: &Sources<'_>, view: &View<'_>, origin: &str) -
 fn welcome(config: &Config, origin: &str) -> anyhow::Result<String> {
     let upstreams = config.upstreams.iter().map(|upstream| {
         let export = export_line(&upstream.address, &config.base_of(upstream, origin));
-        context! { name => upstream.name, address => upstream.address, export }
+        context! { name => upstream.name, address => upstream.address, holds_key => upstream.holds_key(), export }
     });
     let clients = config.clients.iter().filter(|client| client.key.is_some()).map(|client| &client.name);
     let values = context! { upstreams => upstreams.collect::<Vec<_>>(), clients => clients.collect::<Vec<_>>() };
@@ -86,13 +93,14 @@ impl Tables<'_> {
         // Whoever narrows the view is looking for a cause.
         let order = if self.view.is_narrowed() { Order::Spend } else { Order::Latest };
         let listing = Listing { selection, search: "", order, skip: 0, most: CONVERSATIONS };
-        let (listed, count) = listing.read(connection).await?;
+        let Found { listed, count, note } = listing.read(connection).await?;
         Ok(context! {
             by,
             breakdown_notes => report.notes,
             budgets => self.of_budgets(standings(connection, config).await?),
             conversations => list::rows(self.view, &listed, self.digits),
             conversation_count => count,
+            conversation_note => note,
             order => <&str>::from(order),
             list_link => self.view.link(&[("sort", order.into())]),
         })

@@ -46,7 +46,7 @@ impl<'a> Timeline<'a> {
             }
         });
         let is_up_to_now = self.during.end > now();
-        let end = if is_up_to_now { "now".to_owned() } else { self.label(stretch(self.during.end - 1).start) };
+        let end = if is_up_to_now { "now".to_owned() } else { self.end_label() };
         Chart {
             title: "Spend over time".to_owned(),
             series: Bar::SPEND_SERIES.to_vec(),
@@ -63,6 +63,12 @@ impl<'a> Timeline<'a> {
             Unit::Day | Unit::Week => self.view.time_text(at, ""),
             Unit::Month => self.view.zone.format(at, "%b %Y"),
         }
+    }
+
+    /// A time of day names a moment, and a date a whole day.
+    fn end_label(&self) -> String {
+        let is_time_of_day = matches!(self.unit, Unit::QuarterHour | Unit::Hour);
+        self.label(if is_time_of_day { self.during.end } else { self.during.end - 1 })
     }
 
     /// A bar at an edge stands only for the part that lies in the selection.

@@ -86,8 +86,12 @@ impl<'a> View<'a> {
         self.time_text(at, ", %R")
     }
 
-    /// For the form, links and words that show and change the selection. `own` are a page's own parameters, which stay.
-    pub fn controls(&self, own: &[(&str, &str)]) -> Value {
+    /// For the form, links and words that show and change the selection. `own` are a page's own parameters that stay,
+    /// and `known` the names of all that it reads.
+    pub fn controls(&self, own: &[(&str, &str)], known: &[&str]) -> Value {
+        let is_read =
+            |name: &&str| known.contains(name) || *name == "only" || self.kept().any(|(kept, _)| kept == *name);
+        let ignored = self.parameters.iter().map(|(name, _)| name.as_str()).filter(|name| !is_read(name));
         let link = |change: (&str, &str)| self.link(&[own, &[change]].concat());
         let ranges = OFFERED_RANGES.map(|name| {
             let is_current = self.range() == Some(name) && self.get("since").or(self.get("until")).is_none();
@@ -108,6 +112,7 @@ impl<'a> View<'a> {
             zone => self.zone.name(),
             kept => self.kept().collect::<Vec<_>>(),
             own,
+            ignored => ignored.collect::<Vec<_>>(),
             link => self.link(&[]),
         }
     }

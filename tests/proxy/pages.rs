@@ -40,6 +40,7 @@ fn tables_say_what_they_leave_out_and_conversations_are_sorted_searched_and_page
     let trip = |number: i64| json!({"conversation": format!("c{number}"), "client": format!("client_{}", number % 10), "cost": (200 - number) * 1_000_000_000});
     let pleat = holding((1..=120).map(trip));
     assert_has(&page(&pleat, "/"), &["and 5 more", "all=client", "search all 121"]);
+    assert_has(&page(&pleat, "/?clinet=ann&all=tag"), &["ignored: clinet."]);
     assert_has(&page(&pleat, "/?all=client"), &["?client=client_0"]);
     let listed = |query: &str| -> Vec<String> {
         let (text, boxes) =
@@ -87,6 +88,6 @@ fn a_bad_address_gets_its_cause_and_the_fix() {
 fn the_welcome_names_each_upstream_and_the_clients() {
     let config = "[upstreams]\nteam = 'URL'\nlab = 'URL'\n[clients.ann]\nkey = 'key-of-ann'";
     let welcome = page(&Pleat::configured(&Provider::easy(), config), "/");
-    assert_has(&welcome, &["/team/v1", "/lab/v1", "the key of ann"]);
+    assert_has(&welcome, &["/team/v1", "/lab/v1", "the key of ann", "x-pleat-key"]);
     assert!(!welcome.contains("key-of-ann"));
 }

@@ -135,6 +135,9 @@ fn a_month_in_any_zone_is_the_same_after_retention() {
     assert_eq!(reports(&pleat), before);
     assert_eq!(by_session(&pleat)["total"], whole["total"]);
     assert_has(&by_session(&pleat)["notes"].to_string(), &["20 costliest", "(others)"]);
+    for page in ["/", "/ui/conversations"] {
+        assert_has(&pleat.call(&format!("GET {page}?range=2020"), &[], "").text(), &["20 costliest"]);
+    }
     assert_has(&pleat.home.run(&["report", "--each"]).err, &["768 more round-trips are past --retention-days"]);
 }
 
