@@ -102,7 +102,7 @@ fn relative(text: &str, zone: &Zone, now: Millis) -> Option<Range<Millis>> {
     Some(if is_previous { zone.stretch(unit, current.start - 1) } else { current })
 }
 
-/// A day, week, month or year by its name.
+/// A day, week, month, quarter or year by its name.
 fn named(text: &str, zone: &Zone) -> Option<Range<Millis>> {
     let date = |text: &str| {
         let mut readings = DAY_PATTERNS.iter().filter_map(|pattern| Date::strptime(pattern, text).ok());
@@ -115,13 +115,19 @@ fn named(text: &str, zone: &Zone) -> Option<Range<Millis>> {
         let monday = ISOWeekDate::new(year.parse().ok()?, number.parse().ok()?, Weekday::Monday).ok()?.date();
         Some((monday, monday.saturating_add(6.days())))
     };
+    let quarter = || {
+        let (year, number) = text.split_once("-q")?;
+        let first =
+            Date::new(year.parse().ok()?, number.parse::<i8>().ok()?.checked_mul(3)?.checked_sub(2)?, 1).ok()?;
+        Some((first, first.saturating_add(2.months()).last_of_month()))
+    };
     let month = || {
         let first =
             [format!("{text}-1"), format!("{text}/1"), format!("1 {text}")].iter().find_map(|text| date(text))?;
         Some((first, first.last_of_month()))
     };
     let year = || date(&format!("{text}-1-1")).map(|first| (first, first.last_of_year()));
-    day().or_else(week).or_else(month).or_else(year).map(|(first, last)| zone.days(first, last))
+    day().or_else(week).or_else(quarter).or_else(month).or_else(year).map(|(first, last)| zone.days(first, last))
 }
 
 /// `24.12.2026` and `12/24/2026` have one reading, and `12/01/2026` has two.
@@ -173,7 +179,10 @@ fn time(text: &str, zone: &Zone) -> Read<Millis> {
     }
     let on_the_clock: DateTime = text.parse().map_err(|_| FORMS)?;
     let at = zone.0.to_ambiguous_timestamp(on_the_clock).unambiguous().map_err(|_| {
-        format!("that is ambiguous, as the clocks change then in {}; add an offset such as +01:00", zone.name())
+        format!(
+            "the clocks change then in {}, so that is ambiguous or skipped; add an offset such as +01:00",
+            zone.name()
+        )
     })?;
     Ok(at.as_millisecond())
 }
@@ -193,13 +202,14 @@ mod tests {
 
     #[test]
     fn each_way_to_write_a_range_gives_it() {
-        let ranges: [(&str, &[&str]); 10] = [
+        let ranges: [(&str, &[&str]); 11] = [
             ("2026-12-27 23:00..2026-12-28 23:00", &["today", " Today ", "28.12.2026", "12/28/2026", "Dec 28, 2026"]),
             (
                 "2026-12-26 23:00..2026-12-27 23:00",
                 &["yesterday", "2026-12-27", "2026/12/27", "27 December 2026", "20261227"],
             ),
             ("2026-10-31 23:00..2026-11-30 23:00", &["2026-11", "2026/11", "last month", "nov 2026", "November 2026"]),
+            ("2026-09-30 22:00..2026-12-31 23:00", &["2026-Q4"]),
             ("2026-09-30 22:00..2026-10-31 23:00", &["2026-10"]),
             ("2026-12-27 23:00..2027-01-03 23:00", &["this week", "2026-W53"]),
             ("2025-12-31 23:00..2026-12-31 23:00", &["2026", "this year"]),

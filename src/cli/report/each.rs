@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde::ser::{Serialize, Serializer};
 
-use super::{csv, inert};
+use super::{csv, inert, note_on_nothing};
 use crate::calendar::Zone;
 use crate::prices::Money;
 use crate::spend::report::Question;
@@ -44,6 +44,8 @@ pub async fn print(
             "note: {} more round-trips are past --retention-days, and only in the sums",
             grouped(summed - listed)
         );
+    } else if let Some(note) = note_on_nothing(selection).filter(|_| listed == 0) {
+        eprintln!("note: {note}");
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::ensure;
 use clap::Args;
 
+use super::table::plain;
 use crate::calendar::{Phrases, Zone};
 use crate::config::{Config, Places};
 use crate::runtime::now;
@@ -166,4 +167,15 @@ fn csv(rows: impl Iterator<Item = impl IntoIterator<Item = impl AsRef<[u8]>>>) -
         writer.write_record(row)?;
     }
     Ok(writer.into_inner()?)
+}
+
+/// A mistyped name must not pass for one that spent nothing.
+fn note_on_nothing(selection: &Selection) -> Option<String> {
+    let filters =
+        selection.filters.iter().map(|(it, names)| format!("the {} {}", it.name(), plain(&names.join(" or "))));
+    let by: Vec<&str> = selection.filters.keys().map(|dimension| dimension.name()).collect();
+    (!by.is_empty()).then(|| {
+        let filters = filters.collect::<Vec<_>>().join(" and ");
+        format!("No round-trip in this range has {filters}; `pleat report --by {}` lists the names.", by.join(","))
+    })
 }

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Arguments, csv, inert};
+use super::{Arguments, csv, inert, note_on_nothing};
 use crate::calendar::{ALL_TIME, Zone};
-use crate::cli::table::{columns, percent, plain};
+use crate::cli::table::{columns, percent};
 use crate::spend::report::{Group, Question, Report};
 use crate::spend::{Dimension, Figure, Selection, Totals, grouped};
 use crate::store::Connection;
@@ -47,17 +47,6 @@ pub async fn text(
         let is_of_tools = by.contains(&Dimension::Tool) || selection.filters.contains_key(&Dimension::Tool);
         Ok(table(by, is_of_tools, &groups, &total) + &notes.iter().map(|note| format!("{note}\n")).collect::<String>())
     }
-}
-
-/// A mistyped name must not pass for one that spent nothing.
-fn note_on_nothing(selection: &Selection) -> Option<String> {
-    let filters =
-        selection.filters.iter().map(|(it, names)| format!("the {} {}", it.name(), plain(&names.join(" or "))));
-    let by: Vec<&str> = selection.filters.keys().map(|dimension| dimension.name()).collect();
-    (!by.is_empty()).then(|| {
-        let filters = filters.collect::<Vec<_>>().join(" and ");
-        format!("No round-trip in this range has {filters}; `pleat report --by {}` lists the names.", by.join(","))
-    })
 }
 
 fn json_row(dimensions: &[&str], group: &Group) -> Map<String, Value> {
