@@ -53,6 +53,8 @@ TEXTS = [
 def llama(folder, *flags):
     port = free_port()
     command = [TOOLS / "llama/bin/llama-server", "-m", TOOLS / "smol.gguf", "-c", WINDOW, "--jinja", "--port", port]
+    # Long summaries would take most of the time.
+    command += ["--predict", 16]
     with running([*command, *flags], f"http://127.0.0.1:{port}/health", folder / "llama.log"):
         yield f"http://127.0.0.1:{port}"
 
