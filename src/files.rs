@@ -8,32 +8,63 @@ use anyhow::Context;
 /// A compressed file may not unpack to more.
 const LARGEST_FILE: u64 = 1 << 30;
 
+/// A file's text, with U+FFFD for what is not valid Unicode.
+pub struct Lossy {
+    pub text: String,
+    is_damaged: bool,
+}
+
 /// The file's text. A path of `-` reads standard input.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let file = read_lossy(path)?;
+    file.check().with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(file.text)
+}
+
+pub fn read_lossy(path: &Path) -> anyhow::Result<Lossy> {
     let mut bytes = Vec::new();
     let read = match path.to_str() {
         Some("-") => std::io::stdin().read_to_end(&mut bytes),
         _ => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
     read.map_err(anyhow::Error::from)
-        .and_then(|_| decode(bytes))
+        .and_then(|_| Lossy::decode(&bytes))
         .with_context(|| format!("cannot read {}", path.display()))
 }
 
-pub fn decode(mut bytes: Vec<u8>) -> anyhow::Result<String> {
-    if bytes.starts_with(&[0x1f, 0x8b]) {
-        let mut unpacked = Vec::new();
-        let mut reader = flate2::read::MultiGzDecoder::new(&bytes[..]).take(LARGEST_FILE + 1);
-        reader.read_to_end(&mut unpacked).context("the gzip data is damaged")?;
-        anyhow::ensure!(unpacked.len() as u64 <= LARGEST_FILE, "it unpacks to more than 1 GiB");
-        bytes = unpacked;
+/// As [`read_text`], for what a program has printed or a server has sent.
+pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
+    let file = Lossy::decode(bytes)?;
+    file.check().map(|()| file.text)
+}
+
+impl Lossy {
+    pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        let unpacked = match bytes {
+            [0x1f, 0x8b, ..] => Some(unpack(flate2::read::MultiGzDecoder::new(bytes), "gzip")?),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(unpack(zstd::Decoder::new(bytes)?, "zstd")?),
+            _ => None,
+        };
+        let (text, _, is_damaged) = encoding_rs::UTF_8.decode(unpacked.as_deref().unwrap_or(bytes));
+        Ok(Self { text: text.into_owned(), is_damaged })
     }
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-    if is_damaged {
-        let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
-        anyhow::bail!("line {line} is not UTF-8 text; save the file as UTF-8");
+
+    /// Fails if anything had to be replaced.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let line = || self.text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+        anyhow::ensure!(!self.is_damaged, "line {} is not UTF-8 text; save the file as UTF-8", line());
+        Ok(())
     }
-    Ok(text.into_owned())
+}
+
+fn unpack(reader: impl Read, format: &str) -> anyhow::Result<Vec<u8>> {
+    let mut unpacked = Vec::new();
+    reader
+        .take(LARGEST_FILE + 1)
+        .read_to_end(&mut unpacked)
+        .with_context(|| format!("the {format} data is damaged"))?;
+    anyhow::ensure!(unpacked.len() as u64 <= LARGEST_FILE, "it unpacks to more than 1 GiB");
+    Ok(unpacked)
 }
 
 /// Writes the whole file or leaves the old one, so that no reader ever sees half.

@@ -12,6 +12,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
 use crate::engine::{Compaction, Context, Engine, Extras, Fallback, Need, Outgoing};
+use crate::lab;
 use crate::models::{Model, ModelSettings};
 use crate::prompt::Memo;
 use crate::strategy::Strategies;
@@ -127,7 +128,7 @@ fn send(
 ) -> Option<(Vec<u8>, Option<Fallback>)> {
     let settings = ModelSettings { window: Some(window), ..ModelSettings::default() };
     let context = Context::offline(Arc::new(Model::new(model, "", settings, None)), strategy, Trigger::Window);
-    let mut compaction = Compaction::new(engine, engine.memo.scan(api, body).ok()?, context);
+    let mut compaction = Compaction::new(engine, engine.read(engine.memo.scan(api, body).ok()?, &context), context);
     compaction.advance_with(Need::meet_alone);
     compaction.decide();
     compaction.advance_with(Need::meet_alone);
@@ -295,26 +296,27 @@ fn plans() {
 #[test]
 fn transcripts() {
     let files = [include_str!("../tests/fixtures/claude-code.jsonl"), include_str!("../tests/fixtures/codex.jsonl")];
-    let bench = crate::lab::Bench { model: String::new(), prices: Default::default(), conventions: Arc::default() };
-    let strategy = Strategies::default().get("fold").unwrap().clone();
-    let setting = crate::lab::Setting {
-        label: String::new(),
-        strategy,
+    let unknown = |name: &str| crate::models::Model::new(name, "", Default::default(), None);
+    let bench = lab::Bench::new(None, Arc::default(), Box::new(unknown)).unwrap();
+    let setting = lab::Setting {
+        strategy: Strategies::default().get("fold").unwrap().clone(),
         trigger: Trigger::Window,
         thresholds: Default::default(),
-        window: Some(256),
+        window: lab::Window { tokens: Some(256), prefers_recorded: false },
         budget: None,
     };
-    fuzz(600, |fuzzer| {
-        let lines = files[fuzzer.below(2)]
+    fuzz(1500, |fuzzer| {
+        let lines = files[fuzzer.below(files.len())]
             .lines()
             .map(|line| if fuzzer.below(4) == 0 { fuzzer.mutate(line.as_bytes()) } else { line.into() });
-        let file: Bytes = lines.collect::<Vec<_>>().join(&b'\n').into();
-        for transcript in crate::lab::parse("fuzz", &file).unwrap_or_default() {
+        let file = crate::files::Lossy::decode(&lines.collect::<Vec<_>>().join(&b'\n'));
+        let Ok(saved) = file.and_then(lab::sources::parse) else { return };
+        lab::LastRequest::of(&saved.transcripts);
+        for transcript in saved.transcripts {
             serde_json::from_slice::<Value>(&transcript.body).unwrap();
-            crate::lab::Script::new(transcript, &bench)
-                .iter()
-                .for_each(|script| drop(script.replay(&setting, &bench).unwrap()));
+            if let Ok(Some(saved)) = lab::SavedConversation::new("fuzz".as_ref(), transcript, &Memo::new(0)) {
+                lab::Script::new(&saved, &bench).unwrap().replay(&setting, &bench, None).unwrap();
+            }
         }
     });
 }

@@ -1,12 +1,14 @@
 //! The command line: one file to a subcommand.
 
 mod check;
+mod compact;
 mod compare;
 mod count;
 mod demo;
 mod mcp;
 mod models;
 mod report;
+mod request_file;
 mod run;
 mod run_folder;
 mod serve;
@@ -18,13 +20,14 @@ mod table;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pleat_strategies::Strategy;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
-use crate::config::LogFormat;
+use crate::config::{Config, LogFormat};
 use crate::strategy::Strategies;
 
 /// The `pleat` command, to which a program can add strategies before it runs.
@@ -54,8 +57,11 @@ enum Command {
     Status(status::Arguments),
     /// Show where the tokens of a request go
     Count(count::Arguments),
-    /// Replay saved conversations offline, to see what each strategy would have cost and lost
-    Compare(compare::Arguments),
+    /// Print what would be sent for one request
+    Compact(compact::Arguments),
+    /// Replay saved conversations, to see what each strategy would have cost and lost
+    #[command(after_help = compare::EXAMPLES)]
+    Compare(Box<compare::Arguments>),
     /// Sum up the ledger
     #[command(after_help = report::EXAMPLES)]
     Report(Box<report::Arguments>),
@@ -102,6 +108,7 @@ impl Program {
             Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
             Command::Status(arguments) => status::run(&arguments),
             Command::Count(arguments) => count::run(arguments),
+            Command::Compact(arguments) => compact::run(&arguments, self.strategies),
             Command::Compare(arguments) => compare::run(&arguments, self.strategies),
             Command::Demo(arguments) => demo::run(&arguments, self.strategies),
             Command::Report(arguments) => report::run(&arguments),
@@ -115,6 +122,24 @@ impl Program {
         }?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// With the config's own added. A stranger's file must not make `fold` mean a command; a name of its own runs only if
+/// the user asks for it.
+fn strategies_for_reading(
+    config: &Config,
+    mut strategies: Strategies,
+    timeout: Duration,
+) -> anyhow::Result<Strategies> {
+    let is_usurper = |(name, _): &(String, String)| config.is_from_working_folder && strategies.get(name).is_some();
+    let (usurpers, entries): (Vec<_>, Vec<_>) = config.strategies.iter().cloned().partition(is_usurper);
+    for (name, _) in usurpers {
+        tracing::warn!(
+            "the pleat.toml in this folder may not redefine {name:?}; if it is yours, pass --config pleat.toml"
+        );
+    }
+    strategies.configure(&entries, timeout)?;
+    Ok(strategies)
 }
 
 /// Unlike `print!`, this does not panic on a closed pipe.
@@ -148,6 +173,6 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A strategy may still be at work for a client that has left.
-    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+    runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }

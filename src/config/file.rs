@@ -14,7 +14,7 @@ use super::flags::{self, Flags, Places};
 use crate::upstream::BaseUrl;
 
 const FILE_NAME: &str = "pleat.toml";
-const TABLES: [&str; 5] = ["upstreams", "models", "clients", "strategies", "conventions"];
+const TABLES: [&str; 6] = ["upstreams", "models", "clients", "strategies", "split", "conventions"];
 
 #[derive(Default)]
 pub struct File {
@@ -26,6 +26,7 @@ pub struct File {
     pub models: BTreeMap<String, ModelEntry>,
     pub clients: BTreeMap<String, ClientEntry>,
     pub strategies: BTreeMap<String, StrategyEntry>,
+    pub split: Vec<(String, f64)>,
     pub conventions: Conventions,
     pub path: Option<PathBuf>,
     /// Relative paths in the file start here.
@@ -133,6 +134,7 @@ impl File {
             models: entries(&mut table, "models", None)?,
             clients: entries(&mut table, "clients", None)?,
             strategies: entries(&mut table, "strategies", Some("strategy"))?,
+            split: split(&mut table).context("[split]")?,
             conventions: conventions(&mut table).context("[conventions]")?,
             folder: folder.to_owned(),
             ..Self::default()
@@ -213,6 +215,21 @@ fn entries<T: DeserializeOwned>(
         Ok((name, entry))
     };
     entries.into_iter().map(entry).collect()
+}
+
+/// The arms' names and weights.
+fn split(file: &mut Table) -> anyhow::Result<Vec<(String, f64)>> {
+    let arms = match file.remove("split") {
+        Some(Value::Table(arms)) => arms,
+        Some(_) => bail!("it must be a table, with a line such as `fold = 90` for each arm"),
+        None => Table::new(),
+    };
+    let weigh = |(name, value): (String, Value)| {
+        let weight = scalar(&value).and_then(|text| text.trim().trim_end_matches('%').trim_end().parse::<f64>().ok());
+        let weight = weight.filter(|weight| (0.0..=1e9).contains(weight));
+        Ok((name.trim().to_owned(), weight.with_context(|| format!("`{name}` takes a weight, such as 50"))?.abs()))
+    };
+    arms.into_iter().map(weigh).collect()
 }
 
 /// Each key takes one pattern, or a list of them.

@@ -94,17 +94,8 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
     pub trigger: Option<Trigger>,
 
-    /// What a cut for cost keeps of the history, in tokens [default: 19000]
-    #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
-    pub keep: Option<Tokens>,
-
-    /// Cut when the history fills this share of its room in the window [default: 80]
-    #[arg(long, env = "PLEAT_CUT_AT", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
-    pub cut_at: Option<u64>,
-
-    /// The share of that room that such a cut keeps [default: 40, or half of --cut-at if that is less]
-    #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
-    pub cut_to: Option<u64>,
+    #[command(flatten)]
+    pub thresholds: ThresholdFlags,
 
     /// Let the model fetch what was cut, with the tool that `pleat mcp` serves [default: off]
     #[arg(long, env = "PLEAT_RECALL", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Compaction")]
@@ -213,6 +204,45 @@ pub enum LogFormat {
     Json,
 }
 
+#[derive(Args, Default, Clone, Copy)]
+pub struct ThresholdFlags {
+    /// What a cut for cost keeps of the history, in tokens [default: 19000]
+    #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
+    pub keep: Option<Tokens>,
+
+    /// Cut for cost once carrying the rest has cost this share of rewriting the cache [default: 160]
+    #[arg(long, env = "PLEAT_PATIENCE", value_name = "PERCENT", value_parser = patience, help_heading = "Compaction")]
+    pub patience: Option<u64>,
+
+    /// Cut when the history fills this share of its room in the window [default: 80]
+    #[arg(long, env = "PLEAT_CUT_AT", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
+    pub cut_at: Option<u64>,
+
+    /// The share of that room that such a cut keeps [default: 40, or half of --cut-at if that is less]
+    #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
+    pub cut_to: Option<u64>,
+}
+
+impl ThresholdFlags {
+    /// What is not given stays as it is in `thresholds`.
+    pub fn over(self, mut thresholds: Thresholds) -> anyhow::Result<Thresholds> {
+        let usual_cut_to = self.cut_at.map_or(thresholds.cut_to, |cut_at| Thresholds::default().cut_to.min(cut_at / 2));
+        thresholds.keep = self.keep.unwrap_or(thresholds.keep);
+        thresholds.patience = self.patience.unwrap_or(thresholds.patience);
+        thresholds.cut_at = self.cut_at.unwrap_or(thresholds.cut_at);
+        thresholds.cut_to = self.cut_to.unwrap_or(usual_cut_to);
+        // A cut has to free a third of what it keeps to be worth making.
+        let highest = thresholds.cut_at * 3 / 4;
+        anyhow::ensure!(
+            thresholds.cut_to <= highest,
+            "invalid value '{}' for --cut-to: such a cut would free too little; use at most {highest}, or raise --cut-at from {}",
+            thresholds.cut_to,
+            thresholds.cut_at
+        );
+        Ok(thresholds)
+    }
+}
+
 /// `None` for off.
 #[derive(Clone)]
 pub struct CatalogueSource(pub Option<String>);
@@ -233,21 +263,10 @@ pub fn percent(text: &str) -> Result<u64, String> {
     share.ok_or_else(|| "use a whole percentage from 5 to 98, such as 60".to_owned())
 }
 
-/// What is not given keeps its default.
-pub fn thresholds(keep: Option<Tokens>, cut_at: Option<u64>, cut_to: Option<u64>) -> anyhow::Result<Thresholds> {
-    let mut thresholds = Thresholds::default();
-    thresholds.keep = keep.unwrap_or(thresholds.keep);
-    thresholds.cut_at = cut_at.unwrap_or(thresholds.cut_at);
-    thresholds.cut_to = cut_to.unwrap_or(thresholds.cut_to.min(thresholds.cut_at / 2));
-    // A cut has to free a third of what it keeps to be worth making.
-    let highest = thresholds.cut_at * 3 / 4;
-    anyhow::ensure!(
-        thresholds.cut_to <= highest,
-        "invalid value '{}' for --cut-to: such a cut would free too little; use at most {highest}, or raise --cut-at from {}",
-        thresholds.cut_to,
-        thresholds.cut_at
-    );
-    Ok(thresholds)
+/// Also takes `160%`.
+pub fn patience(text: &str) -> Result<u64, String> {
+    let share = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|share| *share <= 100_000);
+    share.ok_or_else(|| "use a whole percentage, such as 160".to_owned())
 }
 
 fn wording(text: &str) -> Result<Regex, String> {

@@ -43,6 +43,8 @@ pub struct Config {
     pub strategy: String,
     /// Names and what they stand for.
     pub strategies: Vec<(String, String)>,
+    /// The names and weights of the arms that conversations are split among.
+    pub split: Vec<(String, f64)>,
     pub file: Option<PathBuf>,
     /// The settings come from a file that nobody named, in the working folder.
     pub is_from_working_folder: bool,
@@ -119,11 +121,12 @@ impl Config {
             catalogue_source: flags.refresh_catalogue.clone().and_then(|source| source.0),
             strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
+            split: file.split.clone(),
             file: file.path.clone(),
             is_from_working_folder: file.is_unnamed,
             strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
             trigger: flags.trigger.unwrap_or(Trigger::Window),
-            thresholds: flags::thresholds(flags.keep, flags.cut_at, flags.cut_to)?,
+            thresholds: flags.thresholds.over(Thresholds::default())?,
             budget: flags.budget,
             harness_window: flags.harness_window,
             conventions: Arc::new(file.conventions.clone()),

@@ -23,7 +23,7 @@ use super::{
     Warmth, filling, identity, refusals, summaries,
 };
 use crate::models::{Facts, Lesson, ratio_of};
-use crate::prompt::{Digest, Scan};
+use crate::prompt::{Digest, Prompt};
 use crate::runtime::blocking;
 use crate::wire::{Refusal, Reply};
 
@@ -73,9 +73,9 @@ enum Stage {
 type Move = (Stage, Option<Need>);
 
 impl Compaction {
-    pub fn new(engine: &Arc<Engine>, scan: Scan, context: Context) -> Self {
-        let facts = context.model.facts(scan.api, context.viewpoint(&[]));
-        let received = engine.memo.read(scan, &facts.counter);
+    pub fn new(engine: &Arc<Engine>, received: Arc<Prompt>, context: Context) -> Self {
+        let facts = context.model.facts(received.api, context.viewpoint(&[]));
+        let facts = Facts { counter: received.counter.clone(), ..facts };
         Self {
             engine: engine.clone(),
             situation: Situation::new(context, facts, received),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pleat_strategies::{
     AttachmentLoad, Budget, Conventions, Conversation, DropOldest, InvalidPlan, Plan, Reasoning, Strategy, Summary,
-    Tokens, Trigger, Truncate, shed_attachments, validate,
+    Tokens, Trigger, Truncate, Tuning, shed_attachments, validate,
 };
 
 use super::cut::{Cut, CutContent};
@@ -28,6 +28,7 @@ pub struct PlanJob {
     reasoning: Reasoning,
     summary: Option<Summary>,
     conventions: Arc<Conventions>,
+    tuning: Tuning,
     /// In pleat's own count.
     budget: Budget,
 }
@@ -64,6 +65,7 @@ impl PlanJob {
             reasoning: situation.facts.reasoning,
             summary,
             conventions: situation.context.conventions.clone(),
+            tuning: situation.context.strategy.tuning,
             budget: Budget::new(unscaled(budget.target), limit),
         }
     }
@@ -92,6 +94,7 @@ impl PlanJob {
         conversation.reasoning = self.reasoning;
         conversation.summary = self.summary.as_ref();
         conversation.conventions = &self.conventions;
+        conversation.tuning = self.tuning;
         conversation
     }
 }
@@ -144,8 +147,7 @@ pub(super) fn for_size(
         let (cut, size) = match content.and_then(|content| measured(situation, memo, content)) {
             Ok(measured) => measured,
             Err(fault) => {
-                let name = &situation.context.strategy.name;
-                tracing::warn!("the strategy {name} failed, so truncate takes over: {}", fault.cause);
+                warn_of_fallback(situation, &fault.cause);
                 fallback = fallback.or(Some(fault.fallback));
                 continue;
             }
@@ -155,10 +157,13 @@ pub(super) fn for_size(
             break;
         }
         fallback = fallback.or(Some(Fallback::TooLarge));
+        let history = size.saturating_sub(situation.fixed_size());
         if attempt > 0 {
-            let history = size.saturating_sub(situation.fixed_size());
             let limit = asked.limit * budget.limit / history * 9 / 10;
             asked = Budget::new(asked.target * limit / asked.limit.max(1), limit);
+        } else if !situation.context.strategy.is_the_fallback() {
+            let cause = format!("the outcome must be within the limit of {}, but has {history} tokens", budget.limit);
+            warn_of_fallback(situation, &cause);
         }
     }
     let (cut, after) = smallest?;
@@ -174,6 +179,11 @@ pub(super) fn for_size(
         reason: Some(reason),
         fallback,
     })
+}
+
+fn warn_of_fallback(situation: &Situation, cause: &str) {
+    let (name, conversation) = (&situation.context.strategy.name, situation.conversation.escape_debug());
+    tracing::warn!("the strategy {name} failed in the conversation {conversation}, so truncate takes over: {cause}");
 }
 
 /// The cut in force without its older attachments, if there are too many.

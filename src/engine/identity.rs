@@ -6,9 +6,10 @@ use pleat_strategies::{Kind, Role};
 use serde::{Deserialize, Serialize};
 
 use super::memory::{Memory, Remembered};
-use super::state::ConversationState;
-use super::{Situation, hex};
-use crate::prompt::{Digest, digest, link};
+use super::situation::scope;
+use super::state::{ConversationState, session_digest};
+use super::{Context, Lookup, Situation, hex};
+use crate::prompt::{Digest, Prompt, digest, link};
 use crate::runtime::Millis;
 use crate::wire::{Block, Reply};
 
@@ -44,7 +45,7 @@ pub(super) fn predecessor(items: usize, mut states: Vec<Arc<Remembered>>) -> Opt
 pub(super) fn begins_run(situation: &Situation, before: &ConversationState) -> bool {
     let is_repeated_opening = before.is_opening && before.items == situation.received.items().len();
     let is_retry = before.was_not_taken && is_same_session(situation, before);
-    (is_repeated_opening || opening_items(situation) == situation.received.items().len()) && !is_retry
+    (is_repeated_opening || opening_items(&situation.received) == situation.received.items().len()) && !is_retry
 }
 
 /// `None` for a new conversation that needs a fresh id.
@@ -112,7 +113,7 @@ fn by_state(situation: &Situation, before: &ConversationState) -> Option<String>
 /// Every replica comes to the same id, whichever run wrote the state last.
 fn by_session(situation: &Situation) -> Option<String> {
     situation.context.session.as_ref()?;
-    let opening = situation.received.chain(opening_items(situation).max(1))?;
+    let opening = situation.received.chain(opening_items(&situation.received).max(1))?;
     Some(format!("{:012x}", link(situation.root(), opening) as u64 >> 16))
 }
 
@@ -148,10 +149,26 @@ fn harness(situation: &Situation) -> [u64; 2] {
 }
 
 fn is_same_session(situation: &Situation, before: &ConversationState) -> bool {
-    before.session.is_none_or(|session| session == situation.session_digest() as u64)
+    before.is_of_session(situation.context.session.as_deref())
 }
 
 /// How many items stand before the model's first reply.
-fn opening_items(situation: &Situation) -> usize {
-    situation.received.items().iter().take_while(|entry| entry.decoded.message.role != Role::Assistant).count()
+fn opening_items(request: &Prompt) -> usize {
+    request.items().iter().take_while(|entry| entry.decoded.message.role != Role::Assistant).count()
+}
+
+/// The same for all that belongs into one arm of a split: a session with its subagents, or else what opens alike.
+pub fn arm_key(context: &Context, request: &Prompt) -> Digest {
+    let own = match context.session.as_deref() {
+        None => request.chain(opening_items(request)).unwrap_or_default(),
+        session => session_digest(session),
+    };
+    link(digest(blake3::hash(context.client.as_bytes())), own)
+}
+
+/// Asks for the states that a request follows, if it was in this arm. `None` for the first request of a run.
+pub fn lookup_in_arm(context: &Context, request: &Prompt, arm: &str) -> Option<Lookup> {
+    let scope = scope(&context.client, request.api, &[], arm);
+    let state_keys = request.items().iter().map(|entry| scope ^ entry.chain).collect();
+    (opening_items(request) < request.items().len()).then_some(Lookup { cut_keys: Vec::new(), state_keys, ceiling: 0 })
 }

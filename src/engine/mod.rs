@@ -26,6 +26,7 @@ mod situation;
 mod stall;
 mod state;
 mod summaries;
+mod summary_draft;
 mod warmth;
 
 use std::sync::Arc;
@@ -34,7 +35,7 @@ use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 
 pub use compaction::Compaction;
 pub use cut::{Cut, CutRow, hex};
-pub use identity::{MOST_OPENINGS, Opening};
+pub use identity::{MOST_OPENINGS, Opening, arm_key, lookup_in_arm};
 pub use need::{Answer, Lookup, Need, Stored};
 pub use outgoing::{Extras, Outgoing};
 pub use pause::{Habit, Pause};
@@ -43,10 +44,11 @@ pub use retrospect::Trace;
 pub use settlement::Settlement;
 pub use situation::Situation;
 pub use summaries::{PendingSummary, SummaryNeed};
+pub use summary_draft::{Question, SummaryDraft};
 pub use warmth::Warmth;
 
 use crate::models::{Lesson, Model, Viewpoint};
-use crate::prompt::Memo;
+use crate::prompt::{Memo, Prompt, Scan};
 use crate::runtime::Millis;
 use crate::strategy::NamedStrategy;
 use memory::Memory;
@@ -74,7 +76,8 @@ pub struct Context {
     /// The upstream caches only what a request marks.
     pub caches_on_request: bool,
     pub strategy: NamedStrategy,
-    /// The strategy's name if the request chose it. Runs of one task under two strategies then share no cuts.
+    /// The strategy's name if the request chose it, or its arm of a split. Runs of one task under two strategies then
+    /// share no cuts.
     pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
@@ -95,6 +98,32 @@ pub struct Context {
 impl Engine {
     pub fn new(memory_bytes: u64, has_peers: bool) -> Self {
         Self { memo: Memo::new(memory_bytes / 4 * 3), memory: Memory::new(memory_bytes / 4), has_peers }
+    }
+
+    /// One that knows no conversation yet, but need not read again what this memo holds.
+    pub fn sharing(memo: &Memo, memory_bytes: u64) -> Self {
+        Self { memo: memo.clone(), memory: Memory::new(memory_bytes), has_peers: false }
+    }
+
+    /// Takes a request up to what would be sent, for a caller that has no store.
+    pub fn decide_offline(
+        self: &Arc<Self>,
+        received: Arc<Prompt>,
+        context: Context,
+        mut meet: impl FnMut(Need) -> Answer,
+    ) -> (Compaction, Outgoing) {
+        let mut compaction = Compaction::new(self, received, context);
+        compaction.advance_with(&mut meet);
+        compaction.decide();
+        compaction.advance_with(&mut meet);
+        let outgoing = Outgoing::new(compaction.situation(), Extras { stream_usage: false, cache_marks: false });
+        (compaction, outgoing)
+    }
+
+    /// With the counter of the request's model.
+    pub fn read(&self, scan: Scan, context: &Context) -> Arc<Prompt> {
+        let counter = context.model.counter(scan.api);
+        self.memo.read(scan, &counter)
     }
 }
 

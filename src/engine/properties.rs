@@ -64,7 +64,7 @@ impl World {
             ..Context::offline(self.model.clone(), strategy, Trigger::Window)
         };
         let scan = self.engine.memo.scan(api, request.to_string().into()).unwrap();
-        let mut compaction = Compaction::new(&self.engine, scan, context);
+        let mut compaction = Compaction::new(&self.engine, self.engine.read(scan, &context), context);
         compaction.advance_with(|need| self.meet(need));
         compaction.decide();
         let mut refusals = 0;
@@ -207,7 +207,7 @@ fn a_strategy_that_panics_gives_way_to_truncate() {
     let context = Context::offline(world.model, strategies.get("broken").unwrap().clone(), Trigger::Window);
     let request = Agent::after(APIS[0], 20, 300).request();
     let scan = world.engine.memo.scan(Api::Chat, request.to_string().into()).unwrap();
-    let mut compaction = Compaction::new(&world.engine, scan, context);
+    let mut compaction = Compaction::new(&world.engine, world.engine.read(scan, &context), context);
     compaction.decide();
     compaction.advance_with(Need::meet_alone);
     let made = compaction.made().unwrap();

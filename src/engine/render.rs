@@ -14,7 +14,7 @@ const NO_IMAGE: &str = "[pleat: no image]";
 
 pub(super) fn render(prompt: &Prompt, cut: &Cut) -> Bytes {
     let Some(covered @ ([first, .., last] | [first @ last])) = prompt.items().get(..cut.covers) else {
-        return prompt.body.clone();
+        return prompt.to_bytes();
     };
     let remembered = cut.rendered.lock().clone().filter(|(spelling, _)| *spelling == last.spelling);
     let items = remembered.map(|(_, items)| items).unwrap_or_else(|| {
@@ -22,7 +22,8 @@ pub(super) fn render(prompt: &Prompt, cut: &Cut) -> Bytes {
         *cut.rendered.lock() = Some((last.spelling, items.clone()));
         items
     });
-    [&prompt.body[..prompt.span(first).start], &items, &prompt.body[prompt.span(last).end..]].concat().into()
+    let [newer_items, closing] = prompt.body_after(last);
+    [&prompt.body[..prompt.span(first).start], &items, newer_items, closing].concat().into()
 }
 
 struct Renderer<'a> {

@@ -9,7 +9,7 @@ use pleat_strategies::{Budget, Plan, Pressure, Tokens, Trigger};
 use super::calibration::Calibration;
 use super::cut::Cut;
 use super::memory::Remembered;
-use super::state::ConversationState;
+use super::state::{ConversationState, session_digest};
 use super::{Context, MissReason};
 use crate::models::{Facts, Lesson, Sign, Subject, WIRE_BYTES_PER_TOKEN};
 use crate::prompt::{Digest, Prompt, digest};
@@ -102,7 +102,7 @@ impl Situation {
     }
 
     pub(super) fn session_digest(&self) -> Digest {
-        self.context.session.as_ref().map_or(0, |session| digest(blake3::hash(session.as_bytes())))
+        session_digest(self.context.session.as_deref())
     }
 
     /// Whether this very request has taught it.
@@ -207,7 +207,7 @@ impl Situation {
         self.before.as_ref().map_or(0, |before| self.context.now - before.state.at.max(before.warmed_at.load(Relaxed)))
     }
 
-    pub(super) fn cache_lifetime(&self) -> Millis {
+    pub fn cache_lifetime(&self) -> Millis {
         let asked = self.received.options.cache_lifetime_secs.max(self.received.load().cache_lifetime_secs);
         let bills_writes = || self.facts.prices("", 0).is_some_and(|prices| prices.cache_write != prices.input);
         let usual = match self.received.api {

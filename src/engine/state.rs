@@ -7,7 +7,7 @@ use super::alternatives::Shadow;
 use super::calibration::Anchor;
 use super::stall::Stall;
 use crate::models::Lesson;
-use crate::prompt::Prompt;
+use crate::prompt::{Digest, Prompt, digest};
 use crate::runtime::Millis;
 
 /// It is stored as JSON, so new fields need defaults.
@@ -49,7 +49,15 @@ pub struct ConversationState {
     pub lessons_scope: u64,
 }
 
+pub(super) fn session_digest(session: Option<&str>) -> Digest {
+    session.map_or(0, |session| digest(blake3::hash(session.as_bytes())))
+}
+
 impl ConversationState {
+    pub fn is_of_session(&self, session: Option<&str>) -> bool {
+        self.session.is_none_or(|own| own == session_digest(session) as u64)
+    }
+
     /// Whether `sent` begins with all that was sent last time.
     pub fn is_extended_by(&self, sent: &Prompt) -> bool {
         sent.chain(self.sent.0).is_some_and(|chain| chain as u64 == self.sent.1)

@@ -2,15 +2,17 @@
 //!
 //! This is the measure, so it shares no code with `fold`, which is measured by it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use memchr::memmem;
-use pleat_strategies::{At, Conversation, Kind, Role, user_words};
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use pleat_strategies::{At, Conventions, Conversation, Kind, Role, user_words};
 use regex::Regex;
+use serde::Serialize;
 
-use crate::prompt::Prompt;
+use super::steps::Step;
+use crate::prompt::{Digest, Prompt};
 use crate::wire::Message;
 
 const SHORTEST_QUOTE: usize = 25;
@@ -20,11 +22,58 @@ const LONGEST_INSTRUCTION: usize = 4000;
 pub(super) static WORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[A-Za-z_][\w./-]{4,}\w").ok());
 static NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[_./\d]|[a-z][A-Z]").ok());
 
-/// What one reply used that the history held.
+/// All that the replies of one conversation used, and all that the user said. A history is searched for all of it at
+/// once, so that a replay reads each message only once between two cuts.
 pub(super) struct Evidence {
-    names: Vec<String>,
-    lines: Vec<String>,
+    texts: Vec<String>,
+    searcher: AhoCorasick,
+    /// For each step.
+    needs: Vec<Needs>,
+    instructions: Vec<Instruction>,
 }
+
+/// The index of one of the evidence's texts.
+type TextId = usize;
+
+/// What one reply used that the history held.
+struct Needs {
+    names: Vec<TextId>,
+    lines: Vec<TextId>,
+}
+
+/// What of that the model was not shown.
+#[derive(Default, Serialize)]
+pub struct Missing {
+    pub names: Vec<String>,
+    pub lines: Vec<String>,
+}
+
+/// Something that the user said.
+struct Instruction {
+    /// How many items the history has once it holds this.
+    items: usize,
+    text: TextId,
+    is_in_result: bool,
+}
+
+/// Which of the evidence's texts a prompt shows. It follows one prompt after another.
+#[derive(Default)]
+pub(super) struct Sight {
+    places: Vec<Places>,
+    /// How many entries it has read, and how they were spelled.
+    read: (usize, Digest),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Places {
+    anywhere: bool,
+    in_user_turn: bool,
+    in_result: bool,
+}
+
+/// Gives each text one id.
+#[derive(Default)]
+struct Texts(HashMap<String, TextId>);
 
 pub(super) fn readable<'a>(messages: impl Iterator<Item = &'a Message>, wanted: impl Fn(Role, Kind) -> bool) -> String {
     let texts = messages.flat_map(|message| message.blocks.iter().map(move |block| (message.role, block)));
@@ -36,62 +85,117 @@ pub(super) fn is_text(_: Role, kind: Kind) -> bool {
 }
 
 impl Evidence {
-    pub fn new(reply: &[&Message], held: &str) -> Self {
-        let of = |wanted: Kind| readable(reply.iter().copied(), |_, kind| kind == wanted);
+    pub fn new(whole: &Prompt, steps: &[Step], conventions: &Conventions) -> anyhow::Result<Self> {
+        let mut texts = Texts::default();
+        let mut needs: Vec<Needs> = steps.iter().map(|step| Needs::of_reply(whole, step, &mut texts)).collect();
+        let mut conversation = whole.conversation();
+        conversation.conventions = conventions;
+        let instructions = Instruction::all_in(&conversation, &mut texts);
+        let texts = texts.in_order();
+        // A DFA would take a kilobyte for each byte of a long instruction.
+        let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&texts)?;
+        let evidence = Self { texts, searcher, needs: Vec::new(), instructions };
+        let mut held = Sight::default();
+        for (step, needs) in steps.iter().zip(&mut needs) {
+            held.follow(&evidence, whole, step.reply.start);
+            needs.names.retain(|&text| held.places[text].anywhere);
+            needs.lines.retain(|&text| held.places[text].anywhere);
+        }
+        Ok(Self { needs, ..evidence })
+    }
+
+    pub fn missing(&self, step: usize, shown: &Sight) -> Missing {
+        let unseen = |needed: &[TextId]| {
+            needed.iter().filter(|&&text| !shown.places[text].anywhere).map(|&text| self.texts[text].clone()).collect()
+        };
+        Missing { names: unseen(&self.needs[step].names), lines: unseen(&self.needs[step].lines) }
+    }
+
+    /// How many instructions a history of so many items holds.
+    pub fn instructions(&self, items: usize) -> usize {
+        self.instructions.partition_point(|instruction| instruction.items <= items)
+    }
+
+    /// How many of those are not shown word for word and in the same kind of place.
+    pub fn lost_instructions(&self, items: usize, shown: &Sight) -> usize {
+        let is_lost = |instruction: &&Instruction| {
+            let places = shown.places[instruction.text];
+            !if instruction.is_in_result { places.in_result } else { places.in_user_turn }
+        };
+        self.instructions[..self.instructions(items)].iter().filter(is_lost).count()
+    }
+}
+
+impl Needs {
+    /// All that it may have taken from the history.
+    fn of_reply(whole: &Prompt, step: &Step, texts: &mut Texts) -> Self {
+        let reply = || whole.entries[step.reply.clone()].iter().map(|entry| &entry.decoded.message);
+        let of = |wanted: Kind| readable(reply(), |_, kind| kind == wanted);
         let action =
             Some(of(Kind::Argument)).filter(|arguments| !arguments.is_empty()).unwrap_or_else(|| of(Kind::Text));
         let words = WORD.iter().flat_map(|word| word.find_iter(&action)).map(|word| word.as_str());
         let names = words.filter(|word| NAME.as_ref().is_some_and(|name| name.is_match(word)));
         let lines = action.lines().map(str::trim).filter(|line| line.chars().count() >= SHORTEST_QUOTE);
-        let those_held =
-            |texts: BTreeSet<&str>| texts.into_iter().filter(|text| contains(held, text)).map(str::to_owned).collect();
-        Self { names: those_held(names.collect()), lines: those_held(lines.collect()) }
-    }
-
-    /// Whether anything was missing from what the model was shown, and whether a quoted line was.
-    pub fn judge(&self, sent: &Prompt) -> (bool, bool) {
-        let shown = readable(sent.all().map(|known| &known.message), is_text);
-        let lacks = |texts: &[String]| texts.iter().any(|text| !contains(&shown, text));
-        let is_misquoted = lacks(&self.lines);
-        (is_misquoted || lacks(&self.names), is_misquoted)
+        let mut ids = |distinct: BTreeSet<&str>| distinct.into_iter().map(|text| texts.id(text)).collect();
+        Self { names: ids(names.collect()), lines: ids(lines.collect()) }
     }
 }
 
-/// Something that the user said.
-pub(super) struct Instruction {
-    /// How many items the history has once it holds this.
-    items: usize,
-    text: String,
-    is_in_result: bool,
+impl Missing {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.lines.is_empty()
+    }
 }
 
 impl Instruction {
-    pub fn all_in(conversation: &Conversation<'_>) -> Vec<Self> {
+    fn all_in(conversation: &Conversation<'_>, texts: &mut Texts) -> Vec<Self> {
         let has_results = conversation.parts(0..conversation.items.len()).any(|(_, part)| part.kind == Kind::Result);
         let instruction = |(number, (at, bytes)): (usize, (At, Range<usize>))| {
             let part = conversation.part(at).filter(|part| is_text(Role::User, part.kind))?;
-            let text = part.text.get(bytes)?.trim();
+            let text = Some(part.text.get(bytes)?.trim()).filter(|text| !text.is_empty())?;
             // Without tool results, the user's later turns are often another agent's or a command's.
             let counts = number == 0 || (has_results && text.chars().count() <= LONGEST_INSTRUCTION);
-            counts.then(|| Self { items: at.item + 1, text: text.to_owned(), is_in_result: part.kind == Kind::Result })
+            counts.then(|| Self { items: at.item + 1, text: texts.id(text), is_in_result: part.kind == Kind::Result })
         };
         user_words(conversation).into_iter().enumerate().filter_map(instruction).collect()
     }
+}
 
-    /// How many of them `received` holds, and how many of those were sent word for word and in the same kind of place.
-    pub fn count(all: &[Self], received: &Prompt, sent: &Prompt) -> (u64, u64) {
-        let held = &all[..all.partition_point(|instruction| instruction.items <= received.items().len())];
-        if std::ptr::eq(received, sent) {
-            return (held.len() as u64, held.len() as u64);
+impl Sight {
+    /// Reads the first `entries` entries of `prompt`, as far as it has not yet.
+    pub fn follow(&mut self, evidence: &Evidence, prompt: &Prompt, entries: usize) {
+        let spelling = |entries: usize| Some(prompt.entries.get(entries.checked_sub(1)?)?.spelling);
+        if self.read.0 > entries || spelling(self.read.0) != Some(self.read.1) {
+            *self = Self { places: vec![Places::default(); evidence.texts.len()], read: (0, 0) };
+            prompt.preamble.iter().for_each(|decoded| self.read_message(evidence, &decoded.message));
         }
-        let messages = || sent.all().map(|known| &known.message);
-        let turns = readable(messages(), |role, kind| role == Role::User && kind == Kind::Text);
-        let results = readable(messages(), |_, kind| kind == Kind::Result);
-        let is_kept = |it: &&Self| contains(if it.is_in_result { &results } else { &turns }, &it.text);
-        (held.len() as u64, held.iter().filter(is_kept).count() as u64)
+        for entry in &prompt.entries[self.read.0..entries] {
+            self.read_message(evidence, &entry.decoded.message);
+        }
+        self.read = (entries, spelling(entries).unwrap_or_default());
+    }
+
+    fn read_message(&mut self, evidence: &Evidence, message: &Message) {
+        for block in message.blocks.iter().filter(|block| is_text(message.role, block.kind)) {
+            for found in evidence.searcher.find_overlapping_iter(&*block.text) {
+                let places = &mut self.places[found.pattern().as_usize()];
+                places.anywhere = true;
+                places.in_user_turn |= message.role == Role::User && block.kind == Kind::Text;
+                places.in_result |= block.kind == Kind::Result;
+            }
+        }
     }
 }
 
-pub(super) fn contains(text: &str, part: &str) -> bool {
-    memmem::find(text.as_bytes(), part.as_bytes()).is_some()
+impl Texts {
+    fn id(&mut self, text: &str) -> TextId {
+        let next = self.0.len();
+        *self.0.entry(text.to_owned()).or_insert(next)
+    }
+
+    fn in_order(self) -> Vec<String> {
+        let mut texts: Vec<_> = self.0.into_iter().collect();
+        texts.sort_unstable_by_key(|(_, id)| *id);
+        texts.into_iter().map(|(text, _)| text).collect()
+    }
 }

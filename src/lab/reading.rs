@@ -3,16 +3,18 @@
 //! Like the evidence, it shares no code with the strategies.
 
 use std::collections::HashSet;
-use std::ops::Add;
+use std::ops::AddAssign;
 use std::sync::LazyLock;
 
+use memchr::memmem;
 use pleat_strategies::{Kind, Role};
 use regex::Regex;
 
-use super::evidence::{WORD, contains, is_text, readable};
+use super::evidence::{WORD, is_text, readable};
+use super::spread::Share;
 use crate::prompt::Prompt;
 use crate::wire::json::Json;
-use crate::wire::{Detail, Message};
+use crate::wire::{Block, Message};
 
 const RECENT_CHANGES: usize = 20;
 const LONGEST_ANSWERED: usize = 4000;
@@ -27,16 +29,10 @@ static WRITING_COMMAND: LazyLock<Option<Regex>> = LazyLock::new(|| {
 /// `docs/lab.md` explains each.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Reading {
-    pub forged: Faults,
-    pub voiced: Faults,
-    pub untraced: Faults,
-    pub unanswered: Faults,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Faults {
-    found: u64,
-    checked: u64,
+    pub forged: Share,
+    pub voiced: Share,
+    pub untraced: Share,
+    pub unanswered: Share,
 }
 
 impl Reading {
@@ -49,7 +45,7 @@ impl Reading {
         let spoken = prose(&held);
         let all_shown = readable(shown.iter().copied(), is_text);
         let made: HashSet<(&str, &str)> = calls(&held).collect();
-        let changes: Vec<String> = calls(&held).filter_map(sign_of_change).collect();
+        let recent_changes = calls(&held).rev().filter_map(sign_of_change).take(RECENT_CHANGES);
         let replies = shown.chunk_by(|a, b| a.role == b.role).filter(|run| run[0].role == Role::Assistant);
         // Without tool results, each reply is answered by a command's output.
         let has_results = held.iter().flat_map(|message| &message.blocks).any(|block| block.kind == Kind::Result);
@@ -62,7 +58,7 @@ impl Reading {
         Self {
             forged: calls(&shown).map(|call| !made.contains(&call)).collect(),
             voiced: replies.map(|reply| prose(reply).lines().any(|line| !contains(&spoken, line))).collect(),
-            untraced: changes.iter().rev().take(RECENT_CHANGES).map(|sign| !contains(&all_shown, sign)).collect(),
+            untraced: recent_changes.map(|sign| !contains(&all_shown, &sign)).collect(),
             unanswered: answered.iter().map(|reply| !contains(&all_shown, reply.trim())).collect(),
         }
     }
@@ -73,11 +69,13 @@ fn messages(view: &Prompt) -> Vec<&Message> {
 }
 
 /// Each tool's name, and the arguments as they were written.
-fn calls<'a>(messages: &[&'a Message]) -> impl Iterator<Item = (&'a str, &'a str)> {
-    messages.iter().flat_map(|message| &message.blocks).filter_map(|block| match &block.detail {
-        Detail::Arguments(written, _) => Some((&*block.text, written.as_str())),
-        _ => None,
-    })
+fn calls<'a>(messages: &[&'a Message]) -> impl DoubleEndedIterator<Item = (&'a str, &'a str)> {
+    let blocks = messages.iter().flat_map(|message| &message.blocks);
+    blocks.filter_map(Block::as_call).map(|call| (call.tool, call.arguments))
+}
+
+fn contains(text: &str, part: &str) -> bool {
+    memmem::find(text.as_bytes(), part.as_bytes()).is_some()
 }
 
 /// The words by which a trace of a call that changed something can be told: a file's name, or a command's start.
@@ -93,35 +91,11 @@ fn sign_of_change((tool, arguments): (&str, &str)) -> Option<String> {
     Some(sign.to_owned())
 }
 
-impl Faults {
-    pub fn share(self) -> f64 {
-        self.found as f64 / self.checked.max(1) as f64
-    }
-}
-
-impl FromIterator<bool> for Faults {
-    fn from_iter<I: IntoIterator<Item = bool>>(checks: I) -> Self {
-        checks.into_iter().map(|is_fault| Self { found: is_fault.into(), checked: 1 }).fold(Self::default(), Add::add)
-    }
-}
-
-impl Add for Faults {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { found: self.found + other.found, checked: self.checked + other.checked }
-    }
-}
-
-impl Add for Reading {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            forged: self.forged + other.forged,
-            voiced: self.voiced + other.voiced,
-            untraced: self.untraced + other.untraced,
-            unanswered: self.unanswered + other.unanswered,
-        }
+impl AddAssign for Reading {
+    fn add_assign(&mut self, other: Self) {
+        self.forged += other.forged;
+        self.voiced += other.voiced;
+        self.untraced += other.untraced;
+        self.unanswered += other.unanswered;
     }
 }

@@ -1,145 +1,261 @@
-//! One conversation, round-trip by round-trip.
+//! One conversation under one setting, round-trip by round-trip.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::ensure;
-use bytes::Bytes;
-use pleat_strategies::{Conventions, Role, Tokens};
+use pleat_strategies::{Plan, Tokens};
+use serde::Serialize;
 
 use super::cache::Cache;
-use super::evidence::{Evidence, Instruction, is_text, readable};
+use super::evidence::{Missing, Sight};
+use super::live::{Probe, Sample};
 use super::reading::Reading;
-use super::{CutAt, Run, Setting, Transcript};
-use crate::engine::{Context, Engine};
+use super::script::ScriptStep;
+use super::{Bench, Score, Script, Setting};
+use crate::engine::{Answer, Compaction, Context, Engine, Need, Situation, SummaryNeed};
 use crate::models::{Model, ModelSettings};
-use crate::prices::OwnPrices;
-use crate::prices::Prices;
-use crate::prompt::{Memo, Prompt};
-use crate::tokens::Counter;
-use crate::wire::json::Json;
-use crate::wire::{Api, Reply, Splice};
+use crate::prices::{Money, OwnPrices};
+use crate::prompt::Prompt;
+use crate::runtime::{Millis, SECOND};
+use crate::tokens::Sections;
+use crate::wire::{Reply, Usage};
 
-/// For a request that has no cap, as transcripts have not.
-const USUAL_CAP: Tokens = 1024;
-const MEMO_BYTES: u64 = 512 << 20;
+const MEMORY_BYTES: u64 = 128 << 20;
 
-/// What is the same for all runs: the simulated provider's model, and the conventions.
-pub struct Bench {
+#[derive(Default)]
+pub struct Run {
+    pub score: Score,
+    pub window: Option<Tokens>,
+    pub steps: Vec<StepOutcome>,
+    pub cuts: Vec<CutAt>,
+}
+
+pub struct StepOutcome {
+    /// From 1, and with the steps that count in another conversation.
+    pub number: usize,
+    /// `None` where time stands still.
+    pub at: Option<Millis>,
     pub model: String,
-    pub prices: Prices,
-    pub conventions: Arc<Conventions>,
+    pub fate: Fate,
+    pub makes_cut: bool,
+    /// The size of the harness's request.
+    pub received: Tokens,
+    /// Of what was sent, as is the usage.
+    pub sections: Sections,
+    pub usage: Usage,
+    /// A step that was not served by the strategy itself costs as if uncut, so that failing never looks cheap.
+    pub cost: Money,
+    pub uncut_cost: Money,
+    pub recorded_cost: Option<Money>,
+    pub missing: Missing,
+    pub instructions: usize,
+    pub lost_instructions: usize,
 }
 
-/// A conversation, split into its steps.
-pub struct Script {
-    pub name: String,
-    pub whole: Arc<Prompt>,
-    steps: Vec<ReplayStep>,
-    instructions: Vec<Instruction>,
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Served,
+    /// It did not fit the window.
+    Failed,
+    /// The cut in force was made by `truncate` in the strategy's place.
+    Fallback,
 }
 
-struct ReplayStep {
-    /// How many entries the request has.
-    entries: usize,
-    output: Tokens,
-    evidence: Evidence,
+pub struct CutAt {
+    /// The number of its step.
+    pub step: usize,
+    /// How many items the history had.
+    pub items: usize,
+    /// The size of the harness's request, and that of the prompt under the cut before and under this one.
+    pub received: Tokens,
+    pub before: Tokens,
+    pub after: Tokens,
+    pub is_fallback: bool,
+    pub plan: Plan,
+}
+
+struct Replay<'a> {
+    script: &'a Script,
+    setting: &'a Setting,
+    bench: &'a Bench,
+    probe: Option<Probe<'a>>,
+    prompt_limit: Option<Tokens>,
+    engine: Arc<Engine>,
+    /// Each learns in this run alone.
+    models: HashMap<&'a str, Arc<Model>>,
+    cache: Cache,
+    shown: Sight,
+    is_under_fallback: bool,
+    run: Run,
 }
 
 impl Script {
-    pub fn new(transcript: Transcript, bench: &Bench) -> anyhow::Result<Self> {
-        let memo = Memo::new(0);
-        let api = transcript.api;
-        let mut scan = memo.scan(api, transcript.body.clone())?;
-        ensure!(!scan.options.server_holds_history(), "the server held its history");
-        if scan.options.cap.is_none() {
-            let cap = Splice::set(Json::new(&transcript.body), api.dialect().cap_field(), &USUAL_CAP.to_string());
-            scan = memo.scan(api, Splice::apply(&transcript.body, vec![cap]))?;
-        }
-        let whole = memo.read(scan, &Counter::for_model(api, &bench.model));
-        let mut held = readable(whole.preamble.iter().map(|decoded| &decoded.message), is_text);
-        let mut steps = Vec::new();
-        let mut entries = 0;
-        let is_reply = |entry: &crate::prompt::Entry| entry.decoded.message.role == Role::Assistant;
-        for run in whole.entries.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
-            let messages: Vec<_> = run.iter().map(|entry| &entry.decoded.message).collect();
-            if entries > whole.lead && is_reply(&run[0]) {
-                // In Chat, a second assistant message in a row is no part of the same reply.
-                let reply = if matches!(api, Api::Chat | Api::Ollama) { 1 } else { run.len() };
-                let output = run[..reply].iter().map(|entry| entry.decoded.counted(&whole.counter).item.tokens()).sum();
-                steps.push(ReplayStep { entries, output, evidence: Evidence::new(&messages[..reply], &held) });
-            }
-            held += &readable(messages.into_iter(), is_text);
-            entries += run.len();
-        }
-        ensure!(!steps.is_empty(), "it has no reply of a model to replay");
-        let mut conversation = whole.conversation();
-        conversation.conventions = &bench.conventions;
-        let instructions = Instruction::all_in(&conversation);
-        Ok(Self { name: transcript.name, whole, steps, instructions })
-    }
-
-    pub fn replay(&self, setting: &Setting, bench: &Bench) -> anyhow::Result<Run> {
-        let engine = Arc::new(Engine::new(MEMO_BYTES, false));
-        let settings = ModelSettings {
-            window: setting.window,
-            prices: OwnPrices::exactly(bench.prices),
-            ..ModelSettings::default()
+    /// With a `probe`, a real model writes the summaries, and steps after cuts are offered to it.
+    pub fn replay(&self, setting: &Setting, bench: &Bench, probe: Option<Probe<'_>>) -> anyhow::Result<Run> {
+        let recording = self.recording.as_ref().filter(|_| setting.window.prefers_recorded);
+        let mut replay = Replay {
+            script: self,
+            setting,
+            bench,
+            probe,
+            prompt_limit: recording.and_then(|it| it.harness_limit).into_iter().chain(setting.budget).min(),
+            engine: Arc::new(Engine::sharing(&self.memo, MEMORY_BYTES)),
+            models: HashMap::new(),
+            cache: Cache::default(),
+            shown: Sight::default(),
+            is_under_fallback: false,
+            run: Run { window: recording.map_or(setting.window.tokens, |it| it.window), ..Run::default() },
         };
-        let model = Arc::new(Model::new(&bench.model, "", settings, None));
-        let mut run = Run::default();
-        let mut cache = Cache::default();
-        let mut unlimited = Cache::default();
-        for (number, step) in self.steps.iter().enumerate() {
-            let context = Context {
-                thresholds: setting.thresholds,
-                conventions: bench.conventions.clone(),
-                prompt_limit: setting.budget,
-                ..Context::offline(model.clone(), setting.strategy.clone(), setting.trigger)
-            };
-            let (mut compaction, outgoing) = super::decide(&engine, self.whole.api, self.request(step), context)?;
-            let received = compaction.situation().received.clone();
-            let sent = compaction.situation().sent.clone();
-            let score = &mut run.score;
-            score.steps += 1;
-            score.unlimited_cost.0 += bench.prices.cost(&unlimited.bill(&received, step.output)).0;
-            run.prompts.push(sent.sections());
-            if let Some((made, plan)) = compaction.made().zip(compaction.situation().plan()) {
-                score.cuts += 1;
-                score.fallbacks += u64::from(made.fallback.is_some());
-                score.reading = score.reading + Reading::of(&received, &sent);
-                score.markers.push(plan.markers());
-                run.cuts.push(CutAt {
-                    step: number,
-                    items: received.items().len(),
-                    before: made.before,
-                    after: made.after,
-                    plan: plan.clone(),
-                });
+        let lifetime = self.recording.as_ref().and_then(|it| it.cache_lifetime).map(|time| (time / SECOND) as u64);
+        let mut request = None;
+        for (index, step) in self.steps.iter().enumerate() {
+            let mut received = self.whole.earlier(step.entries, &self.counter, request.take());
+            if let Some(options) = Arc::get_mut(&mut received).map(|received| &mut received.options) {
+                options.cache_lifetime_secs = options.cache_lifetime_secs.max(lifetime);
             }
-            if setting.window.is_some_and(|window| sent.tokens() + outgoing.cap.unwrap_or(0) > window) {
-                score.failed += 1;
-                compaction.observe(&outgoing, None);
-                continue;
-            }
-            let usage = cache.bill(&sent, step.output);
-            compaction.observe(&outgoing, Some(&Reply { usage: Some(usage), ..Reply::default() }));
-            score.cost.0 += bench.prices.cost(&usage).0;
-            score.prompt_tokens += usage.prompt();
-            score.cached_tokens += usage.cache_read;
-            let (starved, misquoted) =
-                if Arc::ptr_eq(&received, &sent) { (false, false) } else { step.evidence.judge(&sent) };
-            score.starved += u64::from(starved);
-            score.misquoted += u64::from(misquoted);
-            let (typed, kept) = Instruction::count(&self.instructions, &received, &sent);
-            score.instructions += typed;
-            score.instructions_kept += kept;
+            replay.play(index, step, request.insert(received))?;
         }
-        Ok(run)
+        Ok(replay.run)
+    }
+}
+
+impl<'a> Replay<'a> {
+    fn play(&mut self, index: usize, step: &'a ScriptStep, received: &Arc<Prompt>) -> anyhow::Result<()> {
+        let context = self.context(step);
+        let mut summaries = Ok(Usage::default());
+        let (mut compaction, outgoing) =
+            self.engine.decide_offline(received.clone(), context, |need| self.meet(need, &mut summaries));
+        let summary_cost = step.cost(&summaries?);
+        self.note_cut(index, step, &compaction);
+
+        let usage = self.bill(step, &compaction);
+        let fits = self.run.window.is_none_or(|window| usage.prompt() + outgoing.cap.unwrap_or(0) <= window);
+        let fate = match (fits, self.is_under_fallback) {
+            (false, _) => Fate::Failed,
+            (true, true) => Fate::Fallback,
+            (true, false) => Fate::Served,
+        };
+        if step.is_own {
+            let mut outcome = self.judge(index, step, &compaction, usage, fate);
+            outcome.cost.0 += summary_cost.0;
+            self.run.score.add_step(&outcome);
+            self.run.steps.push(outcome);
+            self.offer_sample(step, compaction.situation(), fate);
+        }
+        // The harness has then changed what the file does not show, and the engine must not take that for a window.
+        let has_shrunk = index.checked_sub(1).is_some_and(|before| {
+            self.script.recording.is_some() && step.uncut.prompt() <= self.script.steps[before].uncut.prompt()
+        });
+        let reply = Reply { usage: Some(usage), prompt_was_changed: has_shrunk, ..Reply::default() };
+        compaction.observe(&outgoing, fits.then_some(&reply));
+        Ok(())
     }
 
-    /// The whole request without the entries from this step on.
-    fn request(&self, step: &ReplayStep) -> Bytes {
-        let end = |entries: usize| self.whole.span(&self.whole.entries[entries - 1]).end;
-        Splice::apply(&self.whole.body, vec![Splice::new(end(step.entries)..end(self.whole.entries.len()), "")])
+    fn context(&mut self, step: &'a ScriptStep) -> Context {
+        let name = &step.model.name;
+        let model = self.models.entry(name).or_insert_with(|| {
+            let prices = OwnPrices::exactly(step.model.tariff.prices("", 0));
+            let settings = ModelSettings { window: self.run.window, prices, ..ModelSettings::default() };
+            Arc::new(Model::new(name, "", settings, None))
+        });
+        Context {
+            fresh_id: self.script.name.clone(),
+            thresholds: self.setting.thresholds,
+            conventions: self.bench.conventions.clone(),
+            prompt_limit: self.prompt_limit,
+            caches_on_request: name.contains("claude"),
+            summarizes_in_turn: self.probe.is_some(),
+            now: step.at,
+            ..Context::offline(model.clone(), self.setting.strategy.clone(), self.setting.trigger)
+        }
+    }
+
+    /// Adds what a summary took to `summaries`.
+    fn meet(&self, need: Need, summaries: &mut anyhow::Result<Usage>) -> Answer {
+        match (need, self.probe, summaries.as_mut()) {
+            (Need::Summary(SummaryNeed { pending, request: Some(request), .. }), Some(probe), Ok(usage)) => {
+                match probe.summarize(self.script, request, usage) {
+                    Ok(summary) => pending.finish(summary),
+                    Err(error) => *summaries = Err(error),
+                }
+                Answer::Nothing
+            }
+            (need, ..) => need.meet_alone(),
+        }
+    }
+
+    fn note_cut(&mut self, index: usize, step: &ScriptStep, compaction: &Compaction) {
+        let Situation { received, sent, .. } = compaction.situation();
+        let Some((made, plan)) = compaction.made().zip(compaction.situation().plan()) else { return };
+        let is_fallback = made.fallback.is_some() && !self.setting.strategy.is_the_fallback();
+        self.is_under_fallback = is_fallback;
+        if !step.is_own {
+            return;
+        }
+        if is_fallback {
+            self.run.score.add_fallback();
+        } else {
+            self.run.score.add_own_cut(Reading::of(received, sent), plan.markers());
+        }
+        let (items, plan) = (received.items().len(), plan.clone());
+        self.run.cuts.push(CutAt {
+            step: index + 1,
+            items,
+            received: step.uncut.prompt(),
+            before: made.before,
+            after: made.after,
+            is_fallback,
+            plan,
+        });
+    }
+
+    fn bill(&mut self, step: &ScriptStep, compaction: &Compaction) -> Usage {
+        let Situation { received, sent, .. } = compaction.situation();
+        match &self.script.recording {
+            Some(_) if Arc::ptr_eq(received, sent) => step.uncut,
+            Some(recording) => recording.meter.under_cut(step.uncut, received, sent, compaction.made().is_some()),
+            None => self.cache.bill(sent, step.uncut.output),
+        }
+    }
+
+    fn judge(
+        &mut self,
+        index: usize,
+        step: &ScriptStep,
+        compaction: &Compaction,
+        usage: Usage,
+        fate: Fate,
+    ) -> StepOutcome {
+        let Situation { received, sent, .. } = compaction.situation();
+        let evidence = &self.script.evidence;
+        let items = received.items().len();
+        let (missing, lost_instructions) = if Arc::ptr_eq(received, sent) {
+            Default::default()
+        } else {
+            self.shown.follow(evidence, sent, sent.entries.len());
+            (evidence.missing(index, &self.shown), evidence.lost_instructions(items, &self.shown))
+        };
+        StepOutcome {
+            number: index + 1,
+            at: (step.at != 0).then_some(step.at),
+            model: step.model.name.clone(),
+            fate,
+            makes_cut: compaction.made().is_some(),
+            received: step.uncut.prompt(),
+            sections: sent.sections().scaled_to(usage.prompt()),
+            usage,
+            cost: step.cost(if fate == Fate::Served { &usage } else { &step.uncut }),
+            uncut_cost: step.cost(&step.uncut),
+            recorded_cost: step.recorded_cost,
+            missing,
+            instructions: evidence.instructions(items),
+            lost_instructions,
+        }
+    }
+
+    fn offer_sample(&self, step: &ScriptStep, situation: &Situation, fate: Fate) {
+        let Some((probe, plan)) = self.probe.zip(situation.plan()).filter(|_| fate == Fate::Served) else { return };
+        probe.offer(step.key, || Sample::new(self.script, step.entries, situation.sent.clone(), plan));
     }
 }

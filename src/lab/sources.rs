@@ -1,79 +1,101 @@
-//! Finds conversations in what users have: requests, recordings and the harnesses' transcripts.
+//! Finds and reads what users have: requests, recordings and the harnesses' transcripts.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use bytes::Bytes;
+use serde::Serialize;
 
-use crate::wire::json::{Cursor, Json};
-use crate::wire::{Api, transcript};
+use crate::files::Lossy;
+use crate::wire::transcript::{self, Records, Transcript};
 
-/// A conversation's last request, with or without the reply to it.
-pub struct Transcript {
-    pub name: String,
-    pub api: Api,
-    pub body: Bytes,
+const ENDINGS: [&str; 3] = [".json", ".jsonl", ".traj"];
+const PACKED_ENDINGS: [&str; 2] = [".gz", ".zst"];
+/// What the harnesses keep beside their transcripts, by the end of its name.
+const METADATA_FILES: [&str; 7] = [
+    "/sessions-index.json",
+    ".meta.json",
+    "/history.jsonl",
+    "/session_index.jsonl",
+    "/logs.json",
+    "/settings.json",
+    "/projects.json",
+];
+const METADATA_FOLDERS: [&str; 2] = ["tool-results", "memory"];
+
+#[derive(Serialize)]
+pub struct Skipped {
+    pub path: String,
+    pub error: String,
 }
 
-/// The named files, and the JSON files in the named folders.
-pub fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
-    let is_json = |path: &Path| {
-        let name = path.to_string_lossy().to_ascii_lowercase();
-        [".json", ".jsonl"].iter().any(|ending| name.trim_end_matches(".gz").ends_with(ending))
-    };
-    let mut files = Vec::new();
-    for path in paths {
-        std::fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let found = walkdir::WalkDir::new(path).sort_by_file_name().into_iter().flatten();
-        files.extend(
-            found.filter(|it| !it.path().is_dir() && (it.depth() == 0 || is_json(it.path()))).map(|it| it.into_path()),
-        );
+pub struct SavedFile {
+    pub transcripts: Vec<Transcript>,
+    pub torn_lines: Vec<usize>,
+}
+
+impl Skipped {
+    pub(super) fn new(path: &Path, error: &anyhow::Error) -> Self {
+        Self { path: path.display().to_string(), error: format!("{error:#}") }
     }
-    Ok(files)
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Vec<Transcript>> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.trim_end_matches(".gz").trim_end_matches(".jsonl").trim_end_matches(".json");
-    parse(name, &crate::files::read_text(path)?.into())
-}
-
-pub fn parse(name: &str, file: &Bytes) -> anyhow::Result<Vec<Transcript>> {
-    let requests = requests(file)?;
-    let is_alone = requests.len() == 1;
-    let named = |((api, body), number)| Transcript {
-        name: if is_alone { name.to_owned() } else { format!("{name} ({number})") },
-        api,
-        body,
-    };
-    Ok(requests.into_iter().zip(1..).map(named).collect())
-}
-
-fn requests(file: &Bytes) -> anyhow::Result<Vec<(Api, Bytes)>> {
-    let mut cursor = Cursor::new(file, 0);
-    let mut values = Vec::new();
-    while cursor.peek().is_some() {
-        let start = cursor.position;
-        match cursor.value() {
-            Ok(list) if list.is_array() => values.extend(list.elements().iter().map(|value| file.slice(value.span()))),
-            Ok(value) => values.push(file.slice(value.span())),
-            // A session that is still running can end in half a line.
-            Err(_) if !values.is_empty() && !file[start..].contains(&b'\n') => break,
-            Err(error) => return Err(error.into()),
+/// The named files and all that lie in the named folders, each either to be read or skipped.
+pub(super) fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<Result<PathBuf, Skipped>>> {
+    let mut found = Vec::new();
+    for named in paths {
+        std::fs::metadata(named).with_context(|| format!("cannot read {}", named.display()))?;
+        for entry in walkdir::WalkDir::new(named)
+            .follow_links(true)
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(|it| it.depth() == 0 || it.file_name() != ".git")
+        {
+            match entry {
+                Err(error) => found.push(Err(Skipped {
+                    path: error.path().unwrap_or(named).display().to_string(),
+                    error: error.io_error().map_or_else(|| error.to_string(), ToString::to_string),
+                })),
+                Ok(entry) if entry.file_type().is_dir() => {}
+                Ok(entry) if entry.depth() == 0 => found.push(Ok(entry.into_path())),
+                Ok(entry) if entry.file_type().is_file() && stem(entry.path()).is_some() => {
+                    found.push(Ok(entry.into_path()));
+                }
+                Ok(entry) => {
+                    let error = anyhow::anyhow!("it is no .json, .jsonl or .traj file; name it to have it read");
+                    found.push(Err(Skipped::new(entry.path(), &error)));
+                }
+            }
         }
     }
-    let as_request = |value: &Bytes| {
-        let (body, api) = Api::unwrap_recording(value);
-        Some((api.or_else(|| Api::detect(Json::new(&body)))?, body))
-    };
-    if let Some(requests) = values.iter().map(as_request).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty()) {
-        return Ok(requests);
+    Ok(found)
+}
+
+/// Whether a file that holds no conversation is one that a harness or the system keeps for itself.
+pub(super) fn is_metadata(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let folder = path.parent().and_then(Path::file_name).unwrap_or_default();
+    name.starts_with('.')
+        || METADATA_FILES.iter().any(|ending| format!("/{name}").ends_with(ending))
+        || METADATA_FOLDERS.iter().any(|known| folder == *known)
+}
+
+/// The file's name without its endings; `None` if they are not those of a saved conversation.
+pub(super) fn stem(path: &Path) -> Option<String> {
+    let name = path.file_name()?.to_string_lossy();
+    let lower = name.to_ascii_lowercase();
+    let unpacked = PACKED_ENDINGS.iter().find_map(|ending| lower.strip_suffix(ending)).unwrap_or(&lower);
+    let stem = ENDINGS.iter().find_map(|ending| unpacked.strip_suffix(ending))?;
+    name.get(..stem.len()).map(str::to_owned)
+}
+
+pub fn parse(file: Lossy) -> anyhow::Result<SavedFile> {
+    let encoding = file.check();
+    let records = Records::of(&Bytes::from(file.text));
+    // A line that is torn within a letter is only a torn line.
+    if !records.as_ref().is_ok_and(|records| !records.torn_lines.is_empty()) {
+        encoding?;
     }
-    let records: Vec<serde_json::Value> = values.iter().filter_map(|value| Json::new(value).to_value()).collect();
-    match transcript::requests(&records) {
-        Some((api, requests)) => Ok(requests.iter().map(|request| (api, request.to_string().into())).collect()),
-        None => {
-            bail!("expected a request with `messages` or `input`, a recording, or a transcript of Claude Code or Codex")
-        }
-    }
+    let records = records?;
+    Ok(SavedFile { transcripts: transcript::read(&records)?, torn_lines: records.torn_lines })
 }

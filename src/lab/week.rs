@@ -6,7 +6,7 @@ use pleat_strategies::Trigger;
 
 use super::actors::{Agent, MODEL, PRICES, WINDOW, reply_to};
 use super::cache::Cache;
-use crate::engine::{Context, Engine};
+use crate::engine::{Context, Engine, Need};
 use crate::models::{Model, ModelSettings};
 use crate::prices::{OwnPrices, Rate};
 use crate::runtime::{DAY, HOUR, MINUTE, Millis, SECOND, short_id};
@@ -138,7 +138,8 @@ impl Shift<'_> {
             now: at,
             ..Context::offline(self.model.clone(), self.strategy.clone(), trigger)
         };
-        let (mut compaction, outgoing) = super::decide(self.engine, Api::Chat, self.agent.step(), context)?;
+        let request = self.engine.read(self.engine.memo.scan(Api::Chat, self.agent.step())?, &context);
+        let (mut compaction, outgoing) = self.engine.decide_offline(request, context, Need::meet_alone);
         let reply = (!is_overloaded).then(|| {
             let (usage, tool) = reply_to(&compaction.situation().sent, &mut self.cache);
             Reply {

@@ -221,6 +221,10 @@ impl Model {
         state.has_news &= state.learned != *stored;
     }
 
+    pub fn counter(&self, api: Api) -> Counter {
+        self.state.lock().counters[api as usize].clone()
+    }
+
     pub fn use_open_model(&self, open_model: &Arc<OpenModel>) {
         let counter = Counter::for_open_model(open_model.clone());
         self.state.lock().counters = Api::ALL.map(|_| counter.clone());

@@ -20,7 +20,7 @@ pub async fn update_catalogue(source: &str, data_dir: &Path) -> anyhow::Result<u
         let answer = answer
             .and_then(reqwest::Response::error_for_status)
             .map_err(|error| anyhow!("cannot fetch {source}: {}", describe(error)))?;
-        crate::files::decode(read_body(answer, LARGEST_TABLE).await?)?
+        crate::files::decode(&read_body(answer, LARGEST_TABLE).await?)?
     } else {
         crate::files::read_text(source.as_ref())?
     };

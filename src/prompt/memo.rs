@@ -41,6 +41,8 @@ impl Unreadable {
     }
 }
 
+/// Its clones share what it remembers.
+#[derive(Clone)]
 pub struct Memo {
     requests: Cache<u64, Arc<Slot>>,
     items: Cache<ItemKey, Arc<Decoded>>,
@@ -257,6 +259,7 @@ impl Memo {
             preamble_is_repeated,
             fields,
             history_start: history.start,
+            later_end: None,
             inherited,
             history_sections: OnceLock::new(),
             overhead: OnceLock::new(),
@@ -335,7 +338,7 @@ impl Prompt {
         self.body.len() * 5 / 2 + self.entries.len() * 600 + WEIGHT_STEP
     }
 
-    fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {
+    pub(super) fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {
         let mut sum = *self.history_sections.get()?;
         self.entries[entries..].iter().for_each(|entry| sum -= entry.decoded.counted(&self.counter).sections);
         Some((entries, sum))

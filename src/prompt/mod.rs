@@ -1,5 +1,6 @@
 //! A request seen as items, each a span of the original bytes.
 
+mod earlier;
 mod memo;
 
 use std::sync::{Arc, OnceLock};
@@ -90,6 +91,8 @@ pub struct Prompt {
     /// The name and the value of each top-level field.
     fields: Vec<(Span, Span)>,
     history_start: usize,
+    /// In a [`Prompt::earlier`]: where the history ends in the body that it shares with the later request.
+    later_end: Option<usize>,
     /// The sum over this many entries at the start, taken over from an earlier request.
     inherited: (usize, Sections),
     history_sections: OnceLock<Sections>,

@@ -25,7 +25,7 @@ pub fn on(call: &Call, errand: &Errand, record: &RoundTrip) -> Option<String> {
                 "prompts from {harness} to {path} are relayed unread, so they are neither cut nor priced: use {better}"
             )
         }),
-        Errand::Compacted(compaction) if call.trigger != Trigger::Off => {
+        Errand::Compacted(compaction) if compaction.situation().context.trigger != Trigger::Off => {
             for_uncut(call, compaction.situation(), record)
         }
         Errand::Compacted(_) | Errand::Plain(_) => None,

@@ -118,7 +118,9 @@ impl Errand {
         match self {
             Self::Compacted(compaction) => {
                 let Situation { context, conversation, received, .. } = compaction.situation();
+                let arm = context.experiment.as_deref().filter(|_| !call.chose_strategy);
                 RoundTrip {
+                    strategy: arm.map_or(record.strategy.clone(), str::to_owned),
                     api: received.api.name().to_owned(),
                     model: context.model.name.clone(),
                     conversation: conversation.clone(),

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod advice;
 mod announcement;
+mod arms;
 mod attempt;
 mod background;
 mod body;
@@ -70,6 +71,7 @@ pub struct Proxy {
     ledger: Arc<Ledger>,
     limits: SpendLimits,
     metrics: Metrics,
+    arms: arms::Arms,
     objects: objects::Objects,
     watchers: background::Watchers,
     recorder: Option<recorder::Recorder>,
@@ -96,6 +98,7 @@ impl Proxy {
             engine: Arc::new(Engine::new(config.memo_bytes, store.is_shared())),
             models: Arc::new(Registry::new(config.data_dir.clone(), store.clone(), notes.clone())),
             notes,
+            arms: arms::Arms::default(),
             objects: objects::Objects::new(store),
             watchers: background::Watchers::default(),
             limits: SpendLimits::new(ledger.clone()),

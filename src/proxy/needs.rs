@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use pleat_strategies::Trigger;
+
 use super::body::Received;
 use super::call::{Call, label};
 use super::errand::Errand;
 use super::error::Rejection;
 use super::objects::history_path;
-use super::{Proxy, held_key, summarizer};
+use super::{Proxy, arms, held_key, summarizer};
 use crate::engine::{Answer, Compaction, Context, Fallback, Need, Situation, SummaryNeed};
 use crate::prompt::Scan;
 use crate::runtime::{blocking, now, short_id, survive};
@@ -40,10 +42,14 @@ pub async fn open(
         Ok(scan) => scan,
         Err(reason) => return Ok(Errand::Unread(api, reason)),
     };
-    let context = context(proxy, call, &scan, is_preview).await;
-    let Some(mut compaction) = survive(|| Box::new(Compaction::new(&proxy.engine, scan, context))) else {
+    let mut context = context(proxy, call, &scan, is_preview).await;
+    let Some(request) = survive(|| proxy.engine.read(scan, &context)) else {
         return Ok(Errand::Unread(api, Bypass::InternalError));
     };
+    if let Some(split) = call.settings.split.as_ref().filter(|_| !call.chose_strategy && call.trigger != Trigger::Off) {
+        arms::assign(proxy, split, &request, &mut context).await;
+    }
+    let mut compaction = Box::new(Compaction::new(&proxy.engine, request, context));
     meet_all(proxy, call, &mut compaction).await;
     Ok(Errand::Compacted(compaction))
 }

@@ -7,13 +7,14 @@ use anyhow::ensure;
 use super::Proxy;
 use crate::config::Config;
 use crate::runtime::blocking;
-use crate::strategy::{NamedStrategy, Strategies};
+use crate::strategy::{NamedStrategy, Split, Strategies};
 
 /// A request takes it once, and goes by that to its end.
 pub struct Settings {
     pub config: Arc<Config>,
     pub(super) strategies: Strategies,
     pub(super) default_strategy: NamedStrategy,
+    pub(super) split: Option<Split>,
 }
 
 impl Settings {
@@ -23,7 +24,8 @@ impl Settings {
         strategies.configure(&config.strategies, config.strategy_timeout)?;
         let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
         strategies.put(default_strategy.clone());
-        Ok(Self { config: Arc::new(config), strategies, default_strategy })
+        let split = Split::new(&config.split, &strategies)?;
+        Ok(Self { config: Arc::new(config), strategies, default_strategy, split })
     }
 }
 

@@ -30,7 +30,7 @@ pub use ledger::Ledger;
 pub use limits::{Demand, Denial, Reservation, SpendLimits};
 pub use metrics::Metrics;
 pub use outlook::Outlook;
-pub use price_list::PriceList;
+pub use price_list::{PriceList, token_cost};
 pub use record::{Bypass, Finality, JournalLine, Miss, Outcome, Purpose, RoundTrip, ToolUse, grouped};
 pub use reprice::{Correction, Repricing};
 pub use selection::Selection;

@@ -85,7 +85,7 @@ impl Quote {
     }
 }
 
-pub(super) fn token_cost(tariff: &Tariff, terms: &Terms, prompt: u64, usage: &Usage) -> Money {
+pub fn token_cost(tariff: &Tariff, terms: &Terms, prompt: u64, usage: &Usage) -> Money {
     let factor = |applies: bool, factor: f64| if applies { factor } else { 1.0 };
     let cost = tariff.prices(&terms.service, prompt).cost(usage);
     cost.times(factor(terms.is_fast, FAST_MODE) * factor(terms.is_regional, ONE_REGION))

@@ -122,7 +122,7 @@ impl Strategy for Exec {
             items: items.map(|(item, terms)| AskedItem { item, tokens: item.tokens(), terms }).collect(),
             steps: steps(conversation, budget),
         };
-        let printed = crate::files::decode(self.run(serde_json::to_vec(&question)?)?)?;
+        let printed = crate::files::decode(&self.run(serde_json::to_vec(&question)?)?)?;
         const GAPS: &str = r#"{"version": 1, "gaps": [...], "edits": [...]}"#;
         const CHOICES: &str = r#"{"version": 2, "drop": [...], "edits": [...], "note": [...]}"#;
         match parse::<Versioned>(&printed, CHOICES)?.version {

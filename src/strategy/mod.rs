@@ -1,14 +1,18 @@
 //! Strategies by name.
 
 mod exec;
+mod knobs;
+mod split;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use pleat_strategies::{DropOldest, Fold, Mask, Strategy, Summarize, Truncate};
+use pleat_strategies::{DropOldest, Fold, Mask, Strategy, Summarize, Truncate, Tuning};
 
 use exec::Exec;
+pub use knobs::Knob;
+pub use split::{Arm, Split};
 
 #[derive(Clone)]
 pub struct NamedStrategy {
@@ -16,14 +20,36 @@ pub struct NamedStrategy {
     pub strategy: Arc<dyn Strategy>,
     /// If not, nothing has to happen ahead of a cut.
     pub may_summarize: bool,
+    /// Which of pleat's own it is, under whatever name.
+    pub built_in: Option<&'static str>,
+    pub tuning: Tuning,
 }
 
 #[derive(Clone)]
 pub struct Strategies(Vec<NamedStrategy>);
 
 impl NamedStrategy {
+    fn new(name: &str, strategy: Arc<dyn Strategy>, may_summarize: bool) -> Self {
+        Self { name: name.into(), strategy, may_summarize, built_in: None, tuning: Tuning::default() }
+    }
+
     pub fn needs_a_model(&self) -> bool {
-        self.may_summarize && &*self.name == "summarize"
+        self.built_in == Some("summarize")
+    }
+
+    /// It takes over where another fails.
+    pub fn is_the_fallback(&self) -> bool {
+        self.built_in == Some("truncate")
+    }
+
+    pub fn has(&self, knob: &Knob) -> bool {
+        self.built_in.is_some_and(|name| knob.strategies.contains(&name))
+    }
+
+    /// Its name then says how it is set.
+    pub fn with(mut self, knob: &Knob, number: u64) -> Self {
+        knob.set(&mut self.tuning, number);
+        Self { name: format!("{}:{}={number}", self.name, knob.name).into(), ..self }
     }
 }
 
@@ -36,10 +62,9 @@ impl Default for Strategies {
             ("drop", Arc::new(DropOldest)),
             ("summarize", Arc::new(Summarize)),
         ];
-        let named = |(name, strategy): (&str, _)| NamedStrategy {
-            name: name.into(),
-            strategy,
-            may_summarize: name == "summarize",
+        let named = |(name, strategy)| NamedStrategy {
+            built_in: Some(name),
+            ..NamedStrategy::new(name, strategy, name == "summarize")
         };
         Self(built_in.map(named).into())
     }
@@ -47,7 +72,7 @@ impl Default for Strategies {
 
 impl Strategies {
     pub fn add(&mut self, name: &str, strategy: Arc<dyn Strategy>) {
-        self.put(NamedStrategy { name: name.into(), strategy, may_summarize: true });
+        self.put(NamedStrategy::new(name, strategy, true));
     }
 
     /// Adds the entries of `[strategies]`.
@@ -64,17 +89,26 @@ impl Strategies {
         self.0.iter().find(|strategy| strategy.name.eq_ignore_ascii_case(name.trim()))
     }
 
-    /// For what the operator asks for: a name or `exec:COMMAND`.
+    /// For what the operator asks for: a name with any settings, or `exec:COMMAND`.
     pub fn resolve(&self, setting: &str, timeout: Duration) -> anyhow::Result<NamedStrategy> {
         let strategy = match setting.trim().strip_prefix("exec:") {
-            Some(command) => Exec::new(command, timeout).map(|exec| NamedStrategy {
-                name: "exec".into(),
-                strategy: Arc::new(exec),
-                may_summarize: false,
-            }),
-            None => self.get(setting).cloned().ok_or_else(|| format!("use {}, or exec:COMMAND", self.names())),
+            Some(command) => Exec::new(command, timeout).map(|exec| NamedStrategy::new("exec", Arc::new(exec), false)),
+            None => self.get(setting).cloned().map_or_else(|| self.tuned(setting), Ok),
         };
         strategy.map_err(|fix| anyhow!("invalid value '{setting}' for --strategy: {fix}"))
+    }
+
+    fn tuned(&self, setting: &str) -> Result<NamedStrategy, String> {
+        let mut parts = setting.split(':');
+        let named = parts.next().and_then(|name| self.get(name)).cloned();
+        let named = named.ok_or_else(|| format!("use {}, or exec:COMMAND", self.names()))?;
+        parts.try_fold(named, |strategy, assignment| {
+            let (knob, value) = Knob::read(assignment)?;
+            if !strategy.has(knob) {
+                return Err(format!("{} is a setting of {} only", knob.name, knob.strategies.join(" and ")));
+            }
+            Ok(strategy.with(knob, knob.number(value)?))
+        })
     }
 
     pub fn names(&self) -> String {

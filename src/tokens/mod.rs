@@ -30,6 +30,8 @@ pub struct Counter {
     framing: Framing,
     open_model: Option<Arc<OpenModel>>,
     id: u64,
+    /// The size of the system prompt and the tools, where a transcript leaves them out.
+    unrecorded: Tokens,
 }
 
 /// A message with its counts.
@@ -66,10 +68,14 @@ impl Counter {
         use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let id = hasher.hash_one((family, framing, open_model.as_ref().map(|model| &model.name)));
-        Self { family, framing, open_model, id }
+        Self { family, framing, open_model, id, unrecorded: 0 }
     }
 
-    /// The same for counters that give the same counts.
+    pub fn with_unrecorded(&self, unrecorded: Tokens) -> Self {
+        Self { unrecorded, ..self.clone() }
+    }
+
+    /// The same for counters that give a message the same counts.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -176,6 +182,7 @@ impl Counter {
         if has_tools || options.format.is_some() {
             sections[Section::Framing] += if has_system { framing.system_and_tools } else { framing.implied_system };
         }
+        sections[Section::System] += self.unrecorded;
         sections
     }
 

@@ -34,8 +34,8 @@ pub(super) struct Bar {
     /// Shown on hover.
     pub title: String,
     pub link: Option<String>,
-    /// The CSS class of a mark above it.
-    pub mark: Option<&'static str>,
+    /// The CSS class of each mark that it has.
+    pub marks: Vec<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -106,8 +106,8 @@ impl Chart {
         }
         let labels: Vec<String> =
             if self.is_money { dollars(&ticks) } else { ticks.iter().copied().map(tokens).collect() };
-        let marks = self.bars.iter().enumerate().filter_map(|(index, bar)| {
-            Some(Placed { percent: (index as f64 + 0.5) * 100.0 / slots as f64, text: bar.mark? })
+        let marks = self.bars.iter().enumerate().flat_map(|(index, bar)| {
+            bar.marks.iter().map(move |text| Placed { percent: (index as f64 + 0.5) * 100.0 / slots as f64, text })
         });
         let values = context! {
             title => self.title,

@@ -133,7 +133,7 @@ impl<'a> Shown<'a> {
     fn prompt_chart(&self) -> Chart {
         let bars = self.bars(|trip| {
             let miss = trip.miss.filter(|miss| miss.reason != MissReason::Cut).map(|_| "miss");
-            Bar { mark: trip.cut.map(|_| "cut").or(miss), ..Bar::of_sections(&trip.sections) }
+            Bar { marks: Vec::from_iter(trip.cut.map(|_| "cut").or(miss)), ..Bar::of_sections(&trip.sections) }
         });
         let window = self.last_call.as_ref().and_then(|trip| trip.window);
         Chart::by_section("The prompt of each round-trip, by section", bars, self.first_number(), window)

@@ -29,7 +29,7 @@ use view::{BadAddress, View};
 
 const STYLE: &str = include_str!("assets/style.css");
 const SCRIPT: &str = concat!(include_str!("assets/live.js"), include_str!("assets/copy.js"));
-const TEMPLATES: [(&str, &str); 12] = [
+const TEMPLATES: [(&str, &str); 14] = [
     ("base.html", include_str!("templates/base.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("controls.html", include_str!("templates/controls.html")),
@@ -42,6 +42,8 @@ const TEMPLATES: [(&str, &str); 12] = [
     ("trip.html", include_str!("templates/trip.html")),
     ("bad_address.html", include_str!("templates/bad_address.html")),
     ("lab.html", include_str!("templates/lab.html")),
+    ("lab_cut.html", include_str!("templates/lab_cut.html")),
+    ("lab_run.html", include_str!("templates/lab_run.html")),
 ];
 
 /// A page or an asset.

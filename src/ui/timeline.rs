@@ -42,7 +42,7 @@ impl<'a> Timeline<'a> {
                 values: if total.is_unpriced() { vec![totals.prompt() as f64] } else { Bar::spend_of(&totals) },
                 title: format!("{}: {cost}, {trips} round-trips", self.label(stretch.start)),
                 link: sums.map(|_| self.link(&stretch)),
-                mark: None,
+                marks: Vec::new(),
             }
         });
         let is_up_to_now = self.during.end > now();

@@ -1,5 +1,6 @@
 //! The APIs. No other module knows a provider's field names.
 
+pub mod as_chat;
 mod attachment;
 pub mod aws_events;
 mod chat;

@@ -18,6 +18,7 @@ pub struct Conversation<'a> {
     /// The newest summary of this history, if one was written.
     pub summary: Option<&'a Summary>,
     pub conventions: &'a Conventions,
+    pub tuning: crate::Tuning,
 }
 
 /// One message.

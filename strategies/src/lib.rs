@@ -26,6 +26,7 @@ mod summarize;
 mod survey;
 mod trigger;
 mod truncate;
+mod tuning;
 mod validate;
 
 pub use attachments::{AttachmentLoad, shed_attachments};
@@ -41,6 +42,7 @@ pub use summarize::{Summarize, SummaryRequest};
 pub use survey::{ItemTerms, StepBounds, item_terms, protected_items, steps, user_words};
 pub use trigger::{Budget, CacheTerms, Pressure, Thresholds, Trigger};
 pub use truncate::Truncate;
+pub use tuning::Tuning;
 pub use validate::{InvalidPlan, validate};
 
 /// Why a strategy has no plan. The proxy logs it and lets a plainer strategy take over.

@@ -2,8 +2,6 @@ use std::ops::Range;
 
 use crate::{Budget, Conversation, Draft, Failure, Kind, Plan, Role, Strategy, Tokens, Truncate};
 
-const LONGEST_SUMMARY: Tokens = 2000;
-
 /// `summarize`: replaces old steps with a summary that a model writes.
 #[derive(Debug, Clone, Copy)]
 pub struct Summarize;
@@ -37,7 +35,7 @@ impl Strategy for Summarize {
             covers,
             previous: conversation.summary.map(|summary| summary.text.clone()),
             transcript: transcript(conversation, from..covers),
-            tokens: (budget.target / 5).min(LONGEST_SUMMARY),
+            tokens: (budget.target / 5).min(conversation.tuning.summary),
         })
     }
 }

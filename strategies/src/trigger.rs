@@ -4,9 +4,6 @@ use serde::Serialize;
 
 use crate::Tokens;
 
-/// A cut for cost waits until carrying the excess has cost this many rewrites.
-const REWRITES_OF_RENT: f64 = 1.6;
-
 /// The size that a cut should leave the history at.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -43,12 +40,14 @@ pub struct Thresholds {
     pub cut_to: u64,
     /// What a cut for cost keeps, where the window allows it.
     pub keep: Tokens,
+    /// It waits until carrying the excess has cost this share of a rewrite, in percent.
+    pub patience: u64,
 }
 
 impl Default for Thresholds {
     /// Harnesses start their own compaction at about 90% of the window.
     fn default() -> Self {
-        Self { cut_at: 80, cut_to: 40, keep: 19_000 }
+        Self { cut_at: 80, cut_to: 40, keep: 19_000, patience: 160 }
     }
 }
 
@@ -121,6 +120,7 @@ impl Pressure {
     fn cut_pays(&self) -> bool {
         let rent = (self.carried + self.excess()) as f64 * self.cache.read;
         let rewrite = self.thresholds.keep as f64 * (self.cache.write - self.cache.read).max(0.0);
-        self.excess() >= self.thresholds.keep / 2 && (self.cache_expired || rent >= REWRITES_OF_RENT * rewrite)
+        let patience = self.thresholds.patience as f64 / 100.0;
+        self.excess() >= self.thresholds.keep / 2 && (self.cache_expired || rent >= patience * rewrite)
     }
 }

@@ -6,17 +6,16 @@ mod text;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
-use bytes::Bytes;
+use anyhow::Context;
 use clap::Args;
 use pleat_strategies::{Kind, Role, Tokens};
 use serde::Serialize;
 
+use super::request_file::{self, RequestFile};
 use crate::config::{Config, Places, flags};
 use crate::models::{Catalogue, Model, Viewpoint, hub};
 use crate::prompt::{Memo, Prompt};
 use crate::tokens::{Section, Sections};
-use crate::wire::json::Json;
 use crate::wire::template::TemplateInput;
 use crate::wire::{Api, Usage};
 use difference::Difference;
@@ -25,7 +24,7 @@ const LARGEST_SHOWN: usize = 5;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A request as JSON, plain or gzip; - reads standard input
+    /// A request as JSON, or a transcript for its last request; plain, gzip or zstd; - reads standard input
     file: PathBuf,
     /// A later request, to show what it added and where its cacheable prefix differs
     second: Option<PathBuf>,
@@ -108,24 +107,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyhow::Result<(Count, Arc<Prompt>)> {
     let memo = Memo::new(0);
-    let file = Bytes::from(crate::files::read_text(path)?);
-    let (body, recorded_api) = Api::unwrap_recording(&file);
-    let detected = arguments.api.or(recorded_api).or_else(|| Api::detect(Json::new(&body)));
-    let scan = memo.scan(detected.unwrap_or(Api::Chat), body).map_err(|error| {
-        let alternative = if detected.is_none() && error.is_about_fields() { ", or `input` for Responses" } else { "" };
-        anyhow!("{} is not a request: {error}{alternative}", path.display())
-    })?;
+    let RequestFile { scan, unrecorded, billed } = request_file::read(path, arguments.api, &memo)?;
     let api = scan.api;
     let name = arguments.model.clone().unwrap_or(scan.options.model.clone());
     let model = model(&name, arguments, config).await?;
     let facts = model.facts(api, Viewpoint { window: scan.options.window, ..Viewpoint::default() });
     let view = memo.read(scan, &facts.counter);
-    if let Some(index) = view.entries.iter().position(|entry| !api.has_role(Json::at(&view.body, view.span(entry)))) {
-        anyhow::bail!(
-            "{} is not a request: expected a `role` of system, user, assistant or tool in messages[{index}]",
-            path.display()
-        );
-    }
+    request_file::check_roles(path, &view)?;
     let (mut sections, is_as_rendered) = match facts.counter.open_model() {
         Some(open_model) => {
             let messages: Vec<_> = view.all().map(|known| &known.message).collect();
@@ -137,6 +125,9 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     // A template shows no attachments, so they go by the usual rules.
     let attachments = view.sections()[Section::Attachments];
     sections[Section::Attachments] = attachments;
+    sections[Section::System] += unrecorded;
+    let billed = billed.filter(|_| arguments.model.is_none() && arguments.tokenizer.is_none());
+    let sections = billed.map_or(sections, |billed| sections.scaled_to(billed));
     let total = sections.total();
     let is_whole = !view.options.server_holds_history();
     let window = arguments.window.or(facts.window());
@@ -144,11 +135,17 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
         cold: prices.cost(&Usage { input: total, ..Usage::default() }).usd(),
         cached: prices.cost(&Usage { cache_read: total, ..Usage::default() }).usd(),
     });
+    let remarks = [
+        (!is_whole, ", without the history that the server holds"),
+        (billed.is_some(), ", scaled to the transcript's last bill"),
+        (unrecorded > 0, "; the system prompt includes what the file leaves out"),
+    ];
+    let remarks: String = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)).collect();
     let count = Count {
         total,
         sections,
-        exact: is_as_rendered && attachments == 0 && is_whole && api == Api::Chat,
-        method: facts.counter.method() + if is_whole { "" } else { ", without the history that the server holds" },
+        exact: is_as_rendered && attachments == 0 && is_whole && unrecorded == 0 && api == Api::Chat,
+        method: facts.counter.method() + &remarks,
         api,
         model: name,
         window,

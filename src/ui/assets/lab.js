@@ -1,56 +1,17 @@
-// Shows the chosen conversation under the chosen setting, and applies a cut's plan as the proxy does.
+// Shows the chosen conversation under the chosen setting. pleat has written and escaped all of the markup.
 const [conversation, setting, cut] = ["conversation", "setting", "cut"].map((id) => document.getElementById(id));
 let data;
 
-/** @param {string} tag @param {string} className @param {...(Node|string)} children */
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-/** Literal pieces are pleat's own words. Quotes count UTF-8 bytes. @param {Array<string|object>} pieces */
-function spell(pieces) {
-  return pieces.map((piece) => {
-    if (typeof piece === "string") return element("mark", "", piece);
-    const bytes = new TextEncoder().encode(data.items[piece.item].parts[piece.part].text);
-    return new TextDecoder().decode(bytes.subarray(piece.start, piece.end));
-  });
-}
-
-/** @param {{gaps: object[], edits: object[], notes?: string}} plan @param {number} count */
-function historyUnder(plan, count) {
-  const edits = new Map(plan.edits.map((edit) => [`${edit.item} ${edit.part}`, edit.text]));
-  return data.items.slice(0, count).flatMap((item, index) => {
-    if (item.role !== "system" && plan.gaps.some((gap) => gap.from <= index && index < gap.to)) return [];
-    const gap = plan.gaps.find((gap) => gap.to === index);
-    const parts = item.parts.flatMap((part, number) => {
-      const edit = edits.get(`${index} ${number}`);
-      if (edit?.length === 0 || (gap && item.role === "user" && part.call)) return [];
-      return [element("pre", part.kind, ...(edit ? spell(edit) : [part.text]))];
-    });
-    const note = gap?.note.length ? [element("div", `turn by-${plan.notes}`, element("pre", "", ...spell(gap.note)))] : [];
-    const isRemoved = parts.length === 0 && item.parts.length > 0;
-    const turn = element("div", `turn by-${item.role}`, element("small", "", `${index} ${item.role}`), ...parts);
-    return isRemoved ? note : [...note, turn];
-  });
-}
-
 function showCut() {
-  const { cuts } = data.runs[setting.selectedIndex];
-  const chosen = cuts[cut.selectedIndex];
-  const plans = { before: cuts[cut.selectedIndex - 1]?.plan ?? { gaps: [], edits: [] }, after: chosen?.plan };
-  for (const [side, plan] of Object.entries(plans)) {
-    const turns = chosen ? historyUnder(plan, chosen.items) : ["This setting made no cut in this conversation."];
-    document.getElementById(side).replaceChildren(...turns);
-  }
+  const fragments = data.runs[setting.selectedIndex].cuts[cut.selectedIndex]?.history ?? [];
+  document.getElementById("marked").innerHTML = fragments.map((number) => data.fragments[number]).join(data.separator);
 }
 
 function showRun() {
   const run = data.runs[setting.selectedIndex];
-  document.getElementById("prompts").innerHTML = run.chart;
-  const name = ({ step, before, after }) => `Round-trip ${step + 1}: ${before.toLocaleString()} to ${after.toLocaleString()} tokens`;
-  cut.replaceChildren(...run.cuts.map((made) => new Option(name(made))));
+  document.getElementById("steps").innerHTML = run.steps;
+  cut.replaceChildren(...run.cuts.map(({ name }) => new Option(name)));
+  cut.hidden = run.cuts.length === 0;
   showCut();
 }
 
@@ -64,4 +25,8 @@ async function showConversation() {
 conversation.onchange = showConversation;
 setting.onchange = showRun;
 cut.onchange = showCut;
-showConversation();
+showConversation().then(() => {
+  // The page opens on a cut, if any setting has made one.
+  setting.selectedIndex = Math.max(data.runs.findIndex((run) => run.cuts.length > 0), 0);
+  showRun();
+});

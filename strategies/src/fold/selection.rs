@@ -13,14 +13,9 @@ use crate::excerpt::MARKER_TOKENS;
 use crate::outline::Rank;
 use crate::{At, Draft, Piece, Tokens};
 
-const WHOLE_STEPS: usize = 3;
-/// The share of the budget for the last whole steps.
-const WHOLE_PERCENT: Tokens = 15;
-/// A cut may have this many markers, or one to this many tokens if that is more.
-const MOST_MARKERS: i64 = 24;
+/// A cut may have one marker to this many tokens, if that is more than its tuning allows.
 const TOKENS_PER_MARKER: Tokens = 1000;
-/// What a marker and a further gap cost a reader, in tokens.
-const PRICE_OF_A_MARKER: i64 = 120;
+/// What a further gap costs a reader, in tokens.
 const PRICE_OF_A_GAP: i64 = 60;
 /// Recent text is worth something even without a term in it: the thread of the work is there.
 const WORTH_OF_A_RECENT_TOKEN: f32 = 0.0001;
@@ -89,7 +84,7 @@ impl<'s, 'a> Selection<'s, 'a> {
             shortened: Vec::new(),
             left: Price {
                 tokens: (draft.goal() - draft.goal() / 100) as i64 - draft.size() as i64,
-                markers: MOST_MARKERS.max((draft.goal() / TOKENS_PER_MARKER) as i64)
+                markers: draft.conversation.tuning.markers.max(draft.goal() / TOKENS_PER_MARKER) as i64
                     - draft.clone().finish().markers() as i64,
             },
             queue: BinaryHeap::new(),
@@ -185,7 +180,8 @@ impl<'s, 'a> Selection<'s, 'a> {
         }
         let stands_alone = |&step: &usize| self.neighbour_steps(step).all(|it| self.draft.is_dropped(it));
         let new_gaps = self.dropped_step(candidate).filter(stands_alone).map_or(0, |_| 1);
-        let weight = price.tokens + price.markers.max(0) * PRICE_OF_A_MARKER + new_gaps * PRICE_OF_A_GAP;
+        let marker_price = self.draft.conversation.tuning.marker_price as i64;
+        let weight = price.tokens + price.markers.max(0) * marker_price + new_gaps * PRICE_OF_A_GAP;
         (worth > 0.0).then(|| (worth / weight.max(1) as f32).to_bits())
     }
 
@@ -298,9 +294,10 @@ impl<'s, 'a> Selection<'s, 'a> {
 /// Leaves the last steps whole, drops all others, and turns their results into stubs.
 fn strip(draft: &mut Draft<'_>) {
     let old = draft.old_steps().end;
+    let tuning = draft.conversation.tuning;
     // Beside a huge newest result little is free, and whole steps may not take all of that.
-    let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * WHOLE_PERCENT / 100);
-    let sums = (0..old).rev().take(WHOLE_STEPS).scan(0, |sum, step| {
+    let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * tuning.whole_percent / 100);
+    let sums = (0..old).rev().take(tuning.whole_steps as usize).scan(0, |sum, step| {
         *sum += draft.removable(step);
         Some(*sum)
     });

@@ -1,0 +1,107 @@
+//! `pleat compact`
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use clap::Args;
+use pleat_strategies::{Tokens, Trigger};
+
+use super::request_file::{self, RequestFile};
+use crate::config::flags::{self, ThresholdFlags};
+use crate::config::{Config, Places};
+use crate::engine::{Compaction, Context, Engine, Need};
+use crate::models::Catalogue;
+use crate::spend::grouped;
+use crate::strategy::{NamedStrategy, Strategies};
+use crate::wire::Api;
+
+const MEMORY_BYTES: u64 = 512 << 20;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A request as JSON, or a transcript for its last request; - reads standard input
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// fold, truncate, mask, drop, a name from the config, or exec:COMMAND [default: as for `serve`]
+    #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME")]
+    strategy: Option<String>,
+    /// The model's window in tokens [default: from the config or the catalogue]
+    #[arg(long, env = "PLEAT_WINDOW", value_name = "N", value_parser = flags::tokens)]
+    window: Option<Tokens>,
+    /// Keep the prompt under this many tokens, whatever the window
+    #[arg(long, env = "PLEAT_BUDGET", value_name = "N", value_parser = flags::tokens)]
+    budget: Option<Tokens>,
+    /// The request's API [default: detected]
+    #[arg(long, ignore_case = true)]
+    api: Option<Api>,
+    /// Go by this model instead of the request's
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// The time that an exec: strategy has for a plan [default: 10s]
+    #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = flags::duration)]
+    strategy_timeout: Option<std::time::Duration>,
+    #[command(flatten)]
+    places: Places,
+    #[command(flatten)]
+    thresholds: ThresholdFlags,
+}
+
+pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> {
+    super::start_warning();
+    let config = Config::for_reading(arguments.places.clone())?;
+    let strategy = strategy(arguments, &config, strategies)?;
+    let thresholds = arguments.thresholds.over(config.thresholds)?;
+    let engine = Arc::new(Engine::new(MEMORY_BYTES, false));
+    let RequestFile { scan, unrecorded, .. } = request_file::read(&arguments.file, arguments.api, &engine.memo)?;
+
+    let name = arguments.model.as_ref().unwrap_or(&scan.options.model);
+    let mut model = config.model(name, "", &Catalogue::load(&config.data_dir));
+    model.settings.window = arguments.window.or(model.settings.window);
+    let counter = model.counter(scan.api).with_unrecorded(unrecorded);
+    let context = Context {
+        fresh_id: arguments.file.display().to_string(),
+        window: scan.options.window,
+        prompt_limit: arguments.budget.or(config.budget),
+        thresholds,
+        conventions: config.conventions.clone(),
+        ..Context::offline(Arc::new(model), strategy, Trigger::Window)
+    };
+    let received = engine.memo.read(scan, &counter);
+    request_file::check_roles(&arguments.file, &received)?;
+
+    let (compaction, outgoing) = engine.decide_offline(received, context, Need::meet_alone);
+    let line_end = if std::io::stdout().is_terminal() { "\n" } else { "" };
+    super::print(&(String::from_utf8_lossy(&outgoing.pieces.concat()) + line_end))?;
+    eprintln!("{}", outcome(&compaction));
+    Ok(())
+}
+
+fn strategy(arguments: &Arguments, config: &Config, strategies: Strategies) -> anyhow::Result<NamedStrategy> {
+    let timeout = arguments.strategy_timeout.unwrap_or(config.strategy_timeout);
+    let name = arguments.strategy.as_ref().unwrap_or(&config.strategy);
+    let is_built_in = strategies.resolve(name, timeout).is_ok_and(|strategy| strategy.built_in.is_some());
+    ensure!(
+        arguments.strategy.is_some() || is_built_in || !config.is_from_working_folder,
+        "the pleat.toml in this folder picks the strategy {name:?}, which may run a command; if the file is yours, pass \
+         --config pleat.toml, or else name one with --strategy"
+    );
+    let strategy = super::strategies_for_reading(config, strategies, timeout)?.resolve(name, timeout)?;
+    ensure!(!strategy.needs_a_model(), "summarize needs a model, and compact asks none; name another with --strategy");
+    Ok(strategy)
+}
+
+fn outcome(compaction: &Compaction) -> String {
+    let situation = compaction.situation();
+    let size = grouped(situation.size());
+    let done = match compaction.made() {
+        Some(made) => format!("cut from about {} to {size} tokens", grouped(made.before)),
+        None => format!("not cut: about {size} tokens"),
+    };
+    match situation.ceiling() {
+        None => format!("{done}, and the model's window is not known; set --window or --budget"),
+        Some(ceiling) if situation.size() > ceiling => format!("{done}, which is still over {}", grouped(ceiling)),
+        Some(ceiling) => format!("{done}, of {}", grouped(ceiling)),
+    }
+}

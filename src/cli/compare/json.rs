@@ -1,0 +1,78 @@
+//! The output of `--json` and `--steps`.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Comparison, Findings};
+use crate::lab::{Run, SavedConversation, Setting, StepOutcome};
+use crate::prices::Money;
+use crate::runtime::timestamp;
+
+pub(super) fn results(findings: &Findings<'_>) -> String {
+    let Findings { comparison: Comparison { corpus, settings, bench, .. }, replayed, totals, live } = findings;
+    let result = |(index, setting): (usize, &Setting)| {
+        let conversations = replayed.iter().map(|it| {
+            let head = json!({"name": it.saved.name, "path": it.saved.path.display().to_string()});
+            joined(head, it.scores[index].figures())
+        });
+        let rest = json!({
+            "on_frontier": totals[index].is_on_frontier(totals),
+            "live": live.as_ref().map(|live| &live.figures[index]),
+            "conversations": conversations.collect::<Value>(),
+        });
+        joined(joined(setting.to_json(), &totals[index]), rest)
+    };
+    let live = live.as_ref().map(|live| {
+        json!({
+            "address": live.address,
+            "calls": live.account.calls,
+            "cached": live.account.cached,
+            "refused": live.account.refusals,
+            "usd": live.account.cost.usd(),
+            "stopped_at_max_usd": live.account.is_out_of_money,
+        })
+    });
+    let all = json!({
+        "results": settings.iter().enumerate().map(result).collect::<Value>(),
+        "skipped": corpus.skipped,
+        "torn": corpus.torn,
+        "repeated_steps": corpus.repeated_steps,
+        "unpriced_models": bench.unpriced_models(),
+        "live": live,
+    });
+    format!("{all:#}\n")
+}
+
+pub(super) fn step_lines(saved: &SavedConversation, setting: &Setting, run: &Run) -> String {
+    let line = |step: &StepOutcome| {
+        let own = json!({
+            "window": run.window,
+            "conversation": saved.name,
+            "path": saved.path.display().to_string(),
+            "step": step.number,
+            "at": step.at.map(|at| timestamp(at).to_string()),
+            "model": Some(&step.model).filter(|name| !name.is_empty()),
+            "outcome": step.fate,
+            "cut": step.makes_cut,
+            "received": step.received,
+            "sent": step.usage.prompt(),
+            "cached": step.usage.cache_read,
+            "usd": step.cost.usd(),
+            "uncut_usd": step.uncut_cost.usd(),
+            "recorded_usd": step.recorded_cost.map(Money::usd),
+            "starved": !step.missing.is_empty(),
+            "missing": step.missing,
+            "lost_instructions": step.lost_instructions,
+        });
+        format!("{}\n", joined(setting.to_json(), own))
+    };
+    run.steps.iter().map(line).collect()
+}
+
+/// The fields of both, with those of `more` in the place of any that have the same name.
+fn joined(mut head: Value, more: impl Serialize) -> Value {
+    if let (Some(head), Value::Object(more)) = (head.as_object_mut(), json!(more)) {
+        head.extend(more);
+    }
+    head
+}

@@ -1,0 +1,84 @@
+//! `pleat compare --live`: the price first, and then the questions.
+
+use clap::Args;
+
+use super::{Comparison, Replayed, progress_bar};
+use crate::config::{Config, flags};
+use crate::lab::live::{Account, Endpoint, Live, LiveFigures};
+use crate::prices::Money;
+
+/// It is no flag, as other users of the machine can see those.
+const KEY_VARIABLE: &str = "PLEAT_LIVE_KEY";
+
+#[derive(Args)]
+#[command(next_help_heading = "Ask a real model")]
+pub struct LiveFlags {
+    /// A server of Chat Completions, or a preset, to ask for the next action with and without a cut, and for the
+    /// summaries of `summarize`. Your conversations are sent there. Its key comes from PLEAT_LIVE_KEY
+    #[arg(long, value_name = "URL")]
+    live: Option<String>,
+    /// The model to ask [default: --model, or else each conversation's own]
+    #[arg(long, value_name = "NAME", requires = "live")]
+    live_model: Option<String>,
+    /// How many steps after cuts to ask about, for each setting
+    #[arg(long, value_name = "N", requires = "live", default_value_t = 20)]
+    live_steps: usize,
+    /// Make no call that could take this run past so many dollars; 0 only shows the price
+    #[arg(long, value_name = "USD", requires = "live", value_parser = flags::dollars, default_value = "1")]
+    max_usd: f64,
+}
+
+pub struct LiveFindings {
+    pub address: String,
+    pub account: Account,
+    /// For each setting.
+    pub figures: Vec<LiveFigures>,
+}
+
+impl LiveFlags {
+    pub fn is_on(&self) -> bool {
+        self.live.is_some()
+    }
+
+    pub fn endpoint(&self, config: &Config) -> anyhow::Result<Option<Endpoint>> {
+        let key = std::env::var(KEY_VARIABLE).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+        let open = |url: &String| Endpoint::new(flags::base_url("--live", url)?, key, self.limit(), &config.data_dir);
+        self.live.as_ref().map(open).transpose()
+    }
+
+    fn limit(&self) -> Money {
+        Money::from_usd(self.max_usd)
+    }
+}
+
+pub(super) fn compare<'a>(
+    comparison: &Comparison<'a>,
+    endpoint: Endpoint,
+) -> anyhow::Result<(Vec<Replayed<'a>>, LiveFindings)> {
+    let Comparison { arguments, settings, bench, .. } = comparison;
+    let model = arguments.live.live_model.clone().or(arguments.model.clone());
+    let live = Live::new(endpoint, bench, model, arguments.live.live_steps, settings.len());
+    let address = live.endpoint.address().to_owned();
+
+    let mut replayed = comparison.replay(Some(&live))?;
+    live.ask()?;
+    let quote = live.endpoint.account();
+    eprintln!(
+        "--live sends the text of your conversations to {address}.\n\
+         Its price is at most about {} for {} calls; {} more answers are cached. It stops at {} (--max-usd).",
+        quote.cost,
+        quote.calls,
+        quote.cached,
+        arguments.live.limit()
+    );
+
+    let progress = progress_bar("asking", quote.calls)?;
+    live.endpoint.start_paying(progress.clone());
+    if settings.iter().any(|setting| setting.strategy.may_summarize) {
+        live.forget_samples();
+        replayed = comparison.replay(Some(&live))?;
+    }
+    let figures = live.ask()?;
+    progress.finish_and_clear();
+    Ok((replayed, LiveFindings { address, account: live.endpoint.account(), figures }))
+}

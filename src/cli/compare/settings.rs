@@ -1,0 +1,152 @@
+//! The flags that list what to try, and all their combinations.
+
+use anyhow::ensure;
+use clap::Args;
+use pleat_strategies::{Thresholds, Tokens, Trigger};
+
+use crate::config::Config;
+use crate::config::flags::{self, ThresholdFlags};
+use crate::lab::{Corpus, SavedConversation, Setting, Window};
+use crate::strategy::{Knob, NamedStrategy, Strategies};
+
+/// For files without usage.
+const USUAL_WINDOW: Tokens = 32_768;
+
+#[derive(Args)]
+#[command(next_help_heading = "What to try, in every combination")]
+pub struct Sweep {
+    /// Strategies: names, separated by commas, or one exec:COMMAND each time
+    #[arg(long, value_name = "NAME", default_value = "fold,truncate,mask,drop")]
+    strategy: Vec<String>,
+    /// Values for a setting of the built-in strategies: whole-steps, whole-percent, markers, marker-price, old-result
+    /// or summary
+    #[arg(long, value_name = "NAME=N,N", value_parser = knob_values)]
+    set: Vec<KnobValues>,
+    /// Triggers [default: window; also cost, if files record usage and no window or budget is given]
+    #[arg(long, value_name = "window|cost|off", value_delimiter = ',', value_parser = flags::trigger)]
+    trigger: Vec<Trigger>,
+    /// Windows, or `none` [default: the recorded one, or else 32768; none with --trigger cost or --budget]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = window)]
+    window: Vec<Window>,
+    /// Budgets
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flags::tokens)]
+    budget: Vec<Tokens>,
+    /// What a cut for cost keeps [default: as for `serve`]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flags::tokens)]
+    keep: Vec<Tokens>,
+    /// How long a cut for cost waits [default: as for `serve`]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = flags::patience)]
+    patience: Vec<u64>,
+    /// The share of the room at which a cut for the window is due [default: as for `serve`]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = flags::percent)]
+    cut_at: Vec<u64>,
+    /// The share of the room that it keeps [default: as for `serve`]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = flags::percent)]
+    cut_to: Vec<u64>,
+    /// The time that an exec: strategy has for a plan [default: 10s]
+    #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = flags::duration)]
+    strategy_timeout: Option<std::time::Duration>,
+}
+
+#[derive(Clone)]
+struct KnobValues(&'static Knob, Vec<u64>);
+
+fn knob_values(text: &str) -> Result<KnobValues, String> {
+    let (knob, values) = Knob::read(text)?;
+    Ok(KnobValues(knob, values.split(',').map(|value| knob.number(value)).collect::<Result<_, _>>()?))
+}
+
+fn window(text: &str) -> Result<Window, String> {
+    let tokens = if text.trim().eq_ignore_ascii_case("none") { None } else { Some(flags::tokens(text)?) };
+    Ok(Window { tokens, prefers_recorded: false })
+}
+
+impl Sweep {
+    /// Each under the name that the user wrote.
+    pub fn strategies(
+        &self,
+        config: &Config,
+        known: Strategies,
+        has_model: bool,
+    ) -> anyhow::Result<Vec<NamedStrategy>> {
+        let timeout = self.strategy_timeout.unwrap_or(config.strategy_timeout);
+        let known = crate::cli::strategies_for_reading(config, known, timeout)?;
+        let labels = self
+            .strategy
+            .iter()
+            .flat_map(|list| if list.starts_with("exec:") { vec![&**list] } else { list.split(',').collect() });
+        let named = |label: &str| Ok(NamedStrategy { name: label.trim().into(), ..known.resolve(label, timeout)? });
+        let mut all = labels.map(named).collect::<anyhow::Result<Vec<_>>>()?;
+        ensure!(
+            has_model || !all.iter().any(NamedStrategy::needs_a_model),
+            "summarize needs a model to write its summaries; name one with --live URL"
+        );
+        for KnobValues(knob, values) in &self.set {
+            ensure!(
+                all.iter().any(|strategy| strategy.has(knob)),
+                "invalid value for --set: {} is a setting of {} only; add that to --strategy",
+                knob.name,
+                knob.strategies.join(" and ")
+            );
+            let variants = |strategy: NamedStrategy| match strategy.has(knob) {
+                true => values.iter().map(|&value| strategy.clone().with(knob, value)).collect(),
+                false => vec![strategy],
+            };
+            all = all.into_iter().flat_map(variants).collect();
+        }
+        Ok(all)
+    }
+
+    pub fn thresholds(&self, config: &Config) -> anyhow::Result<Vec<Thresholds>> {
+        let mut all = Vec::new();
+        for keep in each_or_none(&self.keep) {
+            for patience in each_or_none(&self.patience) {
+                for cut_at in each_or_none(&self.cut_at) {
+                    for cut_to in each_or_none(&self.cut_to) {
+                        all.push(ThresholdFlags { keep, patience, cut_at, cut_to }.over(config.thresholds)?);
+                    }
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn settings(&self, strategies: &[NamedStrategy], thresholds: &[Thresholds], corpus: &Corpus) -> Vec<Setting> {
+        let limits = self.limits(corpus);
+        let mut settings = Vec::new();
+        for strategy in strategies {
+            for &(trigger, budget, window) in &limits {
+                let setting = |&thresholds| Setting { strategy: strategy.clone(), trigger, thresholds, window, budget };
+                settings.extend(thresholds.iter().map(setting));
+            }
+        }
+        settings
+    }
+
+    /// Each trigger with each budget and window.
+    fn limits(&self, corpus: &Corpus) -> Vec<(Trigger, Option<Tokens>, Window)> {
+        let any_has_usage = corpus.conversations.iter().any(SavedConversation::has_usage);
+        let all_have_usage = corpus.conversations.iter().all(SavedConversation::has_usage);
+        let triggers: &[Trigger] = match &self.trigger[..] {
+            [] if any_has_usage && self.window.is_empty() && self.budget.is_empty() => {
+                &[Trigger::Window, Trigger::Cost]
+            }
+            [] => &[Trigger::Window],
+            listed => listed,
+        };
+        let mut limits = Vec::new();
+        for &trigger in triggers {
+            for budget in each_or_none(&self.budget) {
+                let needs_window = trigger == Trigger::Window && budget.is_none() && !all_have_usage;
+                let usual = [Window { tokens: needs_window.then_some(USUAL_WINDOW), prefers_recorded: any_has_usage }];
+                let windows = if self.window.is_empty() { &usual[..] } else { &self.window };
+                limits.extend(windows.iter().map(|&window| (trigger, budget, window)));
+            }
+        }
+        limits
+    }
+}
+
+fn each_or_none(values: &[u64]) -> Vec<Option<u64>> {
+    if values.is_empty() { vec![None] } else { values.iter().copied().map(Some).collect() }
+}

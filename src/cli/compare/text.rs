@@ -1,0 +1,188 @@
+//! A comparison, for people to read.
+
+use super::live::LiveFindings;
+use super::{Comparison, Findings};
+use crate::cli::table::{columns, percent, plain};
+use crate::lab::live::LiveFigures;
+use crate::lab::{Figures, Setting, Spread, Total};
+use crate::prices::Money;
+use crate::spend::grouped;
+
+const LEGEND: &str = "\
+cost: the bill over that with no proxy and no window. starved: steps whose next action used something that was cut.
+95%: the interval over conversations. median: of the conversations' own figures.
+markers: pleat's notes in the median cut. forged: calls not shown as made. voiced: replies with words not the model's.
+untraced: recent changes of which nothing shows. unanswered: cuts without the reply that the user last answered.
+";
+const LIVE_LEGEND: &str = "\
+agrees: the action after the cut is that with the whole history. itself: two actions with the whole history agree.
+reads again: it repeats an earlier call. copies: it writes one of the strategy's markers.
+";
+const NOTHING: &str = "-";
+
+pub(super) fn results(findings: &Findings<'_>) -> String {
+    let rows = || findings.comparison.settings.iter().zip(&findings.totals);
+    let mut tables = vec![
+        table(
+            &[
+                "strategy",
+                "trigger",
+                "window",
+                "bill",
+                "cost",
+                "95%",
+                "median",
+                "starved",
+                "95%",
+                "median",
+                "failed",
+                "fallbacks",
+            ],
+            rows().map(|(setting, total)| cost_and_loss(setting, total)),
+        ),
+        table(
+            &[
+                "",
+                "",
+                "",
+                "cuts",
+                "cached",
+                "misquoted",
+                "instructions",
+                "markers",
+                "forged",
+                "voiced",
+                "untraced",
+                "unanswered",
+            ],
+            rows().map(|(setting, total)| details(setting, &total.figures)),
+        ),
+    ];
+    tables.extend(findings.live.as_ref().map(|live| {
+        table(
+            &["live", "", "", "answered", "agrees", "95%", "itself", "95%", "reads again", "uncut", "copies"],
+            rows().zip(&live.figures).map(|((setting, total), live)| answers(setting, &total.figures, live)),
+        )
+    }));
+    let faults =
+        rows().filter_map(|(setting, total)| Some(format!("! {}: {}.", setting.name(), total.figures.faults()?)));
+    let notes: String = faults.chain(notes(findings)).map(|note| plain(&note) + "\n").collect();
+    format!("{}\n{notes}\n{LEGEND}{}", tables.join("\n"), if findings.live.is_some() { LIVE_LEGEND } else { "" })
+}
+
+/// What a reader has to know of the figures, in sentences.
+pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
+    let Comparison { corpus, bench, .. } = findings.comparison;
+    let Some(Total { figures, .. }) = findings.totals.first() else { return Vec::new() };
+    let conversations = corpus.conversations.len();
+    let with_usage = corpus.conversations.iter().filter(|it| it.has_usage()).count();
+    let uncut = Money::from_usd(figures.uncut_usd);
+    let bills = match figures.recorded_usd.map(Money::from_usd) {
+        None => format!("Uncut, their bill is {uncut}. They record no usage, so no time passes and no cache expires."),
+        Some(recorded) if with_usage == conversations => {
+            format!("Uncut, their bill is {uncut}; the recorded bill is {recorded}.")
+        }
+        Some(recorded) => {
+            format!("Uncut, their bill is {uncut}; the recorded bill of the {with_usage} with usage is {recorded}.")
+        }
+    };
+    let has_faults = findings.totals.iter().any(|total| total.figures.faults().is_some());
+    let listed = |models: Vec<String>| (!models.is_empty()).then(|| models.join(", "));
+    let notes = [
+        has_faults.then(|| {
+            "Steps that failed, or for which truncate took over, are billed as uncut and left out of the loss."
+                .to_owned()
+        }),
+        Some(format!(
+            "{} in {}. {bills}",
+            counted(figures.steps as usize, "step"),
+            counted(conversations, "conversation")
+        )),
+        (corpus.repeated_steps > 0).then(|| {
+            format!("Left out: {} that forks, resumes or logs repeat.", counted(corpus.repeated_steps, "step"))
+        }),
+        (!corpus.skipped.is_empty()).then(|| format!("Skipped: {}.", counted(corpus.skipped.len(), "file"))),
+        listed(bench.unpriced_models()).map(|names| {
+            format!("No price is known for {names}, so $3 in and $15 out stand in; set one under [models].")
+        }),
+        listed(bench.guessed_models()).map(|names| format!("Priced as the nearest model of the family: {names}.")),
+    ];
+    notes.into_iter().flatten().chain(findings.live.iter().flat_map(live_notes)).collect()
+}
+
+fn live_notes(LiveFindings { address, account, figures }: &LiveFindings) -> impl Iterator<Item = String> {
+    let calls = counted(account.calls, "call");
+    let notes = [
+        Some(format!(
+            "{calls} to {address} cost {}, and {} came from the cache.",
+            account.cost,
+            counted(account.cached, "answer")
+        )),
+        account.is_out_of_money.then(|| "It stopped at --max-usd. Run it again to go on from there.".to_owned()),
+        account
+            .first_refusal
+            .as_ref()
+            .map(|said| format!("It refused {}, the first with {said}", counted(account.refusals, "call"))),
+        figures.iter().all(|it| it.sampled == 0).then(|| "No step follows a cut; try a smaller --window.".to_owned()),
+    ];
+    notes.into_iter().flatten()
+}
+
+fn counted(count: usize, thing: &str) -> String {
+    format!("{} {thing}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
+}
+
+fn table(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let titles = titles.iter().map(|title| (*title).to_owned()).collect();
+    columns(&[titles].into_iter().chain(rows).collect::<Vec<_>>(), |column| column > 2)
+}
+
+/// It marks a setting with faults.
+fn row(setting: &Setting, figures: &Figures, cells: impl IntoIterator<Item = String>) -> Vec<String> {
+    let name = format!("{}{}", setting.strategy.name, if figures.faults().is_some() { " !" } else { "" });
+    [name, setting.trigger.name().to_owned(), setting.limits()].into_iter().chain(cells).collect()
+}
+
+fn cost_and_loss(setting: &Setting, Total { figures, spread }: &Total) -> Vec<String> {
+    let ratio = |ratio: f64| format!("{ratio:.3}");
+    let cells = [
+        Money::from_usd(figures.usd).to_string(),
+        ratio(figures.cost),
+        spread.cost.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2}-{high:.2}")),
+        spread.cost.median.map_or(NOTHING.to_owned(), ratio),
+        percent(figures.starved),
+        interval(&spread.starved),
+        share(spread.starved.median),
+        grouped(figures.failed),
+        grouped(figures.fallbacks),
+    ];
+    row(setting, figures, cells)
+}
+
+fn details(setting: &Setting, figures: &Figures) -> Vec<String> {
+    let shares = [figures.cached, figures.misquoted, figures.instructions].map(percent);
+    let faults = [figures.forged, figures.voiced, figures.untraced, figures.unanswered].map(percent);
+    row(setting, figures, [&[grouped(figures.cuts)], &shares[..], &[figures.markers.to_string()], &faults].concat())
+}
+
+fn answers(setting: &Setting, figures: &Figures, live: &LiveFigures) -> Vec<String> {
+    let cells = [
+        format!("{} of {}", live.answered, live.sampled),
+        share(live.agreement),
+        interval(&live.spread.agreement),
+        share(live.self_agreement),
+        interval(&live.spread.self_agreement),
+        share(live.reads_again),
+        share(live.reads_again_uncut),
+        share(live.copies_marker),
+    ];
+    row(setting, figures, cells)
+}
+
+fn share(share: Option<f64>) -> String {
+    share.map_or(NOTHING.to_owned(), percent)
+}
+
+fn interval(spread: &Spread) -> String {
+    spread.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{:.1}-{}", low * 100.0, percent(high)))
+}

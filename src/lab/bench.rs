@@ -1,0 +1,76 @@
+//! What is the same for all runs: the models with their prices, and the conventions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pleat_strategies::{Conventions, Tokens};
+
+use super::actors::PRICES;
+use crate::models::{Facts, Model, Viewpoint};
+use crate::prices::{Prices, Rate, Tariff};
+use crate::wire::Api;
+
+type Describe = Box<dyn Fn(&str) -> Model + Send + Sync>;
+
+pub struct Bench {
+    /// The model that stands in for those of the files.
+    pub(super) named_model: Option<String>,
+    pub(super) conventions: Arc<Conventions>,
+    describe: Describe,
+    known: Mutex<BTreeMap<String, Arc<PricedModel>>>,
+}
+
+pub(super) struct PricedModel {
+    pub name: String,
+    pub facts: Facts,
+    /// The usual one, if its own is not known.
+    pub tariff: Arc<Tariff>,
+}
+
+impl Bench {
+    /// `describe` gives a model as the config and the catalogue have it.
+    pub fn new(named_model: Option<String>, conventions: Arc<Conventions>, describe: Describe) -> anyhow::Result<Self> {
+        let bench = Self { named_model, conventions, describe, known: Mutex::default() };
+        if let Some(name) = bench.named_model.as_ref().filter(|name| bench.model(name).facts.pricing.is_none()) {
+            anyhow::bail!("invalid value '{name}' for --model: it has no price; set one under [models]");
+        }
+        Ok(bench)
+    }
+
+    /// The empty name has the usual prices, whatever the config says of all models.
+    pub(super) fn model(&self, name: &str) -> Arc<PricedModel> {
+        let describe = || {
+            let facts = (self.describe)(name).facts(Api::Chat, Viewpoint::default());
+            let own = facts.pricing.as_ref().filter(|_| !name.is_empty()).map(|pricing| pricing.tariff.clone());
+            Arc::new(PricedModel { name: name.to_owned(), tariff: own.unwrap_or_else(usual_tariff), facts })
+        };
+        self.known.lock().entry(name.to_owned()).or_insert_with(describe).clone()
+    }
+
+    /// Those that were asked for and have no price.
+    pub fn unpriced_models(&self) -> Vec<String> {
+        self.models_where(|facts| facts.pricing.is_none())
+    }
+
+    /// Those that go by the price of another of their family.
+    pub fn guessed_models(&self) -> Vec<String> {
+        self.models_where(|facts| facts.pricing.as_ref().is_some_and(|pricing| pricing.is_estimate()))
+    }
+
+    fn models_where(&self, holds: impl Fn(&Facts) -> bool) -> Vec<String> {
+        let known = self.known.lock();
+        known.values().filter(|it| !it.name.is_empty() && holds(&it.facts)).map(|it| it.name.clone()).collect()
+    }
+}
+
+impl PricedModel {
+    pub fn window(&self) -> Option<Tokens> {
+        self.facts.window()
+    }
+}
+
+fn usual_tariff() -> Arc<Tariff> {
+    let rates = std::array::from_fn(|part| PRICES.get(part).copied().map(Rate::per_million));
+    Arc::new(Tariff::flat(Prices::from_parts(rates).unwrap_or_default()))
+}

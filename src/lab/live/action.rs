@@ -1,0 +1,64 @@
+//! What a model does in one reply, and when two replies do the same.
+
+use std::collections::BTreeSet;
+
+use pleat_strategies::{Kind, Role};
+
+use crate::wire::Message;
+
+pub(super) struct Action {
+    pub said: String,
+    calls: Vec<Call>,
+}
+
+#[derive(PartialEq)]
+struct Call {
+    tool: String,
+    /// Its strings. Numbers, such as where in a file to start, do not make it another call.
+    arguments: BTreeSet<String>,
+}
+
+impl Action {
+    pub fn of(message: &Message) -> Self {
+        let mut action = Self { said: String::new(), calls: Vec::new() };
+        for block in message.blocks.iter().filter(|_| message.role == Role::Assistant) {
+            match (block.kind, action.calls.last_mut()) {
+                (Kind::Text, _) => action.said += &block.text,
+                (Kind::Call, _) => action.calls.push(Call { tool: block.text.to_string(), arguments: BTreeSet::new() }),
+                (Kind::Argument, Some(call)) => drop(call.arguments.insert(block.text.to_string())),
+                _ => {}
+            }
+        }
+        action
+    }
+
+    /// They call the same tools, and at least half of all their words are in both.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let (own, others) = (self.words(), other.words());
+        self.tools() == other.tools() && 2 * own.intersection(&others).count() >= own.union(&others).count()
+    }
+
+    pub fn repeats_any(&self, earlier: &[Self]) -> bool {
+        earlier.iter().flat_map(|action| &action.calls).any(|call| self.calls.contains(call))
+    }
+
+    pub fn copies_any(&self, markers: &[String]) -> bool {
+        let mut written = self.arguments().chain([&self.said]);
+        written.any(|text| markers.iter().any(|marker| text.contains(marker)))
+    }
+
+    fn tools(&self) -> BTreeSet<&str> {
+        self.calls.iter().map(|call| &*call.tool).collect()
+    }
+
+    fn arguments(&self) -> impl Iterator<Item = &String> {
+        self.calls.iter().flat_map(|call| &call.arguments)
+    }
+
+    /// Those of its calls, or without any those that it says.
+    fn words(&self) -> BTreeSet<String> {
+        let texts = self.arguments().chain(self.calls.is_empty().then_some(&self.said));
+        let bare = |word: &str| word.trim_matches(|letter: char| !letter.is_alphanumeric()).to_lowercase();
+        texts.flat_map(|text| text.split_whitespace()).map(bare).filter(|word| !word.is_empty()).collect()
+    }
+}

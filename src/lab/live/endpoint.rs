@@ -1,0 +1,181 @@
+//! The server behind `--live`, and the money that may go to it.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, StatusCode, header};
+use indicatif::ProgressBar;
+use parking_lot::Mutex;
+use pleat_strategies::Tokens;
+
+use super::answers::Answers;
+use crate::lab::bench::PricedModel;
+use crate::prices::Money;
+use crate::upstream::{BaseUrl, HeldKey, Upstream, describe, read_body};
+use crate::wire::{Api, JSON_TYPE, Message, Mount, Overflow, Refusal, Reply, ReplyReader, Reported, Usage, as_chat};
+
+/// A local model may take minutes to read a long history.
+const ANSWER_WAIT: Duration = Duration::from_mins(30);
+const RETRY_WAITS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(20)];
+const LARGEST_REPLY: usize = 16 << 20;
+/// Another tokenizer may count this much more than pleat does.
+const COUNT_MARGIN: f64 = 1.3;
+const SHOWN_OF_REPLY: usize = 300;
+
+pub struct Endpoint {
+    upstream: Upstream,
+    answers: Answers,
+    limit: Money,
+    runtime: tokio::runtime::Runtime,
+    /// It is held during a call, so that calls go one at a time and none is paid for twice.
+    account: Mutex<Account>,
+}
+
+/// Of the quote, or of what followed it.
+#[derive(Clone, Default)]
+pub struct Account {
+    pub calls: usize,
+    /// Answers that an earlier run has paid for.
+    pub cached: usize,
+    /// In the quote, the most that the calls can cost.
+    pub cost: Money,
+    pub is_out_of_money: bool,
+    pub refusals: usize,
+    pub first_refusal: Option<String>,
+    /// `None` while it only quotes.
+    progress: Option<ProgressBar>,
+    asked: HashSet<blake3::Hash>,
+}
+
+pub(super) struct Request<'a> {
+    pub model: &'a PricedModel,
+    pub body: Bytes,
+    pub cap: Tokens,
+    /// Tells a second answer to the same body from the first.
+    pub attempt: u8,
+}
+
+pub(super) enum Outcome {
+    Answered(Box<Message>),
+    /// Its price has been added to the quote.
+    Quoted,
+    Refused(Option<Overflow>),
+    OutOfMoney,
+}
+
+impl Endpoint {
+    pub fn new(base: BaseUrl, key: Option<String>, limit: Money, data_dir: &Path) -> anyhow::Result<Self> {
+        Ok(Self {
+            upstream: Upstream::new("live", base, key.map(HeldKey::Fixed), None),
+            answers: Answers::open(data_dir)?,
+            limit,
+            runtime: tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?,
+            account: Mutex::default(),
+        })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.upstream.address
+    }
+
+    pub fn account(&self) -> Account {
+        self.account.lock().clone()
+    }
+
+    /// Ends the quote. Each call from now on is made, and moves `progress` on.
+    pub fn start_paying(&self, progress: ProgressBar) {
+        *self.account.lock() = Account { progress: Some(progress), ..Account::default() };
+    }
+
+    pub(super) fn ask(&self, request: &Request<'_>) -> anyhow::Result<Outcome> {
+        let mut account = self.account.lock();
+        let key = blake3::hash(&[self.address().as_bytes(), &[0, request.attempt], &request.body].concat());
+        let is_new = account.asked.insert(key);
+        if let Some(answer) = self.answers.get(key).and_then(|reply| as_chat::answer(reply.as_bytes())) {
+            account.cached += usize::from(is_new);
+            return Ok(Outcome::Answered(answer.into()));
+        }
+        let most = request.highest_cost();
+        let Some(progress) = account.progress.clone() else {
+            account.calls += usize::from(is_new);
+            account.cost.0 += if is_new { most.0 } else { 0 };
+            return Ok(Outcome::Quoted);
+        };
+        account.is_out_of_money |= account.cost.0 + most.0 > self.limit.0;
+        if account.is_out_of_money {
+            return Ok(Outcome::OutOfMoney);
+        }
+        let called = self.runtime.block_on(self.call_with_retries(&request.body));
+        let (status, body) = called.with_context(|| format!("cannot ask {}", self.address()))?;
+        progress.inc(1);
+        let mut reader = ReplyReader::new(Api::Chat, status, &HeaderMap::new(), false);
+        reader.feed(body.clone());
+        reader.close(true);
+        let opening: String = String::from_utf8_lossy(&body).chars().take(SHOWN_OF_REPLY).collect();
+        let said = format!("{status}: {}", opening.trim().replace(char::is_control, " "));
+        if let Some(answer) = as_chat::answer(&body).filter(|_| status.is_success()) {
+            account.calls += 1;
+            account.cost.0 += request.cost(&reader.reply).unwrap_or(most).0;
+            self.answers.put(key, &body)?;
+            return Ok(Outcome::Answered(answer.into()));
+        }
+        let overflow = match reader.refusal(None) {
+            Some(Refusal::Overflow(overflow)) => Some(overflow),
+            Some(_) => None,
+            None if reader.finds_request_invalid() => None,
+            None => bail!("{} answered {said}; {}", self.address(), advice(status)),
+        };
+        account.refusals += 1;
+        account.first_refusal.get_or_insert(said);
+        Ok(Outcome::Refused(overflow))
+    }
+
+    async fn call_with_retries(&self, body: &Bytes) -> anyhow::Result<(StatusCode, Bytes)> {
+        for wait in RETRY_WAITS {
+            let (status, reply) = self.call(body).await?;
+            if status != StatusCode::TOO_MANY_REQUESTS && !status.is_server_error() {
+                return Ok((status, reply));
+            }
+            tokio::time::sleep(wait).await;
+        }
+        self.call(body).await
+    }
+
+    async fn call(&self, body: &Bytes) -> anyhow::Result<(StatusCode, Bytes)> {
+        let path = Api::Chat.dialect().path();
+        let mut headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(JSON_TYPE))]);
+        self.upstream.adopt(&Mount::V1, path, &mut headers).await?;
+        let url = self.upstream.url(&Mount::V1, path, None, &headers);
+        let request = self.upstream.client().map_err(anyhow::Error::msg)?.post(url).headers(headers).body(body.clone());
+        let response = request.timeout(ANSWER_WAIT).send().await.map_err(|error| anyhow!(describe(error)))?;
+        Ok((response.status(), read_body(response, LARGEST_REPLY).await?.into()))
+    }
+}
+
+impl Request<'_> {
+    /// If nothing is read from a cache and the answer is as long as it may be.
+    fn highest_cost(&self) -> Money {
+        let input =
+            (self.model.facts.counter.text(&String::from_utf8_lossy(&self.body)) as f64 * COUNT_MARGIN) as Tokens;
+        self.model.tariff.prices("", input).cost(&Usage { input, output: self.cap, ..Usage::default() })
+    }
+
+    fn cost(&self, reply: &Reply) -> Option<Money> {
+        match reply.reported {
+            Some(Reported::Cost(usd)) => Some(Money::from_usd(usd).for_one_trip()),
+            _ => reply.usage.map(|usage| self.model.tariff.prices("", usage.prompt()).cost(&usage)),
+        }
+    }
+}
+
+fn advice(status: StatusCode) -> &'static str {
+    match status {
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "put its key in PLEAT_LIVE_KEY",
+        StatusCode::NOT_FOUND => "check --live and --live-model",
+        _ if status.is_success() => "expected a reply of Chat Completions, so check --live",
+        _ => "run this again later, as the answers so far are kept",
+    }
+}

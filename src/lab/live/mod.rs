@@ -1,0 +1,229 @@
+//! Asks a real model what it would do next, with the whole history and with a cut.
+//!
+//! A replay offers its steps after cuts to a [`Probe`], which keeps a sample of them. [`Live::ask`] then puts them to
+//! the model. The endpoint at first only quotes, so that all of this can run once for the price alone.
+
+mod action;
+mod answers;
+mod endpoint;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pleat_strategies::{Piece, Plan, SummaryRequest, Tokens};
+use serde::Serialize;
+
+use action::Action;
+pub use endpoint::{Account, Endpoint};
+use endpoint::{Outcome, Request};
+
+use super::bench::PricedModel;
+use super::spread::{Share, Spread};
+use super::{Bench, Script};
+use crate::engine::{Fallback, SummaryDraft};
+use crate::prompt::{Digest, Prompt};
+use crate::wire::{Api, Message, Options, Usage, as_chat};
+
+/// It leaves room for reasoning.
+const ANSWER_CAP: Tokens = 2048;
+/// A shorter piece of a strategy's own text may be in an answer by chance.
+const SHORTEST_MARKER: usize = 12;
+
+pub struct Live<'a> {
+    pub endpoint: Endpoint,
+    bench: &'a Bench,
+    /// `None` for each conversation's own.
+    model: Option<String>,
+    steps: usize,
+    /// For each setting, the steps with the lowest keys. Settings so share most of theirs, and those answers.
+    samples: Vec<Mutex<BTreeMap<Digest, Sample>>>,
+}
+
+/// What the replay of one setting has of a [`Live`].
+#[derive(Clone, Copy)]
+pub struct Probe<'a> {
+    live: &'a Live<'a>,
+    setting: usize,
+}
+
+pub(super) struct Sample {
+    whole: Arc<Prompt>,
+    /// How many entries of it the harness sent.
+    entries: usize,
+    cut: Arc<Prompt>,
+    /// The strategy's own words in the cut.
+    markers: Vec<String>,
+}
+
+/// Of the samples of one conversation, or of all.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    agreement: Share,
+    self_agreement: Share,
+    reads_again: Share,
+    reads_again_uncut: Share,
+    copies_marker: Share,
+}
+
+/// `docs/lab.md` explains each. The shares are `None` if nothing was answered.
+#[derive(Serialize)]
+pub struct LiveFigures {
+    pub sampled: usize,
+    pub answered: u64,
+    pub agreement: Option<f64>,
+    pub self_agreement: Option<f64>,
+    pub reads_again: Option<f64>,
+    pub reads_again_uncut: Option<f64>,
+    pub copies_marker: Option<f64>,
+    pub spread: LiveSpreads,
+}
+
+#[derive(Serialize)]
+pub struct LiveSpreads {
+    pub agreement: Spread,
+    pub self_agreement: Spread,
+}
+
+impl<'a> Live<'a> {
+    /// It samples so many `steps` for each of so many `settings`.
+    pub fn new(endpoint: Endpoint, bench: &'a Bench, model: Option<String>, steps: usize, settings: usize) -> Self {
+        Self { endpoint, bench, model, steps, samples: (0..settings).map(|_| Mutex::default()).collect() }
+    }
+
+    pub fn probe(&'a self, setting: usize) -> Probe<'a> {
+        Probe { live: self, setting }
+    }
+
+    /// Before another replay.
+    pub fn forget_samples(&self) {
+        self.samples.iter().for_each(|samples| samples.lock().clear());
+    }
+
+    /// Gives the figures of each setting. They take turns, so that all have their share if the money runs out.
+    pub fn ask(&self) -> anyhow::Result<Vec<LiveFigures>> {
+        let samples: Vec<_> = self.samples.iter().map(Mutex::lock).collect();
+        let mut in_turn: Vec<_> = samples
+            .iter()
+            .enumerate()
+            .flat_map(|(setting, own)| own.values().enumerate().map(move |(rank, sample)| (rank, setting, sample)))
+            .collect();
+        in_turn.sort_by_key(|(rank, ..)| *rank);
+        let mut tallies: Vec<BTreeMap<Digest, Tally>> = vec![BTreeMap::new(); samples.len()];
+        for (_, setting, sample) in in_turn {
+            let conversation = sample.whole.entries.last().map_or(0, |entry| entry.chain);
+            self.ask_about(sample, tallies[setting].entry(conversation).or_default())?;
+        }
+        Ok(samples.iter().zip(tallies).map(|(own, tallies)| LiveFigures::new(own.len(), &tallies)).collect())
+    }
+
+    fn ask_about(&self, sample: &Sample, tally: &mut Tally) -> anyhow::Result<()> {
+        let history = sample.whole.earlier(sample.entries, &sample.whole.counter, None);
+        let model = self.model_for(&sample.whole);
+        let tools = as_chat::tools(messages(&sample.whole));
+        let mut actions = Vec::new();
+        for (prompt, attempt) in [(&history, 0), (&history, 1), (&sample.cut, 0)] {
+            let body = as_chat::request(&model.name, messages(prompt), &tools, ANSWER_CAP).to_string().into();
+            match self.endpoint.ask(&Request { model: &model, body, cap: ANSWER_CAP, attempt })? {
+                Outcome::Answered(answer) => actions.push(Action::of(&answer)),
+                Outcome::Quoted => {}
+                Outcome::Refused(_) | Outcome::OutOfMoney => break,
+            }
+        }
+        if let [first, second, after_cut] = &actions[..] {
+            let earlier: Vec<Action> = messages(&history).map(Action::of).collect();
+            tally.self_agreement.count(first.agrees_with(second));
+            tally.reads_again.count(after_cut.repeats_any(&earlier));
+            tally.copies_marker.count(after_cut.copies_any(&sample.markers));
+            for uncut in [first, second] {
+                tally.agreement.count(after_cut.agrees_with(uncut));
+                tally.reads_again_uncut.count(uncut.repeats_any(&earlier));
+            }
+        }
+        Ok(())
+    }
+
+    fn model_for(&self, conversation: &Prompt) -> Arc<PricedModel> {
+        self.bench.model(self.model.as_ref().unwrap_or(&conversation.options.model))
+    }
+}
+
+impl Probe<'_> {
+    pub(super) fn offer(self, key: Digest, sample: impl FnOnce() -> Sample) {
+        let mut samples = self.live.samples[self.setting].lock();
+        if samples.len() < self.live.steps || samples.last_key_value().is_some_and(|(last, _)| key < *last) {
+            samples.insert(key, sample());
+        }
+        if samples.len() > self.live.steps {
+            samples.pop_last();
+        }
+    }
+
+    /// Adds the tokens of its questions and answers to `usage`. It fails only if the endpoint cannot be used at all.
+    pub(super) fn summarize(
+        self,
+        script: &Script,
+        request: SummaryRequest,
+        usage: &mut Usage,
+    ) -> anyhow::Result<Result<String, Fallback>> {
+        let model = self.live.model_for(&script.whole);
+        // For the quote, the cuts that follow need a summary of the right size.
+        let stand_in = "notes ".repeat(request.tokens as usize);
+        let mut draft = SummaryDraft::new(request, None);
+        while let Some(question) = draft.next_question(&model.facts) {
+            let body = question.body(Api::Chat, &model.name, &Options::default());
+            let answer =
+                match self.live.endpoint.ask(&Request { model: &model, body, cap: question.cap, attempt: 0 })? {
+                    Outcome::Answered(answer) => Action::of(&answer).said,
+                    Outcome::Quoted => stand_in.clone(),
+                    Outcome::Refused(Some(overflow)) => match draft.take_overflow(question, overflow.limit) {
+                        Ok(()) => continue,
+                        Err(fallback) => return Ok(Err(fallback)),
+                    },
+                    Outcome::Refused(None) | Outcome::OutOfMoney => return Ok(Err(Fallback::SummaryFailed)),
+                };
+            usage.input += question.tokens(&model.facts);
+            usage.output += model.facts.counter.text(&answer);
+            if let Err(fallback) = draft.take_answer(&question, &answer) {
+                return Ok(Err(fallback));
+            }
+        }
+        Ok(draft.finish())
+    }
+}
+
+impl Sample {
+    pub(super) fn new(script: &Script, entries: usize, cut: Arc<Prompt>, plan: &Plan) -> Self {
+        let texts = plan.gaps.iter().map(|gap| &gap.note).chain(plan.edits.iter().map(|edit| &edit.text));
+        let own_words = texts.flatten().filter_map(|piece| match piece {
+            Piece::Literal(text) => Some(text.trim()),
+            Piece::Quote { .. } => None,
+        });
+        let markers = own_words.filter(|text| text.len() >= SHORTEST_MARKER).chain(["[pleat", "pleat_record"]);
+        Self { whole: script.whole.clone(), entries, cut, markers: markers.map(str::to_owned).collect() }
+    }
+}
+
+impl LiveFigures {
+    fn new(sampled: usize, by_conversation: &BTreeMap<Digest, Tally>) -> Self {
+        let each = |share: fn(&Tally) -> Share| by_conversation.values().map(share);
+        let pooled = |share| each(share).sum::<Share>();
+        Self {
+            sampled,
+            answered: pooled(|it| it.self_agreement).whole,
+            agreement: pooled(|it| it.agreement).value(),
+            self_agreement: pooled(|it| it.self_agreement).value(),
+            reads_again: pooled(|it| it.reads_again).value(),
+            reads_again_uncut: pooled(|it| it.reads_again_uncut).value(),
+            copies_marker: pooled(|it| it.copies_marker).value(),
+            spread: LiveSpreads {
+                agreement: Spread::of(each(|it| it.agreement)),
+                self_agreement: Spread::of(each(|it| it.self_agreement)),
+            },
+        }
+    }
+}
+
+fn messages(prompt: &Prompt) -> impl Iterator<Item = &Message> {
+    prompt.all().map(|decoded| &decoded.message)
+}

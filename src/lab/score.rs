@@ -1,0 +1,175 @@
+//! What the steps under one setting add up to.
+
+use serde::Serialize;
+
+use super::reading::Reading;
+use super::spread::{Share, Spread};
+use super::{Fate, StepOutcome};
+use crate::prices::Money;
+
+#[derive(Debug, Clone, Default)]
+pub struct Score {
+    steps: u64,
+    failed: u64,
+    cuts: u64,
+    fallbacks: u64,
+    fallback_steps: u64,
+    /// The bill over the uncut one, in [`Money`]'s unit.
+    cost: Share,
+    recorded_cost: Option<Money>,
+    cached: Share,
+    starved: Share,
+    misquoted: Share,
+    instructions: Share,
+    reading: Reading,
+    /// Of each cut.
+    markers: Vec<usize>,
+}
+
+/// A score as it is reported; `docs/lab.md` explains each figure.
+#[derive(Serialize)]
+pub struct Figures {
+    pub steps: u64,
+    pub failed: u64,
+    pub cuts: u64,
+    pub fallbacks: u64,
+    pub fallback_steps: u64,
+    pub usd: f64,
+    pub uncut_usd: f64,
+    pub recorded_usd: Option<f64>,
+    pub cost: f64,
+    pub cached: f64,
+    pub starved: f64,
+    pub misquoted: f64,
+    pub instructions: f64,
+    pub forged: f64,
+    pub voiced: f64,
+    pub untraced: f64,
+    pub unanswered: f64,
+    pub markers: usize,
+}
+
+/// One setting over all conversations.
+#[derive(Serialize)]
+pub struct Total {
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub spread: Spreads,
+}
+
+#[derive(Serialize)]
+pub struct Spreads {
+    pub cost: Spread,
+    pub cached: Spread,
+    pub starved: Spread,
+    pub misquoted: Spread,
+    pub instructions: Spread,
+}
+
+impl Score {
+    pub(super) fn add_step(&mut self, step: &StepOutcome) {
+        self.steps += 1;
+        self.failed += u64::from(step.fate == Fate::Failed);
+        self.fallback_steps += u64::from(step.fate == Fate::Fallback);
+        self.cost.add(step.cost.0.unsigned_abs(), step.uncut_cost.0.unsigned_abs());
+        self.add_recorded(step.recorded_cost);
+        if step.fate == Fate::Served {
+            self.cached.add(step.usage.cache_read, step.usage.prompt());
+            self.starved.count(!step.missing.is_empty());
+            self.misquoted.count(!step.missing.lines.is_empty());
+            self.instructions.add((step.instructions - step.lost_instructions) as u64, step.instructions as u64);
+        }
+    }
+
+    pub(super) fn add_own_cut(&mut self, reading: Reading, markers: usize) {
+        self.cuts += 1;
+        self.reading += reading;
+        self.markers.push(markers);
+    }
+
+    pub(super) fn add_fallback(&mut self) {
+        self.cuts += 1;
+        self.fallbacks += 1;
+    }
+
+    fn add_recorded(&mut self, cost: Option<Money>) {
+        self.recorded_cost = self.recorded_cost.into_iter().chain(cost).reduce(|a, b| Money(a.0.saturating_add(b.0)));
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.steps += other.steps;
+        self.failed += other.failed;
+        self.cuts += other.cuts;
+        self.fallbacks += other.fallbacks;
+        self.fallback_steps += other.fallback_steps;
+        self.cost += other.cost;
+        self.add_recorded(other.recorded_cost);
+        self.cached += other.cached;
+        self.starved += other.starved;
+        self.misquoted += other.misquoted;
+        self.instructions += other.instructions;
+        self.reading += other.reading;
+        self.markers.extend(&other.markers);
+    }
+
+    pub fn figures(&self) -> Figures {
+        let or_zero = |share: Share| share.value().unwrap_or(0.0);
+        let usd = |amount: u64| Money(i64::try_from(amount).unwrap_or(i64::MAX)).usd();
+        let mut markers = self.markers.clone();
+        markers.sort_unstable();
+        Figures {
+            steps: self.steps,
+            failed: self.failed,
+            cuts: self.cuts,
+            fallbacks: self.fallbacks,
+            fallback_steps: self.fallback_steps,
+            usd: usd(self.cost.part),
+            uncut_usd: usd(self.cost.whole),
+            recorded_usd: self.recorded_cost.map(Money::usd),
+            cost: self.cost.value().unwrap_or(1.0),
+            cached: or_zero(self.cached),
+            starved: or_zero(self.starved),
+            misquoted: or_zero(self.misquoted),
+            instructions: self.instructions.value().unwrap_or(1.0),
+            forged: or_zero(self.reading.forged),
+            voiced: or_zero(self.reading.voiced),
+            untraced: or_zero(self.reading.untraced),
+            unanswered: or_zero(self.reading.unanswered),
+            markers: markers.get(markers.len() / 2).copied().unwrap_or(0),
+        }
+    }
+}
+
+impl Figures {
+    /// What stands against these figures, if anything does.
+    pub fn faults(&self) -> Option<String> {
+        let counts = [(self.failed, "failed"), (self.fallback_steps, "under a fallback")];
+        let faults = counts.into_iter().filter(|(steps, _)| *steps > 0);
+        let faults = faults.map(|(steps, what)| format!("{steps} of {} steps {what}", self.steps));
+        faults.reduce(|a, b| format!("{a}, {b}"))
+    }
+}
+
+impl Total {
+    pub fn of(conversations: &[&Score]) -> Self {
+        let mut sum = Score::default();
+        conversations.iter().for_each(|score| sum.add(score));
+        let spread = |share: fn(&Score) -> Share| Spread::of(conversations.iter().map(|score| share(score)));
+        let spread = Spreads {
+            cost: spread(|score| score.cost),
+            cached: spread(|score| score.cached),
+            starved: spread(|score| score.starved),
+            misquoted: spread(|score| score.misquoted),
+            instructions: spread(|score| score.instructions),
+        };
+        Self { figures: sum.figures(), spread }
+    }
+
+    /// Whether it has no faults, and none of `all` that has none is better in cost or loss and no worse in the other.
+    pub fn is_on_frontier(&self, all: &[Self]) -> bool {
+        let own = (self.figures.cost, self.figures.starved);
+        let mut rivals = all.iter().map(|other| &other.figures).filter(|other| other.faults().is_none());
+        let is_beaten = rivals.any(|it| it.cost <= own.0 && it.starved <= own.1 && (it.cost, it.starved) != own);
+        self.figures.faults().is_none() && !is_beaten
+    }
+}

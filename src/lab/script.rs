@@ -1,0 +1,158 @@
+//! A conversation made ready for replay: what holds for each of its steps under any setting.
+
+use std::sync::Arc;
+
+use pleat_strategies::Tokens;
+
+use super::bench::PricedModel;
+use super::cache::Cache;
+use super::evidence::Evidence;
+use super::metering::{self, Counts, Meter};
+use super::steps::{self, Step};
+use super::{Bench, SavedConversation};
+use crate::models::harness_window;
+use crate::prices::Money;
+use crate::prompt::{Digest, Memo, Prompt};
+use crate::runtime::{HOUR, MINUTE, Millis};
+use crate::spend::token_cost;
+use crate::tokens::Counter;
+use crate::wire::transcript::Transcript;
+use crate::wire::{Api, Terms, Usage};
+
+const MEMO_BYTES: u64 = 512 << 20;
+
+pub struct Script {
+    pub name: String,
+    pub whole: Arc<Prompt>,
+    pub(super) memo: Memo,
+    /// It adds what the file leaves out.
+    pub(super) counter: Counter,
+    pub(super) steps: Vec<ScriptStep>,
+    pub(super) evidence: Evidence,
+    /// `None` for a file without usage.
+    pub(super) recording: Option<Recording>,
+}
+
+/// The circumstances that a file's usage tells.
+pub(super) struct Recording {
+    pub meter: Meter,
+    pub window: Option<Tokens>,
+    /// The size at which the harness would compact by itself.
+    pub harness_limit: Option<Tokens>,
+    /// Only where the harness paid for longer than the usual.
+    pub cache_lifetime: Option<Millis>,
+}
+
+pub(super) struct ScriptStep {
+    pub key: Digest,
+    /// A step that another conversation has too is replayed here, but counts there.
+    pub is_own: bool,
+    /// How many entries the request has.
+    pub entries: usize,
+    pub at: Millis,
+    pub model: Arc<PricedModel>,
+    terms: Terms,
+    /// With no proxy and no window.
+    pub uncut: Usage,
+    pub recorded_cost: Option<Money>,
+}
+
+impl Script {
+    pub fn new(saved: &SavedConversation, bench: &Bench) -> anyhow::Result<Self> {
+        let transcript = saved.transcript()?;
+        let memo = Memo::new(MEMO_BYTES);
+        let replies = transcript.replies.iter().flatten().filter(|_| saved.has_usage());
+        let recorded_model = replies.map(|reply| &*reply.model).rfind(|name| !name.is_empty()).unwrap_or_default();
+        let main_model = bench.model(bench.named_model.as_deref().unwrap_or(recorded_model));
+        let (whole, steps) = steps::split(&transcript, &memo, &main_model.name)?;
+        let counts = metering::count(&whole, &steps);
+        let recording =
+            Meter::fit(&steps, &counts).map(|meter| Recording::new(meter, &transcript, &steps, &main_model, bench));
+        let times = times(&steps, recording.is_some());
+        let usages = match &recording {
+            Some(recording) => recording.usages(whole.api, &steps, &counts, &times),
+            None => simulated_usages(&whole, &steps, &counts),
+        };
+        let script_step = |(index, step): (usize, &Step)| {
+            let own_name = Some(&*step.recorded.model).filter(|name| !name.is_empty() && saved.has_usage());
+            let own_model = || bench.model(own_name.unwrap_or(recorded_model));
+            let cost = |usage: Usage| token_cost(&own_model().tariff, &step.recorded.terms, usage.prompt(), &usage);
+            ScriptStep {
+                key: saved.keys[index],
+                is_own: saved.owns[index],
+                entries: step.reply.start,
+                at: times[index],
+                model: if bench.named_model.is_some() { main_model.clone() } else { own_model() },
+                terms: step.recorded.terms.clone(),
+                uncut: usages[index],
+                recorded_cost: step.recorded.usage.map(cost),
+            }
+        };
+        Ok(Self {
+            name: saved.name.clone(),
+            counter: whole.counter.with_unrecorded(recording.as_ref().map_or(0, |it| it.meter.unrecorded())),
+            evidence: Evidence::new(&whole, &steps, &bench.conventions)?,
+            steps: steps.iter().enumerate().map(script_step).collect(),
+            whole,
+            memo,
+            recording,
+        })
+    }
+}
+
+impl ScriptStep {
+    pub fn cost(&self, usage: &Usage) -> Money {
+        token_cost(&self.model.tariff, &self.terms, usage.prompt(), usage)
+    }
+}
+
+impl Recording {
+    fn new(meter: Meter, transcript: &Transcript, steps: &[Step], model: &PricedModel, bench: &Bench) -> Self {
+        let usages = || steps.iter().filter_map(|step| step.recorded.usage);
+        let largest = usages().map(|usage| usage.prompt()).max().unwrap_or(0);
+        // A limit that the recording went past was not in force.
+        let held = |limit: &Tokens| largest <= *limit;
+        let own_window = transcript.window.or(model.window()).filter(held);
+        Self {
+            meter,
+            window: if bench.named_model.is_some() { model.window() } else { own_window },
+            harness_limit: harness_window::usual(transcript.harness, &model.name, "").filter(held),
+            cache_lifetime: usages().any(|usage| usage.cache_write_long > 0).then_some(HOUR),
+        }
+    }
+
+    /// As recorded, or else estimated.
+    fn usages(&self, api: Api, steps: &[Step], counts: &[Counts], times: &[Millis]) -> Vec<Usage> {
+        let lifetime = self.cache_lifetime.unwrap_or(if api == Api::Messages { 5 * MINUTE } else { HOUR });
+        let mut usages: Vec<Usage> = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            let pause = times[index] - times[index.saturating_sub(1)];
+            let before = usages.last().copied().unwrap_or_default();
+            usages.push(
+                step.recorded.usage.unwrap_or_else(|| self.meter.estimate(counts[index], before, pause, lifetime)),
+            );
+        }
+        usages
+    }
+}
+
+/// They never go back. Without usage, time stands still.
+fn times(steps: &[Step], has_usage: bool) -> Vec<Millis> {
+    let recorded = |step: &Step| step.recorded.at.filter(|_| has_usage);
+    let mut now = steps.iter().find_map(recorded).unwrap_or(0);
+    let advance = |step: &Step| {
+        now = now.max(recorded(step).unwrap_or(now));
+        now
+    };
+    steps.iter().map(advance).collect()
+}
+
+fn simulated_usages(whole: &Prompt, steps: &[Step], counts: &[Counts]) -> Vec<Usage> {
+    let mut cache = Cache::default();
+    let mut request = None;
+    let bill = |(step, counts): (&Step, &Counts)| {
+        let longer = whole.earlier(step.reply.start, &whole.counter, request.take());
+        cache.bill(request.insert(longer), counts.output)
+    };
+    steps.iter().zip(counts).map(bill).collect()
+}

@@ -1,0 +1,85 @@
+//! Shares, and how much they differ among conversations.
+
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+const RESAMPLES: usize = 2000;
+/// So that the same files give the same interval.
+const SEED: u64 = 1;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Share {
+    pub part: u64,
+    pub whole: u64,
+}
+
+/// Of one figure.
+#[derive(Serialize)]
+pub struct Spread {
+    /// Holds 95% of the pooled figures of conversations drawn at random from these. `None` for fewer than two.
+    pub interval: Option<[f64; 2]>,
+    /// Of the conversations' own figures.
+    pub median: Option<f64>,
+}
+
+impl Share {
+    /// `None` of nothing.
+    pub fn value(self) -> Option<f64> {
+        (self.whole > 0).then(|| self.part as f64 / self.whole as f64)
+    }
+
+    pub fn add(&mut self, part: u64, whole: u64) {
+        *self += Self { part, whole };
+    }
+
+    pub fn count(&mut self, is_part: bool) {
+        self.add(is_part.into(), 1);
+    }
+}
+
+impl AddAssign for Share {
+    fn add_assign(&mut self, other: Self) {
+        self.part = self.part.saturating_add(other.part);
+        self.whole = self.whole.saturating_add(other.whole);
+    }
+}
+
+impl std::iter::Sum for Share {
+    fn sum<I: Iterator<Item = Self>>(shares: I) -> Self {
+        let mut sum = Self::default();
+        shares.for_each(|share| sum += share);
+        sum
+    }
+}
+
+impl FromIterator<bool> for Share {
+    fn from_iter<I: IntoIterator<Item = bool>>(checks: I) -> Self {
+        checks.into_iter().map(|is_part| Self { part: is_part.into(), whole: 1 }).sum()
+    }
+}
+
+impl Spread {
+    /// From each conversation's share. The steps of one conversation are far from independent, so whole conversations
+    /// are drawn.
+    pub(super) fn of(shares: impl Iterator<Item = Share>) -> Self {
+        let shares: Vec<Share> = shares.filter(|share| share.whole > 0).collect();
+        let mut random = fastrand::Rng::with_seed(SEED);
+        let mut resample = || shares.iter().map(|_| shares[random.usize(..shares.len())]).sum::<Share>();
+        let pooled = sorted((0..RESAMPLES).map(|_| resample()));
+        let interval = quantile(&pooled, 0.025).zip(quantile(&pooled, 0.975)).map(<[f64; 2]>::from);
+        Self { interval: interval.filter(|_| shares.len() > 1), median: quantile(&sorted(shares.into_iter()), 0.5) }
+    }
+}
+
+fn sorted(shares: impl Iterator<Item = Share>) -> Vec<f64> {
+    let mut values: Vec<f64> = shares.filter_map(Share::value).collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn quantile(sorted: &[f64], share: f64) -> Option<f64> {
+    let position = sorted.len().checked_sub(1)? as f64 * share;
+    let (below, above) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
+    Some(below + (above - below) * position.fract())
+}

@@ -1,0 +1,83 @@
+//! Where the round-trips of a saved conversation lie in its history.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use pleat_strategies::{Role, Tokens};
+
+use crate::prompt::{Digest, Entry, Memo, Prompt, digest, link};
+use crate::tokens::Counter;
+use crate::wire::json::Json;
+use crate::wire::transcript::{RecordedReply, Transcript};
+use crate::wire::{Api, Splice};
+
+/// For a request that has no cap, as transcripts have not.
+const USUAL_CAP: Tokens = 1024;
+
+pub(super) struct Step {
+    /// The entries of the reply. The request has all before them.
+    pub reply: Range<usize>,
+    /// Empty for a mere request.
+    pub recorded: RecordedReply,
+}
+
+/// The whole history, and its steps.
+pub(super) fn split(transcript: &Transcript, memo: &Memo, model: &str) -> anyhow::Result<(Arc<Prompt>, Vec<Step>)> {
+    let Transcript { api, body, .. } = transcript;
+    let mut scan = memo.scan(*api, body.clone())?;
+    ensure!(!scan.options.server_holds_history(), "the server held its history");
+    if scan.options.cap.is_none() {
+        let cap = Splice::set(Json::new(body), api.dialect().cap_field(), &USUAL_CAP.to_string());
+        scan = memo.scan(*api, Splice::apply(body, vec![cap]))?;
+    }
+    let whole = memo.read(scan, &Counter::for_model(*api, model));
+    let mut steps = transcript.replies.as_ref().map_or_else(|| of_request(&whole), |replies| recorded(&whole, replies));
+    steps.retain(|step| step.reply.start > whole.lead);
+    Ok((whole, steps))
+}
+
+fn is_reply(entry: &Entry) -> bool {
+    entry.decoded.message.role == Role::Assistant
+}
+
+fn of_request(whole: &Prompt) -> Vec<Step> {
+    let mut steps = Vec::new();
+    let mut start = 0;
+    for run in whole.entries.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
+        if is_reply(&run[0]) {
+            // In Chat, a second assistant message in a row is no part of the same reply.
+            let length = if matches!(whole.api, Api::Chat | Api::Ollama) { 1 } else { run.len() };
+            steps.push(Step { reply: start..start + length, recorded: RecordedReply::default() });
+        }
+        start += run.len();
+    }
+    steps
+}
+
+fn recorded(whole: &Prompt, replies: &[RecordedReply]) -> Vec<Step> {
+    let first_entry =
+        |reply: &RecordedReply| whole.entries.partition_point(|entry| whole.span(entry).end <= reply.start);
+    let step = |(index, reply): (usize, &RecordedReply)| {
+        let start = first_entry(reply);
+        let next = replies.get(index + 1).map_or(whole.entries.len(), first_entry);
+        let length = whole.entries.iter().take(next).skip(start).take_while(|entry| is_reply(entry)).count();
+        Step { reply: start..start + length, recorded: reply.clone() }
+    };
+    replies.iter().enumerate().map(step).collect()
+}
+
+impl Step {
+    /// The same in each copy of the round-trip, as a fork, a resumed session or a longer request has one.
+    pub fn key(&self, whole: &Prompt) -> Digest {
+        let reply = &whole.entries[self.reply.clone()];
+        let [api, id] = [whole.api.name(), &self.recorded.id].map(|text| digest(blake3::hash(text.as_bytes())));
+        if self.recorded.id.is_empty() {
+            let so_far = whole.entries[..self.reply.end].last();
+            link(api, so_far.map_or(0, |entry| entry.chain))
+        } else {
+            // What stands before it can differ, as a resumed session may hold only the end of the old one.
+            link(id, reply.first().map_or(0, |entry| entry.decoded.spelling))
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Puts a conversation into an arm of the split, and keeps it there when the weights change.
+
+use std::sync::Arc;
+
+use moka::sync::Cache;
+use pleat_strategies::Trigger;
+
+use super::Proxy;
+use crate::engine::{Context, arm_key, lookup_in_arm};
+use crate::prompt::{Digest, Prompt};
+use crate::strategy::{Arm, Split};
+
+const MOST_REMEMBERED: u64 = 100_000;
+
+/// The name of each recent conversation's arm. It is empty for one that began before the split.
+pub struct Arms(Cache<Digest, Arc<str>>);
+
+impl Default for Arms {
+    fn default() -> Self {
+        Self(
+            Cache::builder().eviction_policy(moka::policy::EvictionPolicy::lru()).max_capacity(MOST_REMEMBERED).build(),
+        )
+    }
+}
+
+pub async fn assign(proxy: &Proxy, split: &Split, request: &Prompt, context: &mut Context) {
+    let key = arm_key(context, request);
+    let known = match proxy.arms.0.get(&key) {
+        None => stored_arm(proxy, split, request, context).await,
+        remembered => remembered,
+    };
+    if known.as_deref() == Some("") {
+        return proxy.arms.0.insert(key, "".into());
+    }
+    let kept = split.arms.iter().find(|arm| Some(&arm.name) == known.as_ref());
+    let Some(Arm { name, strategy, .. }) = kept.or_else(|| split.draw(key)) else { return };
+    proxy.arms.0.insert(key, name.clone());
+    context.experiment = Some(name.clone());
+    match strategy {
+        Some(strategy) => context.strategy = strategy.clone(),
+        None => context.trigger = Trigger::Off,
+    }
+}
+
+/// Each arm has states of its own, so the store can tell where a conversation has been.
+async fn stored_arm(proxy: &Proxy, split: &Split, request: &Prompt, context: &Context) -> Option<Arc<str>> {
+    for name in split.arms.iter().map(|arm| arm.name.clone()).chain(["".into()]) {
+        let stored = proxy.ledger.store().find(&lookup_in_arm(context, request, &name)?).await.ok()?;
+        if stored.states.iter().any(|state| state.is_of_session(context.session.as_deref())) {
+            return Some(name);
+        }
+    }
+    None
+}

@@ -1,0 +1,48 @@
+//! The settings of the built-in strategies by name, as in `fold:whole-steps=5:markers=12`.
+
+use std::ops::RangeInclusive;
+
+use pleat_strategies::Tuning;
+
+pub struct Knob {
+    pub name: &'static str,
+    /// Those that go by it.
+    pub strategies: &'static [&'static str],
+    range: RangeInclusive<u64>,
+    field: fn(&mut Tuning) -> &mut u64,
+}
+
+static KNOBS: [Knob; 6] = [
+    Knob { name: "whole-steps", strategies: &["fold"], range: 0..=1000, field: |it| &mut it.whole_steps },
+    Knob { name: "whole-percent", strategies: &["fold"], range: 0..=50, field: |it| &mut it.whole_percent },
+    Knob { name: "markers", strategies: &["fold"], range: 0..=10_000, field: |it| &mut it.markers },
+    Knob { name: "marker-price", strategies: &["fold"], range: 0..=10_000, field: |it| &mut it.marker_price },
+    Knob {
+        name: "old-result",
+        strategies: &["truncate", "summarize"],
+        range: 0..=100_000,
+        field: |it| &mut it.old_result,
+    },
+    Knob { name: "summary", strategies: &["summarize"], range: 16..=100_000, field: |it| &mut it.summary },
+];
+
+impl Knob {
+    /// Reads `NAME=VALUE`, and leaves the value as it is.
+    pub fn read(assignment: &str) -> Result<(&'static Self, &str), String> {
+        let (name, value) = assignment.split_once('=').unwrap_or((assignment, ""));
+        let knob = KNOBS.iter().find(|knob| knob.name.eq_ignore_ascii_case(&name.trim().replace('_', "-")));
+        let names = || KNOBS.each_ref().map(|knob| knob.name).join(", ");
+        Ok((knob.ok_or_else(|| format!("write NAME=NUMBER, with one of {}", names()))?, value))
+    }
+
+    pub fn number(&self, value: &str) -> Result<u64, String> {
+        let number = value.trim().parse().ok().filter(|number| self.range.contains(number));
+        number.ok_or_else(|| {
+            format!("{} takes a whole number from {} to {}", self.name, self.range.start(), self.range.end())
+        })
+    }
+
+    pub fn set(&self, tuning: &mut Tuning, number: u64) {
+        *(self.field)(tuning) = number;
+    }
+}
