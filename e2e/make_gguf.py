@@ -9,10 +9,11 @@ from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401  (teaches NumPy the weights' bfloat16)
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
 
 def write_shape(writer: gguf.GGUFWriter, folder: Path) -> tuple[int, int]:
@@ -42,7 +43,8 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
 
 
 def main(output: Path) -> None:
-    folder = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+    downloads = [Path(hf_hub_download(REPOSITORY, name)) for name in FILES]
+    folder = downloads[0].parent
     partial = output.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
     layers, head_size = write_shape(writer, folder)
