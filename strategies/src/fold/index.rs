@@ -11,8 +11,10 @@ use crate::{At, Draft, Kind, Part, Role};
 const SHORTEST_PASSAGE: usize = 200;
 const PASSAGE_BYTES: usize = 440;
 const LONGEST_LINE: usize = 2000;
-/// Bounds the work of one cut. What is older than this much text can only be dropped.
-const REACH_BYTES: usize = 4 << 20;
+/// The reach bounds the work of one cut: older text can only be dropped. It is about twice what the cut can keep.
+const REACH_BYTES_PER_TOKEN: usize = 8;
+const SHORTEST_REACH: usize = 1 << 20;
+const LONGEST_REACH: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -67,7 +69,8 @@ impl<'a> Index<'a> {
             *sum += item.parts.iter().map(|part| part.text.len()).sum::<usize>();
             Some(*sum)
         });
-        let first = items.len() - sizes.take_while(|&sum| sum <= REACH_BYTES).count();
+        let reach = (draft.goal() as usize).saturating_mul(REACH_BYTES_PER_TOKEN).clamp(SHORTEST_REACH, LONGEST_REACH);
+        let first = items.len() - sizes.take_while(|&sum| sum <= reach).count();
         for (at, part) in draft.conversation.parts(first..items.len()) {
             let source = match (items[at.item].role, part.kind) {
                 (Role::System, _) | (_, Kind::Call | Kind::Attachment | Kind::Opaque) => continue,
