@@ -27,7 +27,8 @@ pub(super) fn split(transcript: &Transcript, memo: &Memo, model: &str) -> anyhow
     let Transcript { api, body, .. } = transcript;
     let mut scan = memo.scan(*api, body.clone())?;
     ensure!(!scan.options.server_holds_history(), "the server held its history");
-    if scan.options.cap.is_none() {
+    // These two keep the cap among other settings, and need none.
+    if scan.options.cap.is_none() && !matches!(api, Api::Gemini | Api::Ollama) {
         let cap = Splice::set(Json::new(body), api.dialect().cap_field(), &USUAL_CAP.to_string());
         scan = memo.scan(*api, Splice::apply(body, vec![cap]))?;
     }
