@@ -256,6 +256,8 @@ impl<'a> Replay<'a> {
 
     fn offer_sample(&self, step: &ScriptStep, situation: &Situation, fate: Fate) {
         let Some((probe, plan)) = self.probe.zip(situation.plan()).filter(|_| fate == Fate::Served) else { return };
-        probe.offer(step.key, || Sample::new(self.script, step.entries, situation.sent.clone(), plan));
+        if probe.can_ask_about(self.script, &situation.received) {
+            probe.offer(step.key, || Sample::new(self.script, step.entries, situation.sent.clone(), plan));
+        }
     }
 }

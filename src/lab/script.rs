@@ -98,6 +98,11 @@ impl Script {
             recording,
         })
     }
+
+    /// The part of each prompt's count that is not on file.
+    pub(super) fn unrecorded(&self) -> Tokens {
+        self.recording.as_ref().map_or(0, |it| it.meter.unrecorded())
+    }
 }
 
 impl ScriptStep {

@@ -149,6 +149,12 @@ impl<'a> Live<'a> {
 }
 
 impl Probe<'_> {
+    /// Whether the model can be shown the whole `history`, as far as its window is known.
+    pub(super) fn can_ask_about(self, script: &Script, history: &Prompt) -> bool {
+        let on_file = history.tokens().saturating_sub(script.unrecorded());
+        self.live.model_for(&script.whole).window().is_none_or(|window| on_file + ANSWER_CAP <= window)
+    }
+
     pub(super) fn offer(self, key: Digest, sample: impl FnOnce() -> Sample) {
         let mut samples = self.live.samples[self.setting].lock();
         if samples.len() < self.live.steps || samples.last_key_value().is_some_and(|(last, _)| key < *last) {
