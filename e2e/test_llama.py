@@ -113,6 +113,25 @@ def test_the_model_does_not_take_up_pleat_s_notes(tmp_path):
     assert [answer for answer in answers if re.search(r"(?i)pleat|omitted|record|[\[<]", answer)] == []
 
 
+def test_the_lab_asks_the_model_once_and_then_its_cache(tmp_path):
+    messages = [{"role": "user", "content": TASK}]
+    for day in range(4):
+        report = " ".join(f"On day {day} town {town} had light rain and a cold wind." for town in range(10))
+        messages += [
+            {"role": "assistant", "content": f"Noted day {day}. " + report},
+            {"role": "user", "content": "Go on."},
+        ]
+    messages.append({"role": "assistant", "content": "Noted."})
+    (tmp_path / "task.json").write_text(json.dumps({"model": "smol", "max_tokens": 16, "messages": messages}))
+    with llama(tmp_path) as server:
+        flags = ["--strategy", "fold,summarize", "--window", "640", "--live", server, "--live-steps", "1"]
+        first, second = (pleat_json("compare", tmp_path / "task.json", "--data-dir", tmp_path, *flags) for _ in "12")
+    for result in first["results"]:
+        assert (result["cuts"] > 0, result["fallbacks"], result["live"]["answered"]) == (True, 0, 1)
+    assert first["live"]["calls"] == second["live"]["cached"] >= 5
+    assert (second["live"]["calls"], second["results"]) == (0, first["results"])
+
+
 def conversation(seed, with_tools):
     pick = random.Random(seed)
     messages = [{"role": "system", "content": pick.choice(TEXTS)}] if seed % 2 else []

@@ -85,11 +85,12 @@ def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
     assert [(result["cuts"] > 0, result["fallbacks"], result["failed"]) for result in results] == [(True, 0, 0)] * 2
 
     page.goto((tmp_path / "lab.html").as_uri())
-    expect(page.locator("#after")).to_contain_text(f"</script>{MARKUP} é")
+    expect(page.locator("#marked")).to_contain_text(f"</script>{MARKUP} é")
     page.locator("#setting").select_option(index=1)
-    expect(page.locator("#after mark").first).to_have_text("[other lines omitted]")
-    assert page.locator("#before mark").count() == 0
-    assert page.locator("#prompts .mark.cut").count() == results[1]["cuts"]
+    expect(page.locator("#marked")).to_contain_text("[other lines omitted]")
+    assert page.locator("#steps .mark.cut").count() == results[1]["cuts"]
+    on_frontier = [result for result in results if result["on_frontier"]]
+    assert len(page.locator("#frontier").get_attribute("points").split()) == len(on_frontier) > 0
     assert_fits_and_is_text(page)
 
 

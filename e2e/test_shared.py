@@ -111,6 +111,10 @@ def test_the_ledger_equals_the_bill():
     subprocess.run([sys.executable, SHARED / "cases/money.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
 
 
+def test_real_transcripts():
+    subprocess.run([sys.executable, SHARED / "cases/transcripts.py"], env=os.environ | {"PLEAT": PLEAT}, check=True)
+
+
 def test_counts_against_what_was_billed():
     subprocess.run(
         [sys.executable, ROOT / "scripts/count_error.py", SHARED / "data/usage-truth.jsonl.gz", "--pleat", PLEAT],

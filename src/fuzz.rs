@@ -295,7 +295,14 @@ fn plans() {
 
 #[test]
 fn transcripts() {
-    let files = [include_str!("../tests/fixtures/claude-code.jsonl"), include_str!("../tests/fixtures/codex.jsonl")];
+    let files = [
+        include_str!("../tests/fixtures/atif.json"),
+        include_str!("../tests/fixtures/claude-code.jsonl"),
+        include_str!("../tests/fixtures/codex.jsonl"),
+        include_str!("../tests/fixtures/gemini-cli.jsonl"),
+        include_str!("../tests/fixtures/pi.jsonl"),
+        include_str!("../tests/fixtures/swe-agent.traj"),
+    ];
     let unknown = |name: &str| crate::models::Model::new(name, "", Default::default(), None);
     let bench = lab::Bench::new(None, Arc::default(), Box::new(unknown)).unwrap();
     let setting = lab::Setting {

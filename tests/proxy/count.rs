@@ -93,7 +93,7 @@ fn a_file_that_is_not_a_request_says_where_and_what_was_expected() {
         ("{\"messages\": [\n{\"role\" \"user\"}]}", &["line 2, column 9"]),
         ("{\"choices\": []}", &["`messages`", "`input`"]),
         ("{\"messages\": [{\"text\": \"hi\"}]}", &["`role`", "messages[0]"]),
-        ("{\"messages\": []}\n{\"messages\": []}", &["the end of the request", "line 2"]),
+        ("{\"messages\":\n[]} ]", &["the end of the request", "line 2"]),
     ];
     for (file, parts) in cases {
         Home::new().with("f.json", file).run(&["count", "f.json"]).fails_with(&[&["f.json"], parts].concat());

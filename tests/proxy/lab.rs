@@ -1,7 +1,5 @@
 //! `pleat compare`, strategies of one's own, the cost trigger, and `fold`.
 
-use std::io::Write;
-
 use crate::support::*;
 
 /// Reads a constant early on, wanders through much else, and then edits the line that it read.
@@ -59,39 +57,6 @@ fn the_lab_makes_the_same_cuts_as_the_server_and_reads_what_it_recorded() {
         assert!(result["cuts"].as_u64().unwrap().abs_diff(pleat.cuts() as u64) <= 1 && pleat.cuts() >= 3);
         assert!(!pleat.home.contents("saved").contains("sk-secret"));
     }
-}
-
-#[test]
-fn transcripts_and_gzip_are_read_and_a_damaged_file_is_named_and_skipped() {
-    let read = |name| std::fs::read_to_string(fixture(name)).unwrap();
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    gzip.write_all(Agent::after(Api::Chat, 5, 10).request().to_string().as_bytes()).unwrap();
-    let home = Home::new()
-        .with(
-            "all/a/Claude.JSONL",
-            format!("\u{feff}{}{{\"type\":\"us", read("claude-code.jsonl").replace('\n', "\r\n")),
-        )
-        .with("all/codex.jsonl", read("codex.jsonl"))
-        .with("all/damaged.json", "{\"messages\": [")
-        .with("all/request.json.gz", gzip.finish().unwrap());
-    let ran = home.run(&[
-        "compare",
-        "all",
-        "--strategy",
-        "drop",
-        "--trigger",
-        "window,off",
-        "--json",
-        "--html",
-        "out/page.html",
-    ]);
-    assert_has(&ran.err, &["skipped", "damaged.json", "line 1"]);
-    let conversations = ran.json()["results"][1]["conversations"].take();
-    let steps: Vec<u64> = conversations.as_array().unwrap().iter().map(|it| it["steps"].as_u64().unwrap()).collect();
-    assert_eq!(steps, [3, 1, 4, 1, 5]);
-    assert!(!home.contents("out").contains("http"), "the page loads nothing");
-    home.run(&["compare", "all/damaged.json"]).fails_with(&["no conversation"]);
-    home.run(&["compare", "nowhere"]).fails_with(&["nowhere"]);
 }
 
 #[test]
@@ -248,4 +213,83 @@ fn a_recording_grows_in_place_and_is_always_the_latest_request() {
     }
     files.dedup();
     assert_eq!(files.len(), 2, "only the new system prompt takes a new file");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_setting_that_failed_or_fell_back_gets_no_credit_and_says_so_everywhere() {
+    let home = Home::new()
+        .with("task.json", forgetful_task(Api::Chat).request().to_string())
+        .with("plan", r#"{"version": 2, "drop": [999]}"#);
+    let flags = ["compare", "task.json", "--strategy", "truncate", "--strategy", "exec:cat plan", "--window", "6000"];
+    let flags = [&flags[..], &["--trigger", "window,off", "--html", "page.html"]].concat();
+    let results = home.run(&[&flags[..], &["--json"]].concat()).json()["results"].take();
+    let [sound, unfit, broken] = [0, 1, 2].map(|index| &results[index]);
+    assert!(sound["cost"].as_f64().unwrap() != 1.0 && sound["on_frontier"] == true && sound["fallbacks"] == 0);
+    assert!(unfit["failed"].as_u64().unwrap() > 10 && broken["fallback_steps"].as_u64().unwrap() > 10);
+    for faulty in [unfit, broken] {
+        assert_eq!([&faulty["cost"], &faulty["on_frontier"]], [&json!(1.0), &json!(false)]);
+    }
+    let ran = home.run(&flags);
+    assert_has(&ran.err, &["`droppable`", "step 999", "exec:cat plan", "task"]);
+    for shown in [ran.out, home.contents("page.html")] {
+        assert_has(&shown, &["steps failed", "steps under a fallback"]);
+    }
+}
+
+#[test]
+fn the_median_and_the_interval_show_that_one_long_conversation_made_the_saving() {
+    let mut home = Home::new().with("all/long.json", Agent::after(Api::Chat, 120, 400).request().to_string());
+    for number in 0..4 {
+        let mut short = Agent::new(Api::Chat);
+        short.say("Which one?").user(&format!("Number {number}.")).step(400);
+        home = home.with(&format!("all/{number}.json"), short.request().to_string());
+    }
+    let run = || home.run(&["compare", "all", "--strategy", "drop", "--window", "6000", "--json"]).json();
+    let result = run()["results"][0].take();
+    let (pooled, spread) = (result["cost"].as_f64().unwrap(), &result["spread"]["cost"]);
+    assert!(pooled < 0.8 && spread["interval"][0].as_f64().unwrap() <= pooled, "{result}");
+    assert_eq!([&spread["median"], &spread["interval"][1]], [1.0, 1.0]);
+    assert_eq!(run()["results"][0], result);
+}
+
+#[test]
+fn the_steps_file_names_what_was_missing() {
+    let home = Home::new().with("task.json", forgetful_task(Api::Chat).request().to_string());
+    let flags = ["compare", "task.json", "--strategy", "drop", "--window", "6000", "--json", "--steps", "steps.jsonl"];
+    let result = home.run(&flags).json()["results"][0].take();
+    let steps: Vec<Value> = home.contents("steps.jsonl").lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    assert_eq!(result["steps"], steps.len());
+    assert_dollars(steps.iter().map(|step| step["usd"].as_f64().unwrap()).sum(), result["usd"].as_f64().unwrap());
+    assert_has(&steps.last().unwrap()["missing"]["lines"].to_string(), &["RETRY_LIMIT_MS: u64 = 2500"]);
+}
+
+#[test]
+fn each_setting_of_a_strategy_or_a_trigger_can_be_swept_and_served() {
+    let mut agent = Agent::new(Api::Chat);
+    // `fold` keeps a repeated result only as part of a whole step.
+    for _ in 0..30 {
+        agent.step(900).calls(&[(json!({"path": "notes.txt"}), words(0, 900).into())]);
+    }
+    let home = Home::new().with("task.json", agent.request().to_string());
+    let sweeps = [
+        "--strategy fold --window 20k --set whole-steps=0,8 --set whole-percent=50",
+        "--strategy fold --window 20k --set whole-percent=0,50",
+        "--strategy truncate --window 20k --set old-result=50,600",
+        "--strategy drop --trigger cost --patience 50,200",
+    ];
+    for sweep in sweeps {
+        let flags: Vec<&str> = ["compare", "task.json", "--json"].into_iter().chain(sweep.split(' ')).collect();
+        let results = home.run(&flags).json()["results"].take();
+        assert!(results.as_array().unwrap().len() == 2 && results[0]["usd"] != results[1]["usd"], "{sweep}");
+    }
+    home.run(&["compare", "task.json", "--set", "whole=1"]).fails_with(&["whole-steps", "old-result"]);
+    home.run(&["compare", "task.json", "--strategy", "drop", "--set", "markers=1"]).fails_with(&["fold only"]);
+
+    let provider = Strict::new(20_000).start();
+    let results_kept = ["truncate:old-result=50", "truncate:old-result=600"].map(|strategy| {
+        Pleat::new(&provider, &["--strategy", strategy]).ok(Api::Chat, &agent.step(10).request());
+        turns(&provider.last().json()).len()
+    });
+    assert!(results_kept[0] > results_kept[1], "{results_kept:?}");
 }

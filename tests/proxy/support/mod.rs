@@ -3,6 +3,7 @@ mod http;
 mod moves;
 mod pleat;
 mod provider;
+mod session;
 mod strict;
 mod turns;
 
@@ -14,6 +15,7 @@ pub use moves::*;
 pub use pleat::*;
 pub use provider::*;
 pub use serde_json::{Value, json};
+pub use session::*;
 pub use strict::*;
 pub use turns::{Turn, defect, said_by, size, turns};
 
