@@ -10,19 +10,24 @@ mod conversation;
 #[path = "../../tests/proxy/support/http.rs"]
 #[allow(dead_code)]
 mod http;
+mod lab;
 mod ledger;
 mod rig;
 mod scenarios;
+#[path = "../../tests/proxy/support/session.rs"]
+#[allow(dead_code)]
+mod session;
 
 type Scenario = fn(&rig::Rig);
 
-const SCENARIOS: [(&str, Scenario); 6] = [
+const SCENARIOS: [(&str, Scenario); 7] = [
     ("latency", scenarios::latency),
     ("throughput", scenarios::throughput),
     ("scaling", scenarios::scaling),
     ("events", scenarios::events),
     ("memory", scenarios::memory),
     ("ledger", ledger::run),
+    ("lab", lab::run),
 ];
 
 fn main() {
