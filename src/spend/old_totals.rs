@@ -73,7 +73,9 @@ pub(super) async fn move_to_sums(
                 -Totals::of(trip);
         }
     }
-    for ((dimension, period, name), share) in shares {
+    for ((dimension, period, name), mut share) in shares {
+        // `totals` never counted them.
+        share[Figure::Fallbacks] = 0;
         let mut row: Vec<Value> = vec![dimension.name().into(), period.into(), name.into()];
         row.extend(share.iter().map(|(_, sum)| Value::from(sum)));
         let parameters: Vec<String> = (1..=row.len()).map(|number| format!("${number}")).collect();

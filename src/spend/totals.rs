@@ -31,6 +31,7 @@ pub enum Figure {
     Calls,
     CouldSave,
     Pings,
+    Fallbacks,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -74,6 +75,7 @@ impl Totals {
             Figure::Calls => 0,
             Figure::CouldSave => trip.could_save.0,
             Figure::Pings => (trip.purpose == Purpose::Warming).into(),
+            Figure::Fallbacks => trip.cut.as_ref().is_some_and(|cut| cut.fallback.is_some()).into(),
         }))
     }
 

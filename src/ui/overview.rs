@@ -17,13 +17,14 @@ use crate::store::Connection;
 const ROWS: usize = 6;
 const MOST_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
-const BROKEN_DOWN_BY: [Dimension; 7] = [
+const BROKEN_DOWN_BY: [Dimension; 8] = [
     Dimension::Client,
     Dimension::Model,
     Dimension::Project,
     Dimension::Harness,
     Dimension::Tag,
     Dimension::Upstream,
+    Dimension::Strategy,
     Dimension::Miss,
 ];
 

@@ -58,3 +58,15 @@ fn a_bad_arm_is_named_with_its_fix() {
         home.run(&["check"]).fails_with(&["[split]", fix]);
     }
 }
+
+#[test]
+fn an_arm_whose_strategy_fails_is_marked() {
+    let config = "upstream = 'URL'\nbudget = 2000\n[strategies]\nbroken = 'exec:false'\n[split]\nbroken = 1";
+    let pleat = Pleat::configured(&Provider::easy(), config);
+    pleat.ok(Api::Chat, &task(0).step(900).step(900).step(900).request());
+    let own_cut = task(1).step(900).step(900).step(900).request().to_string();
+    pleat.call(Api::Chat.target(), &[("x-pleat-strategy", "mask")], own_cut);
+    assert_eq!(arms(&pleat), [("broken".to_owned(), 1, 1), ("mask".to_owned(), 1, 1)]);
+    assert_eq!(pleat.total()["fallbacks"], 1);
+    assert_has(&pleat.call("GET /", &[], "").text(), &["By strategy", "1 of 1 cuts were fallbacks"]);
+}

@@ -105,6 +105,9 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
         ]
     };
     let is_of_round_trips = !is_of_tools && !is_of_misses;
+    if is_of_round_trips && total[Figure::Fallbacks] > 0 {
+        shown.push(("fallbacks", |it, _| grouped(it.count(Figure::Fallbacks))));
+    }
     let could_save = is_of_round_trips && groups.iter().any(|group| group.totals[Figure::CouldSave] != 0);
     if could_save {
         shown.push(("could save (est.)", |it, digits| it.money_text(Figure::CouldSave, digits)));
@@ -129,6 +132,7 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
         ),
         (Figure::Estimated, "Estimated (~), as the provider reported no usage or the price is a related model's"),
         (Figure::BeyondWindow, &beyond),
+        (Figure::Fallbacks, "Fallbacks, cut by truncate as the strategy failed, so that the saving is not its own"),
     ];
     let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);
     let notes = notes.map(|(figure, note)| format!("{note}: {} of the round-trips.\n", grouped(total.count(figure))));

@@ -34,13 +34,15 @@ CREATE TABLE sums (
     miss_cost BIGINT NOT NULL,
     calls BIGINT NOT NULL,
     could_save BIGINT NOT NULL,
-    pings BIGINT NOT NULL
+    pings BIGINT NOT NULL,
+    fallbacks BIGINT NOT NULL
 );
 CREATE INDEX sums_by_time ON sums (grain, period);
 CREATE INDEX sums_by_conversation ON sums (grain, conversation, period);
 
 -- The round-trips so far are counted in `totals`. They move to `sums` in batches, and `backfill` holds the last one
 -- that has moved until all have. See `spend/old_totals.rs`.
+ALTER TABLE totals ADD COLUMN fallbacks BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE trips ADD COLUMN is_in_sums BIGINT NOT NULL DEFAULT 0;
 CREATE TABLE backfill (at BIGINT NOT NULL, id TEXT NOT NULL);
 INSERT INTO backfill SELECT -1, '' FROM trips LIMIT 1;
