@@ -146,3 +146,18 @@ fn transcripts_and_gzip_are_read_and_a_damaged_file_is_named_and_skipped() {
     home.run(&["compare", "all/damaged.json"]).fails_with(&["no conversation"]);
     home.run(&["compare", "nowhere"]).fails_with(&["nowhere"]);
 }
+
+#[test]
+fn a_call_that_was_broken_off_gets_a_result() {
+    for (kinds, call) in [(["message"; 2], "toolCall"), (["user", "assistant"], "tool_use")] {
+        let call = json!([{"type": call, "id": "c", "name": "read", "input": {}, "arguments": {}}]);
+        let contents = [json!("Read it."), call, json!("Stop that."), json!("Stopped.")];
+        let record = |(index, content): (usize, &Value)| {
+            let message = json!({"role": (["user", "assistant"][index % 2]), "model": "m", "content": content});
+            format!("{}\n", json!({"type": kinds[index % 2], "message": message}))
+        };
+        let home = home().with("s.jsonl", contents.iter().enumerate().map(record).collect::<String>());
+        let request = home.run(&["compact", "s.jsonl"]).json();
+        assert_eq!((defect(&request, &turns(&request)), turns(&request).len()), (None, 4), "{request}");
+    }
+}

@@ -79,6 +79,7 @@ impl<'a> Session<'a> {
         let branch = if is_result { after.history } else { self.tree.branch_at(after) };
         let history = &mut self.tree.histories[branch];
         if role == "assistant" {
+            history.close_calls(number);
             history.begin_reply(reply());
         }
         history.add_to_turn(number, role, blocks);

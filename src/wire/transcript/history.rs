@@ -61,6 +61,16 @@ impl History {
         }
     }
 
+    /// For Messages. A harness gives a call that was broken off a stand-in result when it sends it, but saves none.
+    pub fn close_calls(&mut self, record: usize) {
+        let Some(reply) = self.items.iter().rposition(|item| item.value["role"] == "assistant") else { return };
+        let blocks = || self.items[reply..].iter().flat_map(|item| list(&item.value["content"]));
+        let is_open = |call: &&Value| call["type"] == "tool_use" && !blocks().any(|it| it["tool_use_id"] == call["id"]);
+        let stand_in = |call: &Value| json!({"type": "tool_result", "tool_use_id": call["id"], "content": "No result.", "is_error": true});
+        let stand_ins: Vec<Value> = blocks().filter(is_open).map(stand_in).collect();
+        self.add_to_turn(record, "user", stand_ins);
+    }
+
     /// The first item of the latest reply, if the model wrote any.
     pub fn latest_reply(&mut self) -> Option<&mut Value> {
         let first = self.items.get_mut(self.replies.last()?.0)?;

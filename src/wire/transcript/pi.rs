@@ -50,6 +50,7 @@ fn add_message(history: &mut History, number: usize, record: &Value) {
             // What broke off is not sent again, but it was billed.
             let has_broken_off = matches!(text(&message["stopReason"]), "aborted" | "error");
             if !has_broken_off || reply.usage.is_some() {
+                history.close_calls(number);
                 history.begin_reply(reply);
             }
             if !has_broken_off {
