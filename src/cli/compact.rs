@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::Args;
 use pleat_strategies::{Tokens, Trigger};
 
@@ -59,7 +59,7 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
     let name = arguments.model.as_ref().unwrap_or(&scan.options.model);
     let mut model = config.model(name, "", &Catalogue::load(&config.data_dir));
     model.settings.window = arguments.window.or(model.settings.window);
-    let counter = model.counter(scan.api).with_unrecorded(unrecorded);
+    let counter = model.counter(scan.api);
     let context = Context {
         fresh_id: arguments.file.display().to_string(),
         window: scan.options.window,
@@ -74,7 +74,10 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
     let (compaction, outgoing) = engine.decide_offline(received, context, Need::meet_alone);
     let line_end = if std::io::stdout().is_terminal() { "\n" } else { "" };
     super::print(&(String::from_utf8_lossy(&outgoing.pieces.concat()) + line_end))?;
-    eprintln!("{}", outcome(&compaction));
+    if unrecorded > 0 {
+        eprintln!("note: the transcript leaves out the system prompt or the tools, and no room is kept for them");
+    }
+    eprintln!("{}", outcome(&compaction)?);
     Ok(())
 }
 
@@ -92,7 +95,8 @@ fn strategy(arguments: &Arguments, config: &Config, strategies: Strategies) -> a
     Ok(strategy)
 }
 
-fn outcome(compaction: &Compaction) -> String {
+/// It fails if the request does not fit.
+fn outcome(compaction: &Compaction) -> anyhow::Result<String> {
     let situation = compaction.situation();
     let size = grouped(situation.size());
     let done = match compaction.made() {
@@ -100,8 +104,13 @@ fn outcome(compaction: &Compaction) -> String {
         None => format!("not cut: about {size} tokens"),
     };
     match situation.ceiling() {
-        None => format!("{done}, and the model's window is not known; set --window or --budget"),
-        Some(ceiling) if situation.size() > ceiling => format!("{done}, which is still over {}", grouped(ceiling)),
-        Some(ceiling) => format!("{done}, of {}", grouped(ceiling)),
+        None => Ok(format!("{done}, and the model's window is not known; set --window or --budget")),
+        Some(ceiling) if situation.size() > ceiling => {
+            bail!(
+                "{done}, which is still over {}; raise that, or shorten the system prompt or the tools",
+                grouped(ceiling)
+            )
+        }
+        Some(ceiling) => Ok(format!("{done}, of {}", grouped(ceiling))),
     }
 }

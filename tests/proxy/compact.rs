@@ -26,6 +26,10 @@ fn a_request_that_fits_comes_out_as_it_went_in() {
 fn it_refuses_what_it_cannot_do_and_a_command_that_only_lies_in_the_folder() {
     let home = Home::new().with("request.json", Agent::after(Api::Chat, 30, 300).request().to_string());
     home.run(&["compact", "request.json", "--strategy", "summarize"]).fails_with(&["needs a model"]);
+    let mut too_long = Agent::after(Api::Messages, 1, 10).request();
+    too_long["system"] = words(0, 3000).into();
+    let ran = finish(&mut home.command(&["compact", "--window", "2000"]), too_long.to_string().as_bytes());
+    assert_eq!((ran.code, ran.err.contains("still over 2,000")), (Some(1), true), "{}", ran.err);
     finish(&mut home.command(&["compact"]), b"{\"model\": \"m\"}").fails_with(&["not a request", "messages"]);
     let home = home.with("pleat.toml", "strategy = 'exec:touch ran'");
     home.run(&["compact", "request.json", "--window", "5000"]).fails_with(&["--config pleat.toml"]);
