@@ -127,6 +127,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
     sections[Section::Attachments] = attachments;
     sections[Section::System] += unrecorded;
     let billed = billed.filter(|_| arguments.model.is_none() && arguments.tokenizer.is_none());
+    let counted = sections.total();
     let sections = billed.map_or(sections, |billed| sections.scaled_to(billed));
     let total = sections.total();
     let is_whole = !view.options.server_holds_history();
@@ -152,7 +153,7 @@ async fn count_file(path: &Path, arguments: &Arguments, config: &Config) -> anyh
         window_fill: window.map(|window| total as f64 / window as f64),
         cost_usd,
         tools: tools(&view),
-        largest_messages: largest_messages(&view),
+        largest_messages: largest_messages(&view, total as f64 / counted.max(1) as f64),
         difference: None,
     };
     Ok((count, view))
@@ -191,14 +192,15 @@ fn tools(view: &Prompt) -> Vec<ToolCount> {
     tools
 }
 
-fn largest_messages(view: &Prompt) -> Vec<MessageCount> {
+/// `scale` is what the sections were scaled by.
+fn largest_messages(view: &Prompt, scale: f64) -> Vec<MessageCount> {
     let counts = view.entries.iter().enumerate().map(|(index, entry)| {
         let item = &entry.decoded.counted(&view.counter).item;
         let words = item.parts.iter().flat_map(|part| part.text.split_whitespace());
         MessageCount {
             index,
             role: item.role,
-            tokens: item.tokens(),
+            tokens: (item.tokens() as f64 * scale) as Tokens,
             opening: words.flat_map(|word| word.chars().chain([' '])).take(60).collect(),
         }
     });
