@@ -58,7 +58,7 @@ fn it_tells_what_a_model_does_after_a_cut_and_a_second_run_is_free() {
 #[test]
 fn it_shows_the_price_first_stops_at_the_limit_and_goes_on_from_there() {
     let (home, provider) = (home(Api::Chat), forgetful_model());
-    assert_has(&ask(&home, &provider, &["--strategy", "drop", "--max-usd", "0"]).err, &["at most about $0.1"]);
+    assert_has(&ask(&home, &provider, &["--strategy", "drop", "--max-usd", "0"]).err, &["up to $0.1"]);
     assert_eq!(provider.posts().len(), 0);
     let stopped = ask(&home, &provider, &["--strategy", "drop", "--max-usd", "0.04"]).json()["live"].take();
     let spent = provider.posts().len() as f64 * CALL_PRICE;
@@ -88,4 +88,14 @@ fn a_wrong_key_stops_it_with_the_fix() {
     let provider = Provider::new(None, |_, wire| wire.json(401, &json!({"error": {"message": "No such key."}})));
     ask(&home(Api::Chat), &provider, &[]).fails_with(&["No such key.", "PLEAT_LIVE_KEY"]);
     assert_eq!(provider.posts().len(), 1);
+}
+
+#[test]
+fn empty_answers_do_not_agree() {
+    let usage = json!({"prompt_tokens": 4990, "completion_tokens": 48});
+    let provider = Provider::new(None, move |_, wire| wire.json(200, &completion("", &usage)));
+    let result = ask(&home(Api::Chat), &provider, &["--strategy", "drop", "--live-tokens", "48"]).json();
+    let live = &result["results"][0]["live"];
+    assert_eq!([&live["sampled"], &live["answered"], &live["agreement"]], [&json!(4), &json!(0), &Value::Null]);
+    assert_has(&provider.last().text(), &["tokens\":48"]);
 }

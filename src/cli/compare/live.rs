@@ -1,10 +1,12 @@
 //! `pleat compare --live`: the price first, and then the questions.
 
 use clap::Args;
+use pleat_strategies::Tokens;
 
+use super::text::counted;
 use super::{Comparison, Replayed, progress_bar};
 use crate::config::{Config, flags};
-use crate::lab::live::{Account, Endpoint, Live, LiveFigures};
+use crate::lab::live::{Account, Endpoint, Live, LiveFigures, Sampling};
 use crate::prices::Money;
 
 /// It is no flag, as other users of the machine can see those.
@@ -23,6 +25,9 @@ pub struct LiveFlags {
     /// How many steps after cuts to ask about, for each setting
     #[arg(long, value_name = "N", requires = "live", default_value_t = 20)]
     live_steps: usize,
+    /// The longest next action in tokens, with the model's reasoning
+    #[arg(long, value_name = "N", requires = "live", value_parser = clap::value_parser!(Tokens).range(1..=1_000_000), default_value_t = 2048)]
+    live_tokens: Tokens,
     /// Make no call that could take this run past so many dollars; 0 only shows the price
     #[arg(long, value_name = "USD", requires = "live", value_parser = flags::dollars, default_value = "1")]
     max_usd: f64,
@@ -56,8 +61,12 @@ pub(super) fn compare<'a>(
     endpoint: Endpoint,
 ) -> anyhow::Result<(Vec<Replayed<'a>>, LiveFindings)> {
     let Comparison { arguments, settings, bench, .. } = comparison;
-    let model = arguments.live.live_model.clone().or(arguments.model.clone());
-    let live = Live::new(endpoint, bench, model, arguments.live.live_steps, settings.len());
+    let sampling = Sampling {
+        model: arguments.live.live_model.clone().or(arguments.model.clone()),
+        steps: arguments.live.live_steps,
+        answer_cap: arguments.live.live_tokens,
+    };
+    let live = Live::new(endpoint, bench, sampling, settings.len());
     let address = live.endpoint.address().to_owned();
 
     let mut replayed = comparison.replay(Some(&live))?;
@@ -65,10 +74,10 @@ pub(super) fn compare<'a>(
     let quote = live.endpoint.account();
     eprintln!(
         "--live sends the text of your conversations to {address}.\n\
-         Its price is at most about {} for {} calls; {} more answers are cached. It stops at {} (--max-usd).",
+         It would cost up to {} for {}, beside {} from the cache. It stops at {} (--max-usd).",
         quote.cost,
-        quote.calls,
-        quote.cached,
+        counted(quote.calls, "call"),
+        counted(quote.cached, "answer"),
         arguments.live.limit()
     );
 

@@ -16,7 +16,7 @@ untraced: recent changes of which nothing shows. unanswered: cuts without the re
 ";
 const LIVE_LEGEND: &str = "\
 agrees: the action after the cut is that with the whole history. itself: two actions with the whole history agree.
-reads again: it repeats an earlier call. copies: it writes one of the strategy's markers.
+reads again: it repeats an earlier call; uncut: so with the whole history. copies: it writes one of the strategy's markers.
 ";
 const NOTHING: &str = "-";
 
@@ -107,10 +107,13 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
         }),
         listed(bench.guessed_models()).map(|names| format!("Priced as the nearest model of the family: {names}.")),
     ];
-    notes.into_iter().flatten().chain(findings.live.iter().flat_map(live_notes)).collect()
+    notes.into_iter().flatten().chain(findings.live.iter().flat_map(|live| live_notes(live, has_faults))).collect()
 }
 
-fn live_notes(LiveFindings { address, account, figures }: &LiveFindings) -> impl Iterator<Item = String> {
+fn live_notes(
+    LiveFindings { address, account, figures }: &LiveFindings,
+    has_faults: bool,
+) -> impl Iterator<Item = String> {
     let calls = counted(account.calls, "call");
     let notes = [
         Some(format!(
@@ -118,17 +121,27 @@ fn live_notes(LiveFindings { address, account, figures }: &LiveFindings) -> impl
             account.cost,
             counted(account.cached, "answer")
         )),
-        account.is_out_of_money.then(|| "It stopped at --max-usd. Run it again to go on from there.".to_owned()),
+        account.is_out_of_money.then(|| {
+            "It stopped at --max-usd, and a summary that it lacks is a fallback. Raise that to go on.".to_owned()
+        }),
+        (account.blanks > 0).then(|| {
+            format!(
+                "Left out: {}. A model that reasons may need more --live-tokens.",
+                counted(account.blanks, "empty answer")
+            )
+        }),
         account
             .first_refusal
             .as_ref()
             .map(|said| format!("It refused {}, the first with {said}", counted(account.refusals, "call"))),
-        figures.iter().all(|it| it.sampled == 0).then(|| "No step follows a cut; try a smaller --window.".to_owned()),
+        (figures.iter().all(|it| it.sampled == 0) && !has_faults).then(|| {
+            "No step has both a cut and a whole history that fits the model; try a smaller --window.".to_owned()
+        }),
     ];
     notes.into_iter().flatten()
 }
 
-fn counted(count: usize, thing: &str) -> String {
+pub(super) fn counted(count: usize, thing: &str) -> String {
     format!("{} {thing}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
 }
 

@@ -32,6 +32,10 @@ impl Action {
         action
     }
 
+    pub fn is_blank(&self) -> bool {
+        self.calls.is_empty() && self.said.trim().is_empty()
+    }
+
     /// They call the same tools, and at least half of all their words are in both.
     pub fn agrees_with(&self, other: &Self) -> bool {
         let (own, others) = (self.words(), other.words());

@@ -11,6 +11,7 @@ use indicatif::ProgressBar;
 use parking_lot::Mutex;
 use pleat_strategies::Tokens;
 
+use super::action::Action;
 use super::answers::Answers;
 use crate::lab::bench::PricedModel;
 use crate::prices::Money;
@@ -43,6 +44,8 @@ pub struct Account {
     /// In the quote, the most that the calls can cost.
     pub cost: Money,
     pub is_out_of_money: bool,
+    /// Answers with neither words nor a call.
+    pub blanks: usize,
     pub refusals: usize,
     pub first_refusal: Option<String>,
     /// `None` while it only quotes.
@@ -96,7 +99,7 @@ impl Endpoint {
         let is_new = account.asked.insert(key);
         if let Some(answer) = self.answers.get(key).and_then(|reply| as_chat::answer(reply.as_bytes())) {
             account.cached += usize::from(is_new);
-            return Ok(Outcome::Answered(answer.into()));
+            return Ok(account.take(answer, is_new));
         }
         let most = request.highest_cost();
         let Some(progress) = account.progress.clone() else {
@@ -120,7 +123,7 @@ impl Endpoint {
             account.calls += 1;
             account.cost.0 += request.cost(&reader.reply).unwrap_or(most).0;
             self.answers.put(key, &body)?;
-            return Ok(Outcome::Answered(answer.into()));
+            return Ok(account.take(answer, is_new));
         }
         let overflow = match reader.refusal(None) {
             Some(Refusal::Overflow(overflow)) => Some(overflow),
@@ -152,6 +155,15 @@ impl Endpoint {
         let request = self.upstream.client().map_err(anyhow::Error::msg)?.post(url).headers(headers).body(body.clone());
         let response = request.timeout(ANSWER_WAIT).send().await.map_err(|error| anyhow!(describe(error)))?;
         Ok((response.status(), read_body(response, LARGEST_REPLY).await?.into()))
+    }
+}
+
+impl Account {
+    /// Two blank answers would agree, so one counts as none.
+    fn take(&mut self, answer: Message, is_new: bool) -> Outcome {
+        let is_blank = Action::of(&answer).is_blank();
+        self.blanks += usize::from(is_blank && is_new);
+        if is_blank { Outcome::Refused(None) } else { Outcome::Answered(answer.into()) }
     }
 }
 

@@ -25,17 +25,21 @@ use crate::engine::{Fallback, SummaryDraft};
 use crate::prompt::{Digest, Prompt};
 use crate::wire::{Api, Message, Options, Usage, as_chat};
 
-/// It leaves room for reasoning.
-const ANSWER_CAP: Tokens = 2048;
 /// A shorter piece of a strategy's own text may be in an answer by chance.
 const SHORTEST_MARKER: usize = 12;
+
+pub struct Sampling {
+    /// `None` for each conversation's own.
+    pub model: Option<String>,
+    /// For each setting.
+    pub steps: usize,
+    pub answer_cap: Tokens,
+}
 
 pub struct Live<'a> {
     pub endpoint: Endpoint,
     bench: &'a Bench,
-    /// `None` for each conversation's own.
-    model: Option<String>,
-    steps: usize,
+    sampling: Sampling,
     /// For each setting, the steps with the lowest keys. Settings so share most of theirs, and those answers.
     samples: Vec<Mutex<BTreeMap<Digest, Sample>>>,
 }
@@ -86,9 +90,8 @@ pub struct LiveSpreads {
 }
 
 impl<'a> Live<'a> {
-    /// It samples so many `steps` for each of so many `settings`.
-    pub fn new(endpoint: Endpoint, bench: &'a Bench, model: Option<String>, steps: usize, settings: usize) -> Self {
-        Self { endpoint, bench, model, steps, samples: (0..settings).map(|_| Mutex::default()).collect() }
+    pub fn new(endpoint: Endpoint, bench: &'a Bench, sampling: Sampling, settings: usize) -> Self {
+        Self { endpoint, bench, sampling, samples: (0..settings).map(|_| Mutex::default()).collect() }
     }
 
     pub fn probe(&'a self, setting: usize) -> Probe<'a> {
@@ -121,10 +124,11 @@ impl<'a> Live<'a> {
         let history = sample.whole.earlier(sample.entries, &sample.whole.counter, None);
         let model = self.model_for(&sample.whole);
         let tools = as_chat::tools(messages(&sample.whole));
+        let cap = self.sampling.answer_cap;
         let mut actions = Vec::new();
         for (prompt, attempt) in [(&history, 0), (&history, 1), (&sample.cut, 0)] {
-            let body = as_chat::request(&model.name, messages(prompt), &tools, ANSWER_CAP).to_string().into();
-            match self.endpoint.ask(&Request { model: &model, body, cap: ANSWER_CAP, attempt })? {
+            let body = as_chat::request(&model.name, messages(prompt), &tools, cap).to_string().into();
+            match self.endpoint.ask(&Request { model: &model, body, cap, attempt })? {
                 Outcome::Answered(answer) => actions.push(Action::of(&answer)),
                 Outcome::Quoted => {}
                 Outcome::Refused(_) | Outcome::OutOfMoney => break,
@@ -144,7 +148,7 @@ impl<'a> Live<'a> {
     }
 
     fn model_for(&self, conversation: &Prompt) -> Arc<PricedModel> {
-        self.bench.model(self.model.as_ref().unwrap_or(&conversation.options.model))
+        self.bench.model(self.sampling.model.as_ref().unwrap_or(&conversation.options.model))
     }
 }
 
@@ -152,15 +156,18 @@ impl Probe<'_> {
     /// Whether the model can be shown the whole `history`, as far as its window is known.
     pub(super) fn can_ask_about(self, script: &Script, history: &Prompt) -> bool {
         let on_file = history.tokens().saturating_sub(script.unrecorded());
-        self.live.model_for(&script.whole).window().is_none_or(|window| on_file + ANSWER_CAP <= window)
+        self.live
+            .model_for(&script.whole)
+            .window()
+            .is_none_or(|window| on_file + self.live.sampling.answer_cap <= window)
     }
 
     pub(super) fn offer(self, key: Digest, sample: impl FnOnce() -> Sample) {
         let mut samples = self.live.samples[self.setting].lock();
-        if samples.len() < self.live.steps || samples.last_key_value().is_some_and(|(last, _)| key < *last) {
+        if samples.len() < self.live.sampling.steps || samples.last_key_value().is_some_and(|(last, _)| key < *last) {
             samples.insert(key, sample());
         }
-        if samples.len() > self.live.steps {
+        if samples.len() > self.live.sampling.steps {
             samples.pop_last();
         }
     }
