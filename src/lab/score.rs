@@ -148,6 +148,12 @@ impl Figures {
         let faults = faults.map(|(steps, what)| format!("{steps} of {} steps {what}", self.steps));
         faults.reduce(|a, b| format!("{a}, {b}"))
     }
+
+    /// Not if faults have left no step under a cut of the strategy's own: the uncut ones would show it as perfect.
+    pub fn shows_loss(&self) -> bool {
+        let has_served = self.failed + self.fallback_steps < self.steps;
+        self.faults().is_none() || (has_served && self.cuts > self.fallbacks)
+    }
 }
 
 impl Total {

@@ -28,7 +28,7 @@ pub enum InvalidPlan {
     #[error("a quote must lie within its part, on UTF-8 character boundaries; one at item {0} does not")]
     QuoteRange(usize),
     #[error(
-        "an edit may quote only its own part, and a note only the assistant; one at item {0} quotes something else"
+        "an edit may quote only its own part, and a note only the assistant, or in version 2 the user; one at item {0} quotes something else"
     )]
     QuoteSource(usize),
     #[error("`drop` may name only steps that are `droppable`, and step {0} is not")]

@@ -232,6 +232,8 @@ fn a_setting_that_failed_or_fell_back_gets_no_credit_and_says_so_everywhere() {
     }
     let ran = home.run(&flags);
     assert_has(&ran.err, &["`droppable`", "step 999", "exec:cat plan", "task"]);
+    let mut broken_rows = ran.out.lines().filter(|line| line.starts_with("exec:cat plan !"));
+    assert!(broken_rows.clone().count() == 4 && broken_rows.all(|row| !row.contains('%')), "{}", ran.out);
     for shown in [ran.out, home.contents("page.html")] {
         assert_has(&shown, &["steps failed", "steps under a fallback"]);
     }

@@ -21,7 +21,8 @@ use crate::strategy::Strategies;
 use crate::ui::{LabConversation, LabReport};
 
 pub const EXAMPLES: &str = "Examples:
-  pleat compare ~/.claude/projects ~/.codex/sessions
+  pleat compare ~/.claude/projects
+  pleat compare ~/.codex/sessions
   pleat compare saved/ --window 32k --strategy fold --set whole-steps=1,3,8 --html lab.html
   pleat compare saved/ --window 32k --strategy fold,summarize --live llamacpp --max-usd 2";
 

@@ -11,6 +11,7 @@ use crate::spend::grouped;
 const LEGEND: &str = "\
 cost: the bill over that with no proxy and no window. starved: steps whose next action used something that was cut.
 95%: the interval over conversations. median: of the conversations' own figures.
+misquoted: steps that quoted a line that was cut. instructions: the user's words that stay.
 markers: pleat's notes in the median cut. forged: calls not shown as made. voiced: replies with words not the model's.
 untraced: recent changes of which nothing shows. unanswered: cuts without the reply that the user last answered.
 ";
@@ -90,7 +91,7 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
     let listed = |models: Vec<String>| (!models.is_empty()).then(|| models.join(", "));
     let notes = [
         has_faults.then(|| {
-            "Steps that failed, or for which truncate took over, are billed as uncut and left out of the loss."
+            "Steps that failed to fit, or for which truncate took over, are billed as uncut and left out of the loss."
                 .to_owned()
         }),
         Some(format!(
@@ -98,6 +99,8 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             counted(figures.steps as usize, "step"),
             counted(conversations, "conversation")
         )),
+        (!has_faults && findings.totals.iter().all(|total| total.figures.cuts == 0))
+            .then(|| "No setting made a cut. To see what one does, try a smaller --window.".to_owned()),
         (corpus.repeated_steps > 0).then(|| {
             format!("Left out: {} that forks, resumes or logs repeat.", counted(corpus.repeated_steps, "step"))
         }),
@@ -105,7 +108,8 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
         listed(bench.unpriced_models()).map(|names| {
             format!("No price is known for {names}, so $3 in and $15 out stand in; set one under [models].")
         }),
-        listed(bench.guessed_models()).map(|names| format!("Priced as the nearest model of the family: {names}.")),
+        listed(bench.guessed_models())
+            .map(|names| format!("No price is listed for {names}, so that of a related model stands in.")),
     ];
     notes.into_iter().flatten().chain(findings.live.iter().flat_map(|live| live_notes(live, has_faults))).collect()
 }
@@ -163,9 +167,9 @@ fn cost_and_loss(setting: &Setting, Total { figures, spread }: &Total) -> Vec<St
         ratio(figures.cost),
         spread.cost.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2}-{high:.2}")),
         spread.cost.median.map_or(NOTHING.to_owned(), ratio),
-        percent(figures.starved),
-        interval(&spread.starved),
-        share(spread.starved.median),
+        loss(figures, percent(figures.starved)),
+        loss(figures, interval(&spread.starved)),
+        loss(figures, share(spread.starved.median)),
         grouped(figures.failed),
         grouped(figures.fallbacks),
     ];
@@ -175,7 +179,12 @@ fn cost_and_loss(setting: &Setting, Total { figures, spread }: &Total) -> Vec<St
 fn details(setting: &Setting, figures: &Figures) -> Vec<String> {
     let shares = [figures.cached, figures.misquoted, figures.instructions].map(percent);
     let faults = [figures.forged, figures.voiced, figures.untraced, figures.unanswered].map(percent);
-    row(setting, figures, [&[grouped(figures.cuts)], &shares[..], &[figures.markers.to_string()], &faults].concat())
+    let cells = [&shares[..], &[figures.markers.to_string()], &faults].concat();
+    row(setting, figures, [grouped(figures.cuts)].into_iter().chain(cells.into_iter().map(|cell| loss(figures, cell))))
+}
+
+fn loss(figures: &Figures, cell: String) -> String {
+    if figures.shows_loss() { cell } else { NOTHING.to_owned() }
 }
 
 fn answers(setting: &Setting, figures: &Figures, live: &LiveFigures) -> Vec<String> {

@@ -43,6 +43,7 @@ impl LabReport<'_> {
                 spread => total.spread,
                 live => self.live.map(|all| &all[index]),
                 faults => total.figures.faults(),
+                shows_loss => total.figures.shows_loss(),
                 is_on_frontier => total.is_on_frontier(self.totals),
                 colour => families.iter().position(|it| *it == family(setting)).unwrap_or(0) % COLOURS,
                 x => across.percent(total.figures.cost),
