@@ -53,16 +53,21 @@ TEXTS = [
 def llama(folder, *flags):
     port = free_port()
     command = [TOOLS / "llama/bin/llama-server", "-m", TOOLS / "smol.gguf", "-c", WINDOW, "--jinja", "--port", port]
-    # Long summaries would take most of the time.
-    command += ["--predict", 16]
     with running([*command, *flags], f"http://127.0.0.1:{port}/health", folder / "llama.log"):
         yield f"http://127.0.0.1:{port}"
 
 
+def short_summaries(folder):
+    """Flags for pleat. Long summaries would take most of the time."""
+    (folder / "short.toml").write_text("[models.smol]\nmax_output = 16")
+    return ["--config", folder / "short.toml"]
+
+
 @pytest.mark.parametrize("strategy", ["drop", "truncate", "summarize"])
 def test_a_streamed_conversation_five_times_the_window(strategy, tmp_path):
+    flags = ["--strategy", strategy, *short_summaries(tmp_path)]
     # With --verbose the server logs each prompt, which shows what really reached the model.
-    with llama(tmp_path, "--verbose") as server, pleat(tmp_path / "data", server, "--strategy", strategy) as proxy:
+    with llama(tmp_path, "--verbose") as server, pleat(tmp_path / "data", server, *flags) as proxy:
         client = openai.OpenAI(base_url=f"{proxy}/v1", api_key="dummy", max_retries=0)
         messages, usages = [{"role": "user", "content": TASK}], []
 
@@ -124,7 +129,8 @@ def test_the_lab_asks_the_model_once_and_then_its_cache(tmp_path):
     messages.append({"role": "assistant", "content": "Noted."})
     (tmp_path / "task.json").write_text(json.dumps({"model": "smol", "max_tokens": 16, "messages": messages}))
     with llama(tmp_path) as server:
-        flags = ["--strategy", "fold,summarize", "--window", "640", "--live", server, "--live-steps", "1"]
+        flags = ["--strategy", "fold,summarize", "--window", "640", "--live", server]
+        flags += ["--live-steps", "1", "--live-tokens", "8", *short_summaries(tmp_path)]
         first, second = (pleat_json("compare", tmp_path / "task.json", "--data-dir", tmp_path, *flags) for _ in "12")
     for result in first["results"]:
         assert (result["cuts"] > 0, result["fallbacks"], result["live"]["answered"]) == (True, 0, 1)
