@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::{Agent, Api, gemini_request};
+use crate::agent::{Agent, Api, gemini_request, png};
 
 /// The API that a conversation is written in.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,13 +26,28 @@ pub struct Conversation {
 
 impl Conversation {
     pub fn new(dialect: Dialect, seed: usize, steps: usize) -> Self {
+        Self::of(dialect, seed, steps, |agent, step| dialect.step(agent, file(step), code(seed, step, 32)))
+    }
+
+    /// In Messages, with shorter results, a reminder on every fifth and a screenshot on every fiftieth.
+    pub fn with_reminders_and_screenshots(steps: usize) -> Self {
+        let source = json!({"type": "base64", "media_type": "image/png", "data": png(1280, 800, 6000)});
+        Self::of(Dialect::Of(Api::Messages), 0, steps, |agent, step| {
+            let mut result = vec![json!({"type": "text", "text": code(0, step, 8)})];
+            result.extend((step % 50 == 49).then(|| json!({"type": "image", "source": source})));
+            agent.calls(&[(file(step), result.into())]);
+            if step % 5 == 4 {
+                agent.user(&format!("<system-reminder>The task list is {step} steps old.</system-reminder>"));
+            }
+        })
+    }
+
+    fn of(dialect: Dialect, seed: usize, steps: usize, add_step: impl Fn(&mut Agent, usize)) -> Self {
         let (mut agent, field) = dialect.open(&format!("Module {seed}."));
         let mut history = String::new();
         let mut ends = Vec::new();
         for step in 0..steps {
-            let line =
-                |n: usize| format!("    let value_{n} = self.read_field({seed}, \"name_{}\")?;\n", step * 40 + n);
-            dialect.step(&mut agent, json!({"path": format!("src/file_{step}.rs")}), (0..32).map(line).collect());
+            add_step(&mut agent, step);
             history.extend(agent.history.drain(..).map(|item| format!(",{item}")));
             ends.push(history.len());
         }
@@ -48,6 +63,15 @@ impl Conversation {
         };
         [&self.head, history, mark, &self.tail].concat().into_bytes()
     }
+}
+
+fn file(step: usize) -> Value {
+    json!({"path": format!("src/file_{step}.rs")})
+}
+
+fn code(seed: usize, step: usize, lines: usize) -> String {
+    let line = |n: usize| format!("    let value_{n} = self.read_field({seed}, \"name_{}\")?;\n", step * 40 + n);
+    (0..lines).map(line).collect()
 }
 
 impl Dialect {

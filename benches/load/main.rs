@@ -7,6 +7,7 @@
 #[allow(dead_code)]
 mod agent;
 mod conversation;
+mod endurance;
 #[path = "../../tests/proxy/support/http.rs"]
 #[allow(dead_code)]
 mod http;
@@ -20,12 +21,14 @@ mod session;
 
 type Scenario = fn(&rig::Rig);
 
-const SCENARIOS: [(&str, Scenario); 7] = [
+const SCENARIOS: [(&str, Scenario); 9] = [
     ("latency", scenarios::latency),
     ("throughput", scenarios::throughput),
     ("scaling", scenarios::scaling),
     ("events", scenarios::events),
     ("memory", scenarios::memory),
+    ("marathon", endurance::marathon),
+    ("crowd", endurance::crowd),
     ("ledger", ledger::run),
     ("lab", lab::run),
 ];

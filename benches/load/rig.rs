@@ -130,6 +130,15 @@ impl Proxy {
         Wire::connect(self.port).unwrap()
     }
 
+    /// The sum over its labels.
+    pub fn metric(&self, name: &str) -> f64 {
+        let mut wire = self.connect();
+        wire.request("GET /metrics", &[], b"");
+        let text = wire.read().unwrap().text();
+        let samples = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
     pub fn megabytes(&self) -> f64 {
         resident_megabytes(&self.child)
     }

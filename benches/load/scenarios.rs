@@ -5,7 +5,7 @@ use crate::agent::Api;
 use crate::conversation::{CHAT_DIALECT, Conversation, Dialect};
 use crate::rig::{EPOCH, Proxy, Rig, quantile, timed};
 
-const CHAT: &str = "POST /v1/chat/completions";
+pub const CHAT: &str = "POST /v1/chat/completions";
 /// A name, a request line, and the API that is spoken there.
 type Route = (&'static str, &'static str, Dialect);
 const ROUTES: [Route; 8] = [
