@@ -24,6 +24,8 @@ const SHED_TO_PERCENT: u64 = 40;
 /// All that a strategy needs for a plan, so that it can run anywhere.
 pub struct PlanJob {
     strategy: Arc<dyn Strategy>,
+    /// The built-in strategies do.
+    validates_itself: bool,
     prompt: Arc<Prompt>,
     reasoning: Reasoning,
     summary: Option<Summary>,
@@ -61,6 +63,7 @@ impl PlanJob {
         let limit = unscaled(budget.limit).saturating_sub(filling::carried_tokens(situation));
         Self {
             strategy: situation.context.strategy.strategy.clone(),
+            validates_itself: situation.context.strategy.built_in.is_some(),
             prompt: situation.received.clone(),
             reasoning: situation.facts.reasoning,
             summary,
@@ -81,7 +84,9 @@ impl PlanJob {
             survive(|| self.strategy.plan(&conversation, self.budget)).unwrap_or_else(|| Err("it panicked".into()));
         let plan =
             plan.map_err(|error| error.downcast_ref().map_or_else(|| PlanFault::of_strategy(&error), invalid))?;
-        validate(&plan, &conversation, self.budget).map_err(|rule| invalid(&rule))?;
+        if !self.validates_itself {
+            validate(&plan, &conversation, self.budget).map_err(|rule| invalid(&rule))?;
+        }
         Ok(plan)
     }
 

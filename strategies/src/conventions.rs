@@ -231,7 +231,9 @@ impl Conventions {
     /// What the patterns mean in `text`, in order and without overlap.
     pub(crate) fn find<'t>(&self, convention: Convention, text: &'t str) -> Vec<Stretch<'t>> {
         let mut all = Vec::new();
-        for groups in self.patterns(convention).flat_map(|pattern| pattern.captures_iter(text)) {
+        // Few texts match, and looking for groups costs more even then.
+        let matching = self.patterns(convention).filter(|pattern| pattern.is_match(text));
+        for groups in matching.flat_map(|pattern| pattern.captures_iter(text)) {
             let bytes = groups.name("text").map_or(0..text.len(), |group| group.range());
             let is_whole = bytes.len() == text.len();
             all.push(Stretch { bytes, kind: groups.name("kind").map(|group| group.as_str()) });

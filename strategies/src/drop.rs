@@ -8,6 +8,6 @@ impl Strategy for DropOldest {
     fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure> {
         let mut draft = Draft::new(conversation, budget);
         draft.drop_oldest();
-        Ok(draft.finish())
+        draft.finish_valid()
     }
 }

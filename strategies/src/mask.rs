@@ -15,6 +15,6 @@ impl Strategy for Mask {
             }
         }
         draft.drop_oldest();
-        Ok(draft.finish())
+        draft.finish_valid()
     }
 }

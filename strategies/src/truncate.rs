@@ -19,6 +19,6 @@ impl Strategy for Truncate {
             }
         }
         draft.drop_oldest();
-        Ok(draft.finish())
+        draft.finish_valid()
     }
 }

@@ -1,7 +1,7 @@
 //! The rules that every plan must keep, whoever wrote it. A [`Draft`] keeps more.
 
 use crate::outline::{Outline, Rank, RemarkRole};
-use crate::{At, Budget, Conversation, Draft, Edit, Gap, Kind, Piece, Plan, Role, Side};
+use crate::{At, Budget, Conversation, Draft, Edit, Failure, Gap, Kind, Piece, Plan, Role, Side};
 
 /// The rule that a plan broke. The messages quote no part of the conversation, so they can be logged.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -40,23 +40,36 @@ pub enum InvalidPlan {
 }
 
 pub fn validate(plan: &Plan, conversation: &Conversation<'_>, budget: Budget) -> Result<(), InvalidPlan> {
-    let draft = Draft::whole(conversation, budget);
+    check(plan, &Outline::new(conversation, budget), budget)
+}
+
+impl Draft<'_> {
+    /// Saves a caller the reading of the whole history that [`validate`] takes.
+    pub(crate) fn finish_valid(self) -> Result<Plan, Failure> {
+        let (outline, budget) = (self.outline.clone(), self.budget);
+        let plan = self.finish();
+        check(&plan, &outline, budget)?;
+        Ok(plan)
+    }
+}
+
+fn check(plan: &Plan, outline: &Outline<'_>, budget: Budget) -> Result<(), InvalidPlan> {
     let mut kept_until = 0;
     for gap in &plan.gaps {
         if gap.from >= gap.to || (kept_until > 0 && gap.from <= kept_until) {
             return Err(InvalidPlan::GapOrder(gap.from, gap.to));
         }
         kept_until = gap.to;
-        check_gap(gap, &draft.outline)?;
-        check_note(gap, plan.notes, &draft.outline)?;
+        check_gap(gap, outline)?;
+        check_note(gap, plan.notes, outline)?;
     }
     if let Some(pair) = plan.edits.windows(2).find(|pair| pair[0].at() >= pair[1].at()) {
         return Err(InvalidPlan::EditOrder(pair[1].item));
     }
-    let must_yield = std::cell::LazyCell::new(|| draft.floor() > budget.limit);
+    let must_yield = std::cell::LazyCell::new(|| Draft::whole(outline.conversation, budget).floor() > budget.limit);
     for edit in &plan.edits {
-        check_edit(edit, plan, &draft.outline)?;
-        if loses_instruction(edit, &draft.outline) && !*must_yield {
+        check_edit(edit, plan, outline)?;
+        if loses_instruction(edit, outline) && !*must_yield {
             return Err(InvalidPlan::Instruction(edit.item));
         }
     }

@@ -82,6 +82,10 @@ fn has_failed(output: &str) -> bool {
     );
     let head = &output[..output.floor_char_boundary(STATUS_BYTES)];
     let tail = &output[output.floor_char_boundary(output.len().saturating_sub(STATUS_BYTES))..];
+    // This is far quicker to search for, and most output lacks it.
+    if ![head, tail].iter().any(|end| pattern!(r"(?i)exit|return").is_match(end)) {
+        return false;
+    }
     let groups = status.captures(head).or_else(|| status.captures_iter(tail).last());
     groups.is_some_and(|groups| &groups["code"] != "0")
 }

@@ -58,20 +58,22 @@ pub(super) struct Index<'a> {
     pub passages: Vec<Passage>,
     pub terms: Vec<TermUse<'a>>,
     pub newest_step: usize,
+    /// The oldest item within reach.
+    pub first_item: usize,
     ids: FxHashMap<u64, u32>,
 }
 
 impl<'a> Index<'a> {
     pub fn new(draft: &Draft<'a>) -> Self {
         let items = &draft.conversation.items;
-        let mut index = Self { newest_step: draft.old_steps().end, ..Self::default() };
         let sizes = items.iter().rev().scan(0, |sum, item| {
             *sum += item.parts.iter().map(|part| part.text.len()).sum::<usize>();
             Some(*sum)
         });
         let reach = (draft.goal() as usize).saturating_mul(REACH_BYTES_PER_TOKEN).clamp(SHORTEST_REACH, LONGEST_REACH);
-        let first = items.len() - sizes.take_while(|&sum| sum <= reach).count();
-        for (at, part) in draft.conversation.parts(first..items.len()) {
+        let first_item = items.len() - sizes.take_while(|&sum| sum <= reach).count();
+        let mut index = Self { newest_step: draft.old_steps().end, first_item, ..Self::default() };
+        for (at, part) in draft.conversation.parts(first_item..items.len()) {
             let source = match (items[at.item].role, part.kind) {
                 (Role::System, _) | (_, Kind::Call | Kind::Attachment | Kind::Opaque) => continue,
                 (_, Kind::Argument) => Origin::Action,

@@ -21,6 +21,6 @@ impl Strategy for Fold {
             let index = Index::new(&draft);
             Selection::new(&mut draft, &index, need::needs(&index)).fill();
         }
-        Ok(draft.finish())
+        draft.finish_valid()
     }
 }

@@ -72,7 +72,7 @@ pub(super) struct Selection<'s, 'a> {
 impl<'s, 'a> Selection<'s, 'a> {
     /// Starts from the least that is worth sending.
     pub fn new(draft: &'s mut Draft<'a>, index: &'s Index<'a>, need: Vec<f32>) -> Self {
-        strip(draft);
+        strip(draft, index.first_item);
         let size = |it: &Passage| draft.conversation.part(it.at).map_or(0, |part| part.tokens_in(it.bytes.len()));
         let mut selection = Self {
             counted_in: vec![0; need.len()],
@@ -110,7 +110,8 @@ impl<'s, 'a> Selection<'s, 'a> {
 
     pub fn fill(mut self) {
         self.offer_step(None);
-        self.draft.old_steps().for_each(|step| self.offer_step(Some(step)));
+        let first_in_reach = self.draft.outline.step_of(self.index.first_item).unwrap_or(0);
+        self.draft.old_steps().skip(first_in_reach).for_each(|step| self.offer_step(Some(step)));
         while let Some((then, candidate)) = self.queue.pop() {
             match self.rate(candidate) {
                 Some(now) if now >= then => self.take(candidate),
@@ -291,8 +292,8 @@ impl<'s, 'a> Selection<'s, 'a> {
     }
 }
 
-/// Leaves the last steps whole, drops all others, and turns their results into stubs.
-fn strip(draft: &mut Draft<'_>) {
+/// Leaves the last steps whole, drops all others, and turns the results that stay or can come back into stubs.
+fn strip(draft: &mut Draft<'_>, first_in_reach: usize) {
     let old = draft.old_steps().end;
     let tuning = draft.conversation.tuning;
     // Beside a huge newest result little is free, and whole steps may not take all of that.
@@ -304,7 +305,11 @@ fn strip(draft: &mut Draft<'_>) {
     let first_whole = old - sums.take_while(|&sum| sum <= spare).count();
     let end = draft.outline.steps.get(first_whole).map_or(draft.conversation.items.len(), |step| step.items.start);
     (0..first_whole).for_each(|step| draft.drop_step(step));
-    draft.ranked(0..end, Rank::Ordinary).into_iter().for_each(|(at, _)| draft.keep_only(at, &[]));
+    for (at, part) in draft.ranked(0..end, Rank::Ordinary) {
+        if at.item >= first_in_reach || draft.is_sent(at, part) {
+            draft.keep_only(at, &[]);
+        }
+    }
 }
 
 /// The last marker of a part also speaks for a hole at its end.
