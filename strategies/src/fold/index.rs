@@ -11,9 +11,9 @@ use crate::{At, Draft, Kind, Part, Role};
 const SHORTEST_PASSAGE: usize = 200;
 const PASSAGE_BYTES: usize = 440;
 const LONGEST_LINE: usize = 2000;
-/// The reach bounds the work of one cut: older text can only be dropped. It is about twice what the cut can keep.
+/// The reach bounds the work of one cut: older text can only be dropped. It is at least twice what the cut can keep.
 const REACH_BYTES_PER_TOKEN: usize = 8;
-const SHORTEST_REACH: usize = 1 << 20;
+const SHORTEST_REACH: usize = 512 << 10;
 const LONGEST_REACH: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

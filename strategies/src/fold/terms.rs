@@ -48,17 +48,19 @@ pub(super) fn each_term<'a>(line: &'a str, mut found: impl FnMut(Term<'a>)) {
             found(Term { text, class: if is_name(text) { Class::Name } else { Class::Word } });
         }
     };
-    for run in line.split(|letter: char| !(letter.is_ascii_alphanumeric() || matches!(letter, '_' | '.' | '/' | '-'))) {
+    let is_in_run = |letter: char| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '.' | '/' | '-');
+    for run in line.split(|letter| !is_in_run(letter)).filter(|run| run.len() >= SHORTEST_NAME) {
         let run = run.trim_start_matches(|letter: char| !(letter.is_ascii_alphabetic() || letter == '_'));
         let run = run.trim_end_matches(['.', '/', '-']);
         word(run);
         // `src/parser.rs` also shows `parser.rs`, and `self.read_token` also shows `read_token`.
-        let last = run.rsplit('/').next().unwrap_or(run);
+        // In texts this short, a loop over the bytes is quicker than a search.
+        let last = run.bytes().rposition(|byte| byte == b'/').map_or(run, |slash| &run[slash + 1..]);
         if last.len() < run.len() {
             word(last);
         }
-        if last.contains('.') {
-            last.split('.').for_each(&mut word);
+        if last.bytes().any(|byte| byte == b'.') {
+            last.split(['.']).for_each(&mut word);
         }
     }
 }
