@@ -3,12 +3,15 @@
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::json;
+
 use crate::rig::Rig;
 use crate::session::Session;
 
 const BYTES: usize = 100_000_000;
-/// Sessions take these lengths in turn, so that most of the text is in the few long ones.
-const STEPS: [usize; 6] = [10, 20, 40, 80, 300, 1200];
+/// Sessions take these lengths in turn, so that most of the text is in the few long ones. The longest nearly fills a
+/// window of a million tokens.
+const STEPS: [usize; 6] = [10, 20, 40, 80, 300, 650];
 const SETTINGS: [&str; 4] = [
     "--strategy fold --trigger window",
     "--strategy fold --trigger cost",
@@ -37,7 +40,11 @@ fn session(number: usize) -> Session {
     let mut session = Session::new(&format!("s{number}"), "claude-sonnet-4-5");
     for step in 0..STEPS[number % STEPS.len()] {
         let line = |n: usize| format!("    let value_{n} = self.read_field({number}, \"name_{}\")?;\n", step * 40 + n);
-        session.read(&format!("src/file_{step}.rs"), &(0..64).map(line).collect::<String>(), 1400);
+        let (path, content) = (format!("src/file_{step}.rs"), (0..64).map(line).collect::<String>());
+        session.read(&path, &content, 1400);
+        // Claude Code saves what a tool returned a second time, for its own display.
+        session.records.last_mut().unwrap()["toolUseResult"] =
+            json!({"type": "text", "file": {"filePath": path, "content": content}});
         session.pause(if step % 50 == 49 { 900 } else { 0 });
     }
     session
