@@ -88,7 +88,7 @@ def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
     expect(page.locator("#marked")).to_contain_text(f"</script>{MARKUP} é")
     page.locator("#setting").select_option(index=1)
     expect(page.locator("#marked")).to_contain_text("[other lines omitted]")
-    assert page.locator("#steps .mark.cut").count() == results[1]["cuts"]
+    assert page.locator("#steps .plot .mark.cut").count() == results[1]["cuts"]
     on_frontier = [result for result in results if result["on_frontier"]]
     assert len(page.locator("#frontier").get_attribute("points").split()) == len(on_frontier) > 0
     assert_fits_and_is_text(page)
