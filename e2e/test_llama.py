@@ -59,7 +59,7 @@ def llama(folder, *flags):
 
 def short_summaries(folder):
     """Flags for pleat. Long summaries would take most of the time."""
-    (folder / "short.toml").write_text("[models.smol]\nmax_output = 16")
+    (folder / "short.toml").write_text("[models.smol]\nmax_output = 64")
     return ["--config", folder / "short.toml"]
 
 
