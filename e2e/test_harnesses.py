@@ -168,8 +168,11 @@ def test_copilot(project):
     with Provider(WINDOW, tool_loop("bash", lambda command: {"command": command, "description": "Read"})) as provider:
         variables = {"COPILOT_PROVIDER_BASE_URL": f"{provider.url}/v1", "COPILOT_PROVIDER_API_KEY": "dummy"}
         variables |= {"COPILOT_MODEL": "m", "COPILOT_OFFLINE": "true"}
+        # Or else it compacts by its own count, with calls that race the agent's for the steps of the script.
+        variables["COPILOT_PROVIDER_MAX_PROMPT_TOKENS"] = 1_000_000
         total = run(project, ["copilot", "-p", TASK, "--allow-all-tools"], variables)
     assert_outgrew(project, provider, total, "copilot")
+    assert len(provider.accepted) == STEPS + 1
 
 
 def test_pi(project):
