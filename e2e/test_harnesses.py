@@ -78,14 +78,14 @@ def run(project, command, variables, text=""):
     return ledger_total(project)
 
 
-def assert_outgrew(project, provider, total, harness, windows=3):
+def assert_outgrew(project, provider, total, harness, window=WINDOW):
     last = next(request for request in reversed(provider.accepted) if has_tools(request))
     assert any(TASK in text for kind, _, text in read(last) if kind == "user")
     assert any(f"Chapter {STEPS - 1}, line 149" in text for kind, _, text in read(last) if kind == "result")
     assert total["cuts"] >= 2
     assert len(provider.refused) <= 2, provider.refused
     held = max(pleat_json("count", path)["total"] for path in (project.parent / "recorded").iterdir())
-    assert held >= windows * WINDOW
+    assert held >= 3 * window
     assert pleat_json("report", "--by", "harness", "--data-dir", project.parent / "data")["rows"][0]["name"] == harness
 
 
@@ -125,11 +125,12 @@ def test_gemini_cli(project):
     (project.parent / "home/.gemini").mkdir()
     settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}}
     (project.parent / "home/.gemini/settings.json").write_text(json.dumps(settings))
-    with Provider(WINDOW, tool_loop("read_file", lambda command: {"file_path": command.split()[1]})) as provider:
+    # It masks old results by itself, which keeps its history under 70,000 tokens.
+    window = 20_000
+    with Provider(window, tool_loop("read_file", lambda command: {"file_path": command.split()[1]})) as provider:
         variables = {"GOOGLE_GEMINI_BASE_URL": provider.url, "GEMINI_API_KEY": "dummy"}
         total = run(project, ["gemini", "--skip-trust", "-m", "gemini-2.5-pro", "-p", TASK], variables)
-    # It reads as much as the others, but masks old results by itself.
-    assert_outgrew(project, provider, total, "gemini-cli", windows=2)
+    assert_outgrew(project, provider, total, "gemini-cli", window)
 
 
 @pytest.mark.parametrize("has_settings", [False, True], ids=["by variables", "by settings"])
