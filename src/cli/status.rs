@@ -28,6 +28,8 @@ pub struct Status {
     url: String,
     round_trips: u64,
     failed: u64,
+    /// The requests that a spending limit turned away.
+    denied: u64,
     cuts: u64,
     /// `None` where nothing has a price.
     cost_usd: Option<f64>,
@@ -71,6 +73,7 @@ impl Status {
             url: url.to_owned(),
             round_trips: totals.count(Figure::RoundTrips),
             failed: totals.count(Figure::Failed),
+            denied: tally.denied,
             cuts: totals.count(Figure::Cuts),
             cost_usd: (!totals.is_unpriced()).then(|| totals.money(Figure::Cost).usd()),
             cost_is_estimated: totals[Figure::Estimated] > 0,
@@ -83,8 +86,9 @@ impl Status {
     }
 
     fn line(&self, now: Millis) -> String {
+        let denied = (self.denied > 0).then(|| format!("{} refused by the spending limit", self.denied));
         if self.round_trips == 0 {
-            return "pleat: no round-trips yet".to_owned();
+            return format!("pleat: {}", denied.as_deref().unwrap_or("no round-trips yet"));
         }
         let about = if self.cost_is_estimated { "~" } else { "" };
         let cost = self.cost_usd.map_or("unpriced".to_owned(), |usd| format!("{about}{}", Money::from_usd(usd)));
@@ -96,6 +100,7 @@ impl Status {
             Some(format!("{:.0}% cached", self.cache_share * 100.0)),
             self.last_cut.as_ref().map(cut),
             (self.failed > 0).then(|| format!("{} failed", self.failed)),
+            denied,
             (!self.notes.is_empty()).then(|| format!("see the note at {}", self.url)),
         ];
         format!("pleat: {}", parts.into_iter().flatten().collect::<Vec<_>>().join(" | "))

@@ -26,11 +26,12 @@ pub fn of(proxy: &Proxy, log: Option<&Path>) -> String {
     let config = &proxy.settings().config;
     let see_log = log.map_or(".".to_owned(), |log| format!("; see {}", log.display()));
     let mut lines = vec![bill(totals)];
-    if totals[Figure::RoundTrips] == 0 {
-        lines.push(NO_ROUND_TRIPS.to_owned());
-    } else {
+    if totals[Figure::RoundTrips] > 0 {
         lines.push(tokens(&tally));
+    } else if tally.denied == 0 {
+        lines.push(NO_ROUND_TRIPS.to_owned());
     }
+    lines.extend(denials(&tally));
     lines.extend(failures(&tally).map(|failures| failures + &see_log));
     lines.extend(saving(totals));
     lines.extend(possible_saving(totals));
@@ -72,6 +73,11 @@ fn tokens(tally: &Tally) -> String {
         shares.collect::<String>().replacen(',', ";", 1),
         grouped(totals.count(Figure::Output))
     )
+}
+
+fn denials(tally: &Tally) -> Option<String> {
+    let reason = plain(tally.latest_denial.as_ref()?);
+    Some(format!("pleat refused {}: {reason}.", counted(tally.denied, "request")))
 }
 
 fn failures(tally: &Tally) -> Option<String> {

@@ -22,6 +22,9 @@ pub async fn respond(proxy: Arc<Proxy>, request: Request<Incoming>, has_room: bo
         if rejection.status != StatusCode::NOT_FOUND && rejection.status != StatusCode::UPGRADE_REQUIRED {
             rejection.log(proxy.settings().config.log_format);
         }
+        if rejection.status == StatusCode::PAYMENT_REQUIRED {
+            proxy.tally.send_modify(|tally| tally.add_denial(&rejection.message));
+        }
         proxy.metrics.count_rejection(rejection.code);
         rejection.into_response(api_for_errors(&proxy.settings().config, uri.path(), is_anthropic))
     });

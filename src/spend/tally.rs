@@ -21,6 +21,10 @@ pub struct Tally {
     pub miss_costs: HashMap<MissReason, Money>,
     /// The status of the latest round-trip that failed, and how it ended.
     pub latest_failure: Option<(u16, Outcome)>,
+    /// The requests that a spending limit turned away, which are no round-trips.
+    pub denied: u64,
+    /// What the latest of them was told.
+    pub latest_denial: Option<String>,
     pub latest_prompt: Option<LatestPrompt>,
     pub latest_cut: Option<(Millis, CutMade)>,
     /// By name: what carrying it has cost, and how often it was called.
@@ -56,6 +60,11 @@ impl Tally {
             self.latest_prompt = Some(prompt);
         }
         line.tools.iter().for_each(|tool| self.add_tool(tool));
+    }
+
+    pub fn add_denial(&mut self, message: &str) {
+        self.denied += 1;
+        self.latest_denial = Some(message.to_owned());
     }
 
     fn add_tool(&mut self, ToolUse(name, _, cost, calls): &ToolUse) {

@@ -109,3 +109,24 @@ fn tools_that_alone_do_not_fit_are_named_during_the_run_and_after_it() {
     assert_has(&line, &["1 failed", "see the note at http://127.0.0.1:"]);
     assert_has(&summary, &["the last got status 400", "system prompt and tools", "load fewer tools"]);
 }
+
+#[test]
+fn a_run_that_its_limit_stops_says_so() {
+    let (home, provider) = (Home::new(), Strict::new(9000).start());
+    let ended = |model: &str, statuses: &[u16]| {
+        let run = Run::start(&home, &provider, &["--session-usd", "0.001"]);
+        let mut agent = Agent::new(Api::Chat);
+        agent.frame["model"] = model.into();
+        statuses.iter().for_each(|&status| assert_eq!(run.post(agent.step(800)), status, "{model}"));
+        eventually("the status is written", || home.run(&["status", "--json"]).json()["denied"] == 1);
+        run.end()
+    };
+    let [line, summary] = ended("m", &[200, 402]);
+    assert_has(&line, &["pleat: $0.", "| 1 refused by the spending limit"]);
+    assert_has(&summary, &["1 round-trip,", "pleat refused 1 request: the session limit of $0.001"]);
+
+    let [line, summary] = ended("nameless", &[402]);
+    assert_eq!(line, "pleat: 1 refused by the spending limit\n");
+    assert_has(&summary, &["pleat refused 1 request", "nameless has no known price"]);
+    assert!(!summary.contains("pleat serve"), "{summary}");
+}
