@@ -35,7 +35,8 @@ impl Shadow {
 impl ShadowRequest {
     /// `None` where there is nothing to imagine: that trigger is in force, or could not cut.
     pub fn of(situation: &Situation) -> Option<Self> {
-        if situation.context.trigger == Trigger::Cost || situation.received.options.server_holds_history() {
+        let cannot_cut = situation.received.options.server_holds_history() || situation.no_cut_can_fit();
+        if situation.context.trigger == Trigger::Cost || cannot_cut {
             return None;
         }
         let (shadow, received_before) = situation.last().map(|it| (it.shadow, it.received_tokens)).unwrap_or_default();

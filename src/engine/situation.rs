@@ -86,6 +86,11 @@ impl Situation {
         self.facts.window().into_iter().chain(self.context.prompt_limit).min()
     }
 
+    /// Whether the system prompt and the tools alone reach the ceiling.
+    pub fn no_cut_can_fit(&self) -> bool {
+        self.ceiling().is_some_and(|ceiling| self.fixed_size() >= ceiling)
+    }
+
     /// The last request's state, if it went to the same model.
     pub(super) fn last(&self) -> Option<&ConversationState> {
         self.before.as_deref().map(|before| &before.state).filter(|last| last.scope == self.scope as u64)

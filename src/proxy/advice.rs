@@ -57,7 +57,7 @@ fn for_uncut(call: &Call, situation: &Situation, record: &RoundTrip) -> Option<S
             "the window of {model} is not known, so pleat makes room only after a refusal: pass --window, or set it \
              under [models]"
         )),
-        Some(ceiling) if situation.fixed_size() >= ceiling => Some(format!(
+        Some(ceiling) if situation.no_cut_can_fit() => Some(format!(
             "the system prompt and tools of {harness} alone pass the {} tokens that {model} may be sent, and pleat never \
              cuts those: load fewer tools, or allow a larger window",
             grouped(ceiling)

@@ -130,3 +130,16 @@ fn a_run_that_its_limit_stops_says_so() {
     assert_has(&summary, &["pleat refused 1 request", "nameless has no known price"]);
     assert!(!summary.contains("pleat serve"), "{summary}");
 }
+
+#[test]
+fn no_saving_is_promised_where_no_cut_can_fit() {
+    let (home, provider) = (Home::new(), Strict::new(1_000_000).start());
+    let run = Run::start(&home, &provider, &["--window", "2000"]);
+    let mut agent = Agent::new(Api::Chat);
+    agent.frame["tools"][0]["function"]["description"] = words(1, 4000).into();
+    agent.history[1]["content"] = words(2, 4000).into();
+    assert_eq!(run.post(&agent), 200);
+    assert_eq!(run.post(agent.step(100)), 200);
+    run.end();
+    assert_eq!(home.run(&["report", "--json"]).json()["total"]["could_save_usd"], 0.0);
+}
