@@ -38,6 +38,13 @@ pub fn decode(bytes: &[u8]) -> anyhow::Result<String> {
     file.check().map(|()| file.text)
 }
 
+/// Whether a command could start with this word. Other systems add endings to a name, so they get the benefit of the doubt.
+pub fn is_program(name: &str) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let is_on_path = std::env::split_paths(&folders).any(|folder| folder.join(name).is_file());
+    !cfg!(unix) || is_on_path || Path::new(name).is_file()
+}
+
 impl Lossy {
     pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
         let unpacked = match bytes {

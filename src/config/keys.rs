@@ -86,9 +86,8 @@ pub(super) fn of_upstream(
     folder: &Path,
 ) -> anyhow::Result<(Option<HeldKey>, Option<AwsKey>)> {
     let command = |name: &str, line: &Option<String>| {
-        let parse = |line: &String| {
-            KeyCommand::new(line, folder).with_context(|| format!("{setting}: {name} is empty, or has an open quote"))
-        };
+        let parse =
+            |line: &String| KeyCommand::new(line, folder).with_context(|| format!("{setting}: {name} cannot be run"));
         line.as_ref().map(parse).transpose()
     };
     let fixed = read(setting, None, entry.key_env.as_deref(), entry.key_file.as_deref(), folder)?;

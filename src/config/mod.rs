@@ -94,6 +94,8 @@ impl Config {
         for upstream in file.upstreams.values_mut() {
             upstream.key_env = None;
             upstream.key_file = None;
+            upstream.key_command = None;
+            upstream.aws_command = None;
         }
         Self::resolve(places, file)
     }

@@ -2,7 +2,6 @@
 //! `docs/writing-a-strategy.md`.
 
 use std::io::{Read, Write};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -77,9 +76,7 @@ impl Exec {
     pub fn new(command: &str, timeout: Duration) -> Result<Self, String> {
         let words = shlex::split(command).ok_or("the command has an open quote")?;
         let (program, arguments) = words.split_first().ok_or("write a command after exec:")?;
-        let folders = std::env::var_os("PATH").unwrap_or_default();
-        let is_on_path = std::env::split_paths(&folders).any(|folder| folder.join(program).is_file());
-        if cfg!(unix) && !is_on_path && !Path::new(program).is_file() {
+        if !crate::files::is_program(program) {
             return Err(format!("there is no program {program}, here or on the PATH"));
         }
         Ok(Self { program: program.clone(), arguments: arguments.to_vec(), timeout })

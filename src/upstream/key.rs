@@ -34,13 +34,14 @@ impl HeldKey {
 
 impl KeyCommand {
     /// It is split as a shell would, but run without one. A program's relative path starts at `folder`.
-    pub fn new(line: &str, folder: &Path) -> Option<Self> {
-        let mut words = shlex::split(line)?;
-        let program = words.first_mut()?;
+    pub fn new(line: &str, folder: &Path) -> anyhow::Result<Self> {
+        let mut words = shlex::split(line).context("it has an open quote")?;
+        let program = words.first_mut().context("it is empty")?;
         if program.contains('/') {
             *program = folder.join(&*program).display().to_string();
         }
-        Some(Self { words, printed: tokio::sync::Mutex::default() })
+        ensure!(crate::files::is_program(program), "there is no program {program}; check its name, or give its path");
+        Ok(Self { words, printed: tokio::sync::Mutex::default() })
     }
 
     pub(super) async fn output(&self) -> anyhow::Result<String> {

@@ -138,7 +138,9 @@ fn check_refuses_what_serve_refuses_and_stores_nothing() {
     let held = "[upstreams.main]\nurl = 'openai'\nkey_file = 'key'\n";
     let home = |config: &str| Home::new().with("pleat.toml", config).with("key", "sk-held");
     let faults = ["listen = '0.0.0.0:1'", "strategy = 'nonesuch'", "record = 'key/below'", "windw = 1"];
-    for config in faults.map(|fault| format!("{fault}\n{held}")).into_iter().chain([String::new()]) {
+    let mistyped =
+        ["key_command", "aws_command"].map(|key| held.replace("key_file = 'key'", &format!("{key} = 'ehco'")));
+    for config in faults.map(|fault| format!("{fault}\n{held}")).into_iter().chain(mistyped).chain([String::new()]) {
         let home = home(&config);
         let served = home.run(&["serve"]);
         assert!(served.err.starts_with("error: "));
