@@ -20,5 +20,5 @@ pub use names::spellings;
 pub use ratios::{is_plausible, ratio_of};
 pub use update::update_catalogue;
 
-pub const PRICE_REMEDY: &str =
-    "run `pleat models update`, or set `input` and `output` for it under [models] in pleat.toml";
+pub const PRICE_REMEDY: &str = "set `input` and `output` for it under [models] in pleat.toml (0 if you host it), or run \
+                                `pleat models update` if it is new";
