@@ -37,8 +37,11 @@ fn variables_for(address: &str, base: &str) -> Vec<(&'static str, String)> {
 
 /// The shell command that points SDKs at `base`, behind which lies the upstream at `address`.
 pub fn export_line(address: &str, base: &str) -> String {
-    let own: String = variables_for(address, base).into_iter().map(|(name, url)| format!(" {name}={url}")).collect();
-    format!("export{own} OPENAI_BASE_URL={base}/v1 ANTHROPIC_BASE_URL={base}")
+    // Keys pass through, and one vendor must not be sent the other's.
+    let openai = (!address.starts_with(super::ANTHROPIC)).then(|| ("OPENAI_BASE_URL", format!("{base}/v1")));
+    let anthropic = (!address.starts_with(super::OPENAI)).then(|| ("ANTHROPIC_BASE_URL", base.to_owned()));
+    let variables = variables_for(address, base).into_iter().chain(openai).chain(anthropic);
+    format!("export{}", variables.map(|(name, url)| format!(" {name}={url}")).collect::<String>())
 }
 
 /// A program can name its region in code, so only an endpoint that the user or the environment names is known.

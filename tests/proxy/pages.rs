@@ -91,3 +91,11 @@ fn the_welcome_names_each_upstream_and_the_clients() {
     assert_has(&welcome, &["/team/v1", "/lab/v1", "the key of ann", "x-pleat-key"]);
     assert!(!welcome.contains("key-of-ann"));
 }
+
+#[test]
+fn the_line_to_paste_sends_no_vendor_the_other_s_key() {
+    for (vendor, expected) in [("openai", [true, false]), ("anthropic", [false, true]), ("ollama", [true, true])] {
+        let welcome = page(&Pleat::at(Home::new(), &["--upstream", vendor]), "/");
+        assert_eq!([" OPENAI_BASE_URL=", " ANTHROPIC_BASE_URL="].map(|it| welcome.contains(it)), expected, "{vendor}");
+    }
+}
