@@ -19,7 +19,9 @@ use crate::wire::Api;
 
 const MEMORY_BYTES: u64 = 512 << 20;
 
+// One request has no past to weigh, so the cost trigger's flags do not apply.
 #[derive(Args)]
+#[command(mut_arg("keep", |flag| flag.hide(true)), mut_arg("patience", |flag| flag.hide(true)))]
 pub struct Arguments {
     /// A request as JSON, or a transcript for its last request; - reads standard input
     #[arg(default_value = "-")]
