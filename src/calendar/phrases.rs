@@ -40,15 +40,17 @@ impl Phrases<'_> {
             let invalid = |fix| anyhow!("invalid value '{}' for {name}: {fix}", text.unwrap_or_default());
             text.map(|text| meaning(text, zone, now)).transpose().map_err(invalid)
         };
-        let mut range = match read(during_name, self.during)? {
+        let during = match read(during_name, self.during)? {
             Some(Meaning::Stretch(range)) => range,
             Some(Meaning::Moment(at)) => zone.stretch(Unit::QuarterHour, at),
             Some(age) => age.start(zone)..ALL_TIME.end,
             None => ALL_TIME,
         };
-        range.start = read(since_name, self.since)?.map_or(range.start, |since| since.start(zone));
-        range.end = read(until_name, self.until)?.map_or(range.end, |until| until.end(zone));
-        ensure!(!range.is_empty(), "{since_name} must come before {until_name}");
+        let since = read(since_name, self.since)?.map_or(ALL_TIME.start, |since| since.start(zone));
+        let until = read(until_name, self.until)?.map_or(ALL_TIME.end, |until| until.end(zone));
+        ensure!(since < until, "{since_name} must come before {until_name}");
+        let range = during.start.max(since)..during.end.min(until);
+        ensure!(!range.is_empty(), "{since_name} and {until_name} leave nothing of {during_name}; drop one of them");
         Ok(range)
     }
 }

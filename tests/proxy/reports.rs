@@ -67,6 +67,9 @@ fn sums_go_by_several_things_and_any_of_them_filters() {
         &pleat.home.run(&["report", "--client", "anne"]).out,
         &["No round-trip in this range has the client anne"],
     );
+    assert_has(&pleat.home.run(&["report", "--time-zone", "Asia/Kolkata"]).out, &["Time zone: Asia/Kolkata."]);
+    assert_eq!(pleat.report(&["--during", "2020-11", "--until", "today"]), pleat.report(&["--during", "2020-11"]));
+    pleat.home.run(&["report", "--during", "2020", "--since", "2021"]).fails_with(&["leave nothing of --during"]);
     pleat.home.run(&["report", "--by", "tool,client"]).fails_with(&["tool", "client"]);
     pleat.home.run(&["report", "--since", "11/12/2020"]).fails_with(&["ambiguous", "2020-11-12", "2020-12-11"]);
     pleat.home.run(&["report", "--time-zone", "Berlin"]).fails_with(&["Berlin", "Europe/Berlin"]);

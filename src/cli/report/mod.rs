@@ -138,7 +138,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     // A mistyped folder must not pass for one in which nothing was spent.
     ensure!(
         store.is_shared() || config.data_dir.is_dir(),
-        "there is no ledger in {}; run `pleat serve` first, or pass its --data-dir",
+        "there is no ledger in {}; use `pleat run` or `pleat serve` first, or pass their --data-dir",
         config.data_dir.display()
     );
     super::block_on(async {

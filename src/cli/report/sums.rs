@@ -44,6 +44,8 @@ pub async fn text(
         notes.iter().for_each(|note| eprintln!("note: {note}"));
         csv_text(&names, &groups)
     } else {
+        let depends_on_zone = selection.during != ALL_TIME || by.iter().any(|dimension| dimension.unit().is_some());
+        notes.extend(depends_on_zone.then(|| format!("Time zone: {}.", zone.name())));
         let is_of_tools = by.contains(&Dimension::Tool) || selection.filters.contains_key(&Dimension::Tool);
         Ok(table(by, is_of_tools, &groups, &total) + &notes.iter().map(|note| format!("{note}\n")).collect::<String>())
     }
