@@ -27,7 +27,11 @@ pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {
         link.batch(migration).await?;
         link.query("INSERT INTO schema_version VALUES ($1)", &[next.into()]).await?;
     }
-    link.batch("COMMIT").await
+    link.batch("COMMIT").await?;
+    if (1..KNOWN).contains(&found) {
+        tracing::warn!("migrated the store {store} from schema {found} to {KNOWN}; older releases cannot open it now");
+    }
+    Ok(())
 }
 
 pub(super) async fn check(link: &mut Link, store: &str) -> Result<()> {

@@ -155,6 +155,14 @@ fn a_journal_s_repeated_and_torn_lines_change_no_sum() {
 }
 
 #[test]
+fn a_migration_is_announced_once_and_check_makes_none() {
+    let home = Home::new().with_store_1("");
+    assert_eq!(home.run(&["check", "--upstream", "openai"]).err, "");
+    assert_has(&home.run(&["report"]).err, &["from schema 1 to", "older releases cannot open it"]);
+    assert_eq!(home.run(&["report"]).err, "");
+}
+
+#[test]
 fn the_sums_of_version_1_stay_whole_and_say_what_they_cannot_answer() {
     // Retention had left only these of 1 November 2020.
     let retired = ["'day', DAY, ''", "'client', DAY, 'ann'", "'model', DAY, 'opus'"].map(|key| {
