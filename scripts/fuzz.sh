@@ -4,4 +4,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PLEAT_FUZZ_SECONDS=${1:-600} PLEAT_FUZZ_SEED=${PLEAT_FUZZ_SEED:-$((RANDOM * RANDOM * 1000))}
-cargo test --lib --config 'profile.dev.opt-level=2' fuzz -- --test-threads 4 --nocapture
+cargo test --lib --config 'profile.dev.opt-level=2' fuzz -- --test-threads 16 --nocapture
