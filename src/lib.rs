@@ -6,6 +6,7 @@
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod bench;
+mod cache;
 mod calendar;
 mod cli;
 mod config;

@@ -163,12 +163,12 @@ impl Cut {
     }
 
     /// Roughly its size in memory, once it has been rendered.
-    pub(super) fn weight(&self) -> u32 {
+    pub(super) fn weight(&self) -> u64 {
         let pieces =
             self.plan.gaps.iter().map(|gap| gap.note.len()).chain(self.plan.edits.iter().map(|edit| edit.text.len()));
         let rendered = self.rendered.lock().as_ref().map_or(0, |(_, bytes)| bytes.len());
         let summary = self.summary.as_ref().map_or(0, |summary| 2 * summary.text.len());
-        u32::try_from(500 + 80 * pieces.sum::<usize>() + rendered + summary).unwrap_or(u32::MAX)
+        (500 + 80 * pieces.sum::<usize>() + rendered + summary) as u64
     }
 }
 

@@ -70,7 +70,7 @@ pub(super) fn wanted_openings(situation: &Situation, memory: &Memory, has_peers:
 
 /// Adds these to the runs that opened alike, or brings them up to date.
 pub(super) fn remember_openings(memory: &Memory, key: Digest, openings: Vec<Opening>) {
-    let runs = memory.openings.get_with(key, Arc::default);
+    let runs = memory.openings.get_or_insert_with(key, Arc::default);
     let mut runs = runs.lock();
     for opening in openings {
         match runs.iter_mut().find(|run| run.conversation == opening.conversation) {

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 
-use moka::policy::EvictionPolicy;
-use moka::sync::{Cache, CacheBuilder};
 use parking_lot::Mutex;
 
 use super::PendingSummary;
 use super::cut::Cut;
 use super::identity::Opening;
 use super::state::ConversationState;
+use crate::cache::Cache;
 use crate::prompt::Digest;
 
 const STATE_BYTES: u64 = 800;
@@ -41,15 +40,12 @@ pub(super) struct Remembered {
 
 impl Memory {
     pub fn new(bytes: u64) -> Self {
-        fn lru<V: Clone + Send + Sync + 'static>(capacity: u64) -> CacheBuilder<Digest, V, Cache<Digest, V>> {
-            Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(capacity)
-        }
         Self {
-            states: lru(bytes / 4 / STATE_BYTES).build(),
-            latest: lru(bytes / 8 / STATE_BYTES).build(),
-            openings: lru(MOST_OPENINGS).build(),
-            cuts: lru(bytes / 2).weigher(|_, cut: &Arc<Cut>| cut.weight()).build(),
-            unused_summaries: lru(MOST_SUMMARIES).build(),
+            states: Cache::new(bytes / 4 / STATE_BYTES),
+            latest: Cache::new(bytes / 8 / STATE_BYTES),
+            openings: Cache::new(MOST_OPENINGS),
+            cuts: Cache::weighed(bytes / 2, |cut| cut.weight()),
+            unused_summaries: Cache::new(MOST_SUMMARIES),
         }
     }
 }

@@ -30,7 +30,8 @@ impl Trace<'_> {
             (remembered.state.conversation == self.conversation).then_some((prompt, remembered))
         });
         let (prompt, remembered) = own.max_by_key(|(_, remembered)| (remembered.state.at, remembered.state.items))?;
-        let latest = engine.memory.states.iter().filter(|(_, other)| other.state.conversation == self.conversation);
+        let states = engine.memory.states.entries();
+        let latest = states.iter().filter(|(_, other)| other.state.conversation == self.conversation);
         // The memo also holds what was sent, which begins as the conversation once did.
         if latest.map(|(_, other)| other.state.at).max() > Some(remembered.state.at) {
             return None;

@@ -59,7 +59,7 @@ impl PendingSummary {
 pub(super) fn note_use(situation: &Situation, memory: &Memory) {
     let Some(summary) = summary_in_force(situation) else { return };
     if memory.unused_summaries.get(&situation.root()).is_some_and(|unused| unused.covers <= summary.covers) {
-        memory.unused_summaries.invalidate(&situation.root());
+        memory.unused_summaries.remove(&situation.root());
     }
 }
 

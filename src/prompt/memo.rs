@@ -7,12 +7,10 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
-use parking_lot::Mutex;
 use pleat_strategies::Role;
 
 use super::{Decoded, Digest, Entry, Essence, LITTLE_WORK, Prompt, UNSETTLED_ITEMS, digest, link};
+use crate::cache::Cache;
 use crate::runtime::blocking_if;
 use crate::tokens::{Counter, Sections};
 use crate::wire::json::{Cursor, Json, Span, SyntaxError, count_values};
@@ -23,7 +21,8 @@ const MOST_ITEMS: usize = 200_000;
 const MOST_VALUES: usize = 2_000_000;
 const SAMPLE_BYTES: usize = 256;
 const ESSENCE_BYTES: u64 = 360;
-const WEIGHT_STEP: usize = 32 * 1024;
+/// What a remembered request takes beside its body and its entries.
+const REQUEST_BYTES: usize = 32 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unreadable {
@@ -44,18 +43,14 @@ impl Unreadable {
 /// Its clones share what it remembers.
 #[derive(Clone)]
 pub struct Memo {
-    requests: Cache<u64, Arc<Slot>>,
-    items: Cache<ItemKey, Arc<Decoded>>,
+    requests: Arc<Cache<u64, Arc<Prompt>>>,
+    items: Arc<Cache<ItemKey, Arc<Decoded>>>,
     /// These outlive the items, so that a team whose histories outgrow the memo is not counted afresh each time.
-    essences: Cache<ItemKey, Arc<Essence>>,
+    essences: Arc<Cache<ItemKey, Arc<Essence>>>,
 }
 
 /// An item's spelling, its counter and its API.
 type ItemKey = (Digest, u64, Api);
-
-/// The cache frees what it replaces only after a while. A request that takes its predecessor's slot frees that at
-/// once, and the next body is then read into memory that is still warm.
-type Slot = Mutex<Option<Arc<Prompt>>>;
 
 /// A request whose top level has been read: enough to tell its model, which decides how it is counted.
 pub struct Scan {
@@ -85,30 +80,17 @@ impl Scan {
 
 impl Memo {
     pub fn new(bytes: u64) -> Self {
-        let weight = |bytes: usize| u32::try_from(bytes).unwrap_or(u32::MAX);
-        let of_request = move |_: &u64, slot: &Arc<Slot>| weight(slot.lock().as_deref().map_or(0, Prompt::weight));
-        let of_item = move |_: &ItemKey, decoded: &Arc<Decoded>| weight(decoded.bytes * 3 / 2 + 900);
+        let of_item = |decoded: &Arc<Decoded>| (decoded.bytes * 3 / 2 + 900) as u64;
         Self {
-            requests: Cache::builder()
-                .max_capacity(bytes / 8 * 5)
-                .weigher(of_request)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
-            items: Cache::builder()
-                .max_capacity(bytes / 16 * 3)
-                .weigher(of_item)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
-            essences: Cache::builder()
-                .max_capacity(bytes / 16 * 3 / ESSENCE_BYTES)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
+            requests: Arc::new(Cache::weighed(bytes / 8 * 5, |prompt| prompt.weight())),
+            items: Arc::new(Cache::weighed(bytes / 16 * 3, of_item)),
+            essences: Arc::new(Cache::new(bytes / 16 * 3 / ESSENCE_BYTES)),
         }
     }
 
-    /// All that it remembers, some more than once.
+    /// All that it remembers.
     pub fn prompts(&self) -> impl Iterator<Item = Arc<Prompt>> {
-        self.requests.iter().filter_map(|(_, slot)| slot.lock().clone())
+        self.requests.entries().into_iter().map(|(_, prompt)| prompt)
     }
 
     pub fn scan(&self, api: Api, body: Bytes) -> Result<Scan, Unreadable> {
@@ -150,7 +132,7 @@ impl Memo {
     fn scan_history(&self, api: Api, body: &[u8], cursor: &mut Cursor<'_>) -> Result<ScannedHistory, Unreadable> {
         let start = cursor.position;
         let keys = Self::keys(api, &body[start..]);
-        let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?.lock().clone()?, *key)));
+        let earlier = keys.iter().rev().find_map(|(_, key)| Some((self.requests.get(key)?, *key)));
         let earlier = earlier.map(|(prompt, key)| (shared_entries(&prompt, &body[start..]), prompt, key));
         let resume =
             earlier.as_ref().and_then(|(shared, prompt, _)| Some(prompt.entries.get(shared.checked_sub(1)?)?.span.end));
@@ -198,17 +180,12 @@ impl Memo {
         let mut entries = Vec::new();
         let mut inherited = (0, Sections::default());
         let mut unread = Vec::new();
-        let mut freed = None;
         match history.earlier {
             Some((earlier, key, shared)) if earlier.counter.id() == counter.id() => {
                 inherited = earlier.sum_of_first(shared).unwrap_or(inherited);
                 // A request that outgrows the earlier one takes its entries over, instead of copying them.
                 if shared + UNSETTLED_ITEMS >= earlier.entries.len() {
-                    freed = self
-                        .requests
-                        .get(&key)
-                        .and_then(|slot| slot.lock().take())
-                        .map(|prompt| (key, prompt.weight()));
+                    self.requests.remove(&key);
                 }
                 entries = Arc::try_unwrap(earlier)
                     .map_or_else(|prompt| prompt.entries[..shared].to_vec(), |prompt| prompt.entries);
@@ -267,25 +244,9 @@ impl Memo {
             body,
         });
         if let Some(&(_, key)) = history.keys.iter().rfind(|(offset, _)| *offset <= settled_bytes) {
-            self.remember(key, prompt.clone(), freed);
+            self.requests.insert(key, prompt.clone());
         }
         prompt
-    }
-
-    /// `freed` is the key and the weight of the request that this one has outgrown.
-    fn remember(&self, key: u64, prompt: Arc<Prompt>, freed: Option<(u64, usize)>) {
-        let slot = self.requests.get(&key);
-        let weight = prompt.weight();
-        let is_weighed = freed.is_some_and(|(old, before)| old == key && before / WEIGHT_STEP == weight / WEIGHT_STEP);
-        let needs_weighing = !is_weighed || slot.is_none();
-        let slot = slot.unwrap_or_default();
-        *slot.lock() = Some(prompt);
-        if let Some((old, _)) = freed.filter(|(old, _)| *old != key) {
-            self.requests.invalidate(&old);
-        }
-        if needs_weighing {
-            self.requests.insert(key, slot);
-        }
     }
 
     /// Also tells whether it is new.
@@ -334,8 +295,8 @@ impl Entry {
 
 impl Prompt {
     /// A request keeps its items alive, which take more than its body again.
-    fn weight(&self) -> usize {
-        self.body.len() * 5 / 2 + self.entries.len() * 600 + WEIGHT_STEP
+    fn weight(&self) -> u64 {
+        (self.body.len() * 5 / 2 + self.entries.len() * 600 + REQUEST_BYTES) as u64
     }
 
     pub(super) fn sum_of_first(&self, entries: usize) -> Option<(usize, Sections)> {

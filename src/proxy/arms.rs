@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use moka::sync::Cache;
 use pleat_strategies::Trigger;
 
 use super::Proxy;
+use crate::cache::Cache;
 use crate::engine::{Context, arm_key, lookup_in_arm};
 use crate::prompt::{Digest, Prompt};
 use crate::strategy::{Arm, Split};
@@ -17,9 +17,7 @@ pub struct Arms(Cache<Digest, Arc<str>>);
 
 impl Default for Arms {
     fn default() -> Self {
-        Self(
-            Cache::builder().eviction_policy(moka::policy::EvictionPolicy::lru()).max_capacity(MOST_REMEMBERED).build(),
-        )
+        Self(Cache::new(MOST_REMEMBERED))
     }
 }
 

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moka::sync::Cache;
 use parking_lot::Mutex;
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
 use super::background::Unsettled;
+use crate::cache::Cache;
 use crate::runtime::{DAY, Millis};
 use crate::spend::RoundTrip;
 use crate::store::{self, ObjectRow, Store};

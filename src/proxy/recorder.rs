@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use moka::sync::Cache;
 use parking_lot::Mutex;
 
+use crate::cache::Cache;
 use crate::files::{create_private_folder, write_whole};
 use crate::prompt::{Prompt, Settled};
 use crate::wire::Api;
@@ -39,7 +39,7 @@ impl Recorder {
 
     pub fn save(&self, conversation: &str, request: &Prompt) {
         let path = self.folder.join(format!("{conversation}.json"));
-        let slot = self.files.get_with_by_ref(conversation, Arc::default);
+        let slot = self.files.get_or_insert_with(conversation.to_owned(), Arc::default);
         crate::runtime::blocking(|| {
             let mut written = slot.lock();
             match write(&path, request, written.take()) {

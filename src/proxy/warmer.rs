@@ -6,8 +6,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
@@ -15,9 +13,10 @@ use super::Proxy;
 use super::call::Call;
 use super::errand::{Errand, PlainRequest};
 use super::trip::Trip;
+use crate::cache::Cache;
 use crate::engine::{Habit, Outgoing, Pause, Situation, Warmth};
 use crate::models::Facts;
-use crate::runtime::{Millis, blocking, now};
+use crate::runtime::{DAY, Millis, blocking, now};
 use crate::spend::{Outlook, Purpose, trips};
 use crate::upstream::is_subscription;
 use crate::wire::json::Json;
@@ -26,7 +25,7 @@ use crate::wire::{Api, Options, Splice};
 const TICK: Duration = Duration::from_millis(500);
 const MOST_AGENTS: u64 = 4096;
 /// After this, an agent that could not be pinged gets another try.
-const AGENT_LIFETIME: Duration = Duration::from_hours(24);
+const AGENT_LIFETIME: Millis = DAY;
 /// What a wait holds beside its body.
 const WAIT_BYTES: usize = 8192;
 const LONGEST_REPLY: u64 = 16;
@@ -36,7 +35,8 @@ const SMALLEST_PING_BYTES: usize = 4096;
 pub struct Warmer {
     /// By conversation.
     waits: Cache<String, Arc<Mutex<Wait>>>,
-    agents: Cache<AgentKey, Arc<Mutex<Agent>>>,
+    /// Each with the time at which it was met.
+    agents: Cache<AgentKey, (Millis, Arc<Mutex<Agent>>)>,
 }
 
 /// The client, the harness, the model at its upstream, and the hash of the tools, which sets subagents apart.
@@ -79,14 +79,11 @@ enum Setback {
 
 impl Warmer {
     pub fn new(bytes: u64) -> Self {
-        let weight = |_: &String, wait: &Arc<Mutex<Wait>>| {
+        let weight = |wait: &Arc<Mutex<Wait>>| {
             let body: usize = wait.lock().ping.iter().flat_map(|ping| &ping.pieces).map(Bytes::len).sum();
-            u32::try_from(WAIT_BYTES + body).unwrap_or(u32::MAX)
+            (WAIT_BYTES + body) as u64
         };
-        Self {
-            waits: Cache::builder().max_capacity(bytes).weigher(weight).eviction_policy(EvictionPolicy::lru()).build(),
-            agents: Cache::builder().max_capacity(MOST_AGENTS).time_to_live(AGENT_LIFETIME).build(),
-        }
+        Self { waits: Cache::weighed(bytes, weight), agents: Cache::new(MOST_AGENTS) }
     }
 
     /// A request has come, so its conversation pauses no more.
@@ -137,7 +134,11 @@ impl Warmer {
     fn agent(&self, call: &Call, situation: &Situation) -> Arc<Mutex<Agent>> {
         let tools = situation.received.fixed_digest(true);
         let key = (call.client.name.clone(), call.harness.clone(), situation.context.model.key.clone(), tools);
-        self.agents.get_with(key, Arc::default)
+        let now = situation.context.now;
+        let (_, agent) = self.agents.update(key, |known| {
+            known.filter(|(met_at, _)| now - met_at < AGENT_LIFETIME).cloned().unwrap_or_else(|| (now, Arc::default()))
+        });
+        agent
     }
 }
 
@@ -168,18 +169,16 @@ pub async fn keep_up(proxy: Arc<Proxy>) {
         tokio::time::sleep(TICK).await;
         while pings.try_join_next().is_some() {}
         let now = now();
-        for (conversation, shared) in waits {
+        for (conversation, shared) in waits.entries() {
             let mut wait = shared.lock();
             if wait.pause.is_over_at(now) {
                 wait.end(now);
                 drop(wait);
-                waits.invalidate(&*conversation);
+                waits.remove(&conversation);
             } else if let Some(ping) = wait.take_due_ping(now) {
                 pings.spawn(send_or_give_up(proxy.clone(), ping, shared.clone()));
             }
         }
-        // What has been replaced or pushed out is freed only by this.
-        waits.run_pending_tasks();
     }
 }
 

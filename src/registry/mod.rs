@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::HeaderMap;
-use moka::sync::Cache;
 use parking_lot::Mutex;
 use pleat_strategies::Tokens;
 use tokio::sync::{OnceCell, watch};
 
+use crate::cache::Cache;
 use crate::config::Config;
 use crate::models::{Catalogue, Listed, Model, PRICE_REMEDY, Pricing, hub};
 use crate::notes::Notes;
@@ -125,7 +125,7 @@ impl Registry {
             return;
         }
         // Some models never show as loaded, so each is tried once.
-        let attempt = self.loadings.get_with_by_ref(&model.key, Arc::default);
+        let attempt = self.loadings.get_or_insert_with(model.key.clone(), Arc::default);
         if let Some(window) = attempt.get_or_init(|| listing::load(upstream, headers, &model.name)).await {
             model.relist(Listed { window: Some(*window), ..model.listed() });
         }
@@ -177,9 +177,11 @@ impl Registry {
         let describe = || config.model(name, address, &catalogue);
         let with_sources =
             |model| Described { model: Arc::new(model), config: config.clone(), catalogue: catalogue.clone() };
-        let meet = || Arc::new(Tracked::new(with_sources(describe())));
         let key = (address.to_owned(), name.to_owned());
-        let tracked = self.tracked.get(&key).unwrap_or_else(|| blocking(|| self.tracked.get_with(key, meet)));
+        let tracked = self.tracked.get(&key).unwrap_or_else(|| {
+            let met = Arc::new(Tracked::new(with_sources(blocking(describe))));
+            self.tracked.get_or_insert_with(key, || met)
+        });
         let mut described = tracked.described.lock();
         if !Arc::ptr_eq(&described.config, config) || !Arc::ptr_eq(&described.catalogue, &catalogue) {
             *described = with_sources(describe().succeeding(&described.model));
@@ -190,7 +192,7 @@ impl Registry {
     }
 
     async fn list(self: Arc<Self>, tracked: Arc<Tracked>, model: Arc<Model>, caller: Caller) {
-        let list = self.lists.get_with_by_ref(&caller.upstream.address, Arc::default);
+        let list = self.lists.get_or_insert_with(caller.upstream.address.clone(), Arc::default);
         let listed = list.describe(&caller, &model.name).await;
         let has_answered = listed.is_some();
         if let Some(mut listed) = listed {
@@ -222,7 +224,7 @@ impl Registry {
         let guess = Some(served).filter(|name| is_self_hosted && hub::is_repository(name));
         let Some(name) = model.settings.tokenizer.as_deref().or(guess) else { return };
         let template = model.settings.chat_template.as_deref();
-        let slot = self.open_models.get_with(format!("{name} {template:?}"), Arc::default);
+        let slot = self.open_models.get_or_insert_with(format!("{name} {template:?}"), Arc::default);
         let load = || async {
             let opened = hub::open(name, template, &self.data_dir).await;
             match &opened {

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use moka::sync::Cache;
 use parking_lot::Mutex;
 
 use super::accounts::{self, Account, Balance, balance};
 use super::{JournalLine, Ledger, Metrics, RoundTrip};
+use crate::cache::Cache;
 use crate::config::{Client, Config, Outage};
 use crate::models::PRICE_REMEDY;
 use crate::prices::Money;
@@ -122,9 +122,8 @@ impl SpendLimits {
     /// Counts a cost at once, since the store may be down when the next request comes.
     pub fn note(&self, line: &JournalLine) {
         let cost = line.trip.cost.filter(|_| !line.trip.is_pending()).unwrap_or_default();
-        for account in line.accounts.iter().filter(|account| self.known_spent.contains_key(*account)) {
-            let more = |known: Option<moka::Entry<String, Money>>| Money(known.map_or(0, |it| it.value().0) + cost.0);
-            self.known_spent.entry_by_ref(account).and_upsert_with(more);
+        for account in line.accounts.iter().filter(|account| self.known_spent.contains_key(account)) {
+            self.known_spent.update(account.clone(), |known| Money(known.map_or(0, |it| it.0) + cost.0));
         }
     }
 
@@ -171,7 +170,7 @@ impl SpendLimits {
 
     fn denial_without_store(&self, demand: &Demand<'_>, accounts: &[Account]) -> Option<Denial> {
         let exhausted = accounts.iter().find_map(|account| {
-            let spent = self.known_spent.get_with_by_ref(&account.key, Money::default);
+            let spent = self.known_spent.get_or_insert_with(account.key.clone(), Money::default);
             account.is_filled_by(spent).then(|| Denial::of(account, demand, spent))
         });
         exhausted.or((demand.config.store_outage == Outage::Refuse).then_some(Denial::StoreDown))
@@ -179,8 +178,8 @@ impl SpendLimits {
 
     /// A cost that is counted here may still be on its way to the store, which has it as a reservation meanwhile.
     fn remember(&self, account: &str, balance: Balance) {
-        let known = self.known_spent.get(account).unwrap_or_default();
-        self.known_spent.insert(account.to_owned(), known.clamp(balance.spent, balance.committed()));
+        let within_balance = |known: Money| known.clamp(balance.spent, balance.committed());
+        self.known_spent.update(account.to_owned(), |known| within_balance(known.copied().unwrap_or_default()));
     }
 
     async fn renew(&self) -> store::Result<()> {
