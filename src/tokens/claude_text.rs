@@ -2,9 +2,11 @@
 //!
 //! The weights are fitted to billed text; see `docs/counting.md`.
 
+use std::sync::LazyLock;
+
 use pleat_strategies::Tokens;
 
-use super::pieces::PieceCounts;
+use super::vocabulary::O200K;
 
 /// OpenAI numbers its tokens from the commonest on, and these first ones are in any vocabulary.
 const COMMON_TOKENS: f64 = 1000.0;
@@ -73,15 +75,21 @@ const DENSE: Weights = Weights {
     ends_line: 0.9,
 };
 
+/// By rank: a token's weight in thousandths, for the classic vocabulary and for the dense one.
+static THOUSANDTHS: LazyLock<Vec<[u32; 2]>> = LazyLock::new(|| {
+    let of_token =
+        |rank, token: &[u8]| [CLASSIC, DENSE].map(|weights| (weights.of(token, rank) * 1000.0).round() as u32);
+    O200K.tokens().map(|(rank, token)| of_token(rank, &token)).collect()
+});
+
+pub(super) fn load() {
+    LazyLock::force(&THOUSANDTHS);
+}
+
 pub(super) fn estimate(text: &str, dense: bool) -> Tokens {
-    static HUNDREDTHS: [PieceCounts; 2] = [const { PieceCounts::new() }; 2];
-    let encoding = bpe_openai::o200k_base();
-    let weights = if dense { &DENSE } else { &CLASSIC };
-    let hundredths = HUNDREDTHS[usize::from(dense)].sum(encoding, text, |piece| {
-        let ranks = encoding.bpe.encode_via_backtracking(piece).into_iter();
-        (ranks.map(|rank| weights.of(encoding.bpe.token_bytes(rank), rank)).sum::<f64>() * 100.0).round() as u64
-    });
-    (hundredths + 50) / 100
+    let weights = O200K.ranks(text).filter_map(|rank| THOUSANDTHS.get(rank as usize));
+    let thousandths: Tokens = weights.map(|both| Tokens::from(both[usize::from(dense)])).sum();
+    (thousandths + 500) / 1000
 }
 
 impl Weights {

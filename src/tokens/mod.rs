@@ -4,9 +4,9 @@ mod attachments;
 mod claude_text;
 mod framing;
 mod open_model;
-mod pieces;
 mod schema;
 mod sections;
+mod vocabulary;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,6 +18,7 @@ pub use framing::claude_version;
 use framing::{Family, Framing};
 pub use open_model::OpenModel;
 pub use sections::{Section, Sections};
+use vocabulary::{CL100K, O200K};
 
 /// Encrypted reasoning is base64 of text and a signature.
 const SEALED_BYTES_PER_TOKEN: usize = 6;
@@ -48,9 +49,9 @@ pub struct Tokenised {
     reasoning: Tokens,
 }
 
-/// Unpacks the vocabulary that most models are counted with.
+/// Unpacks the vocabulary that most models are counted with, and weighs its tokens for Claude.
 pub fn load_vocabulary() {
-    bpe_openai::o200k_base();
+    claude_text::load();
     VOCABULARY_LOADED.store(true, Ordering::Relaxed);
 }
 
@@ -114,13 +115,9 @@ impl Counter {
         match (&self.open_model, self.family) {
             _ if text.is_empty() => 0,
             (Some(model), _) => model.count(text),
-            (_, Family::OldOpenAi) => bpe_openai::cl100k_base().count(text) as Tokens,
+            (_, Family::OldOpenAi) => CL100K.count(text),
             (_, Family::Claude { dense }) => claude_text::estimate(text, dense),
-            _ => {
-                static COUNTS: pieces::PieceCounts = pieces::PieceCounts::new();
-                let encoding = bpe_openai::o200k_base();
-                COUNTS.sum(encoding, text, |piece| encoding.bpe.count(piece) as Tokens)
-            }
+            _ => O200K.count(text),
         }
     }
 

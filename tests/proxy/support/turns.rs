@@ -76,7 +76,7 @@ pub fn said_by(role: &str, request: &Value) -> String {
 }
 
 fn count(text: &str) -> u64 {
-    bpe_openai::o200k_base().count(text) as u64
+    tiktoken::get_encoding("o200k_base").unwrap().count(text) as u64
 }
 
 pub fn tokens(turn: &Turn) -> u64 {

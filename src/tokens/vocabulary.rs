@@ -1,0 +1,69 @@
+//! OpenAI's tokenizers, applied so that time and memory grow no faster than the text.
+
+use std::sync::LazyLock;
+
+use pleat_strategies::Tokens;
+use tiktoken::{CoreBpe, encoding};
+
+/// An unbroken run of letters or signs takes 25 times its size to tokenise, so no more than this goes in at once.
+const LONGEST_STRETCH: usize = 16 * 1024;
+
+pub(super) static O200K: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary(encoding::o200k_base()));
+pub(super) static CL100K: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary(encoding::cl100k_base()));
+
+pub(super) struct Vocabulary(CoreBpe);
+
+impl Vocabulary {
+    pub fn count(&self, text: &str) -> Tokens {
+        stretches(text).map(|stretch| self.0.count(stretch) as Tokens).sum()
+    }
+
+    /// The number of each of the text's tokens.
+    pub fn ranks(&self, text: &str) -> impl Iterator<Item = u32> {
+        stretches(text).flat_map(|stretch| self.0.encode(stretch))
+    }
+
+    /// Every token's rank and bytes, in order.
+    pub fn tokens(&self) -> impl Iterator<Item = (u32, Vec<u8>)> {
+        (0..self.0.vocab_size() as u32).map(|rank| (rank, self.0.decode(&[rank])))
+    }
+}
+
+/// Each ends with a word, where no token can reach across. One that has no such place may count a token too many.
+fn stretches(mut rest: &str) -> impl Iterator<Item = &str> {
+    let ends_word = |[last, next]: &[u8; 2]| {
+        last.is_ascii_alphabetic() && next.is_ascii() && !next.is_ascii_alphabetic() && *next != b'\''
+    };
+    std::iter::from_fn(move || {
+        let most = rest.floor_char_boundary(LONGEST_STRETCH);
+        let last_word_end = || rest.as_bytes()[..most].array_windows().rposition(ends_word).map(|last| last + 1);
+        let end = if most == rest.len() { most } else { last_word_end().unwrap_or(most) };
+        let stretch;
+        (stretch, rest) = rest.split_at(end);
+        Some(stretch).filter(|stretch| !stretch.is_empty())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_has_the_same_tokens_in_stretches_as_whole() {
+        let parts = ["it", "'s", "HTTP", "Server", "é", "中文", " ", "  ", "\n", "\r\n", "/", "_", ".", "12345", "😀"];
+        let mut random = fastrand::Rng::with_seed(1);
+        let text: String = (0..400_000).map(|_| parts[random.usize(..parts.len())]).collect();
+        assert!(stretches(&text).count() > 50);
+        for vocabulary in [&O200K, &CL100K] {
+            assert!(vocabulary.ranks(&text).eq(vocabulary.0.encode(&text)));
+            assert_eq!(vocabulary.count(&text), vocabulary.0.count(&text) as Tokens);
+        }
+    }
+
+    #[test]
+    fn an_unbroken_run_is_split_between_characters() {
+        let text = "中".repeat(LONGEST_STRETCH);
+        assert!(stretches(&text).all(|stretch| stretch.len() <= LONGEST_STRETCH));
+        assert_eq!(stretches(&text).collect::<String>(), text);
+    }
+}
