@@ -29,7 +29,7 @@ impl Vocabulary {
     }
 }
 
-/// Each ends with a word, where no token can reach across. One that has no such place may count a token too many.
+/// Each ends with a word, where no token can reach across. One that has no such place can be off by a token or two.
 fn stretches(mut rest: &str) -> impl Iterator<Item = &str> {
     let ends_word = |[last, next]: &[u8; 2]| {
         last.is_ascii_alphabetic() && next.is_ascii() && !next.is_ascii_alphabetic() && *next != b'\''
