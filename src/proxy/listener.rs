@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::Sleep;
@@ -24,6 +24,8 @@ use super::{Proxy, background, route};
 const BACKLOG: u32 = 4096;
 /// This many connections past the limit are told so; more are closed at once.
 const MOST_TURNED_AWAY: usize = 256;
+/// A body is copied on from the read buffer, which is quickest while that stays small enough for the processor's cache.
+const LARGEST_READ: u64 = 64 * 1024;
 
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     // Each stream takes two files, and the usual soft limit is 1,024.
@@ -125,7 +127,7 @@ impl AsyncRead for Impatient {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        pin!((&mut self.stream).take(LARGEST_READ)).poll_read(context, buffer)
     }
 }
 
