@@ -3,6 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
+use futures_util::stream;
 use http::{HeaderMap, HeaderValue, Response, header};
 
 use super::attempt::End;
@@ -25,14 +26,21 @@ pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
         Some(End::Clean) => Ok(Some(relay.reader.take().unwrap_or_default())),
         _ => Ok(None),
     };
-    if !matches!(whole, Ok(None)) {
-        trip.finish().await;
-    }
-    let streamed = || body::streamed(futures_util::stream::try_unfold(trip, next_chunk));
-    let mut response = Response::new(whole?.map_or_else(streamed, body::whole));
     remove_hop_by_hop(&mut headers);
     headers.remove(header::CONTENT_LENGTH);
     headers.extend(own_headers);
+    let mut response = Response::new(match whole {
+        Ok(None) => body::streamed(stream::try_unfold(trip, next_chunk)),
+        Ok(Some(bytes)) if status.is_success() && !bytes.is_empty() => {
+            headers.insert(header::CONTENT_LENGTH, bytes.len().into());
+            body::streamed(stream::once(after_recording(trip, bytes)))
+        }
+        // A client may act on the status alone, so here the record comes before the head.
+        whole => {
+            trip.finish().await;
+            body::whole(whole?.unwrap_or_default())
+        }
+    });
     *response.status_mut() = status;
     *response.headers_mut() = headers;
     Ok(response)
@@ -52,6 +60,13 @@ fn own_headers(trip: &mut Trip) -> HeaderMap {
         headers.insert("x-pleat-bypass", HeaderValue::from_static(reason.into()));
     }
     headers
+}
+
+/// The head goes out first, and the client reads it while the trip is recorded.
+async fn after_recording(mut trip: Trip, bytes: Bytes) -> io::Result<Bytes> {
+    tokio::task::yield_now().await;
+    trip.finish().await;
+    Ok(bytes)
 }
 
 async fn next_chunk(mut trip: Trip) -> io::Result<Option<(Bytes, Trip)>> {

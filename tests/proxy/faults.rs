@@ -185,6 +185,28 @@ fn slow_clients_are_let_go_and_hold_nobody_up() {
 }
 
 #[test]
+fn a_whole_reply_keeps_its_length_and_is_recorded_once_even_if_the_client_takes_only_its_head() {
+    let answer = json!({"usage": {"prompt_tokens": 7, "completion_tokens": 1}});
+    let length = answer.to_string().len() as u64;
+    let provider = Provider::new(None, move |_, wire| wire.json(200, &answer));
+    let pleat = Pleat::new(&provider, &[]);
+    for _ in 0..20 {
+        let head = pleat.open(CHAT, &[], Agent::new(Api::Chat).request().to_string()).head().unwrap();
+        assert_eq!((head.status(), head.number("content-length")), (200, length));
+    }
+    eventually("all are recorded", || pleat.metric("pleat_round_trips_total", &[("outcome", "completed")]) == 20.0);
+    assert_eq!(pleat.tokens(), [140, 0, 0, 20]);
+}
+
+#[test]
+fn headers_that_take_several_reads_arrive_whole() {
+    let provider = Provider::new(None, |_, wire| wire.json(200, &json!({})));
+    let long = "x".repeat(200_000);
+    assert_eq!(Pleat::new(&provider, &[]).call(CHAT, &[("x-long", &long)], "{}").status(), 200);
+    assert_eq!(provider.posts()[0].header("x-long"), Some(&*long));
+}
+
+#[test]
 fn past_a_limit_the_answer_is_503_and_afterwards_all_is_well() {
     let provider = Provider::new(None, |request, wire| {
         if request.header("hold").is_some() { _ = wire.wait_for_close() } else { wire.json(200, &json!({})) }
