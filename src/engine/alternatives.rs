@@ -1,6 +1,6 @@
 //! What a round-trip would have used without pleat, and under the cost trigger. Both go by sizes and pauses alone.
 
-use pleat_strategies::{Tokens, Trigger};
+use pleat_strategies::{Role, Tokens, Trigger};
 use serde::{Deserialize, Serialize};
 
 use super::cutting::worthwhile_saving;
@@ -46,10 +46,14 @@ impl ShadowRequest {
         pressure.carried = shadow.carried;
 
         // The newest step and most of the user's words stay whole, beside about half of what a cut aims for.
-        let newest = if received_before == 0 { 0 } else { received.saturating_sub(received_before) };
         let cut_size = Trigger::Cost.due(&pressure).and_then(|budget| {
-            let kept_whole = newest + user_words(situation).min(2 * budget.target);
-            let after = situation.fixed_size() + budget.target.max(kept_whole + budget.target / 2);
+            let kept_whole = newest_step(situation) + user_words(situation).min(2 * budget.target);
+            let history = match kept_whole <= budget.limit {
+                true => budget.target.max(kept_whole + budget.target / 2).min(budget.limit),
+                // What cannot fit is shortened, with room to go on.
+                false => budget.target.midpoint(budget.limit),
+            };
+            let after = situation.fixed_size() + history;
             (after + worthwhile_saving(situation, budget) <= size).then_some(after)
         });
         Some(match cut_size {
@@ -71,6 +75,19 @@ impl ShadowRequest {
         let repeated = would_hit(situation, usage).map(|_| self.repeated);
         (self.next.removed > 0).then(|| resized(situation, usage, self.size, repeated))
     }
+}
+
+/// The last reply, which may be several items, and all that follows it.
+fn newest_step(situation: &Situation) -> Tokens {
+    let prompt = &situation.received;
+    let backwards = prompt.items().iter().rev().map(|entry| entry.decoded.counted(&prompt.counter));
+    let mut has_met_reply = false;
+    let step = backwards.take_while(|counted| {
+        let is_reply = counted.item.role == Role::Assistant;
+        has_met_reply |= is_reply;
+        is_reply || !has_met_reply
+    });
+    situation.calibration.scaled(step.map(|counted| counted.sections.total()).sum())
 }
 
 /// Without tool calls, the user's turns are mostly the output of commands, which a cut can take.

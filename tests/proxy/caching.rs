@@ -201,3 +201,19 @@ fn what_the_cost_trigger_could_save_is_near_what_it_does_save() {
     assert!(could_save > 0.2 * bill && (bill - cut_bill - could_save).abs() < 0.05 * bill, "{totals:?}");
     assert_eq!((by_default[1], left_to_save), (could_save, 0.0));
 }
+
+#[test]
+fn a_history_that_jumps_past_the_window_leaves_the_cost_trigger_little_to_save() {
+    for (steps, tokens) in [(200, 300), (1, 60_000)] {
+        let provider = Strict::new(8000).start();
+        let pleat = Pleat::new(&provider, &["--window", "8000"]);
+        let mut agent = Agent::new(Api::Chat);
+        pleat.ok(Api::Chat, &agent.step(300).request());
+        for _ in 0..steps {
+            agent.step(tokens);
+        }
+        pleat.ok(Api::Chat, &agent.request());
+        let [bill, could_save] = ["cost_usd", "could_save_usd"].map(|figure| pleat.total()[figure].as_f64().unwrap());
+        assert!(could_save.abs() < 0.25 * bill, "{steps} steps: {could_save} of {bill}");
+    }
+}
