@@ -25,7 +25,8 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
         Self::weighed(capacity, |_| 1)
     }
 
-    /// For values whose weights add up to `capacity`. One that is heavier by itself is not kept.
+    /// For values whose weights add up to `capacity`. One that is heavier by itself is not kept. `weigh` runs
+    /// under the lock.
     pub fn weighed(capacity: u64, weigh: fn(&V) -> u64) -> Self {
         Self { capacity, weigh, held: Mutex::new(Held { values: LruCache::new_unbounded(), weight: 0 }) }
     }
@@ -47,7 +48,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
 
     /// `make` runs under the lock, so it has to be quick.
     pub fn get_or_insert_with(&self, key: K, make: impl FnOnce() -> V) -> V {
-        self.update(key, |known| known.cloned().unwrap_or_else(make))
+        self.get(&key).unwrap_or_else(|| self.update(key, |known| known.cloned().unwrap_or_else(make)))
     }
 
     /// Puts what `change` makes of the key's value in its place, with no other change in between, and returns that.
@@ -74,6 +75,12 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
 
     pub fn remove(&self, key: &K) -> Option<V> {
         self.held.lock().remove(key)
+    }
+
+    pub fn remove_if(&self, key: &K, is_meant: impl FnOnce(&V) -> bool) -> Option<V> {
+        let mut held = self.held.lock();
+        held.values.peek(key).filter(|(value, _)| is_meant(value))?;
+        held.remove(key)
     }
 
     /// From the longest unused on.
@@ -111,6 +118,7 @@ mod tests {
         cache.insert('a', "aaaa");
         cache.insert('a', "a");
         cache.insert('b', "bbbbb");
+        assert_eq!(cache.remove_if(&'a', |&text| text == "aaaa"), None);
         assert_eq!(cache.remove(&'b'), Some("bbbbb"));
         cache.insert('c', "ccccc");
         assert_eq!(cache.entries(), [('a', "a"), ('c', "ccccc")]);

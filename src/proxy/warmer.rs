@@ -24,8 +24,6 @@ use crate::wire::{Api, Options, Splice};
 
 const TICK: Duration = Duration::from_millis(500);
 const MOST_AGENTS: u64 = 4096;
-/// After this, an agent that could not be pinged gets another try.
-const AGENT_LIFETIME: Millis = DAY;
 /// What a wait holds beside its body.
 const WAIT_BYTES: usize = 8192;
 const LONGEST_REPLY: u64 = 16;
@@ -35,8 +33,7 @@ const SMALLEST_PING_BYTES: usize = 4096;
 pub struct Warmer {
     /// By conversation.
     waits: Cache<String, Arc<Mutex<Wait>>>,
-    /// Each with the time at which it was met.
-    agents: Cache<AgentKey, (Millis, Arc<Mutex<Agent>>)>,
+    agents: Cache<AgentKey, Arc<Mutex<Agent>>>,
 }
 
 /// The client, the harness, the model at its upstream, and the hash of the tools, which sets subagents apart.
@@ -45,8 +42,8 @@ type AgentKey = (String, String, String, u64);
 #[derive(Default)]
 struct Agent {
     habit: Habit,
-    /// It pings by itself, or its provider takes no pings.
-    is_left_alone: bool,
+    /// For a day after it pinged by itself, or its provider refused a ping.
+    left_alone_until: Millis,
 }
 
 /// It goes on after its last ping, to see how long the pause lasts.
@@ -95,7 +92,7 @@ impl Warmer {
             wait.lock().end(situation.context.now);
         }
         if situation.received.options.is_ping && situation.received.body.len() >= SMALLEST_PING_BYTES {
-            self.agent(call, situation).lock().is_left_alone = true;
+            self.agent(call, situation).lock().left_alone_until = situation.context.now + DAY;
         }
     }
 
@@ -134,11 +131,7 @@ impl Warmer {
     fn agent(&self, call: &Call, situation: &Situation) -> Arc<Mutex<Agent>> {
         let tools = situation.received.fixed_digest(true);
         let key = (call.client.name.clone(), call.harness.clone(), situation.context.model.key.clone(), tools);
-        let now = situation.context.now;
-        let (_, agent) = self.agents.update(key, |known| {
-            known.filter(|(met_at, _)| now - met_at < AGENT_LIFETIME).cloned().unwrap_or_else(|| (now, Arc::default()))
-        });
-        agent
+        self.agents.get_or_insert_with(key, Arc::default)
     }
 }
 
@@ -155,7 +148,8 @@ impl Wait {
         }
         let agent = self.agent.lock();
         // The machine may have slept, or the reply have taken longer than the cache lasts.
-        let is_wanted = !agent.is_left_alone && now < self.pause.lapses_at() && self.pause.take_ping(&agent.habit);
+        let is_in_time = now < self.pause.lapses_at();
+        let is_wanted = is_in_time && now >= agent.left_alone_until && self.pause.take_ping(&agent.habit);
         self.ping = self.ping.take().filter(|_| is_wanted);
         self.ping.clone()
     }
@@ -170,12 +164,12 @@ pub async fn keep_up(proxy: Arc<Proxy>) {
         while pings.try_join_next().is_some() {}
         let now = now();
         for (conversation, shared) in waits.entries() {
-            let mut wait = shared.lock();
-            if wait.pause.is_over_at(now) {
-                wait.end(now);
-                drop(wait);
-                waits.remove(&conversation);
-            } else if let Some(ping) = wait.take_due_ping(now) {
+            if shared.lock().pause.is_over_at(now) {
+                // A request may have ended it meanwhile, and begun the next.
+                if let Some(wait) = waits.remove_if(&conversation, |held| Arc::ptr_eq(held, &shared)) {
+                    wait.lock().end(now);
+                }
+            } else if let Some(ping) = shared.lock().take_due_ping(now) {
                 pings.spawn(send_or_give_up(proxy.clone(), ping, shared.clone()));
             }
         }
@@ -187,7 +181,7 @@ async fn send_or_give_up(proxy: Arc<Proxy>, ping: Arc<Ping>, wait: Arc<Mutex<Wai
     let mut wait = wait.lock();
     wait.ping = None;
     if let Setback::Refused = setback {
-        wait.agent.lock().is_left_alone = true;
+        wait.agent.lock().left_alone_until = now() + DAY;
         let harness = ping.call.harness.escape_debug();
         proxy
             .notes
