@@ -13,6 +13,13 @@ use super::trip::Trip;
 use crate::runtime::survive;
 use crate::upstream::remove_hop_by_hop;
 
+/// How much of a reply has come by the time that its head goes out.
+enum Arrival {
+    Nothing(Rejection),
+    Part,
+    Whole(Bytes),
+}
+
 pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
     let own_headers = own_headers(&mut trip);
     let call = trip.call.clone();
@@ -20,25 +27,29 @@ pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
     let has_nothing = !relay.reader.has_content && !relay.reader.saw_last;
     let status = relay.reader.status;
     let mut headers = std::mem::take(&mut relay.headers);
-    let whole = match relay.end {
-        Some(End::Silent) if has_nothing => Err(call.silence()),
-        Some(End::Broken) if has_nothing => Err(call.no_answer("its reply broke off")),
-        Some(End::Clean) => Ok(Some(relay.reader.take().unwrap_or_default())),
-        _ => Ok(None),
+    let arrival = match relay.end {
+        Some(End::Silent) if has_nothing => Arrival::Nothing(call.silence()),
+        Some(End::Broken) if has_nothing => Arrival::Nothing(call.no_answer("its reply broke off")),
+        Some(End::Clean) => Arrival::Whole(relay.reader.take().unwrap_or_default()),
+        _ => Arrival::Part,
     };
     remove_hop_by_hop(&mut headers);
     headers.remove(header::CONTENT_LENGTH);
     headers.extend(own_headers);
-    let mut response = Response::new(match whole {
-        Ok(None) => body::streamed(stream::try_unfold(trip, next_chunk)),
-        Ok(Some(bytes)) if status.is_success() && !bytes.is_empty() => {
+    let mut response = Response::new(match arrival {
+        Arrival::Nothing(rejection) => {
+            trip.finish().await;
+            return Err(rejection);
+        }
+        Arrival::Part => body::streamed(stream::try_unfold(trip, next_chunk)),
+        Arrival::Whole(bytes) if status.is_success() && !bytes.is_empty() => {
             headers.insert(header::CONTENT_LENGTH, bytes.len().into());
-            body::streamed(stream::once(after_recording(trip, bytes)))
+            body::streamed(stream::once(record_then_release(trip, bytes)))
         }
         // A client may act on the status alone, so here the record comes before the head.
-        whole => {
+        Arrival::Whole(bytes) => {
             trip.finish().await;
-            body::whole(whole?.unwrap_or_default())
+            body::whole(bytes)
         }
     });
     *response.status_mut() = status;
@@ -63,7 +74,7 @@ fn own_headers(trip: &mut Trip) -> HeaderMap {
 }
 
 /// The head goes out first, and the client reads it while the trip is recorded.
-async fn after_recording(mut trip: Trip, bytes: Bytes) -> io::Result<Bytes> {
+async fn record_then_release(mut trip: Trip, bytes: Bytes) -> io::Result<Bytes> {
     tokio::task::yield_now().await;
     trip.finish().await;
     Ok(bytes)
