@@ -8,7 +8,6 @@ use crate::engine::MissReason;
 use crate::prices::Money;
 use crate::proxy::Proxy;
 use crate::spend::{Figure, Outcome, Tally, Totals, grouped};
-use crate::tokens::Section;
 
 /// The log has them all.
 const MOST_NOTES: usize = 3;
@@ -61,8 +60,7 @@ fn bill(totals: &Totals) -> String {
 
 fn tokens(tally: &Tally) -> String {
     let Tally { totals, sections, .. } = tally;
-    let mut largest: Vec<_> =
-        sections.iter().filter(|&(section, tokens)| tokens > 0 && section != Section::Newest).collect();
+    let mut largest: Vec<_> = sections.iter().filter(|&(_, tokens)| tokens > 0).collect();
     largest.sort_by_key(|(_, tokens)| std::cmp::Reverse(*tokens));
     let shares = largest.iter().take(MOST_NAMES);
     let shares = shares.map(|(section, tokens)| format!(", {}% {}", tokens * 100 / sections.total(), section.label()));
