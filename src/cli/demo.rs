@@ -64,6 +64,8 @@ pub fn run(arguments: &Arguments, strategies: Strategies) -> anyhow::Result<()> 
                  The pages stay up until you press Ctrl-C. Nothing is kept.\n"
             ))?;
             stops.next().await;
+        } else {
+            print("To read its cut and see the week, run `pleat demo` in a terminal: the pages then stay up.\n")?;
         }
         drop(ended);
         Ok(server.await?)
