@@ -124,7 +124,7 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     rows.extend(groups.iter().map(|group| row(group.names.iter().map(shown_name).collect(), &group.totals)));
     rows.extend(is_of_round_trips.then(|| row(vec!["total".to_owned()], total)));
     let beyond = format!(
-        "Beyond the window without pleat, at a cost of {} that counts toward no saving",
+        "Would not have fitted without pleat, so their cost of {} counts toward no saving",
         total.money(Figure::BeyondWindowCost)
     );
     let notes = [
