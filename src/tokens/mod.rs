@@ -8,8 +8,8 @@ mod schema;
 mod sections;
 mod vocabulary;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use pleat_strategies::{Item, Kind, Part, Role, Tokens};
 
@@ -51,6 +51,7 @@ pub struct Tokenised {
 
 /// Unpacks the vocabulary that most models are counted with, and weighs its tokens for Claude.
 pub fn load_vocabulary() {
+    LazyLock::force(&O200K);
     claude_text::load();
     VOCABULARY_LOADED.store(true, Ordering::Relaxed);
 }
