@@ -33,10 +33,10 @@ impl Shadow {
 }
 
 impl ShadowRequest {
-    /// `None` where there is nothing to imagine: that trigger is in force, or could not cut.
+    /// `None` where there is nothing to imagine: that trigger is in force, could not cut, or would cut alike.
     pub fn of(situation: &Situation) -> Option<Self> {
         let cannot_cut = situation.received.options.server_holds_history() || situation.no_cut_can_fit();
-        if situation.context.trigger == Trigger::Cost || cannot_cut {
+        if situation.context.trigger == Trigger::Cost || cannot_cut || cuts_alike(situation) {
             return None;
         }
         let (shadow, received_before) = situation.last().map(|it| (it.shadow, it.received_tokens)).unwrap_or_default();
@@ -75,6 +75,15 @@ impl ShadowRequest {
         let repeated = would_hit(situation, usage).map(|_| self.repeated);
         (self.next.removed > 0).then(|| resized(situation, usage, self.size, repeated))
     }
+}
+
+/// In a small room, the cuts for the window come sooner than any for cost, and go as deep.
+fn cuts_alike(situation: &Situation) -> bool {
+    let mut fullest = situation.pressure(situation.size());
+    let Some(room) = fullest.room.filter(|_| situation.context.trigger == Trigger::Window) else { return false };
+    fullest.history = room * fullest.thresholds.cut_at / 100;
+    fullest.cache_expired = true;
+    Trigger::Cost.due(&fullest).is_none() && Trigger::Cost.budget(&fullest) == Trigger::Window.budget(&fullest)
 }
 
 /// The last reply, which may be several items, and all that follows it.

@@ -203,17 +203,24 @@ fn what_the_cost_trigger_could_save_is_near_what_it_does_save() {
 }
 
 #[test]
-fn a_history_that_jumps_past_the_window_leaves_the_cost_trigger_little_to_save() {
-    for (steps, tokens) in [(200, 300), (1, 60_000)] {
+fn what_the_cost_trigger_could_save_holds_for_a_history_that_jumps_past_the_window() {
+    let run = |flags: &[&str], steps, tokens| {
         let provider = Strict::new(8000).start();
-        let pleat = Pleat::new(&provider, &["--window", "8000"]);
+        let pleat = Pleat::new(&provider, flags);
         let mut agent = Agent::new(Api::Chat);
         pleat.ok(Api::Chat, &agent.step(300).request());
         for _ in 0..steps {
             agent.step(tokens);
         }
         pleat.ok(Api::Chat, &agent.request());
-        let [bill, could_save] = ["cost_usd", "could_save_usd"].map(|figure| pleat.total()[figure].as_f64().unwrap());
-        assert!(could_save.abs() < 0.25 * bill, "{steps} steps: {could_save} of {bill}");
+        ["cost_usd", "could_save_usd"].map(|figure| pleat.total()[figure].as_f64().unwrap())
+    };
+    for (steps, tokens) in [(200, 300), (1, 60_000)] {
+        let [bill, could_save] = run(&["--keep", "2000"], steps, tokens);
+        let [cut_bill, _] = run(&["--keep", "2000", "--trigger", "cost"], steps, tokens);
+        assert!((bill - cut_bill - could_save).abs() < 0.25 * bill, "{steps}: {could_save}, {bill}, {cut_bill}");
+
+        // By default, a cut for cost keeps more than this window holds.
+        assert_eq!(run(&[], steps, tokens), run(&["--trigger", "cost"], steps, tokens));
     }
 }
