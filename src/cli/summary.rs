@@ -60,10 +60,10 @@ fn bill(totals: &Totals) -> String {
 
 fn tokens(tally: &Tally) -> String {
     let Tally { totals, sections, .. } = tally;
-    let mut largest: Vec<_> = sections.iter().filter(|&(_, tokens)| tokens > 0).collect();
-    largest.sort_by_key(|(_, tokens)| std::cmp::Reverse(*tokens));
-    let shares = largest.iter().take(MOST_NAMES);
-    let shares = shares.map(|(section, tokens)| format!(", {}% {}", tokens * 100 / sections.total(), section.label()));
+    let percents = sections.iter().map(|(section, tokens)| (section, tokens * 100 / sections.total().max(1)));
+    let mut largest: Vec<_> = percents.filter(|&(_, percent)| percent > 0).collect();
+    largest.sort_by_key(|(_, percent)| std::cmp::Reverse(*percent));
+    let shares = largest.iter().take(MOST_NAMES).map(|(section, percent)| format!(", {percent}% {}", section.label()));
     format!(
         "{} tokens in ({:.0}% cached{}), {} out",
         grouped(totals.prompt()),
