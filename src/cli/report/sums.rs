@@ -124,7 +124,7 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     rows.extend(groups.iter().map(|group| row(group.names.iter().map(shown_name).collect(), &group.totals)));
     rows.extend(is_of_round_trips.then(|| row(vec!["total".to_owned()], total)));
     let beyond = format!(
-        "Would not have fitted without pleat, so their cost of {} counts toward no saving",
+        "Too large for the window without pleat, and so not in \"saved\" (cost {})",
         total.money(Figure::BeyondWindowCost)
     );
     let notes = [
@@ -138,6 +138,6 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     ];
     let notes = notes.into_iter().filter(|(figure, _)| total[*figure] > 0);
     let notes = notes.map(|(figure, note)| format!("{note}: {} of the round-trips.\n", grouped(total.count(figure))));
-    let legend = "Could save: what --trigger cost would take off, without what the agent would then read again.\n";
+    let legend = "Could save: what --trigger cost would take off. What the agent would read again is not counted.\n";
     columns(&rows, |column| column >= by.len()) + &notes.collect::<String>() + if could_save { legend } else { "" }
 }
