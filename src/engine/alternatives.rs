@@ -1,6 +1,6 @@
 //! What a round-trip would have used without pleat, and under the cost trigger. Both go by sizes and pauses alone.
 
-use pleat_strategies::{Role, Tokens, Trigger};
+use pleat_strategies::{Pressure, Role, Tokens, Trigger};
 use serde::{Deserialize, Serialize};
 
 use super::cutting::worthwhile_saving;
@@ -36,7 +36,7 @@ impl ShadowRequest {
     /// `None` where there is nothing to imagine: that trigger is in force, could not cut, or would cut alike.
     pub fn of(situation: &Situation) -> Option<Self> {
         let cannot_cut = situation.received.options.server_holds_history() || situation.no_cut_can_fit();
-        if situation.context.trigger == Trigger::Cost || cannot_cut || cuts_alike(situation) {
+        if situation.context.trigger == Trigger::Cost || cannot_cut {
             return None;
         }
         let (shadow, received_before) = situation.last().map(|it| (it.shadow, it.received_tokens)).unwrap_or_default();
@@ -44,6 +44,9 @@ impl ShadowRequest {
         let size = received.saturating_sub(shadow.removed);
         let mut pressure = situation.pressure(size);
         pressure.carried = shadow.carried;
+        if situation.context.trigger == Trigger::Window && cuts_alike(pressure) {
+            return None;
+        }
 
         // The newest step and most of the user's words stay whole, beside about half of what a cut aims for.
         let cut_size = Trigger::Cost.due(&pressure).and_then(|budget| {
@@ -78,9 +81,9 @@ impl ShadowRequest {
 }
 
 /// In a small room, the cuts for the window come sooner than any for cost, and go as deep.
-fn cuts_alike(situation: &Situation) -> bool {
-    let mut fullest = situation.pressure(situation.size());
-    let Some(room) = fullest.room.filter(|_| situation.context.trigger == Trigger::Window) else { return false };
+fn cuts_alike(pressure: Pressure) -> bool {
+    let Some(room) = pressure.room else { return false };
+    let mut fullest = pressure;
     fullest.history = room * fullest.thresholds.cut_at / 100;
     fullest.cache_expired = true;
     Trigger::Cost.due(&fullest).is_none() && Trigger::Cost.budget(&fullest) == Trigger::Window.budget(&fullest)
