@@ -74,7 +74,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
     }
 
     pub fn remove(&self, key: &K) -> Option<V> {
-        self.held.lock().remove(key)
+        self.remove_if(key, |_| true)
     }
 
     pub fn remove_if(&self, key: &K, is_meant: impl FnOnce(&V) -> bool) -> Option<V> {
