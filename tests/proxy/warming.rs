@@ -93,10 +93,13 @@ fn pings_stop_or_never_start_where_they_would_do_harm() {
     send(&pleat, "refused", &[], json!({"ping": "refused"}));
     send(&pleat, "written", &[], json!({"ping": "written"}));
     send(&pleat, "witness", &[], json!({}));
+    // A refusal also holds for the agent's later pauses.
+    eventually("the refusal", || pleat.log().contains("refused a ping"));
+    send(&pleat, "refused", &[], json!({}));
 
     let count = |name: &str| pings(&provider).iter().filter(|it| it.json()["tools"][0]["description"] == name).count();
     eventually("a third ping", || count("witness") >= 3);
     let names = ["unasked", "spent", "login", "thinker", "hour", "pinger", "refused", "written"];
     assert_eq!(names.map(count), [0, 0, 0, 0, 0, 1, 1, 1]);
-    assert_has(&pleat.log(), &["subscription's login", "thinking budget", "refused a ping"]);
+    assert_has(&pleat.log(), &["subscription's login", "thinking budget"]);
 }
