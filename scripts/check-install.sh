@@ -5,7 +5,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$(realpath -m "${1:?name a scratch folder}")
 shift
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
+mkdir -p "$folder"
+# With a target folder that has been used, cargo can install the binary of an older commit.
+CARGO_TARGET_DIR=$(mktemp -d -p "$folder" target.XXXX)
+export CARGO_TARGET_DIR
+trap 'rm -r "$CARGO_TARGET_DIR"' EXIT
 
 cargo install --force --locked --git "file://$PWD" --root "$folder/git" "$@" pleat-proxy
 
