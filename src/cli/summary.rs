@@ -36,6 +36,7 @@ pub fn of(proxy: &Proxy, log: Option<&Path>) -> String {
     lines.extend(possible_saving(totals));
     lines.extend(avoidable(&tally, config));
     lines.extend(proxy.notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.")));
+    lines.extend(proxy.migration_notice().map(|notice| format!("Note: pleat {notice}.")));
     if proxy.store_faults() > 0 {
         lines.push(format!("The store failed during this run{see_log}"));
     }

@@ -128,6 +128,10 @@ impl Proxy {
         self.ledger.store().faults()
     }
 
+    pub fn migration_notice(&self) -> Option<&str> {
+        self.ledger.store().migration_notice()
+    }
+
     /// Opens the store and takes in what an earlier process left in the journal. A store that is down is no reason
     /// not to start, but one that this version would misread is.
     pub async fn open_store(&self) -> anyhow::Result<()> {

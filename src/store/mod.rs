@@ -86,6 +86,11 @@ impl Store {
         self.faults.load(Relaxed)
     }
 
+    /// What this process logged when it migrated the store, for a command whose log is out of sight.
+    pub fn migration_notice(&self) -> Option<&str> {
+        self.pool.manager().migration_notice.get().map(String::as_str)
+    }
+
     pub fn is_failing(&self) -> bool {
         self.is_failing.load(Relaxed)
     }

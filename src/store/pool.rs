@@ -1,5 +1,6 @@
 //! The two databases behind one kind of link, and how the pool opens such links.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use deadpool::managed::{Manager, Metrics, RecycleError, RecycleResult};
@@ -29,6 +30,7 @@ pub(super) struct Connector {
     pub backend: Backend,
     /// Raised when a corrupt database is set aside, to retire the links to it.
     epoch: AtomicU64,
+    pub migration_notice: OnceLock<String>,
 }
 
 impl Backend {
@@ -49,7 +51,7 @@ impl Backend {
 
 impl Connector {
     pub fn new(backend: Backend) -> Self {
-        Self { backend, epoch: AtomicU64::new(0) }
+        Self { backend, epoch: AtomicU64::new(0), migration_notice: OnceLock::new() }
     }
 
     pub fn epoch(&self) -> u64 {
@@ -73,7 +75,10 @@ impl Manager for Connector {
     async fn create(&self) -> Result<Pooled> {
         let epoch = self.epoch();
         let mut link = self.backend.open().await?;
-        schema::migrate(&mut link, &self.backend.name()).await?;
+        if let Some(notice) = schema::migrate(&mut link, &self.backend.name()).await? {
+            tracing::warn!("{notice}");
+            self.migration_notice.get_or_init(|| notice);
+        }
         Ok(Pooled { link, epoch })
     }
 

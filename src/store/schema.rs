@@ -13,11 +13,12 @@ const MIGRATIONS: [&str; 4] = [
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 const MIGRATION_LOCK: i64 = 1;
 
-pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {
+/// Returns a notice for the user, if the store was an older release's.
+pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<Option<String>> {
     // Most links find it current, and need no lock. Where there is no table yet, this fails.
     let unlocked = version(link).await;
     if unlocked.is_ok_and(|found| found == KNOWN) {
-        return Ok(());
+        return Ok(None);
     }
     link.begin(MIGRATION_LOCK).await?;
     link.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)").await?;
@@ -28,10 +29,9 @@ pub(super) async fn migrate(link: &mut Link, store: &str) -> Result<()> {
         link.query("INSERT INTO schema_version VALUES ($1)", &[next.into()]).await?;
     }
     link.batch("COMMIT").await?;
-    if (1..KNOWN).contains(&found) {
-        tracing::warn!("migrated the store {store} from schema {found} to {KNOWN}; older releases cannot open it now");
-    }
-    Ok(())
+    let notice =
+        format!("migrated the store {store} from schema {found} to {KNOWN}; older releases cannot open it now");
+    Ok((1..KNOWN).contains(&found).then_some(notice))
 }
 
 pub(super) async fn check(link: &mut Link, store: &str) -> Result<()> {

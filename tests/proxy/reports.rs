@@ -163,6 +163,14 @@ fn a_migration_is_announced_once_and_check_makes_none() {
 }
 
 #[test]
+fn a_run_that_migrates_says_so_in_the_terminal() {
+    let home = Home::new().with_store_1("");
+    let run = || home.run(&["run", "--", "/bin/sh", "-c", "exit"]).err;
+    assert_has(&run(), &["Note: pleat migrated the store", "older releases cannot open it"]);
+    assert!(!run().contains("migrated"));
+}
+
+#[test]
 fn the_sums_of_version_1_stay_whole_and_say_what_they_cannot_answer() {
     // Retention had left only these of 1 November 2020.
     let retired = ["'day', DAY, ''", "'client', DAY, 'ann'", "'model', DAY, 'opus'"].map(|key| {
