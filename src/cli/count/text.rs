@@ -17,7 +17,7 @@ impl Display for Count {
         write!(out, "{}", sections(&self.sections))?;
         if !self.tools.is_empty() {
             let unused: u64 = self.tools.iter().filter(|tool| !tool.called).map(|tool| tool.tokens).sum();
-            writeln!(out, "\nTools ({} tokens in those that the history never calls)", grouped(unused))?;
+            writeln!(out, "\nTools (those never called take {} tokens)", grouped(unused))?;
             let rows = self.tools.iter().map(|tool| {
                 vec![
                     format!("  {}", tool.name),
