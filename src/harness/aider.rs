@@ -16,15 +16,10 @@ const PROVIDERS: [(&str, &[&str], &str, &str); 4] = [
     ("openrouter", &["OPENROUTER_API_BASE"], "openrouter", "/v1"),
     ("deepseek", &["DEEPSEEK_API_BASE"], "deepseek", "/v1"),
 ];
-pub(super) const OVERRIDING_VARIABLES: [&str; 7] = [
-    BASE_VARIABLE,
-    "OPENAI_BASE_URL",
-    "OPENAI_API_BASE",
-    "ANTHROPIC_API_BASE",
-    "ANTHROPIC_BASE_URL",
-    "OPENROUTER_API_BASE",
-    "DEEPSEEK_API_BASE",
-];
+
+pub(super) fn overriding_variables() -> Vec<&'static str> {
+    PROVIDERS.iter().flat_map(|(_, variables, ..)| *variables).copied().collect()
+}
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let named = |names: &[&str]| launch.option(names).pop().map(|(_, path)| PathBuf::from(path));
@@ -115,7 +110,7 @@ fn check_config(path: &Path, text: &str) -> anyhow::Result<()> {
     let env_file = plain("env-file").map(Path::new).filter(|file| *file != Path::new(".env"));
     let in_env_file = env_file.map(read).unwrap_or_default();
     let is_unread = (mentions(text, BASE_KEY) && plain(BASE_KEY).is_none())
-        || OVERRIDING_VARIABLES.iter().any(|name| mentions(text, name) || mentions(&in_env_file, name));
+        || overriding_variables().iter().any(|name| mentions(text, name) || mentions(&in_env_file, name));
     anyhow::ensure!(
         !is_unread,
         "{} names a base URL in a way that pleat cannot follow; give it one line, as in `{BASE_KEY}: URL`, or move its \

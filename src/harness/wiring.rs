@@ -130,7 +130,7 @@ impl Harness {
             Self::Cline => &["CLINE_DIR", "CLINE_DATA_DIR", "CLINE_PROVIDER_SETTINGS_PATH"],
             Self::Gemini => &["GEMINI_CLI_HOME", clouds::GEMINI.variable],
             Self::Qwen => &qwen::OVERRIDING_VARIABLES,
-            Self::Aider => &aider::OVERRIDING_VARIABLES,
+            Self::Aider => &aider::overriding_variables(),
         };
         names.iter().copied().filter(|name| variable(name).is_some()).collect()
     }
