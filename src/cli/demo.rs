@@ -9,7 +9,7 @@ use pleat_wire::numbers::grouped;
 use super::signals::Stops;
 use super::{print, serve, summary};
 use crate::config::{Config, File, FileFlags, values};
-use crate::lab::actors::{Agent, MODEL, provide};
+use crate::lab::actors::{DemoAgent, MODEL, provide};
 use crate::lab::week;
 use crate::proxy::{self, Proxy};
 use crate::runtime::{blocking, now};
@@ -95,7 +95,7 @@ struct LastReply {
 
 async fn run_agent(origin: &str) -> anyhow::Result<LastReply> {
     let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).build()?;
-    let mut agent = Agent::new(MODEL, TASK, false);
+    let mut agent = DemoAgent::new(MODEL, TASK, false);
     let mut last_reply = LastReply::default();
     for _ in 0..STEPS {
         let request = client.post(format!("{origin}/v1/chat/completions")).header("user-agent", "steady-agent");

@@ -30,7 +30,7 @@ const TOOLS: [(&str, usize); 6] = [
 ];
 
 /// Works on a made-up compiler, one tool call at a time.
-pub struct Agent {
+pub struct DemoAgent {
     model: &'static str,
     /// The messages after the system prompt, as JSON with commas between.
     history: String,
@@ -39,7 +39,7 @@ pub struct Agent {
     has_clock: bool,
 }
 
-impl Agent {
+impl DemoAgent {
     pub fn new(model: &'static str, task: &str, has_clock: bool) -> Self {
         Self { model, history: json!({"role": "user", "content": task}).to_string(), steps: 0, has_clock }
     }

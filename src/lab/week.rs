@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pleat_strategies::Trigger;
 
-use super::actors::{Agent, MODEL, PRICES, WINDOW, reply_to};
+use super::actors::{DemoAgent, MODEL, PRICES, WINDOW, reply_to};
 use super::cache::SimulatedCache;
 use crate::runtime::short_id;
 use crate::spend::{Bill, JournalLine, Outcome, PriceList, RoundTrip, UsageForecast, WorkTimes};
@@ -90,7 +90,7 @@ struct Shift<'a> {
     strategy: &'a NamedStrategy,
     engine: &'a Arc<Engine>,
     model: Arc<Model>,
-    agent: Agent,
+    agent: DemoAgent,
     cache: SimulatedCache,
 }
 
@@ -102,7 +102,7 @@ pub fn records(engine: &Arc<Engine>, strategy: &NamedStrategy, now: Millis) -> a
             let ticket = 170 - days_ago as usize * TEAM.len() + number;
             let task = format!("Close ticket {ticket} of the compiler, and never skip a test.");
             let has_clock = days_ago == DAY_OF_THE_CLOCK && member.model == LARGE_MODEL;
-            let agent = Agent::new(member.model, &task, has_clock);
+            let agent = DemoAgent::new(member.model, &task, has_clock);
             let mut shift =
                 Shift { member, strategy, engine, model: member.model(), agent, cache: SimulatedCache::default() };
             let mut at = (now / DAY - days_ago) * DAY + member.starts_at_hour * HOUR;

@@ -19,14 +19,14 @@ pub(super) struct MarkedHistory {
 struct ShownTurn {
     /// The number of the change, counted from 1, if pleat has changed this turn.
     change: Option<usize>,
-    removed: Vec<Turn>,
+    removed: Vec<MarkedTurn>,
     removed_tokens: Tokens,
     removed_calls: Vec<String>,
-    sent: Vec<Turn>,
+    sent: Vec<MarkedTurn>,
 }
 
 #[derive(Serialize)]
-struct Turn {
+struct MarkedTurn {
     role: Role,
     lines: Vec<ShownPart>,
 }
@@ -68,17 +68,18 @@ pub(super) fn mark_up(conversation: &Conversation<'_>, plan: &Plan, ratio: f64) 
             open.removed_calls.extend(calls.map(|(at, _)| Piece::join(&call_title(conversation, *at), conversation)));
             let lines =
                 removed.iter().map(|(_, part)| ShownPart::new(part, vec![TextRun::new(TextStatus::Kept, &part.text)]));
-            open.removed.push(Turn::new(item.role, lines.collect()));
+            open.removed.push(MarkedTurn::new(item.role, lines.collect()));
         }
         if let Some(gap) = plan.gaps.iter().find(|gap| gap.to == index) {
             let summary = plan.summary.as_ref().filter(|summary| summary.gap == gap.from);
-            open.sent.extend(Turn::added(Role::User, &Piece::join(&gap.note, conversation)));
-            open.sent.extend(summary.and_then(|summary| Turn::added(Role::Assistant, &summary.text)));
+            open.sent.extend(MarkedTurn::added(Role::User, &Piece::join(&gap.note, conversation)));
+            open.sent.extend(summary.and_then(|summary| MarkedTurn::added(Role::Assistant, &summary.text)));
         }
         if !kept.is_empty() {
             passages.extend((!open.removed.is_empty() || !open.sent.is_empty()).then(|| std::mem::take(&mut open)));
             let lines = kept.iter().map(|&(at, part)| ShownPart::new(part, stretches(conversation, plan, at, part)));
-            passages.push(ShownTurn { sent: vec![Turn::new(item.role, lines.collect())], ..ShownTurn::default() });
+            passages
+                .push(ShownTurn { sent: vec![MarkedTurn::new(item.role, lines.collect())], ..ShownTurn::default() });
         }
     }
     passages.extend((!open.removed.is_empty()).then_some(open));
@@ -125,7 +126,7 @@ impl ShownTurn {
     }
 }
 
-impl Turn {
+impl MarkedTurn {
     /// Some APIs carry results in the user's turn, but the user did not say them.
     fn new(role: Role, lines: Vec<ShownPart>) -> Self {
         let is_output = role == Role::User && lines.first().is_some_and(|line| line.kind == Kind::Result);
