@@ -13,7 +13,7 @@ use super::body::Body;
 use super::error::Rejection;
 use super::headers::text;
 use super::peer::Peer;
-use super::socket::Socket;
+use super::socket_handshake::Socket;
 use super::{Proxy, admin, hop, passthrough, request_body};
 use pleat_wire::Route;
 
