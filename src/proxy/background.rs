@@ -153,6 +153,9 @@ impl BackgroundResponses {
                 Some(answer) if answer.status().is_success() => {
                     refusals = 0;
                     let document = read_body(answer, LARGEST_BODY).await.unwrap_or_default();
+                    // The process that made the call may have failed to store the upstream's prices.
+                    let Poller { upstream, mount, headers, .. } = &poller;
+                    self.models.get(&self.accounting.config(), upstream, mount, &unsettled.trip.model, headers).await;
                     let has_ended = self.take_in(&unsettled, &document).await;
                     if has_ended {
                         return;

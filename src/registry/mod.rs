@@ -182,11 +182,12 @@ impl Registry {
         }
     }
 
-    /// Loads what is stored of a model, once. If the store is down, what is in memory still holds.
+    /// Loads what is stored of a model, once. If the store is down, what is in memory still holds, and a later use tries
+    /// again unless the upstream has been asked by then.
     async fn load(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
         let (tracked, model) = self.track(config, address, name);
-        if !tracked.is_loaded.initialized() {
-            tracked.is_loaded.get_or_init(|| async { drop(self.store.load_model(&model, now()).await) }).await;
+        if !tracked.is_loaded.initialized() && tracked.times_listed.load(Relaxed) == 0 {
+            let _ = tracked.is_loaded.get_or_try_init(|| self.store.load_model(&model, now())).await;
         }
         (tracked, model)
     }
