@@ -81,4 +81,8 @@ def tool_loop(task, steps, model="m", tool="read"):
 def converse(proxies, requests):
     """Sends the requests to the proxies in turn."""
     for number, request in enumerate(requests):
-        fetch(f"{proxies[number % len(proxies)]}/v1/chat/completions", request, {"authorization": "Bearer dummy"})
+        fetch(
+            f"{proxies[number % len(proxies)]}/v1/chat/completions",
+            request,
+            {"authorization": "Bearer dummy-client-key"},
+        )

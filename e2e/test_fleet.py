@@ -96,7 +96,7 @@ def test_a_slow_database_holds_traffic_only_briefly_and_budgets_can_refuse(datab
 
 
 def test_replicas_share_a_budget_and_a_dead_one_s_reservation_expires(database, tmp_path):
-    (tmp_path / "pleat.toml").write_text("[clients.ci]\nkey = 'dummy'\ndaily_usd = 0.03")
+    (tmp_path / "pleat.toml").write_text("[clients.ci]\nkey = 'dummy-client-key'\ndaily_usd = 0.03")
     with (
         Provider(4000) as provider,
         fleet(tmp_path, provider, database, "--config", tmp_path / "pleat.toml") as replicas,
@@ -142,6 +142,21 @@ def test_a_wrong_certificate_and_a_newer_schema_are_refused(database, tmp_path):
     assert f"localhost:{database.port}/postgres has schema version 99" in refusal
 
 
+def test_only_a_server_migrates_the_store_while_an_older_one_runs(database, tmp_path):
+    subprocess.run(["psql", "-q", database.url, "-f", ROOT / "tests/fixtures/store-4.sql"], check=True)
+    # This is how PostgreSQL sees a replica of the last release.
+    replica = subprocess.Popen(["psql", f"{database.url}?application_name=pleat"], stdin=subprocess.PIPE)
+    sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pleat'"
+    eventually("its session", lambda: database.sql(sessions) == "1")
+    for words in (["report"], ["keys", "list"], ["keys", "add", "ann"], ["models", "forget", "m"]):
+        command = [PLEAT, *words, "--database", database.url, "--data-dir", tmp_path]
+        assert "An older pleat is running on it" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert database.sql("SELECT max(version) FROM schema_version") == "4"
+    with pleat(tmp_path, "ollama", "--database", database.url):
+        assert total(database, tmp_path)["round_trips"] == 3
+    replica.communicate()
+
+
 def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
     suites = [
         "books::",
@@ -151,7 +166,9 @@ def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
         "denials::",
         "plans::",
         "hops::",
+        "keys::",
         "limits::",
+        "me::",
         "metering::",
         "objects::",
         "pages::",
@@ -164,7 +181,9 @@ def test_the_tests_of_what_is_stored_pass_on_postgres_too(database):
         "spend::",
         "summaries::a_summary_is",
         "faults::sigkill",
+        "teams::",
         "upgrades::",
+        "warnings::",
     ]
     # This one looks into the data folder's own store.
     skipped = ["--skip", "reaches_disk"]

@@ -157,10 +157,10 @@ def test_an_update_keeps_the_focus_and_a_selection_says_that_it_pauses(page, tmp
         converse([proxy], tool_loop("First task.", 1))
         expect(trips).to_have_text("1", timeout=20_000)
         expect(page.get_by_label("From")).to_be_visible()
-        page.locator("#model a").focus()
+        page.locator("#model td a").focus()
         converse([proxy], tool_loop("Second task.", 1))
         expect(trips).to_have_text("2", timeout=20_000)
-        expect(page.locator("#model a")).to_be_focused()
+        expect(page.locator("#model td a")).to_be_focused()
 
         trips.select_text()
         expect(page.get_by_role("status")).to_have_text("paused while text is selected")

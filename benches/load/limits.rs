@@ -23,7 +23,8 @@ pub fn run(rig: &Rig) {
 fn requests_a_second(rig: &Rig, has_limits: bool) -> f64 {
     let postgres = Postgres::start(DELAY);
     let limits = if has_limits { "daily_usd = 100000\nmonthly_usd = 900000\n" } else { "" };
-    let clients: String = (0..CLIENTS).map(|it| format!("[clients.c{it}]\nkey = 'key-{it}'\n{limits}")).collect();
+    let clients: String =
+        (0..CLIENTS).map(|it| format!("[clients.c{it}]\nkey = 'secret-key-{it}'\n{limits}")).collect();
     let config = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&config, clients).unwrap();
     let pleat = rig.pleat(&format!("--config {} --database {}", config.path().display(), postgres.distant_url()));
@@ -50,7 +51,7 @@ fn requests_a_second(rig: &Rig, has_limits: bool) -> f64 {
 /// Holds one short conversation after another. Returns the number of its requests.
 fn work(pleat: &Proxy, client: usize, started: Instant) -> usize {
     let mut wire = pleat.connect();
-    let key = format!("key-{client}");
+    let key = format!("secret-key-{client}");
     let conversations = (client..).step_by(CLIENTS).map(|seed| Conversation::new(CHAT_DIALECT, seed, STEPS));
     let bodies = conversations.flat_map(|conversation| (0..STEPS).map(move |step| conversation.body(step)));
     let send = |body: Vec<u8>| {

@@ -8,7 +8,7 @@ use jiff::civil::{Date, DateTime};
 use jiff::tz::{Offset, TimeZone};
 use jiff::{ToSpan, ZonedDateTime};
 
-pub use phrases::TimePhrases;
+pub use phrases::{TimePhrases, deadline};
 
 use crate::runtime::timestamp;
 use pleat_wire::time::{HOUR, MINUTE, Millis};

@@ -55,6 +55,26 @@ impl TimePhrases<'_> {
     }
 }
 
+/// A time to come: after a length of time such as `90d`, at a moment, or at the end of a day or a month.
+pub fn deadline(text: &str, zone: &Zone, now: Millis) -> Result<Millis, String> {
+    const FUTURE_FORMS: &str = "use a length of time (12h, 90d, 6 months), a last day with its year (2027-03-31) or a time \
+                         (2027-03-31T18:00)";
+    let after = |span: jiff::Span| Some(zone.zoned(now).checked_add(span).ok()?.timestamp().as_millisecond());
+    let at = match (text.trim().to_lowercase().parse().ok(), meaning(text, zone, now)) {
+        // An age such as `3m` has two readings.
+        (_, Err(fault)) if fault != FORMS => return Err(fault),
+        (Some(span), _) => after(span),
+        (None, Ok(Meaning::Stretch(range))) => Some(range.end).filter(|end| *end < ALL_TIME.end),
+        (None, Ok(Meaning::Moment(at))) => Some(at),
+        (None, Ok(Meaning::Age(_)) | Err(_)) => None,
+    };
+    match at {
+        Some(at) if at > now => Ok(at),
+        Some(_) => Err(format!("that has passed; {FUTURE_FORMS}")),
+        None => Err(FUTURE_FORMS.to_owned()),
+    }
+}
+
 impl Meaning {
     fn start(&self, zone: &Zone) -> Millis {
         match *self {

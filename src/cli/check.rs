@@ -6,7 +6,7 @@ use super::serve;
 use crate::config::Config;
 use crate::proxy::Proxy;
 use crate::spend::Spans;
-use crate::store;
+use crate::store::{self, Opener};
 use crate::strategy::Strategies;
 
 pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
@@ -18,7 +18,7 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
     if let Err(error) = crate::files::trial_file_in(&config.data_dir) {
         eprintln!("warning: pleat would start, but cannot write to {}: {error}", config.data_dir.display());
     }
-    let store = config.store()?;
+    let store = config.store(Opener::Command)?;
     match super::block_on(async { Ok(store.check_version().await) })? {
         Err(error @ store::Error::TooNew { .. }) => return Err(error.into()),
         Err(error) => eprintln!("warning: pleat would start, but cannot open the store {}: {error}", store.name()),
@@ -30,10 +30,16 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
 fn summary(config: &Config) -> String {
     let source = config.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
     let upstreams: Vec<&str> = config.upstreams.iter().map(|upstream| &*upstream.name).collect();
-    let clients = if config.names_clients() { config.clients.len().to_string() } else { "anyone".to_owned() };
+    let clients = match config.needs_keys {
+        true => format!("{} in the settings, and those of `pleat keys`", config.clients.len()),
+        false => "anyone".to_owned(),
+    };
+    let teams: Vec<&str> = config.teams.keys().map(String::as_str).collect();
+    let teams = if teams.is_empty() { String::new() } else { format!("  teams: {}\n", teams.join(", ")) };
     format!(
-        "The settings from {source} are valid.\n  address: {}\n  upstreams: {}\n  clients: {clients}\n",
+        "The settings from {source} are valid.\n  address: {}{}\n  upstreams: {}\n{teams}  clients: {clients}\n",
         config.listen,
+        if config.tls.is_some() { ", with TLS" } else { "" },
         upstreams.join(", ")
     )
 }

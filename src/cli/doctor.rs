@@ -18,6 +18,7 @@ use crate::enable::{EnabledHarness, Enablement, leftovers, listed, shown};
 use crate::harness::{Harness, Launch, Redirects};
 use crate::proxy::about::{About, Build};
 use crate::settings_file;
+use crate::store::Opener;
 use crate::upstream::leads_to;
 
 #[derive(Args)]
@@ -126,7 +127,7 @@ fn version(enablement: &Enablement, about: Option<&About>) -> Finding {
 }
 
 fn store(enablement: &Enablement, config: &Config, about: Option<&About>) -> Finding {
-    let store = config.store()?;
+    let store = config.store(Opener::Command)?;
     let write_to_folder = || {
         let mut file = crate::files::trial_file_in(&config.data_dir)?;
         file.write_all(&[0; 4096])?;

@@ -9,6 +9,7 @@ mod disable;
 mod doctor;
 mod enable;
 mod help;
+mod keys;
 mod mcp;
 mod models;
 mod report;
@@ -20,6 +21,7 @@ mod signals;
 mod status;
 mod summary;
 mod table;
+mod team_status;
 mod watchdog;
 
 use std::io::IsTerminal;
@@ -56,6 +58,9 @@ enum Command {
     Serve(serve::ServerArguments),
     /// Check the settings as `serve` would, without listening
     Check(serve::ServeArguments),
+    /// Make, list and revoke the keys of a server's clients, and grant them more for today
+    #[command(after_help = keys::EXAMPLES)]
+    Keys(keys::KeysArguments),
     /// Run a harness through a proxy of its own
     #[command(before_help = run::EXAMPLES, after_help = run::HARNESSES)]
     Run(run::RunArguments),
@@ -80,7 +85,7 @@ enum Command {
     Report(Box<report::ReportArguments>),
     /// Show what pleat believes about a model, forget what it has learned, or refresh the catalogue
     Models(models::ModelsArguments),
-    /// Try pleat without a key: a made-up team's week, and a cut to read
+    /// Try pleat without a key: a week of two made-up teams, and a cut to read
     Demo(demo::DemoArguments),
     /// Serve the recall tool to a harness, over standard input and output
     Mcp,
@@ -122,6 +127,7 @@ impl Program {
         match command {
             Command::Serve(arguments) => serve::run(arguments, matches, self.strategies),
             Command::Check(arguments) => check::run(&arguments, matches, self.strategies),
+            Command::Keys(arguments) => keys::run(arguments),
             Command::Run(arguments) => return run::run(arguments, matches, self.strategies),
             Command::Enable(arguments) => enable::run(&arguments, matches, self.strategies),
             Command::Disable => disable::run(),

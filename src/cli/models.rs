@@ -10,7 +10,7 @@ use super::table::columns;
 use crate::config::{Config, FileFlags};
 use crate::registry::catalogue_file;
 use crate::runtime::{now, timestamp};
-use crate::store::Store;
+use crate::store::{Opener, Store};
 use pleat_engine::models::{
     Catalogue, Lesson, LessonEvidence, LessonScope, Model, ModelFacts, PRICE_REMEDY, Requester, Source, Subject,
     litellm,
@@ -98,7 +98,7 @@ async fn served(
 }
 
 async fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow::Result<()> {
-    let store = config.store()?;
+    let store = config.store(Opener::Command)?;
     let models = served(name, config, &store, &catalogue_file::load(&config.data_dir)).await?;
     anyhow::ensure!(
         !models.is_empty(),
@@ -119,7 +119,7 @@ async fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow
 /// Shows the model once for each upstream that has served it, or else as it would start out at the default one.
 async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
     let catalogue = catalogue_file::load(&config.data_dir);
-    let mut models = served(name, config, &config.store()?, &catalogue).await.unwrap_or_default();
+    let mut models = served(name, config, &config.store(Opener::Command)?, &catalogue).await.unwrap_or_default();
     if models.is_empty() {
         let address = config.default_upstream.as_ref().map_or("", |upstream| &upstream.address);
         models.push((None, config.model(name, address, &catalogue)));

@@ -70,6 +70,8 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
     };
     let typed_flags = typed_flags(matches, arguments.command.len());
     serve::overlay(&mut file, matches)?;
+    serve::refuse_tls(matches)?;
+    file.is_personal = true;
     file.drop_unused_upstreams();
     file.flags.drain_timeout.get_or_insert(DRAIN);
     super::block_on(async {

@@ -15,7 +15,7 @@ use crate::config::service::Service;
 use crate::config::{Config, File, FileFlags, Flags};
 use crate::enable::Enablement;
 use crate::harness::export_line;
-use crate::proxy::{self, Proxy};
+use crate::proxy::{self, ME_PATH, Proxy};
 use crate::runtime::blocking;
 use crate::spend::Spans;
 use crate::strategy::Strategies;
@@ -60,10 +60,17 @@ pub fn warn_of_exposed_secrets(matches: &ArgMatches) {
 /// The flags on the command line that have a secret in their value.
 pub fn exposed_secrets(matches: &ArgMatches) -> impl Iterator<Item = &'static str> {
     let has_password = |text: &str| reqwest::Url::parse(text).is_ok_and(|url| url.password().is_some());
-    ["admin_token", "database", "upstream"].into_iter().filter(move |&name| {
+    ["admin_token", "notify", "database", "upstream"].into_iter().filter(move |&name| {
         let given = matches.get_one::<String>(name).filter(|_| matches.value_source(name) == Some(CommandLine));
-        given.is_some_and(|text| name == "admin_token" || has_password(text))
+        given.is_some_and(|text| matches!(name, "admin_token" | "notify") || has_password(text))
     })
+}
+
+/// A harness that pleat points at itself speaks plain HTTP. A variable is passed over, as it may be meant for a server.
+pub fn refuse_tls(matches: &ArgMatches) -> anyhow::Result<()> {
+    let has_tls = ["tls_cert", "tls_key"].iter().any(|name| matches.value_source(name) == Some(CommandLine));
+    anyhow::ensure!(!has_tls, "only `pleat serve` speaks TLS; leave out --tls-cert and --tls-key");
+    Ok(())
 }
 
 /// Lays the flags and variables over the file's settings.
@@ -172,6 +179,7 @@ pub fn origin(mut address: SocketAddr) -> String {
 fn greeting(proxy: &Proxy, address: SocketAddr) -> String {
     let config = &proxy.settings().config;
     let origin = origin(address);
+    let origin = if config.tls.is_some() { origin.replacen("http", "https", 1) } else { origin };
     if config.service.is_some() {
         // A service's output goes to a log that others may read, and its owner needs no token.
         return format!("pleat is listening on {origin}, where it also shows its pages.\n");
@@ -182,6 +190,12 @@ fn greeting(proxy: &Proxy, address: SocketAddr) -> String {
         let export = export_line(&upstream.address, &config.base_of(upstream, &origin));
         let name = if config.upstreams.len() > 1 { format!(" ({})", upstream.name) } else { String::new() };
         let _ = writeln!(text, "To send a harness through it to {}{name}:\n  {export}", upstream.address);
+    }
+    if config.needs_keys {
+        let _ = writeln!(
+            text,
+            "Each request needs a client's key, with which {origin}{ME_PATH} shows what is left to spend."
+        );
     }
     text
 }

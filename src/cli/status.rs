@@ -9,15 +9,18 @@ use jiff::fmt::friendly::{Spacing, SpanPrinter};
 use jiff::{RoundMode, SignedDuration, Span, SpanRound, Unit};
 use pleat_strategies::Tokens;
 
+use super::table::plain;
+use super::team_status::TeamServer;
 use super::{block_on, print, run_folder};
 use crate::config::{File, FileFlags};
 use crate::enable::Enablement;
 use crate::enable::probe::{self, NoAnswer};
 use crate::harness::base_url_of_parent;
+use crate::proxy::ME_PATH;
 use crate::proxy::about::STATUS_PATH;
 use crate::runtime::now;
-use crate::spend::AT_API_PRICES;
 use crate::spend::status::{LastCut, PlanWindowStatus, SessionReport, Status};
+use crate::spend::{AT_API_PRICES, BudgetFigures};
 use crate::upstream::{BaseUrl, leads_to};
 use pleat_wire::prices::Money;
 use pleat_wire::time::{DAY, HOUR, MINUTE, Millis};
@@ -32,6 +35,10 @@ pub struct StatusArguments {
     /// Print JSON, which is null where there are no figures to show
     #[arg(long)]
     json: bool,
+    /// Show what is left of your limits on this team's server, by the key in PLEAT_KEY [default: where your harness's
+    /// variables send a key of `pleat keys`]
+    #[arg(long, env = "PLEAT_SERVER", value_name = "URL")]
+    server: Option<String>,
     #[command(flatten)]
     places: FileFlags,
 }
@@ -40,6 +47,33 @@ pub struct StatusArguments {
 type StatusOrReason = Result<Status, &'static str>;
 
 pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
+    let session = session_that_asks();
+    let named = arguments.server.as_deref().map(TeamServer::at).transpose()?;
+    // Under a run, the harness's variables name the run's own proxy.
+    let server =
+        named.or_else(|| TeamServer::of_environment().filter(|_| std::env::var_os(run_folder::VARIABLE).is_none()));
+    let own = own_status(arguments, session.clone())?.map_err(str::to_owned);
+    let session = session.as_deref().filter(|session| !session.is_empty());
+    let answer = match (own, server.map(|server| block_on(async { server.status(session).await }))) {
+        // A pleat on this machine can stand before the team's. If it is the team's, its owner is shown every client's calls.
+        (Ok(own), Some(Ok(of_team))) if own.round_trips > 0 && !leads_to(&of_team.url, &own.url) => {
+            Ok(Status { limit: of_team.limit, ..own })
+        }
+        (_, Some(Ok(of_team))) => Ok(of_team),
+        // A status bar shows only what is printed, and a script needs to see a failure.
+        (_, Some(Err(error))) if arguments.server.is_some() && session.is_none() => return Err(error),
+        (Err(_), Some(Err(error))) => Err(format!("{error:#}")),
+        (own, _) => own,
+    };
+    print(&match answer {
+        answer if arguments.json => serde_json::to_string(&answer.ok())? + "\n",
+        Ok(status) => format!("pleat: {}\n", line(&status, now())),
+        Err(reason) => format!("pleat: {reason}\n"),
+    })
+}
+
+/// The status by a run or the service on this machine.
+fn own_status(arguments: &StatusArguments, session: Option<String>) -> anyhow::Result<StatusOrReason> {
     let enablement = Enablement::read().ok().flatten();
     let service = enablement.as_ref().map(Enablement::origin);
     let own_run = std::env::var_os(run_folder::VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
@@ -54,7 +88,7 @@ pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
         };
         Ok(folders.iter().filter_map(|folder| run_folder::read_status(folder)).collect())
     };
-    let answer = match (session_that_asks(), base_url_of_parent()) {
+    Ok(match (session, base_url_of_parent()) {
         (Some(session), _) if session.is_empty() => Err("no figures, as the input has no session_id"),
         (Some(session), Some(base_url)) => {
             let own = own_run.iter().filter_map(|folder| run_folder::read_status::<Status>(folder)).map(|run| run.url);
@@ -72,11 +106,6 @@ pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
                 None => run.ok_or(NO_RUN),
             }
         }
-    };
-    print(&match answer {
-        answer if arguments.json => serde_json::to_string(&answer.ok())? + "\n",
-        Ok(status) => format!("pleat: {}\n", line(&status, now())),
-        Err(reason) => format!("pleat: {reason}\n"),
     })
 }
 
@@ -138,8 +167,12 @@ fn trouble(failure: &NoAnswer) -> &'static str {
 
 fn line(status: &Status, now: Millis) -> String {
     let denied = (status.denied > 0).then(|| format!("{} refused by the spending limit", status.denied));
+    let left = status.limit.as_ref().map(what_is_left);
     if status.round_trips == 0 {
-        return denied.unwrap_or("no round-trips yet".to_owned());
+        let is_unlimited = status.session.is_none() && status.url.ends_with(ME_PATH);
+        return denied
+            .or(left)
+            .unwrap_or(if is_unlimited { "no limit applies" } else { "no round-trips yet" }.to_owned());
     }
     let cost = status.cost_usd.map(Money::from_usd);
     let cost = cost.map_or("unpriced".to_owned(), |cost| cost.marked_text(cost.digits(), status.cost_is_estimated));
@@ -150,6 +183,7 @@ fn line(status: &Status, now: Millis) -> String {
     let fullest = current.max_by(|one, other| one.used.total_cmp(&other.used));
     let parts = [
         Some(if status.cost_is_at_api_prices { format!("{cost} {AT_API_PRICES}") } else { cost }),
+        left,
         fullest.map(|window| plan_window(window, now)),
         status.prompt_tokens.map(|tokens| format!("{}{window} tokens", short(tokens))),
         Some(format!("{:.0}% cached", status.cache_share * 100.0)),
@@ -160,6 +194,12 @@ fn line(status: &Status, now: Millis) -> String {
         (!status.notes.is_empty()).then(|| format!("see the note at {}", status.url)),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" | ")
+}
+
+fn what_is_left(limit: &BudgetFigures) -> String {
+    let whose = if limit.client.is_none() { "the team's" } else { "your" };
+    let [left, whole] = [limit.left_usd, limit.limit_usd].map(Money::from_usd);
+    format!("{} left of {whose} {} {whole}", left.text(whole.digits()), plain(&limit.period))
 }
 
 fn plan_window(window: &PlanWindowStatus, now: Millis) -> String {

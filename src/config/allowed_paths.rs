@@ -5,13 +5,13 @@ use http::Method;
 use pleat_wire::is_below;
 
 /// A path with all that lies below it, for one method or for all.
-pub struct Grant {
+pub struct AllowedPath {
     method: Option<Method>,
     /// What follows `/v1`.
     root: String,
 }
 
-impl Grant {
+impl AllowedPath {
     /// Takes `/v1/files`, `/files/*` and `GET /v1/files`.
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         let fix = || "use a path such as \"/v1/files\", with a method before it if only that is meant".to_owned();

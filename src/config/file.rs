@@ -17,7 +17,7 @@ use super::values;
 use crate::upstream::BaseUrl;
 
 const FILE_NAME: &str = "pleat.toml";
-const TABLES: [&str; 6] = ["upstreams", "models", "clients", "strategies", "split", "conventions"];
+const TABLES: [&str; 7] = ["upstreams", "models", "teams", "clients", "strategies", "split", "conventions"];
 
 #[derive(Default)]
 pub struct File {
@@ -27,11 +27,14 @@ pub struct File {
     /// The upstreams that a run has replaced. Their discounts and billing still hold for their URLs.
     pub replaced_upstreams: Vec<UpstreamEntry>,
     pub models: BTreeMap<String, ModelEntry>,
+    pub teams: BTreeMap<String, TeamEntry>,
     pub clients: BTreeMap<String, ClientEntry>,
     pub strategies: BTreeMap<String, StrategyEntry>,
     pub split: Vec<(String, f64)>,
     pub conventions: Conventions,
     pub service: Option<Service>,
+    /// The settings are for a run or the user's own service, which serve one person's harnesses.
+    pub is_personal: bool,
     pub path: Option<PathBuf>,
     /// Relative paths in the file start here.
     pub folder: PathBuf,
@@ -88,6 +91,30 @@ pub struct ClientEntry {
     pub session_usd: Option<f64>,
     #[serde(default)]
     pub paths: Vec<String>,
+    pub team: Option<String>,
+    #[serde(default, deserialize_with = "names")]
+    pub models: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "names")]
+    pub upstreams: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TeamEntry {
+    #[serde(default, deserialize_with = "dollars")]
+    pub daily_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub monthly_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub each_daily_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub each_monthly_usd: Option<f64>,
+    #[serde(default, deserialize_with = "dollars")]
+    pub session_usd: Option<f64>,
+    #[serde(default, deserialize_with = "names")]
+    pub models: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "names")]
+    pub upstreams: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -114,6 +141,8 @@ impl File {
     pub fn drop_server_settings(&mut self) {
         (self.flags.upstream, self.flags.listen) = (None, None);
         self.clients.clear();
+        self.teams.clear();
+        self.is_personal = true;
     }
 
     /// Leaves out each upstream that has a key, unless the settings send requests or summaries there.
@@ -170,11 +199,12 @@ impl File {
         Some(Self { clients, folder: path.parent()?.to_owned(), ..Self::default() })
     }
 
-    fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {
+    pub fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {
         let mut table = parse_table(text)?;
         let mut file = Self {
             upstreams: entries(&mut table, "upstreams", Some("url"))?,
             models: entries(&mut table, "models", None)?,
+            teams: entries(&mut table, "teams", None)?,
             clients: entries(&mut table, "clients", None)?,
             strategies: entries(&mut table, "strategies", Some("strategy"))?,
             split: split(&mut table).context("[split]")?,
@@ -185,7 +215,8 @@ impl File {
         for (key, value) in table {
             file.set(&key, &value)?;
         }
-        for path in [&mut file.places.data_dir, &mut file.flags.record].into_iter().flatten() {
+        let Flags { record, tls_cert, tls_key, .. } = &mut file.flags;
+        for path in [&mut file.places.data_dir, record, tls_cert, tls_key].into_iter().flatten() {
             *path = resolve(folder, path);
         }
         Ok(file)
@@ -333,6 +364,17 @@ fn dollars<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D:
 
 fn price<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     parsed(input, values::price)
+}
+
+/// Takes a list of names, or one string with commas between them.
+fn names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
+    let value = Value::deserialize(input)?;
+    let texts = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice).iter().map(Value::as_str);
+    let texts: Option<Vec<&str>> = texts.collect();
+    let texts =
+        texts.ok_or_else(|| serde::de::Error::custom("use a list of names in quotes, such as [\"a\", \"b*\"]"))?;
+    let names = texts.into_iter().flat_map(|text| text.split(',')).map(str::trim).filter(|name| !name.is_empty());
+    Ok(Some(names.map(str::to_owned).collect()))
 }
 
 fn billing<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Billing>, D::Error> {

@@ -56,6 +56,14 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_LISTEN", value_name = "ADDRESS", value_parser = address)]
     pub listen: Option<SocketAddr>,
 
+    /// Serve HTTPS with this certificate chain, in PEM form. It is read again on SIGHUP
+    #[arg(long, env = "PLEAT_TLS_CERT", value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The certificate's private key, in PEM form
+    #[arg(long, env = "PLEAT_TLS_KEY", value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+
     /// Give up on an upstream that has been silent for this long [default: 15m]
     #[arg(long, env = "PLEAT_IDLE_TIMEOUT", value_name = "TIME", value_parser = duration)]
     pub idle_timeout: Option<Duration>,
@@ -181,11 +189,15 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, help_heading = "Operation")]
     pub session_usd: Option<f64>,
 
+    /// Post to this webhook, such as Slack's, when 80% of a limit is spent and when it first refuses a request
+    #[arg(long, env = "PLEAT_NOTIFY", value_name = "URL", hide_env_values = true, help_heading = "Operation")]
+    pub notify: Option<String>,
+
     /// Fetch a newer catalogue of prices when a model is missing from it, from LiteLLM or this URL [default: off]
     #[arg(long, env = "PLEAT_REFRESH_CATALOGUE", value_name = "on|off|URL", value_parser = catalogue_source, help_heading = "Operation")]
     pub refresh_catalogue: Option<CatalogueSource>,
 
-    /// What happens to requests under a spending limit while the store is down [default: admit]
+    /// What happens to requests under a spending limit, or with a key of `pleat keys`, while the store is down [default: admit]
     #[arg(
         long,
         env = "PLEAT_STORE_OUTAGE",

@@ -1,46 +1,19 @@
-//! Clients, and the keys and tokens that the config names.
+//! The keys and tokens that the config names, and the form of those that pleat makes.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 
-use super::file::{ClientEntry, File, UpstreamEntry, resolve};
-use super::grants::Grant;
+use super::file::{UpstreamEntry, resolve};
 use crate::upstream::{AwsKey, HeldKey, KeyCommand};
-use pleat_wire::prices::Money;
 
-pub const ONLY_CLIENT: &str = "default";
-
-pub struct Client {
-    pub name: String,
-    pub key: Option<Secret>,
-    pub daily_limit: Option<Money>,
-    pub monthly_limit: Option<Money>,
-    pub session_limit: Option<Money>,
-    grants: Vec<Grant>,
-    key_file: Option<PathBuf>,
-}
-
-impl Client {
-    /// Whether the operator has allowed this client the call. `path` is what follows `/v1`.
-    pub fn is_granted(&self, method: &http::Method, path: &str) -> bool {
-        self.grants.iter().any(|grant| grant.covers(method, path))
-    }
-
-    /// Whether a newer version of the settings gives it the same key. Without one, only its key file can tell.
-    pub fn still_has_key(&self, newer: Option<&File>) -> bool {
-        let key = match (newer, &self.key_file) {
-            (Some(file), _) => file.clients.get(&self.name).and_then(|entry| client_key("", entry, &file.folder).ok()),
-            (None, Some(path)) => crate::files::read_text(path).and_then(|text| Secret::new("", &text)).ok(),
-            (None, None) => return true,
-        };
-        key == self.key
-    }
-}
+/// A secret scanner finds a key by this.
+const KEY_PREFIX: &str = "pleat_";
+/// Twice as many hex digits make a token.
+const RANDOM_BYTES: usize = 24;
 
 /// Held as a hash, whose comparison takes the same time whatever is compared.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Secret(blake3::Hash);
 
 impl Secret {
@@ -52,59 +25,39 @@ impl Secret {
         Self(blake3::hash(offered))
     }
 
+    /// The hash in hex, as the store keeps it.
+    pub fn stored(&self) -> String {
+        self.0.to_string()
+    }
+
+    pub(super) fn from_stored(hex: &str) -> Option<Self> {
+        hex.parse().ok().map(Self)
+    }
+
     /// Another secret, in hex, for this purpose alone. It does not give this one away.
     pub fn derive(&self, purpose: &str) -> String {
         blake3::Hash::from(blake3::derive_key(purpose, self.0.as_bytes())).to_string()
     }
 }
 
-/// The clients, and for each that is left out because its key cannot be read, the reason.
-pub(super) fn clients(file: &File, session_limit: Option<Money>) -> anyhow::Result<(Vec<Arc<Client>>, Vec<String>)> {
-    let mut clients: Vec<Arc<Client>> = Vec::new();
-    let mut unreadable_keys = Vec::new();
-    for (name, entry) in &file.clients {
-        let setting = format!("[clients.{name}]");
-        let key = match client_key(&setting, entry, &file.folder) {
-            Ok(key) => Some(key),
-            Err(error) => {
-                unreadable_keys.push(format!("{error:#}"));
-                continue;
-            }
-        };
-        if let Some(other) = clients.iter().find(|other| other.key == key) {
-            bail!("{setting} has the same key as [clients.{}]; give each its own", other.name);
-        }
-        let grant = |text: &String| {
-            Grant::parse(text).map_err(|fix| anyhow!("invalid value '{text}' in `paths` of {setting}: {fix}"))
-        };
-        clients.push(Arc::new(Client {
-            grants: entry.paths.iter().map(grant).collect::<anyhow::Result<_>>()?,
-            name: name.clone(),
-            key_file: entry.key_file.as_deref().map(|path| resolve(&file.folder, path)),
-            key,
-            daily_limit: entry.daily_usd.map(Money::from_usd),
-            monthly_limit: entry.monthly_usd.map(Money::from_usd),
-            session_limit: entry.session_usd.map(Money::from_usd).or(session_limit),
-        }));
-    }
-    if file.clients.is_empty() {
-        let name = ONLY_CLIENT.to_owned();
-        clients.push(Arc::new(Client {
-            name,
-            key: None,
-            daily_limit: None,
-            monthly_limit: None,
-            session_limit,
-            grants: Vec::new(),
-            key_file: None,
-        }));
-    }
-    Ok((clients, unreadable_keys))
+/// A secret that nobody can guess, in hex.
+pub fn random_token() -> anyhow::Result<String> {
+    let mut random = [0; RANDOM_BYTES];
+    getrandom::fill(&mut random).context("the system has no randomness for a secret")?;
+    Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
-fn client_key(setting: &str, entry: &ClientEntry, folder: &Path) -> anyhow::Result<Secret> {
-    let key = read(setting, entry.key.as_deref(), entry.key_env.as_deref(), entry.key_file.as_deref(), folder)?;
-    Ok(Secret::of(key.with_context(|| format!("{setting} needs one of key, key_env and key_file"))?.as_bytes()))
+pub fn is_random_token(text: &[u8]) -> bool {
+    text.len() == 2 * RANDOM_BYTES && text.iter().all(u8::is_ascii_hexdigit)
+}
+
+pub fn new_client_key() -> anyhow::Result<String> {
+    Ok(format!("{KEY_PREFIX}{}", random_token()?))
+}
+
+/// Whether it has the form of the keys that `pleat keys` makes.
+pub fn is_client_key(text: &[u8]) -> bool {
+    text.strip_prefix(KEY_PREFIX.as_bytes()).is_some_and(is_random_token)
 }
 
 pub(super) fn of_upstream(
@@ -131,7 +84,7 @@ pub(super) fn of_upstream(
     ))
 }
 
-fn read(
+pub(super) fn read(
     setting: &str,
     literal: Option<&str>,
     variable: Option<&str>,

@@ -1,14 +1,19 @@
 //! Settings, resolved into types before anything listens. A flag outranks its variable, and that the file.
 
+mod allowed_paths;
+mod clients;
 mod file;
 mod flags;
-mod grants;
 mod keys;
 mod memory;
 mod models;
+mod roster;
 pub mod service;
+mod teams;
+mod tls;
 pub mod values;
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,13 +23,16 @@ use anyhow::{Context, anyhow, bail, ensure};
 use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 use pleat_wire::{Billing, has_chatgpt_login};
 
+pub use clients::ClientTable;
 pub use file::{File, UpstreamEntry};
 pub use flags::{FileFlags, Flags, LogFormat, Outage, ThresholdFlags, base_url};
-pub use keys::{Client, ONLY_CLIENT, Secret};
+pub use keys::{Secret, is_client_key, is_random_token, new_client_key, random_token};
+pub use roster::{Client, InvalidKey, ONLY_CLIENT, Roster, SpendBudget, Team};
+pub use teams::{Limits, NameList, Rules, existing_team};
 pub use values::Retention;
 
 use crate::calendar::Zone;
-use crate::store::{Postgres, Store};
+use crate::store::{Opener, Postgres, Store};
 use crate::upstream::{AwsKey, Upstream};
 use pleat_engine::models::{Catalogue, Model};
 use pleat_wire::prices::Money;
@@ -81,9 +89,17 @@ pub struct Config {
     pub memo_bytes: u64,
     pub in_flight_bytes: u64,
     pub max_connections: u64,
-    /// With none named in the file, there is one, without a key.
-    pub clients: Vec<Arc<Client>>,
-    /// Why the keys of further clients cannot be read. That stops a start, and on a reload it shuts them out.
+    pub teams: BTreeMap<String, teams::TeamTable>,
+    pub clients: clients::ClientTables,
+    /// Whether every request needs a client's key. That is so once the settings have named a client or a team.
+    pub needs_keys: bool,
+    /// Whether the keys of `pleat keys` count. One person's proxy passes them on, as they are meant for a team's server.
+    pub takes_stored_keys: bool,
+    /// The limit for a session of a client that has none of its own.
+    session_limit: Option<Money>,
+    pub webhook: Option<reqwest::Url>,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// Why the keys of some clients cannot be read. That stops a start, and on a reload it shuts them out.
     pub unreadable_keys: Vec<String>,
     /// The one that the operator has set.
     pub admin_token: Option<Secret>,
@@ -96,6 +112,18 @@ impl Config {
     pub fn for_reading(places: FileFlags) -> anyhow::Result<Self> {
         let mut file = File::find_and_warn(places.config.as_deref())?;
         file.clients.clear();
+        file.teams.clear();
+        Self::without_secrets(places, file)
+    }
+
+    /// The same with the clients and teams.
+    pub fn for_managing_keys(places: FileFlags) -> anyhow::Result<Self> {
+        let file = File::find_and_warn(places.config.as_deref())?;
+        Self::without_secrets(places, file)
+    }
+
+    fn without_secrets(places: FileFlags, mut file: File) -> anyhow::Result<Self> {
+        (file.flags.tls_cert, file.flags.tls_key) = (None, None);
         for upstream in file.upstreams.values_mut() {
             upstream.key_env = None;
             upstream.key_file = None;
@@ -121,7 +149,11 @@ impl Config {
             upstream
                 .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
         });
-        let (clients, unreadable_keys) = keys::clients(&file, flags.session_usd.map(Money::from_usd))?;
+        let teams = teams::teams(&file)?;
+        let (clients, unreadable_keys) = clients::tables(&file, &teams)?;
+        let needs_keys = !(clients.is_empty() && teams.is_empty());
+        // A harness that pleat has pointed at itself speaks plain HTTP, on loopback.
+        let tls = if file.is_personal { None } else { tls::read(flags.tls_cert.as_deref(), flags.tls_key.as_deref())? };
         Ok(Self {
             listen: flags.listen.unwrap_or(USUAL_ADDRESS),
             show_text: flags.show_text,
@@ -158,7 +190,13 @@ impl Config {
             memo_bytes: flags.memo_mib.unwrap_or_else(memory::usual_memo_mib) << 20,
             in_flight_bytes: flags.in_flight_mib.unwrap_or_else(memory::usual_in_flight_mib) << 20,
             max_connections: flags.max_connections.unwrap_or(8192),
+            teams,
             clients,
+            needs_keys,
+            takes_stored_keys: needs_keys || !file.is_personal,
+            session_limit: flags.session_usd.map(Money::from_usd),
+            webhook: flags.notify.as_deref().map(values::webhook).transpose()?,
+            tls,
             unreadable_keys,
             admin_token: flags.admin_token.as_deref().map(|token| Secret::new("--admin-token", token)).transpose()?,
             store_outage: flags.store_outage.unwrap_or(Outage::Admit),
@@ -182,29 +220,50 @@ impl Config {
             "no upstream is set: pass --upstream with the base URL that the harness had before, or a preset such as \
              openai, anthropic, openrouter or ollama"
         );
-        let is_open = !self.listen.ip().is_loopback() && !self.names_clients();
+        let is_open = !self.listen.ip().is_loopback() && !self.needs_keys;
         if let Some(upstream) = self.upstreams.iter().find(|upstream| is_open && upstream.holds_key()) {
             bail!(
                 "pleat holds the key of the upstream `{}`, and anyone who can reach {} could spend it; give each caller \
-                 a key under [clients.NAME], or listen on 127.0.0.1",
+                 a key under [teams.NAME] or [clients.NAME], or listen on 127.0.0.1",
                 upstream.name,
                 self.listen
             );
         }
+        let known: Vec<&str> = self.upstreams.iter().map(|upstream| &*upstream.name).collect();
+        for (name, team) in &self.teams {
+            team.of_each_member.check_upstreams(&known).with_context(|| format!("[teams.{name}]"))?;
+        }
+        for (name, client) in &self.clients {
+            client.rules.check_upstreams(&known).with_context(|| format!("[clients.{name}]"))?;
+        }
         Ok(())
     }
 
-    pub fn names_clients(&self) -> bool {
-        self.clients.iter().all(|client| client.key.is_some())
+    /// Says of each client's limit that has no effect that its team's is lower.
+    pub fn limits_without_effect(&self) -> impl Iterator<Item = String> {
+        self.clients.values().filter_map(|client| {
+            let (team, own) = (client.team.as_ref()?, client.rules.limits);
+            let lowest = own.within(self.teams.get(team)?.of_each_member.limits);
+            let pairs = [(own.daily, lowest.daily), (own.monthly, lowest.monthly), (own.session, lowest.session)];
+            pairs.iter().any(|(own, lowest)| own.is_some() && own != lowest).then(|| {
+                format!(
+                    "[clients.{}] has a higher limit than [teams.{team}] allows a member, so the team's applies",
+                    client.name
+                )
+            })
+        })
     }
 
+    /// Whether any caller could have a spending limit.
     pub fn has_limits(&self) -> bool {
-        self.clients.iter().any(|client| client.has_limits())
+        let of_teams = self.teams.values().flat_map(|team| [team.shared, team.of_each_member.limits]);
+        let mut all = of_teams.chain(self.clients.values().map(|client| client.rules.limits));
+        self.session_limit.is_some() || all.any(Limits::is_any_set)
     }
 
-    /// Whether the pages show conversations' text.
-    pub fn shows_text(&self) -> bool {
-        self.show_text.unwrap_or(self.listen.ip().is_loopback() && !self.names_clients())
+    /// Whether the pages show the text of conversations, of a client with a key or without one.
+    pub fn shows_text(&self, is_named: bool) -> bool {
+        self.show_text.unwrap_or(self.listen.ip().is_loopback() && !self.needs_keys && !is_named)
     }
 
     /// The size of a prompt at which this harness compacts by itself, if any settings say so.
@@ -246,12 +305,17 @@ impl Config {
             keep("record", &mut self.record, &running.record),
             keep("log_format", &mut self.log_format, &running.log_format),
             keep("memo_mib", &mut self.memo_bytes, &running.memo_bytes),
+            // A new certificate is taken at once, but clients cannot follow a change between HTTP and HTTPS.
+            (self.tls.is_some() != running.tls.is_some()).then(|| {
+                self.tls.clone_from(&running.tls);
+                "tls_cert"
+            }),
         ];
         kept.into_iter().flatten().collect()
     }
 
-    pub fn store(&self) -> anyhow::Result<Store> {
-        Store::new(self.database.clone(), &self.data_dir)
+    pub fn store(&self, opener: Opener) -> anyhow::Result<Store> {
+        Store::new(self.database.clone(), &self.data_dir, opener)
     }
 
     /// How the upstream at this address bills, if the operator has said.

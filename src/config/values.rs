@@ -111,6 +111,12 @@ pub(super) fn catalogue_source(text: &str) -> Result<CatalogueSource, String> {
     }
 }
 
+/// A webhook's URL is a secret, so the error does not quote it.
+pub(super) fn webhook(text: &str) -> anyhow::Result<reqwest::Url> {
+    let url = reqwest::Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| anyhow::anyhow!("invalid value for --notify: use a webhook's URL, which starts with https://"))
+}
+
 pub(super) fn positive(text: &str) -> Result<u64, String> {
     let number = text.trim().parse().ok().filter(|number| (1..=1_000_000).contains(number));
     number.ok_or_else(|| "use a whole number from 1 to 1000000".to_owned())

@@ -1,4 +1,4 @@
-//! A made-up team's last seven days, for `pleat demo`. Its agents run through the engine, with the clock set back.
+//! The last seven days of two made-up teams, for `pleat demo`. Their agents run through the engine, with the clock set back.
 
 use std::sync::Arc;
 
@@ -31,6 +31,7 @@ const TRIPS_PER_FAILURE: usize = 97;
 
 struct Member {
     client: &'static str,
+    team: &'static str,
     harness: &'static str,
     project: &'static str,
     model: &'static str,
@@ -41,9 +42,10 @@ struct Member {
     takes_breaks: bool,
 }
 
-const TEAM: [Member; 4] = [
+const MEMBERS: [Member; 4] = [
     Member {
         client: "ci",
+        team: "platform",
         project: "compiler",
         harness: "nightly-agent",
         model: MODEL,
@@ -54,6 +56,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "frontend",
+        team: "product",
         project: "playground",
         harness: "editor-agent",
         model: MODEL,
@@ -64,6 +67,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "backend",
+        team: "platform",
         project: "compiler",
         harness: "terminal-agent",
         model: LARGE_MODEL,
@@ -74,6 +78,7 @@ const TEAM: [Member; 4] = [
     },
     Member {
         client: "docs",
+        team: "product",
         project: "handbook",
         harness: "editor-agent",
         model: MODEL,
@@ -94,12 +99,17 @@ struct Shift<'a> {
     cache: SimulatedCache,
 }
 
-/// The records of all that the team did before `now`.
+/// Each client with its team.
+pub fn members() -> impl Iterator<Item = (&'static str, &'static str)> {
+    MEMBERS.iter().map(|member| (member.client, member.team))
+}
+
+/// The records of all that the teams did before `now`.
 pub fn records(engine: &Arc<Engine>, strategy: &NamedStrategy, now: Millis) -> anyhow::Result<Vec<JournalLine>> {
     let mut records = Vec::new();
     for days_ago in (0..7).rev() {
-        for (number, member) in TEAM.iter().enumerate() {
-            let ticket = 170 - days_ago as usize * TEAM.len() + number;
+        for (number, member) in MEMBERS.iter().enumerate() {
+            let ticket = 170 - days_ago as usize * MEMBERS.len() + number;
             let task = format!("Close ticket {ticket} of the compiler, and never skip a test.");
             let has_clock = days_ago == DAY_OF_THE_CLOCK && member.model == LARGE_MODEL;
             let agent = DemoAgent::new(member.model, &task, has_clock);
@@ -165,6 +175,7 @@ impl Shift<'_> {
             id: short_id(),
             at,
             client: client.to_owned(),
+            team: Some(self.member.team.to_owned()),
             upstream: "demo".to_owned(),
             api: Api::Chat.name().to_owned(),
             model: model.to_owned(),

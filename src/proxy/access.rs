@@ -14,7 +14,7 @@ use super::headers::{label, text};
 use super::peer::Peer;
 use super::settings::Settings;
 use super::{harness_name, login};
-use crate::config::{Client, Secret};
+use crate::config::{Client, InvalidKey, Secret, is_client_key};
 use crate::upstream::{CREDENTIALS, ClientSignature};
 
 /// For a client that also sends its own key for the provider.
@@ -31,29 +31,46 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
-    /// Names the client, and takes its key for pleat out of the headers.
-    pub fn client(&mut self, settings: &Settings) -> Result<Arc<Client>, Rejection> {
-        let clients = &settings.config.clients;
-        if let Some(anyone) = clients.iter().find(|client| client.key.is_none()) {
-            return Ok(anyone.clone());
+    /// Names the client, with the key that it has shown, and takes that key out of the headers.
+    pub fn client(&mut self, settings: &Settings) -> Result<(Arc<Client>, Option<Secret>), Rejection> {
+        match self.named_client(settings)? {
+            Some((client, key)) => Ok((client, Some(key))),
+            None => settings.roster.anyone.clone().map(|anyone| (anyone, None)).ok_or_else(|| self.lacks_key()),
         }
-        let with_key = |clients: &[Arc<Client>], key: &Secret| {
-            clients.iter().find(|client| client.key.as_ref() == Some(key)).cloned()
-        };
-        let valid = |key: &Secret| with_key(clients, key).filter(|_| with_key(&settings.revoked, key).is_none());
-        if let Some(client) = self.take_key(valid) {
-            return Ok(client);
+    }
+
+    /// The same for a client with a key. `None` if the headers have no key that is known.
+    pub fn named_client(&mut self, settings: &Settings) -> Result<Option<(Arc<Client>, Secret)>, Rejection> {
+        if !settings.roster.names_clients() {
+            return Ok(None);
         }
-        Err(match self.take_key(|key| with_key(&settings.revoked, key)) {
-            Some(revoked) => {
-                let message = format!("the key of {} has been revoked; ask the operator for a new one", revoked.name);
-                self.refusal("invalid_api_key", message).of_client(&revoked.name)
-            }
-            None => self.refusal(
-                "invalid_api_key",
-                "this proxy needs a client key from its pleat.toml, sent as the API key or in x-pleat-key",
-            ),
-        })
+        let valid = self.take_key(|key| Some((settings.client_with(key)?.ok()?, key.clone())));
+        // Not even an invalid key may reach the provider.
+        match self.take_key(|key| settings.client_with(key)?.err()) {
+            Some(invalid) if valid.is_none() => Err(self.invalid_key(invalid)),
+            _ => Ok(valid),
+        }
+    }
+
+    pub fn invalid_key(&self, InvalidKey { client, reason }: InvalidKey) -> Rejection {
+        self.refusal("invalid_api_key", reason).of_client(&client)
+    }
+
+    pub fn lacks_key(&self) -> Rejection {
+        if !offered_keys(self.headers).is_empty() {
+            return self.unknown_key();
+        }
+        self.refusal(
+            "invalid_api_key",
+            "this proxy needs a client key from its operator, sent as the API key or in x-pleat-key",
+        )
+    }
+
+    pub fn unknown_key(&self) -> Rejection {
+        self.refusal(
+            "invalid_api_key",
+            "this proxy does not know that client key; check that it is meant for this server",
+        )
     }
 
     /// Where no client is named, only the owner and the admin token may spend a key that pleat holds.
@@ -72,7 +89,7 @@ impl Caller<'_> {
         Err(self.refusal(
             "not_the_owner",
             "the key of this upstream is held by the proxy, and spent only for the user who started it. From another \
-             account or through another proxy, send the admin token as the API key, or get a key under [clients.NAME]",
+             account or through another proxy, send the admin token as the API key, or get a key of `pleat keys`",
         ))
     }
 
@@ -95,7 +112,7 @@ impl Caller<'_> {
 
     /// Until a client is named, the metrics name nobody, and a scraper in another account of the machine may read them.
     pub fn check_metrics(&self, settings: &Settings, is_open_to_owner: bool) -> Result<(), Rejection> {
-        let is_open = settings.config.admin_token.is_none() && !settings.config.names_clients();
+        let is_open = settings.config.admin_token.is_none() && !settings.roster.names_clients();
         if is_open && self.is_direct(settings) {
             return self.check_origin();
         }
@@ -146,7 +163,7 @@ impl Caller<'_> {
         settings.config.listen.ip().is_loopback() && names_this_machine && !is_forwarded
     }
 
-    fn check_origin(&self) -> Result<(), Rejection> {
+    pub fn check_origin(&self) -> Result<(), Rejection> {
         let origin = text(self.headers, "origin").split_once("://");
         let is_own = origin.is_some_and(|(_, host)| host == text(self.headers, "host"));
         if is_own || !self.headers.contains_key(header::ORIGIN) { Ok(()) } else { Err(foreign_origin()) }
@@ -161,6 +178,17 @@ impl Caller<'_> {
         }
         Rejection::new(StatusCode::UNAUTHORIZED, code, message).of_caller(caller)
     }
+}
+
+/// The keys in these headers that have the form of those that `pleat keys` makes.
+pub fn offered_keys(headers: &HeaderMap) -> Vec<Secret> {
+    let signature = ClientSignature::of(headers);
+    let values = [KEY_HEADER].into_iter().chain(CREDENTIALS).filter_map(|name| headers.get(name));
+    let keys = values.map(|value| without_scheme(value.as_bytes(), "bearer "));
+    keys.chain(signature.iter().map(|it| it.key_id.as_bytes()))
+        .filter(|key| is_client_key(key))
+        .map(Secret::of)
+        .collect()
 }
 
 fn without_scheme<'a>(value: &'a [u8], scheme: &str) -> &'a [u8] {

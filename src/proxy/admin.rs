@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderValue, Method, Response, StatusCode, header, request};
-use http_body_util::{BodyExt, Limited};
+use http::{HeaderMap, Method, Response, StatusCode, header, request};
 use hyper::body::Incoming;
 use pleat_engine::Engine;
 
@@ -13,9 +12,10 @@ use super::body::{self, Body};
 use super::error::Rejection;
 use super::headers::{label, text};
 use super::login;
+use super::page_response::{as_json, as_response, login_page, redirect};
 use super::peer::Peer;
 use super::settings::Settings;
-use crate::config::{Config, Outage, Secret};
+use crate::config::{Outage, Secret};
 use crate::notes::Notes;
 use crate::registry::Registry;
 use crate::runtime::off_io_thread;
@@ -23,11 +23,7 @@ use crate::spend::Accounting;
 use crate::spend::status::SessionReport;
 use crate::ui::{self, Page};
 
-/// Names in the ledger come from clients. They are escaped, and this would keep them harmless even if one were not.
-const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; \
-                      img-src data:; form-action 'self'; frame-ancestors 'none'";
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-const LONGEST_LOGIN_FORM: usize = 16 * 1024;
 
 pub struct Admin {
     pub accounting: Arc<Accounting>,
@@ -40,7 +36,7 @@ pub struct Admin {
 }
 
 pub fn serves(path: &str) -> bool {
-    matches!(path, "/healthz" | "/readyz" | "/metrics" | ABOUT_PATH | STATUS_PATH) || ui::serves(path)
+    matches!(path, "/healthz" | "/readyz" | "/metrics" | ABOUT_PATH | STATUS_PATH | ui::SCRIPT_PATH) || ui::serves(path)
 }
 
 impl Admin {
@@ -58,6 +54,7 @@ impl Admin {
                 Ok(body::response(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "the store is down\n"))
             }
             "/healthz" | "/readyz" => Ok(body::response(StatusCode::OK, "text/plain", "ok\n")),
+            ui::SCRIPT_PATH => Ok(as_response(ui::script())),
             _ => self.respond_if_admitted(settings, peer, request, incoming).await,
         }
     }
@@ -72,7 +69,9 @@ impl Admin {
         let request::Parts { method, uri, version, mut headers, .. } = request;
         let path = uri.path();
         let (in_address, query) = login::split_off_token(uri.query().unwrap_or_default());
-        let offered = if method == Method::POST { token_in_form(&settings.config, incoming).await } else { in_address };
+        let offered =
+            if method == Method::POST { login::token_in_form(&settings.config, incoming).await } else { in_address };
+        let offered = offered.map(|token| Secret::of(token.as_bytes()));
         let logs_in = offered.as_ref() == Some(&settings.admin_token);
         let is_browser = text(&headers, "accept").contains("text/html");
         // Nobody puts a reverse proxy before a run or their own service, so there a token is only for other accounts.
@@ -88,12 +87,7 @@ impl Admin {
         let mut response = match admission {
             Err(rejection) if is_browser && rejection.code == Rejection::NEEDS_ADMIN_TOKEN => {
                 rejection.report(&self.accounting, self.run.as_ref().map(|_| &*self.notes));
-                let mut response = as_response(ui::login(offered.is_some()).map_err(cannot_render)?);
-                // With the basic scheme, a browser would cover the page with a dialog.
-                response
-                    .headers_mut()
-                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"pleat\""));
-                response
+                login_page(ui::login(offered.is_some()))?
             }
             Err(rejection) => return Err(rejection),
             // The token leaves the browser's address bar, and a reload sends no form again.
@@ -109,29 +103,32 @@ impl Admin {
                 store_is_failing: self.accounting.store().is_failing(),
                 destinations: Destinations::of(&settings.config, self.accounting.store()),
             }),
-            Ok(()) if path == STATUS_PATH => as_json(&off_io_thread(self.session(&query)).await.map_err(store_down)?),
-            Ok(()) => as_response(off_io_thread(self.page(&settings.config, path, &query, &headers)).await?),
+            Ok(()) if path == STATUS_PATH => {
+                as_json(&off_io_thread(self.session(&query)).await.map_err(Rejection::store_down)?)
+            }
+            Ok(()) => as_response(
+                off_io_thread(self.page(settings, path, &query, &headers)).await.map_err(Rejection::store_down)?,
+            ),
         };
-        let cookie = login::new_cookie(&headers, &settings.admin_token).filter(|_| logs_in);
+        let cookie = login::admin_cookie(&settings.config, &headers, &settings.admin_token).filter(|_| logs_in);
         response.headers_mut().extend(cookie.map(|cookie| (header::SET_COOKIE, cookie)));
         Ok(response)
     }
 
-    async fn page(
-        &self,
-        config: &Arc<Config>,
-        path: &str,
-        query: &str,
-        headers: &http::HeaderMap,
-    ) -> Result<Page, Rejection> {
-        let scheme = if text(headers, "x-forwarded-proto") == "https" { "https" } else { "http" };
+    async fn page(&self, settings: &Settings, path: &str, query: &str, headers: &HeaderMap) -> anyhow::Result<Page> {
+        let scheme = if login::is_secure(&settings.config, headers) { "https" } else { "http" };
         let origin = format!("{scheme}://{}", text(headers, "host"));
+        ui::page(path, query, &origin, &self.sources(settings).await).await
+    }
+
+    /// What the pages are made from, with all that has been recorded so far.
+    pub async fn sources<'a>(&'a self, settings: &'a Settings) -> ui::PageSources<'a> {
+        let Settings { config, roster, .. } = settings;
         // A failure here is counted, and shows below if it lasts.
         let _ = self.accounting.ledger.flush().await;
         self.models.review_notes(config);
         let (store, plans) = (self.accounting.store(), &self.accounting.plans);
-        let sources = ui::PageSources { config, store, engine: &self.engine, plans, notes: &self.notes };
-        ui::page(path, query, &origin, &sources).await.map_err(store_down)
+        ui::PageSources { config, roster, store, engine: &self.engine, plans, notes: &self.notes }
     }
 
     async fn session(&self, query: &str) -> anyhow::Result<SessionReport> {
@@ -140,46 +137,11 @@ impl Admin {
         self.accounting.ledger.flush().await?;
         let mut connection = self.accounting.store().connect().await?;
         let mut report =
-            SessionReport::read(&mut connection, &self.accounting.plans, session, self.run.as_deref()).await?;
+            SessionReport::read(&mut connection, &self.accounting.plans, session, self.run.as_deref(), None).await?;
         // A server's notes and denials are about all of its sessions.
         if self.run.is_some() {
             (report.status.denied, report.status.notes) = (self.accounting.tally.borrow().denied, self.notes.said());
         }
         Ok(report)
     }
-}
-
-fn store_down(error: anyhow::Error) -> Rejection {
-    Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
-}
-
-fn as_json(value: &impl serde::Serialize) -> Response<Body> {
-    let text = serde_json::to_string(value).unwrap_or_default();
-    as_response(Page { status: StatusCode::OK, content_type: pleat_wire::JSON_TYPE, text })
-}
-
-async fn token_in_form(config: &Config, incoming: Incoming) -> Option<Secret> {
-    let form = tokio::time::timeout(config.client_timeout, Limited::new(incoming, LONGEST_LOGIN_FORM).collect());
-    login::split_off_token(&String::from_utf8_lossy(&form.await.ok()?.ok()?.to_bytes())).0
-}
-
-fn as_response(Page { status, content_type, text }: Page) -> Response<Body> {
-    let mut response = body::response(status, content_type, text);
-    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
-}
-
-/// The address is relative, since a reverse proxy may have put the pages below a path of its own.
-fn redirect(path: &str, query: &str) -> Response<Body> {
-    let name = path.rsplit('/').next().unwrap_or_default();
-    let location = if query.is_empty() { format!("./{name}") } else { format!("./{name}?{query}") };
-    let mut response =
-        as_response(Page { status: StatusCode::SEE_OTHER, content_type: "text/plain", text: String::new() });
-    response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (header::LOCATION, location)));
-    response
-}
-
-fn cannot_render(error: anyhow::Error) -> Rejection {
-    Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", format!("cannot render the page: {error:#}"))
 }

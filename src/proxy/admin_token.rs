@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::Context;
 
+use crate::config::{is_random_token, random_token};
 use crate::files::{create_private_folder, is_private};
 
 const FILE_NAME: &str = "admin-token.v1";
-const RANDOM_BYTES: usize = 24;
 
 /// Where the data folder cannot keep a token, the new one lasts only as long as this process.
 pub fn read_or_make(data_dir: &Path) -> anyhow::Result<String> {
@@ -16,9 +16,7 @@ pub fn read_or_make(data_dir: &Path) -> anyhow::Result<String> {
     if let Some(token) = read(&path) {
         return Ok(token);
     }
-    let mut random = [0; RANDOM_BYTES];
-    getrandom::fill(&mut random).context("the system has no randomness for an admin token; set PLEAT_ADMIN_TOKEN")?;
-    let token: String = random.iter().map(|byte| format!("{byte:02x}")).collect();
+    let token = random_token().context("cannot make an admin token; set PLEAT_ADMIN_TOKEN")?;
     // Of two processes that start together, both take the token that reached the folder first.
     let _ = save(data_dir, &path, &token);
     Ok(read(&path).unwrap_or(token))
@@ -28,7 +26,7 @@ pub fn read_or_make(data_dir: &Path) -> anyhow::Result<String> {
 fn read(path: &Path) -> Option<String> {
     let text = crate::files::read_text(path).ok().filter(|_| is_private(path))?;
     let token = text.trim();
-    (token.len() == 2 * RANDOM_BYTES && token.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| token.to_owned())
+    is_random_token(token.as_bytes()).then(|| token.to_owned())
 }
 
 fn save(data_dir: &Path, path: &Path, token: &str) -> std::io::Result<()> {

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use http::{StatusCode, request};
+use http::{HeaderMap, HeaderValue, StatusCode, request};
 use pleat_wire::{Api, Mount, Route};
 
+use super::access::offered_keys;
 use super::call::{Call, Destination, RunLabels};
 use super::error::Rejection;
-use super::held_key;
 use super::objects::Objects;
 use super::peer::Peer;
 use super::settings::LiveSettings;
+use super::stored_keys::KeyFollower;
+use super::{allow_lists, held_key};
 use crate::config::Config;
 use crate::notes::Notes;
 use crate::spend::Accounting;
@@ -20,6 +22,7 @@ use crate::upstream::Upstream;
 #[derive(Clone, Copy)]
 pub struct Admission<'a> {
     pub settings: &'a LiveSettings,
+    pub keys: &'a KeyFollower,
     pub run: Option<&'a RunLabels>,
     pub objects: &'a Objects,
     pub accounting: &'a Accounting,
@@ -27,15 +30,20 @@ pub struct Admission<'a> {
 }
 
 impl Admission<'_> {
-    pub async fn admit(self, peer: &Peer, request: request::Parts) -> Result<Call, Rejection> {
-        let settings = self.settings.get();
-        let mut destination = destination(&settings.config, request.uri.path())?;
+    pub async fn admit(self, peer: &Peer, mut request: request::Parts) -> Result<Call, Rejection> {
+        let mut destination = destination(&self.settings.get().config, request.uri.path())?;
+        destination.query = match request.uri.query() {
+            Some(query) if destination.mount.is_google() => move_key_to_header(query, &mut request.headers),
+            query => query.map(str::to_owned),
+        };
+        let settings = self.keys.settings_for(&offered_keys(&request.headers)).await?;
         destination.upstream = settings.config.upstream_by_login(destination.upstream, &request.headers);
         if let Some(other) = upstream_by_variable(&settings.config, &destination.upstream, peer)? {
             destination.upstream = Arc::new(other);
         }
         let method = request.method.clone();
         let call = Call::new(self.run, settings, destination, peer, request).await?;
+        allow_lists::check_upstream(&call.client, &call.upstream.name)?;
         held_key::check_path(self.objects, &call, &method).await.map_err(|it| it.of_client(&call.client.name))?;
         Ok(call)
     }
@@ -100,13 +108,27 @@ fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
     let is_api = !climbs && (has_version || mount != Mount::V1 || Route::is_familiar(&rest));
     let for_transfer = || config.gemini_upstream().filter(|_| mount.is_google_transfer());
     let upstream = named.or_else(for_transfer).or(config.default_upstream.as_ref()).filter(|_| is_api);
-    upstream.map(|upstream| Destination { upstream: upstream.clone(), mount, path: rest }).ok_or_else(|| {
-        let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
-        let bases: Vec<String> = config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
-        Rejection::new(
-            StatusCode::NOT_FOUND,
-            "not_found",
-            format!("there is no such route; the APIs are under {}", bases.join(", ")),
-        )
-    })
+    upstream.map(|upstream| Destination { upstream: upstream.clone(), mount, path: rest, query: None }).ok_or_else(
+        || {
+            let named = config.upstreams.iter().map(|upstream| format!("/{}/v1", upstream.name));
+            let bases: Vec<String> = config.default_upstream.iter().map(|_| "/v1".to_owned()).chain(named).collect();
+            Rejection::new(
+                StatusCode::NOT_FOUND,
+                "not_found",
+                format!("there is no such route; the APIs are under {}", bases.join(", ")),
+            )
+        },
+    )
+}
+
+/// Google takes a key in either place, and pleat looks for keys in the headers. Returns the rest of the query.
+fn move_key_to_header(query: &str, headers: &mut HeaderMap) -> Option<String> {
+    let key = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "key");
+    let Some(mut key) = key.and_then(|(_, key)| HeaderValue::from_str(&key).ok()) else {
+        return Some(query.to_owned());
+    };
+    key.set_sensitive(true);
+    headers.entry("x-goog-api-key").or_insert(key);
+    let rest: Vec<&str> = query.split('&').filter(|pair| !pair.starts_with("key=")).collect();
+    (!rest.is_empty()).then(|| rest.join("&"))
 }

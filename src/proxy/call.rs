@@ -16,7 +16,7 @@ use super::peer::Peer;
 use super::request_body::BodyReader;
 use super::settings::Settings;
 use super::{harness_name, login};
-use crate::config::Client;
+use crate::config::{Client, Secret};
 use crate::registry::Registry;
 use crate::runtime::random;
 use crate::upstream::{ClientSignature, Scope, Upstream, describe};
@@ -41,6 +41,7 @@ pub struct Destination {
     pub upstream: Arc<Upstream>,
     pub mount: Mount,
     pub path: String,
+    pub query: Option<String>,
 }
 
 /// Who has written the body that goes to the upstream.
@@ -71,6 +72,8 @@ pub struct Call {
     /// What pleat signs it for, with AWS credentials of its own.
     pub signing: Option<Scope>,
     pub client: Arc<Client>,
+    /// The key for pleat that the client has shown.
+    pub key: Option<Secret>,
     /// It is false for a stranger who has brought a key of their own. No summary is written for them with pleat's.
     pub may_use_held_keys: bool,
     /// The id of the `pleat run` that relays it.
@@ -99,25 +102,20 @@ impl Call {
         request: request::Parts,
     ) -> Result<Self, Rejection> {
         let mut headers = request.headers;
-        let Destination { upstream, mount, path } = destination;
+        let Destination { upstream, mount, path, query } = destination;
         let config = &settings.config;
-        let mut query = request.uri.query().map(str::to_owned);
-        if mount.is_google() {
-            query = query.and_then(|query| move_key_to_header(&query, &mut headers));
-        }
         let signature = ClientSignature::of(&headers);
         let mut caller = Caller { peer, version: request.version, headers: &mut headers };
-        let client = caller.client(&settings)?;
+        let (client, key) = caller.client(&settings)?;
         let signing = upstream.signing_scope(&mount, signature, caller.headers);
         let needs_held_key = upstream.holds_key() || signing.is_some();
         let could_use_held_key = needs_held_key || config.summary_upstream.iter().any(|other| other.holds_key());
-        let permission =
-            if client.key.is_none() && could_use_held_key { caller.check_held_key(&settings) } else { Ok(()) };
+        let permission = if !client.is_named && could_use_held_key { caller.check_held_key(&settings) } else { Ok(()) };
         let may_use_held_keys = permission.is_ok();
         if needs_held_key {
             permission?;
         }
-        if client.key.is_none() && !needs_held_key && upstream.base.is_loopback() {
+        if !client.is_named && !needs_held_key && upstream.base.is_loopback() {
             caller.mark_if_stranger(&settings);
         }
         login::remove_cookies(&mut headers);
@@ -160,6 +158,7 @@ impl Call {
             headers,
             signing,
             client,
+            key,
             may_use_held_keys,
             run: run.map(|run| run.id.clone()),
             harness,
@@ -188,7 +187,7 @@ impl Call {
 
     /// Whether the provider would take this client for any of the others.
     pub fn shares_held_key(&self) -> bool {
-        self.client.key.is_some() && (self.upstream.holds_key() || self.signing.is_some())
+        self.client.is_named && (self.upstream.holds_key() || self.signing.is_some())
     }
 
     /// How it is billed, by the settings, or else by the headers of its `reply`, or else by its own.
@@ -325,18 +324,6 @@ impl Call {
         let message = format!("the upstream {} was silent for {timeout:?}; see --idle-timeout", self.upstream.address);
         Rejection::new(StatusCode::GATEWAY_TIMEOUT, Rejection::TIMEOUT, message)
     }
-}
-
-/// Google takes a key in either place, and pleat looks for keys in the headers. Returns the rest of the query.
-fn move_key_to_header(query: &str, headers: &mut HeaderMap) -> Option<String> {
-    let key = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "key");
-    let Some(mut key) = key.and_then(|(_, key)| HeaderValue::from_str(&key).ok()) else {
-        return Some(query.to_owned());
-    };
-    key.set_sensitive(true);
-    headers.entry("x-goog-api-key").or_insert(key);
-    let rest: Vec<&str> = query.split('&').filter(|pair| !pair.starts_with("key=")).collect();
-    (!rest.is_empty()).then(|| rest.join("&"))
 }
 
 fn no_key(upstream: &Upstream, error: &anyhow::Error) -> Rejection {

@@ -109,7 +109,7 @@ impl Compactor {
             conventions: config.conventions.clone(),
             recalls: config.recalls,
             keeps_warm: config.keeps_warm,
-            keeps_text: config.shows_text(),
+            keeps_text: config.shows_text(call.client.is_named),
             is_preview,
             now: now(),
         }

@@ -3,9 +3,10 @@
 use http::{HeaderValue, Response, StatusCode};
 
 use super::body::{self, Body};
+use super::limit_headers;
 use crate::config::LogFormat;
 use crate::notes::Notes;
-use crate::spend::{Accounting, Denial};
+use crate::spend::{Accounting, BudgetStatus, Denial};
 use pleat_wire::{Api, socket};
 
 pub struct Rejection {
@@ -17,6 +18,8 @@ pub struct Rejection {
     client: Option<String>,
     /// For the log alone: what is known of a caller who was not let in.
     caller: Option<String>,
+    /// The limit that stands in the way.
+    budget: Option<Box<BudgetStatus>>,
 }
 
 impl Rejection {
@@ -25,7 +28,7 @@ impl Rejection {
     pub const TIMEOUT: &str = "upstream_timeout";
 
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), client: None, caller: None }
+        Self { status, code, message: message.into(), client: None, caller: None, budget: None }
     }
 
     pub fn of_client(self, name: &str) -> Self {
@@ -37,6 +40,10 @@ impl Rejection {
         if !self.is_upstream_s_fault() && !self.is_routine() {
             accounting.ledger.count_denial(self.client.as_deref().unwrap_or_default(), self.code, &self.message);
         }
+    }
+
+    pub fn store_down(error: anyhow::Error) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
     }
 
     pub fn is_upstream_s_fault(&self) -> bool {
@@ -99,6 +106,7 @@ impl Rejection {
         if self.code == Self::NEEDS_ADMIN_TOKEN {
             add("www-authenticate", "Basic realm=\"pleat\"");
         }
+        self.budget.inspect(|budget| limit_headers::add(budget, response.headers_mut()));
         response
     }
 }
@@ -107,6 +115,7 @@ impl Rejection {
 impl From<Denial> for Rejection {
     fn from(denial: Denial) -> Self {
         let status = if denial.is_passing() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
-        Self::new(status, (&denial).into(), denial.to_string())
+        let budget = denial.budget().cloned().map(Box::new);
+        Self { budget, ..Self::new(status, (&denial).into(), denial.to_string()) }
     }
 }

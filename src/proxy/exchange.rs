@@ -19,7 +19,7 @@ use super::request_body::{self, BodyReader, ReceivedBody};
 use super::services::TripServices;
 use super::socket_turn::SocketTurn;
 use super::trip::Trip;
-use super::{held_key, response};
+use super::{allow_lists, held_key, response};
 use crate::runtime::blocking_if;
 
 /// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
@@ -57,6 +57,9 @@ impl Exchange {
 
         // Find its conversation and the cut in force.
         let payload = self.compactor.open(&call, api, &received, false).await?;
+        if !turn.as_ref().is_some_and(SocketTurn::is_under_way) {
+            allow_lists::check_call(&call, &payload, &received).await?;
+        }
         if let Some(request) = payload.request().filter(|request| !request.is_side_job()) {
             self.services.pauses.end(&call, request);
             self.recorder.iter().for_each(|recorder| recorder.save(&request.conversation, &request.received));
@@ -91,6 +94,7 @@ impl Exchange {
         let received = self.bodies.read(&call.settings.config, &call.headers, incoming).await?;
         call.ask_for_plain_replies();
         let payload = Payload::of_plain_api(&self.services.models, &call, api, &received).await;
+        allow_lists::check_call(&call, &payload, &received).await?;
         self.complete(Trip::begin(&self.services, call, payload, Some(received)).await?).await
     }
 
@@ -98,9 +102,11 @@ impl Exchange {
     /// checked.
     pub async fn run_unmetered(&self, mut call: Call, incoming: Incoming) -> Result<Response<Body>, Rejection> {
         call.ask_for_plain_replies();
-        if call.shares_held_key() && !(has_type(&call.headers, "multipart/") && Route::takes_only_uploads(&call.path)) {
+        let is_upload = has_type(&call.headers, "multipart/") && Route::takes_only_uploads(&call.path);
+        if (call.shares_held_key() && !is_upload) || call.client.has_model_list() {
             let received = self.bodies.read(&call.settings.config, &call.headers, incoming).await?;
             held_key::check_body(&self.services.objects, &call, &received, None).await?;
+            allow_lists::check_call(&call, &Payload::Unmetered, &received).await?;
             return self.complete(Trip::begin(&self.services, call, Payload::Unmetered, Some(received)).await?).await;
         }
         let mut trip = match Trip::begin(&self.services, call, Payload::Unmetered, None).await {

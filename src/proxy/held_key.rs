@@ -1,24 +1,20 @@
 //! What a named client may reach with a key that pleat holds: the models, and the objects that it made through pleat.
 
-use std::convert::Infallible;
-
-use bytes::Bytes;
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::call::Call;
 use super::error::Rejection;
-use super::headers::text;
 use super::objects::Objects;
 use super::request_body::ReceivedBody;
 use crate::config::Outage;
 use crate::runtime::blocking;
+use pleat_wire::Route;
 use pleat_wire::objects::{HeldHistory, holders, is_history, named_by_form_field, named_in};
-use pleat_wire::{Route, has_type};
 
 pub async fn check_path(objects: &Objects, call: &Call, method: &Method) -> Result<(), Rejection> {
     let path = &call.path;
     let is_for_everyone = Route::is_for_everyone(&call.mount, method, path);
-    if !call.shares_held_key() || is_for_everyone || call.client.is_granted(method, path) {
+    if !call.shares_held_key() || is_for_everyone || call.client.may_reach(method, path) {
         return Ok(());
     }
     let found = objects.find(&call.upstream.address, &holders(path)).await;
@@ -46,11 +42,10 @@ pub async fn check_body(
         let message = "pleat has to read a body before it sends it with a key that it holds; send it uncompressed, or as gzip or zstd";
         return Err(Rejection::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message));
     };
-    let in_form = named_in_form(&call.headers, body).await.map_err(|error| {
-        Rejection::new(StatusCode::BAD_REQUEST, "unreadable_body", format!("the request's form is damaged: {error}"))
-    })?;
+    let fields = received.form_fields(&call.headers).await?;
+    let in_form = fields.iter().filter_map(|(name, value)| named_by_form_field(name, value));
     let named = blocking(|| named_in(body)).into_iter().chain(in_form).chain(held.map(|held| held.path.clone()));
-    let paths: Vec<String> = named.filter(|path| !call.client.is_granted(&Method::GET, path)).collect();
+    let paths: Vec<String> = named.filter(|path| !call.client.may_reach(&Method::GET, path)).collect();
     let found = objects.find(&call.upstream.address, &paths).await;
     let refuses_in_outage = call.settings.config.store_outage == Outage::Refuse;
     for (path, object) in paths.iter().zip(found.objects) {
@@ -69,26 +64,6 @@ pub async fn check_body(
         return Err(Rejection::new(StatusCode::FORBIDDEN, "forbidden_object", message));
     }
     Ok(())
-}
-
-/// The stored objects that a body names, if it is a form.
-async fn named_in_form(headers: &HeaderMap, body: &Bytes) -> multer::Result<Vec<String>> {
-    // `curl` gives this type to JSON too, so the body is read as both.
-    if has_type(headers, "application/x-www-form-urlencoded") {
-        return Ok(form_urlencoded::parse(body)
-            .filter_map(|(name, value)| named_by_form_field(&name, &value))
-            .collect());
-    }
-    let mut paths = Vec::new();
-    if has_type(headers, "multipart/") {
-        let chunks = futures_util::stream::iter([Ok::<_, Infallible>(body.clone())]);
-        let mut form = multer::Multipart::new(chunks, multer::parse_boundary(text(headers, "content-type"))?);
-        while let Some(field) = form.next_field().await? {
-            let name = field.name().unwrap_or_default().to_owned();
-            paths.extend(named_by_form_field(&name, &field.text().await?));
-        }
-    }
-    Ok(paths)
 }
 
 fn store_down() -> Rejection {

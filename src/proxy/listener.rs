@@ -15,13 +15,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use listenfd::ListenFd;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use super::peer::Peer;
 use super::route::ClientConnection;
 use super::runtimes::Runtimes;
 use super::write_timeout::WriteTimeout;
-use super::{Proxy, pings, route};
+use super::{Proxy, pings, route, tls};
 use crate::config::service::LAUNCHD_SOCKET;
 use crate::spend::LostRecords;
 
@@ -107,6 +108,7 @@ pub async fn serve(
     let services = &proxy.exchange.services;
     let objects = services.objects.clone();
     upkeep.spawn(proxy.accounting.clone().keep_up());
+    upkeep.spawn(proxy.keys.clone().keep_up());
     upkeep.spawn(async move { objects.keep_up().await });
     upkeep.spawn(services.background.clone().resume(proxy.run.is_some()));
     let warming = upkeep.spawn(pings::keep_up(services.clone(), proxy.settings.clone()));
@@ -146,6 +148,8 @@ pub async fn serve(
     upkeep.shutdown().await;
     services.background.polls.cancel_all().await;
     services.objects.save().await;
+    // The store has logged a fault.
+    let _ = proxy.keys.save_uses().await;
     proxy.exchange.recorder.iter().for_each(|recorder| recorder.finish());
     let lost = proxy.accounting.close().await;
     // The store's connections may run on these threads, so they end after the flush.
@@ -164,6 +168,13 @@ async fn serve_connection(
     let timeout = proxy.settings().config.client_timeout;
     stream.set_nodelay(true)?;
     let peer = Peer::new(stream.peer_addr()?, stream.local_addr()?);
+    let stream = match proxy.settings().config.tls.clone() {
+        None => Either::Left(WriteTimeout::new(stream, timeout)),
+        Some(config) => match stopping.run_until_cancelled(Box::pin(tls::accept(config, stream, timeout))).await {
+            Some(stream) => Either::Right(Box::new(stream?)),
+            None => return Ok(()),
+        },
+    };
     let connection = Arc::new(ClientConnection { peer, has_room, has_asked: false.into(), socket: Default::default() });
     let (router, shared) = (proxy.clone(), connection.clone());
     let service = service_fn(move |request| {
@@ -178,8 +189,7 @@ async fn serve_connection(
         .keep_alive_interval(timeout)
         .keep_alive_timeout(timeout)
         .max_concurrent_streams(MOST_STREAMS);
-    let mut served =
-        pin!(http.serve_connection_with_upgrades(TokioIo::new(WriteTimeout::new(stream, timeout)), service));
+    let mut served = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     // No timeout of hyper's ends a connection that has yet to show its version, or one of HTTP/2 that is turned away.
     let is_of_no_use = async {
         tokio::time::sleep(timeout).await;

@@ -1,33 +1,66 @@
-//! How a browser shows the admin token once, and stays logged in by a cookie.
+//! How a browser shows the admin token or a client's key once, and stays logged in by a cookie.
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use cookie::time::Duration;
 use cookie::{Cookie, SameSite};
 use http::{HeaderMap, HeaderValue, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 
 use super::headers::text;
-use crate::config::Secret;
+use crate::config::{Config, Roster, Secret};
 
 /// The field of the login form, and of the address that pleat prints.
 pub const TOKEN_FIELD: &str = "token";
 const COOKIE_PREFIX: &str = "pleat-login-";
+const CLIENT_COOKIE: &str = "pleat-login-client";
+const LONGEST_FORM: usize = 16 * 1024;
 const LIFETIME: Duration = Duration::days(365);
 
 /// The token in a query or a form, if it has one, and the other fields.
-pub fn split_off_token(fields: &str) -> (Option<Secret>, String) {
+pub fn split_off_token(fields: &str) -> (Option<String>, String) {
     let token = form_urlencoded::parse(fields.as_bytes()).find(|(name, _)| name == TOKEN_FIELD);
     let others: Vec<&str> = fields.split('&').filter(|field| field.split('=').next() != Some(TOKEN_FIELD)).collect();
-    (token.map(|(_, token)| Secret::of(token.trim().as_bytes())), others.join("&"))
+    (token.map(|(_, token)| token.trim().to_owned()), others.join("&"))
 }
 
-/// The value of `Set-Cookie` for a request that has shown the token.
-pub fn new_cookie(request: &HeaderMap, admin_token: &Secret) -> Option<HeaderValue> {
-    let cookie = Cookie::build((cookie_name(admin_token), cookie_value(admin_token)))
-        .path("/")
-        .http_only(true)
-        .same_site(SameSite::Lax)
-        .secure(text(request, "x-forwarded-proto") == "https")
-        .max_age(LIFETIME);
-    HeaderValue::try_from(cookie.to_string()).ok()
+pub async fn token_in_form(config: &Config, incoming: Incoming) -> Option<String> {
+    let form = tokio::time::timeout(config.client_timeout, Limited::new(incoming, LONGEST_FORM).collect());
+    split_off_token(&String::from_utf8_lossy(&form.await.ok()?.ok()?.to_bytes())).0
+}
+
+/// Whether the browser has come over TLS, to pleat or to a reverse proxy.
+pub fn is_secure(config: &Config, request: &HeaderMap) -> bool {
+    config.tls.is_some() || text(request, "x-forwarded-proto") == "https"
+}
+
+/// The value of `Set-Cookie` for a request that has shown the admin token.
+pub fn admin_cookie(config: &Config, request: &HeaderMap, admin_token: &Secret) -> Option<HeaderValue> {
+    set_cookie(config, request, Cookie::new(cookie_name(admin_token), cookie_value(admin_token)))
+}
+
+/// The same for a client's key. Without a key, it logs the browser out.
+pub fn client_cookie(config: &Config, request: &HeaderMap, login: Option<(&str, &Secret)>) -> Option<HeaderValue> {
+    let value = login.map(|(client, key)| format!("{}.{}", cookie_value(key), BASE64_URL_SAFE_NO_PAD.encode(client)));
+    set_cookie(config, request, Cookie::new(CLIENT_COOKIE, value.unwrap_or_default()))
+}
+
+/// The key with which this browser has logged in, valid or not.
+pub fn key_of_cookie(request: &HeaderMap, roster: &Roster) -> Option<Secret> {
+    let cookie = cookies(request).find(|cookie| cookie.name() == CLIENT_COOKIE)?;
+    let (proof, client) = cookie.value().split_once('.')?;
+    let client = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(client).ok()?).ok()?;
+    roster
+        .keys_of(&client)
+        .find(|key| Secret::of(cookie_value(key).as_bytes()) == Secret::of(proof.as_bytes()))
+        .cloned()
+}
+
+fn set_cookie(config: &Config, request: &HeaderMap, cookie: Cookie<'_>) -> Option<HeaderValue> {
+    let lifetime = if cookie.value().is_empty() { Duration::ZERO } else { LIFETIME };
+    let cookie = Cookie::build(cookie).path("/").http_only(true).same_site(SameSite::Lax);
+    HeaderValue::try_from(cookie.secure(is_secure(config, request)).max_age(lifetime).to_string()).ok()
 }
 
 pub fn has_cookie(request: &HeaderMap, admin_token: &Secret) -> bool {
@@ -58,7 +91,7 @@ fn cookie_name(admin_token: &Secret) -> String {
     format!("{COOKIE_PREFIX}{:.8}", admin_token.derive("pleat 2026 name of the login cookie"))
 }
 
-/// The login cookie's value. It opens the pages, but unlike the token it cannot spend a key.
-fn cookie_value(admin_token: &Secret) -> String {
-    admin_token.derive("pleat 2026 value of the login cookie")
+/// The login cookie's value. It opens pages, but unlike the token or key that it stands for, it cannot spend.
+fn cookie_value(secret: &Secret) -> String {
+    secret.derive("pleat 2026 value of the login cookie")
 }

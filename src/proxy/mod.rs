@@ -6,6 +6,7 @@ mod admin;
 mod admin_token;
 mod admission;
 mod advice;
+mod allow_lists;
 mod arms;
 mod attempt;
 mod background;
@@ -20,9 +21,12 @@ mod harness_name;
 mod headers;
 mod held_key;
 mod hop;
+mod limit_headers;
 mod listener;
 mod login;
+mod me;
 mod objects;
+mod page_response;
 mod passthrough;
 mod pauses;
 mod payload;
@@ -42,7 +46,9 @@ mod socket_ends;
 mod socket_handshake;
 mod socket_lane;
 mod socket_turn;
+mod stored_keys;
 mod summarizer;
+mod tls;
 mod trip;
 mod write_timeout;
 
@@ -57,17 +63,19 @@ pub use call::RunLabels;
 use compactor::Compactor;
 use exchange::Exchange;
 pub use listener::{bind, inherit_or_bind, serve};
+pub use me::{ME_PATH, OwnStatus};
 pub use peer::Peer;
 use recorder::Recorder;
 use request_body::BodyReader;
 use services::TripServices;
 use settings::{LiveSettings, Settings};
+use stored_keys::KeyFollower;
 
 use crate::config::{Config, File, FileFlags};
 use crate::notes::Notes;
 use crate::runtime::Tasks;
 use crate::spend::{Accounting, LedgerRole, Spans};
-use crate::store;
+use crate::store::{self, Opener};
 use crate::strategy::Strategies;
 
 /// How long the first requests wait for the store to open.
@@ -78,6 +86,7 @@ pub struct Proxy {
     pub accounting: Arc<Accounting>,
     pub notes: Arc<Notes>,
     settings: Arc<LiveSettings>,
+    keys: Arc<KeyFollower>,
     run: Option<RunLabels>,
     exchange: Exchange,
     admin: Admin,
@@ -94,14 +103,16 @@ impl Proxy {
     ) -> anyhow::Result<Self> {
         config.check_for_starting()?;
         let own_admin_token = admin_token::read_or_make(&config.data_dir)?;
-        let settings = Arc::new(LiveSettings::new(config, strategies, own_admin_token)?);
-        let config = settings.get().config.clone();
+        let settings = Settings::new(config, strategies, &own_admin_token)?;
+        let config = settings.config.clone();
         let recorder = config.record.as_deref().map(Recorder::new).transpose()?;
         std::thread::Builder::new().spawn(pleat_wire::tokens::load_vocabulary)?;
-        let store = Arc::new(config.store()?);
+        let store = Arc::new(config.store(if run.is_some() { Opener::Command } else { Opener::Server })?);
         let engine = Arc::new(Engine::new(config.memo_bytes, store.is_shared()));
         let role = if run.is_some() { LedgerRole::Run } else { LedgerRole::Server };
         let accounting = Arc::new(Accounting::new(store, &config, role, spans)?);
+        let settings = Arc::new(LiveSettings::new(settings, own_admin_token, accounting.clone()));
+        let keys = Arc::new(KeyFollower::new(settings.clone(), &accounting));
         let notes = Arc::<Notes>::default();
         let services = Arc::new(TripServices::new(&config, accounting.clone(), notes.clone()));
         let compactor = Compactor::new(engine.clone(), services.clone());
@@ -125,6 +136,7 @@ impl Proxy {
             accounting,
             notes,
             settings,
+            keys,
             run,
             streams: Tasks::default(),
         })
@@ -157,6 +169,7 @@ impl Proxy {
     fn admission(&self) -> Admission<'_> {
         Admission {
             settings: &self.settings,
+            keys: &self.keys,
             run: self.run.as_ref(),
             objects: &self.exchange.services.objects,
             accounting: &self.accounting,
@@ -175,16 +188,19 @@ impl Proxy {
         read: impl FnOnce() -> anyhow::Result<File>,
         strategies: Strategies,
     ) {
-        self.settings.reload(places, read, strategies, &self.accounting).await;
+        self.settings.reload(places, read, strategies).await;
     }
 
     /// Opens the store and takes in what an earlier process left in the journal. A store that is down is no reason
     /// not to start, but one that this version would misread is.
     pub async fn open_store(&self) -> anyhow::Result<()> {
-        let ledger = self.accounting.ledger.clone();
+        let (ledger, keys) = (self.accounting.ledger.clone(), self.keys.clone());
         let open = tokio::spawn(async move {
             drop(ledger.store().connect().await?);
-            ledger.flush().await
+            // The limits have to know the clients of those records. A store that waits to be salvaged shows no keys yet.
+            let _ = keys.catch_up().await;
+            ledger.flush().await?;
+            keys.catch_up().await
         });
         match tokio::time::timeout(OPENING_WAIT, open).await {
             Ok(Ok(Err(error @ store::Error::TooNew { .. }))) => Err(error.into()),

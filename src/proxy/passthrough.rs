@@ -4,24 +4,25 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, Response};
+use http::{HeaderValue, Method, Response, header};
 use hyper::body::Incoming;
 
 use super::body::{self, Body};
 use super::call::{BodyAuthor, Call};
 use super::compactor::Compactor;
 use super::error::Rejection;
-use super::held_key;
 use super::objects::{Objects, StoredObject};
 use super::payload::Payload;
 use super::request_body::BodyReader;
 use super::services::TripServices;
-use crate::runtime::now;
+use super::{allow_lists, held_key};
+use crate::runtime::{blocking, now};
 use crate::upstream::{read_body, remove_hop_by_hop};
 use pleat_wire::encoding::LARGEST_BODY;
+use pleat_wire::listing::{filter_list, lists_models};
 use pleat_wire::objects::{id_in, path_of, response_at};
 use pleat_wire::time::{DAY, Millis};
-use pleat_wire::{Api, JSON_TYPE, Route, has_type};
+use pleat_wire::{Api, JSON_TYPE, Route, has_type, named_models};
 
 /// A reply is read only where it ends a background response, or names an object that the client has just made.
 pub async fn relay(
@@ -31,6 +32,13 @@ pub async fn relay(
     method: Method,
     incoming: Incoming,
 ) -> Result<Response<Body>, Rejection> {
+    if call.client.has_model_list() {
+        if method == Method::GET && lists_models(&call.path) {
+            return allowed_models(bodies, call, incoming).await;
+        }
+        named_models::in_path(&call.mount, &call.path)
+            .map_or(Ok(()), |it| allow_lists::check_model(&call.client, &it))?;
+    }
     let fetched = match response_at(&call.path) {
         Some(path) => objects.find_one(&call.upstream.address, path).await,
         None => None,
@@ -61,14 +69,36 @@ pub async fn relay(
         return Ok(as_it_comes(answer, idle_timeout));
     }
     let head = head_of(&mut answer);
-    let document =
-        tokio::time::timeout(idle_timeout, read_body(answer, LARGEST_BODY)).await.map_err(|_| call.silence())?;
-    let document = document.map_err(|error| call.no_answer(&error.to_string()))?;
+    let document = read_whole(&call, answer).await?;
     match unsettled {
         Some(unsettled) => _ = background.take_in(unsettled, &document).await,
         None => claim(objects, &call, &id_in(&document)).await,
     }
     Ok(head.map(|()| body::whole(document)))
+}
+
+/// The upstream's list of models, without those that the client may not use.
+async fn allowed_models(bodies: &BodyReader, mut call: Call, incoming: Incoming) -> Result<Response<Body>, Rejection> {
+    call.ask_for_plain_replies();
+    // The client's list can change while the upstream's does not.
+    call.headers.remove(header::IF_NONE_MATCH);
+    let mut answer = call.forward(bodies, Method::GET, incoming).await?;
+    if !answer.status().is_success() {
+        return Ok(as_it_comes(answer, call.settings.config.idle_timeout));
+    }
+    let mut head = head_of(&mut answer);
+    head.headers_mut().remove(header::CONTENT_LENGTH);
+    head.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    let list = read_whole(&call, answer).await?;
+    let is_allowed = |model: &str| call.client.rules().all(|(_, rules)| rules.allows_model(model));
+    let list =
+        blocking(|| filter_list(&list, is_allowed)).ok_or_else(|| call.no_answer("its list of models is not JSON"))?;
+    Ok(head.map(|()| body::whole(list)))
+}
+
+async fn read_whole(call: &Call, answer: reqwest::Response) -> Result<Vec<u8>, Rejection> {
+    let read = tokio::time::timeout(call.settings.config.idle_timeout, read_body(answer, LARGEST_BODY));
+    read.await.map_err(|_| call.silence())?.map_err(|error| call.no_answer(&error.to_string()))
 }
 
 /// Has the provider count what would really be sent, without making a cut.

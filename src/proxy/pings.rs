@@ -51,11 +51,17 @@ pub async fn keep_up(services: Arc<TripServices>, settings: Arc<LiveSettings>) {
 /// A ping has succeeded only if it read from the cache and wrote nothing.
 async fn send(services: &Arc<TripServices>, settings: &LiveSettings, ping: &Ping) -> Result<(), PingError> {
     // A reload may have revoked its client, or lowered a limit.
-    let is_outdated = !Arc::ptr_eq(&ping.call.settings, &settings.get());
+    let settings = settings.get();
+    let is_outdated = !Arc::ptr_eq(&ping.call.settings.config, &settings.config);
     if is_outdated || has_gone_on_elsewhere(services.accounting.store(), ping).await {
         return Err(PingError::Failed);
     }
     let mut call = ping.call.on_its_behalf();
+    if let Some(key) = &call.key {
+        // The key may have expired or been revoked, or the client have moved to a team with other lists.
+        let client = settings.client_with(key).and_then(Result::ok);
+        call.client = client.filter(|it| it.team_name() == call.client.team_name()).ok_or(PingError::Failed)?;
+    }
     call.headers.remove("idempotency-key");
     call.upstream.adopt(&call.mount, &call.path, &mut call.headers).await.map_err(|_| PingError::Failed)?;
     let payload = Payload::Plain(Box::new(blocking(|| ping.request())));

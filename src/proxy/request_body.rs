@@ -1,5 +1,6 @@
 //! Reads a client's body, within the limits on its size and on the bytes in flight.
 
+use std::convert::Infallible;
 use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,9 +11,11 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use pleat_wire::encoding::{LARGEST_BODY, decoder, encoding};
+use pleat_wire::has_type;
 use pleat_wire::prompt::KnownPrefix;
 
 use super::error::Rejection;
+use super::headers::text;
 use crate::config::Config;
 use crate::runtime::blocking;
 
@@ -71,6 +74,33 @@ impl BodyReader {
 }
 
 impl ReceivedBody {
+    /// The name and the value of each field, if it is a form.
+    pub async fn form_fields(&self, headers: &HeaderMap) -> Result<Vec<(String, String)>, Rejection> {
+        let body = self.decoded.clone().unwrap_or_default();
+        // `curl` gives this type to JSON too, so callers read the body as both.
+        if has_type(headers, "application/x-www-form-urlencoded") {
+            return Ok(form_urlencoded::parse(&body).into_owned().collect());
+        }
+        let read = async {
+            let mut fields = Vec::new();
+            if has_type(headers, "multipart/") {
+                let chunks = futures_util::stream::iter([Ok::<_, Infallible>(body)]);
+                let mut form = multer::Multipart::new(chunks, multer::parse_boundary(text(headers, "content-type"))?);
+                while let Some(field) = form.next_field().await? {
+                    fields.push((field.name().unwrap_or_default().to_owned(), field.text().await?));
+                }
+            }
+            Ok(fields)
+        };
+        read.await.map_err(|error: multer::Error| {
+            Rejection::new(
+                StatusCode::BAD_REQUEST,
+                "unreadable_body",
+                format!("the request's form is damaged: {error}"),
+            )
+        })
+    }
+
     fn new(wire: Bytes, decoded: Option<Bytes>, share: MemoryShare) -> Result<Self, Rejection> {
         let length = decoded.as_ref().map_or(0, Bytes::len);
         if length > LARGEST_BODY {

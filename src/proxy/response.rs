@@ -9,8 +9,8 @@ use http::{HeaderMap, HeaderValue, Response, header};
 use super::attempt::End;
 use super::body::{self, Body};
 use super::error::Rejection;
-use super::hop;
 use super::trip::Trip;
+use super::{hop, limit_headers};
 use crate::upstream::remove_hop_by_hop;
 use pleat_wire::panics::survive;
 
@@ -37,6 +37,7 @@ pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
     remove_hop_by_hop(&mut headers);
     headers.remove(header::CONTENT_LENGTH);
     headers.extend(own_headers);
+    trip.tightest_limit().inspect(|budget| limit_headers::add(budget, &mut headers));
     let mut response = Response::new(match arrival {
         Arrival::Nothing(rejection) => {
             trip.finish().await;

@@ -14,7 +14,7 @@ use super::error::Rejection;
 use super::headers::text;
 use super::peer::Peer;
 use super::socket_handshake::Socket;
-use super::{Proxy, admin, hop, passthrough, request_body};
+use super::{Proxy, admin, hop, me, passthrough, request_body};
 use pleat_wire::Route;
 
 /// What the requests of one connection share.
@@ -39,7 +39,9 @@ pub async fn respond(
         request.headers_mut().entry(header::HOST).or_insert(host);
     }
     // Harnesses and browsers also ask for paths that they can do without, but not with this method.
-    let is_call = (request.method() == Method::POST || wants_socket(&request)) && !admin::serves(uri.path());
+    let is_call = (request.method() == Method::POST || wants_socket(&request))
+        && !admin::serves(uri.path())
+        && uri.path() != me::ME_PATH;
     let is_anthropic = request.headers().contains_key("anthropic-version");
     let outcome = if has_room { route(&proxy, &connection, request).await } else { Err(full(request.into_body())) };
     let mut response = outcome.unwrap_or_else(|rejection| {
@@ -75,6 +77,9 @@ async fn route(
     let (request, incoming) = request.into_parts();
     if admin::serves(request.uri.path()) {
         return proxy.admin.respond(&proxy.settings(), peer, request, incoming).await;
+    }
+    if request.uri.path() == me::ME_PATH {
+        return Box::pin(me::respond(&proxy.admin, proxy.admission(), peer, request, incoming)).await;
     }
     if wants_socket {
         let (socket, response) = Socket::open(proxy.admission(), peer, request).await?;

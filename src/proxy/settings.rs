@@ -1,12 +1,15 @@
 //! All that the operator has set, and how a running proxy takes a new version of it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::config::{Client, Config, File, FileFlags, Secret};
-use crate::runtime::blocking;
+use crate::config::{Client, ClientTable, Config, File, FileFlags, InvalidKey, Roster, Secret};
+use crate::runtime::{blocking, now};
 use crate::spend::Accounting;
+use crate::store::StoredKeys;
 use crate::strategy::{Split, Strategies};
 use pleat_engine::NamedStrategy;
 
@@ -17,9 +20,10 @@ const MOST_FORMER_CLIENTS: usize = 1000;
 #[derive(Clone)]
 pub struct Settings {
     pub config: Arc<Config>,
+    pub roster: Arc<Roster>,
     pub(super) admin_token: Secret,
     /// The clients whose keys a reload has revoked, the latest first. After a refused reload they are still in `config`.
-    pub(super) revoked: Vec<Arc<Client>>,
+    revoked: Vec<Arc<ClientTable>>,
     pub(super) strategies: Strategies,
     pub default_strategy: NamedStrategy,
     pub(super) split: Option<Arc<Split>>,
@@ -28,6 +32,9 @@ pub struct Settings {
 /// The settings in force, which a reload replaces as a whole.
 pub struct LiveSettings {
     current: watch::Sender<Arc<Settings>>,
+    /// A reload and a change of the stored keys take turns, so that neither undoes the other.
+    changing: Mutex<()>,
+    accounting: Arc<Accounting>,
     /// It holds wherever the settings have no admin token.
     pub(super) own_admin_token: String,
 }
@@ -41,20 +48,49 @@ impl Settings {
         strategies.put(default_strategy.clone());
         let split = Split::new(&config.split, &strategies)?.map(Arc::new);
         let admin_token = config.admin_token.clone().unwrap_or_else(|| Secret::of(own_admin_token.as_bytes()));
-        Ok(Self { config: Arc::new(config), admin_token, revoked: Vec::new(), strategies, default_strategy, split })
+        config.limits_without_effect().for_each(|note| tracing::warn!("{note}"));
+        let config = Arc::new(config);
+        let roster = Arc::new(Roster::new(config.clone(), Arc::default()));
+        Ok(Self { config, roster, admin_token, revoked: Vec::new(), strategies, default_strategy, split })
     }
 
-    /// The named clients whose keys are accepted.
-    fn admitted(&self) -> impl Iterator<Item = &Arc<Client>> {
-        let is_revoked = |client: &Client| self.revoked.iter().any(|revoked| revoked.key == client.key);
-        self.config.clients.iter().filter(move |client| client.key.is_some() && !is_revoked(client))
+    /// The client with this key. `None` if the key is not known.
+    pub(super) fn client_with(&self, key: &Secret) -> Option<Result<Arc<Client>, InvalidKey>> {
+        match self.revoked.iter().find(|client| client.key.as_ref() == Some(key)) {
+            Some(client) => Some(Err(InvalidKey::revoked(&client.name))),
+            None => self.roster.client_with(key, now()),
+        }
+    }
+
+    /// The clients whose keys in the settings are accepted.
+    fn admitted(&self) -> impl Iterator<Item = &Arc<ClientTable>> {
+        let is_revoked = |client: &ClientTable| self.revoked.iter().any(|revoked| revoked.key == client.key);
+        self.config.clients.values().filter(move |client| client.key.is_some() && !is_revoked(client))
     }
 }
 
 impl LiveSettings {
-    pub(super) fn new(config: Config, strategies: Strategies, own_admin_token: String) -> anyhow::Result<Self> {
-        let current = watch::Sender::new(Arc::new(Settings::new(config, strategies, &own_admin_token)?));
-        Ok(Self { current, own_admin_token })
+    pub(super) fn new(settings: Settings, own_admin_token: String, accounting: Arc<Accounting>) -> Self {
+        accounting.follow(&settings.roster);
+        Self {
+            current: watch::Sender::new(Arc::new(settings)),
+            changing: Mutex::default(),
+            accounting,
+            own_admin_token,
+        }
+    }
+
+    /// Takes what `pleat keys` has stored now. This is slow work.
+    pub(super) fn take_keys(&self, stored: StoredKeys) {
+        let _turn = self.changing.lock();
+        self.publish(Settings::clone(&self.get()), Arc::new(stored));
+    }
+
+    fn publish(&self, mut settings: Settings, stored: Arc<StoredKeys>) {
+        settings.roster = Arc::new(Roster::new(settings.config.clone(), stored));
+        // The limits have to count a new client's first request.
+        self.accounting.follow(&settings.roster);
+        self.current.send_replace(Arc::new(settings));
     }
 
     pub fn get(&self) -> Arc<Settings> {
@@ -73,10 +109,10 @@ impl LiveSettings {
         places: &FileFlags,
         read: impl FnOnce() -> anyhow::Result<File>,
         strategies: Strategies,
-        accounting: &Accounting,
     ) {
-        let old = self.get();
+        let (old, accounting) = (self.get(), &self.accounting);
         let replaced = blocking(|| {
+            let _turn = self.changing.lock();
             let file = read();
             let only_keys = places.config.as_deref().filter(|_| file.is_err()).and_then(File::with_only_keys);
             self.revoke_keys_missing_from(file.as_ref().ok().or(only_keys.as_ref()));
@@ -91,11 +127,10 @@ impl LiveSettings {
                 return tracing::error!("the old settings stay, as the new ones are refused: {error:#}{clients}");
             }
         };
-        accounting.follow(&new.config);
         for fault in &new.config.unreadable_keys {
             tracing::warn!("a client is shut out. Restore its key or remove its table before pleat restarts: {fault}");
         }
-        if new.config.clients.is_empty() {
+        if new.config.needs_keys && new.config.teams.is_empty() && new.roster.clients().next().is_none() {
             tracing::warn!("no client is left, so every request gets 401. To serve without clients, restart pleat");
         }
         // This also moves the budgets to a new time zone. A failure is logged, and tried again.
@@ -121,22 +156,22 @@ impl LiveSettings {
     fn replace_settings(&self, mut config: Config, strategies: Strategies) -> anyhow::Result<Vec<&'static str>> {
         let old = self.get();
         // A file that is half saved, or has lost its last client, must not open the proxy to everyone.
-        if old.config.names_clients() && !config.names_clients() {
-            config.clients.clear();
-        }
+        config.needs_keys |= old.config.needs_keys;
+        config.takes_stored_keys = old.config.takes_stored_keys;
         let waiting = config.keep_what_needs_a_restart(&old.config);
-        let is_still_revoked = |revoked: &&Arc<Client>| config.clients.iter().all(|client| client.key != revoked.key);
+        let is_still_revoked =
+            |revoked: &&Arc<ClientTable>| config.clients.values().all(|client| client.key != revoked.key);
         let revoked = old.revoked.iter().filter(is_still_revoked).take(MOST_FORMER_CLIENTS).cloned().collect();
         let settings = Settings { revoked, ..Settings::new(config, strategies, &self.own_admin_token)? };
-        self.current.send_replace(Arc::new(settings));
+        self.publish(settings, old.roster.stored.clone());
         Ok(waiting)
     }
 }
 
 fn changes_of_clients(old: &Settings, new: &Settings) -> String {
     let only_in = |verb: &str, one: &Settings, other: &Settings| {
-        let others: Vec<&str> = other.admitted().map(|client| &*client.name).collect();
-        let own = one.admitted().filter(|client| !others.contains(&&*client.name));
+        let others: BTreeSet<&str> = other.admitted().map(|client| &*client.name).collect();
+        let own = one.admitted().filter(|client| !others.contains(&*client.name));
         let names: Vec<&str> = own.map(|client| &*client.name).collect();
         if names.is_empty() { String::new() } else { format!("; clients {verb}: {}", names.join(", ")) }
     };

@@ -127,7 +127,7 @@ async fn read_upstream(mut frames: Frames, lanes: &Lanes, context: &SocketContex
     farewell
 }
 
-/// Closes the socket as soon as a reload has revoked its key or moved its upstream. It never ends by itself.
+/// Closes the socket as soon as its key has been revoked, or a reload has moved its upstream. It never ends by itself.
 async fn follow_settings(context: &SocketContext<'_>) {
     let mut changes = context.admission.settings.changes();
     if !Arc::ptr_eq(&changes.borrow(), &context.opening.settings) {

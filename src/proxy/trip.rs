@@ -18,7 +18,7 @@ use super::request_body::{BodyReader, ReceivedBody};
 use super::services::TripServices;
 use super::socket_turn::SocketTurn;
 use crate::runtime::{blocking, now};
-use crate::spend::{Bill, Denial, Finality, JournalLine, Outcome, Reservation, RoundTrip, SpendRequest};
+use crate::spend::{Bill, BudgetStatus, Denial, Finality, JournalLine, Outcome, Reservation, RoundTrip, SpendRequest};
 use pleat_engine::{Compaction, OutgoingBody, RequestState};
 use pleat_wire::objects::path_of;
 use pleat_wire::panics::survive;
@@ -98,6 +98,11 @@ impl Trip {
 
     pub fn record(&self) -> &RoundTrip {
         &self.record
+    }
+
+    /// Of the client's limits, the one that has the least left.
+    pub fn tightest_limit(&self) -> Option<BudgetStatus> {
+        self.reservation.as_ref()?.tightest()
     }
 
     pub fn compaction(&mut self) -> Option<&mut Compaction> {
@@ -315,6 +320,7 @@ fn initial_record(call: &Call) -> RoundTrip {
         at: now(),
         run: call.run.clone(),
         client: call.client.name.clone(),
+        team: call.client.team_name().map(str::to_owned),
         upstream: call.upstream.name.clone(),
         upstream_address: call.upstream.address.clone(),
         billing: Some(call.billing(None)),

@@ -10,7 +10,7 @@ use super::metrics::plan_shares_text;
 use super::{
     JournalLine, Ledger, LedgerRole, LostRecords, Metrics, ParentSpan, PlanUse, RoundTrip, Spans, SpendLimits, Tally,
 };
-use crate::config::{Config, LogFormat};
+use crate::config::{Config, LogFormat, Roster};
 use crate::runtime::{blocking, now};
 use crate::store::Store;
 
@@ -37,9 +37,7 @@ impl Accounting {
         let ledger = Arc::new(Ledger::new(store, config.clone(), role));
         let limits = SpendLimits::new(ledger.clone());
         let (plans, tally) = Default::default();
-        let accounting = Self { ledger, limits, metrics: Metrics::new()?, plans, tally, spans };
-        accounting.follow(config);
-        Ok(accounting)
+        Ok(Self { ledger, limits, metrics: Metrics::new()?, plans, tally, spans })
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -51,13 +49,10 @@ impl Accounting {
         self.ledger.config()
     }
 
-    /// Takes a new version of the settings.
-    pub fn follow(&self, config: &Arc<Config>) {
-        self.ledger.follow(config);
-        self.metrics.forget_budgets();
-        for client in config.clients.iter().filter(|client| client.key.is_some()) {
-            config.upstreams.iter().for_each(|upstream| self.metrics.introduce(&upstream.name, &client.name));
-        }
+    /// Takes new settings, or new keys.
+    pub fn follow(&self, roster: &Arc<Roster>) {
+        self.ledger.follow(roster);
+        self.metrics.follow(roster);
     }
 
     /// Shows a final record in this process's metrics, spans, tally and log. The ledger is not among them.
@@ -76,7 +71,7 @@ impl Accounting {
     /// The metrics in Prometheus's format. Only with `shows_names` do they name sessions and projects.
     pub async fn metrics_text(&self, shows_names: bool) -> String {
         // While the store is down, the last balances stand.
-        let _ = self.limits.publish(&self.config(), &self.metrics).await;
+        let _ = self.limits.publish(&self.metrics).await;
         let shares = if shows_names { self.plan_shares_text().await.unwrap_or_default() } else { String::new() };
         self.metrics.text(self.store()) + &shares
     }
@@ -116,6 +111,7 @@ impl Drop for LogLine {
             LogFormat::Json => tracing::info!(
                 id = trip.id,
                 client = trip.client,
+                team = trip.team,
                 project = trip.project,
                 tag = trip.tag,
                 harness = trip.harness,

@@ -1,12 +1,15 @@
-//! What each client has spent in a day, a month, a session and a run, and what is reserved there.
+//! What each client has spent in a day, a month, a session and a run, what each team has in a day and a month, and
+//! what is reserved there.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use strum::VariantArray;
 
 use super::LEDGER_LOCK;
 use super::report::ReportQuery;
 use super::{Dimension, Figure, RoundTrip, Selection};
 use crate::calendar::{Unit, Zone, date_at};
-use crate::config::{Client, Config};
+use crate::config::{Client, Limits, SpendBudget, Team};
 use crate::runtime::now;
 use crate::store::{self, Connection, Row, Value};
 use pleat_wire::prices::Money;
@@ -17,7 +20,7 @@ const ACCOUNT_LIFETIME: Millis = 62 * DAY;
 const LONGEST_HOLD: Millis = 2 * DAY;
 
 /// What an account covers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Period {
     Daily,
@@ -29,28 +32,18 @@ pub enum Period {
 }
 
 /// An account that has a limit.
-pub(super) struct Account {
-    pub key: String,
+#[derive(Debug, Clone)]
+pub struct Account {
+    pub(super) key: String,
+    /// `None` for the account that a team's members share.
+    pub client: Option<String>,
+    pub team: Option<String>,
     pub period: Period,
+    /// The name of the session, the conversation or the run, for an account of one of those.
+    pub session: Option<String>,
+    /// It includes what has been granted for today.
     pub limit: Money,
-}
-
-/// Where a client stands against its daily or its monthly limit.
-pub struct BudgetStatus<'a> {
-    pub client: &'a str,
-    pub period: &'static str,
-    pub limit: Money,
-    pub spent: Money,
-    pub resets: Millis,
-}
-
-/// Where a session, a conversation or a run stands against its client's limit for one session.
-pub struct SessionStatus<'a> {
-    pub client: &'a str,
-    pub is_run: bool,
-    pub name: String,
-    pub limit: Money,
-    pub spent: Money,
+    pub resets: Option<Millis>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -67,16 +60,33 @@ pub(super) struct AccountChanges {
 }
 
 impl Period {
-    /// The key of the account of this period that a round-trip goes to. `None` for a run's account outside a run.
-    fn key(self, trip: &RoundTrip, zone: &Zone) -> Option<String> {
+    /// The key of the account of this period that a round-trip goes to: its client's, or its team's. `None` where there
+    /// is no such account.
+    fn key(self, is_shared: bool, trip: &RoundTrip, zone: &Zone) -> Option<String> {
         let day = || date_at(trip.at, zone.offset_secs(trip.at));
         let which = match self {
             Self::Daily => day().to_string(),
             Self::Monthly => day().first_of_month().to_string(),
-            Self::Run => trip.run.clone()?,
-            Self::Session => trip.session.as_ref().unwrap_or(&trip.conversation).clone(),
+            Self::Run | Self::Session => self.session(trip).filter(|_| !is_shared)?.clone(),
         };
-        Some(Value::storable(&format!("{} {} {which}", trip.client, <&str>::from(self))))
+        let (owner, prefix) = if is_shared { (trip.team.as_ref()?, "team_") } else { (&trip.client, "") };
+        Some(Value::storable(&format!("{owner} {prefix}{} {which}", <&str>::from(self))))
+    }
+
+    fn session(self, trip: &RoundTrip) -> Option<&String> {
+        match self {
+            Self::Daily | Self::Monthly => None,
+            Self::Run => trip.run.as_ref(),
+            Self::Session => trip.session.as_ref().or(Some(&trip.conversation)),
+        }
+    }
+
+    fn limit(self, limits: Limits) -> Option<Money> {
+        match self {
+            Self::Daily => limits.daily,
+            Self::Monthly => limits.monthly,
+            Self::Run | Self::Session => limits.session,
+        }
     }
 
     /// An account of this kind starts anew with each of these.
@@ -103,31 +113,45 @@ impl std::ops::Add for Balance {
     }
 }
 
-impl Client {
-    pub fn has_limits(&self) -> bool {
-        self.daily_limit.or(self.monthly_limit).or(self.session_limit).is_some()
-    }
-
-    /// The accounts with a limit that a round-trip's cost goes to, the widest first.
-    pub(super) fn limited_accounts(&self, trip: &RoundTrip, zone: &Zone) -> Vec<Account> {
-        let account = |&period: &Period| {
-            let limit = match period {
-                Period::Daily => self.daily_limit,
-                Period::Monthly => self.monthly_limit,
-                Period::Run | Period::Session => self.session_limit,
-            }?;
-            Some(Account { key: period.key(trip, zone)?, period, limit })
-        };
-        <Period as strum::VariantArray>::VARIANTS.iter().filter_map(account).collect()
+impl Account {
+    /// Requests that can share an account have the same queue. It takes the widest of a request's accounts.
+    pub(super) fn queue(&self) -> String {
+        match (&self.client, &self.team) {
+            (None, Some(team)) => format!("team {team}"),
+            (Some(client), _) if self.period.unit().is_some() => client.clone(),
+            _ => self.key.clone(),
+        }
     }
 }
 
+/// The accounts with a limit that a round-trip's cost goes to, the widest first.
+pub(super) fn limited_accounts(
+    client: Option<&Client>,
+    team: Option<&Team>,
+    trip: &RoundTrip,
+    zone: &Zone,
+) -> Vec<Account> {
+    let budgets = team.map(|team| (true, team.budget)).into_iter().chain(client.map(|client| (false, client.budget)));
+    let of_budget = |(is_shared, budget): (bool, SpendBudget)| {
+        let limits = budget.limits_at(trip.at);
+        Period::VARIANTS.iter().filter_map(move |&period| {
+            Some(Account {
+                limit: period.limit(limits)?,
+                key: period.key(is_shared, trip, zone)?,
+                client: (!is_shared).then(|| trip.client.clone()),
+                team: trip.team.clone(),
+                period,
+                session: period.session(trip).cloned(),
+                resets: period.unit().map(|unit| zone.stretch(unit, trip.at).end),
+            })
+        })
+    };
+    budgets.flat_map(of_budget).collect()
+}
+
 impl AccountChanges {
-    /// `own_zone` stands in for a zone of the store that has no name, or one that this machine does not know.
     pub async fn new(connection: &mut Connection<'_>, own_zone: &Zone) -> store::Result<Self> {
-        let names: Vec<String> = connection.query("SELECT name FROM account_zone", &[], |row| row.get(0)).await?;
-        let zone = names.first().filter(|name| *name != own_zone.name()).and_then(|name| name.parse().ok());
-        Ok(Self { zone: zone.unwrap_or_else(|| own_zone.clone()), amounts: BTreeMap::new() })
+        Ok(Self { zone: zone_of_accounts(connection, own_zone).await?, amounts: BTreeMap::new() })
     }
 
     pub fn add(&mut self, trip: &RoundTrip) {
@@ -164,8 +188,11 @@ impl AccountChanges {
 /// Every account is booked even without a limit, so that one which is set later counts what was spent before.
 /// A call that has passed through several pleats counts against the limits of each.
 fn keys(trip: &RoundTrip, zone: &Zone) -> BTreeSet<String> {
-    let periods = <Period as strum::VariantArray>::VARIANTS;
-    trip.hops().iter().flat_map(|hop| periods.iter().filter_map(|period| period.key(hop, zone))).collect()
+    let kinds = || Period::VARIANTS.iter().flat_map(|period| [(period, false), (period, true)]);
+    trip.hops()
+        .iter()
+        .flat_map(|hop| kinds().filter_map(|(period, is_shared)| period.key(is_shared, hop, zone)))
+        .collect()
 }
 
 /// A refund to an account that has expired does not open it again.
@@ -181,8 +208,16 @@ fn spend(connection: &mut Connection<'_>, account: String, amount: i64) {
 }
 
 /// Stands for any round-trip of a client at this moment.
-fn trip_now(client: &str) -> RoundTrip {
-    RoundTrip { at: now(), client: client.to_owned(), ..RoundTrip::default() }
+pub(super) fn trip_now(client: &str, team: Option<&str>) -> RoundTrip {
+    RoundTrip { at: now(), client: client.to_owned(), team: team.map(str::to_owned), ..RoundTrip::default() }
+}
+
+/// The zone by whose days and months the store keeps its accounts. `own_zone` stands in for one that has no name, or that
+/// this machine does not know.
+pub async fn zone_of_accounts(connection: &mut Connection<'_>, own_zone: &Zone) -> store::Result<Zone> {
+    let names: Vec<String> = connection.query("SELECT name FROM account_zone", &[], |row| row.get(0)).await?;
+    let zone = names.first().filter(|name| *name != own_zone.name()).and_then(|name| name.parse().ok());
+    Ok(zone.unwrap_or_else(|| own_zone.clone()))
 }
 
 /// If the accounts were kept in another zone, counts today's and this month's anew from the ledger.
@@ -193,18 +228,22 @@ pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) ->
         return connection.commit().await;
     }
     let pending = take_holds(connection).await?;
-    let dated = "DELETE FROM accounts WHERE account LIKE '% daily ____-__-__' OR account LIKE '% monthly ____-__-__'";
+    let dated = "DELETE FROM accounts WHERE account LIKE '%daily ____-__-__' OR account LIKE '%monthly ____-__-__'";
     connection.queue(dated, []);
     let mut changes = AccountChanges { zone: zone.clone(), amounts: BTreeMap::new() };
     let at = now();
     for (period, unit) in [(Period::Daily, Unit::Day), (Period::Monthly, Unit::Month)] {
         let selection = Selection::of(zone.stretch(unit, at));
-        for group in ReportQuery::new(&selection, zone, &[Dimension::Client]).ask(connection).await?.groups {
-            let key = period.key(&RoundTrip { at, ..trip_now(&group.names[0]) }, zone);
-            // The sums count the estimate of a pending record, and the accounts do not.
-            let of_account = pending.iter().filter(|(trip, _)| period.key(trip, zone) == key);
-            let estimates: i64 = of_account.map(|(trip, _)| trip.cost.unwrap_or_default().0).sum();
-            changes.amounts.extend(key.map(|key| (key, group.totals[Figure::Cost] - estimates)));
+        for (is_shared, owner) in [(false, Dimension::Client), (true, Dimension::Team)] {
+            for group in ReportQuery::new(&selection, zone, &[owner]).ask(connection).await?.groups {
+                let name = &*group.names[0];
+                let trip = RoundTrip { at, ..trip_now(name, Some(name).filter(|name| !name.is_empty())) };
+                let key = period.key(is_shared, &trip, zone);
+                // The sums count the estimate of a pending record, and the accounts do not.
+                let of_account = pending.iter().filter(|(trip, _)| period.key(is_shared, trip, zone) == key);
+                let estimates: i64 = of_account.map(|(trip, _)| trip.cost.unwrap_or_default().0).sum();
+                changes.amounts.extend(key.map(|key| (key, group.totals[Figure::Cost] - estimates)));
+            }
         }
     }
     pending.iter().for_each(|(trip, amount)| changes.hold(connection, trip, *amount));
@@ -222,63 +261,6 @@ async fn take_holds(connection: &mut Connection<'_>) -> store::Result<Vec<(Round
     Ok(holds.iter().filter_map(parse).filter(|(trip, _)| trip.is_pending()).collect())
 }
 
-/// Today's and this month's accounts that have a limit.
-pub(super) fn dated_accounts(config: &Config) -> Vec<(&Client, Account)> {
-    let all = config.clients.iter().flat_map(|client| {
-        let accounts = client.limited_accounts(&trip_now(&client.name), &config.zone);
-        accounts.into_iter().map(move |account| (&**client, account))
-    });
-    all.filter(|(_, account)| account.period.unit().is_some()).collect()
-}
-
-pub async fn budget_statuses<'a>(
-    connection: &mut Connection<'_>,
-    config: &'a Config,
-) -> store::Result<Vec<BudgetStatus<'a>>> {
-    let accounts = dated_accounts(config);
-    let spent = spent(connection, accounts.iter().map(|(_, account)| account.key.clone()).collect()).await?;
-    let status = |(client, Account { key, period, limit }): (&'a Client, Account)| {
-        let resets = config.zone.stretch(period.unit()?, now()).end;
-        let spent = spent.get(&key).copied().unwrap_or_default();
-        Some(BudgetStatus { client: &client.name, period: period.into(), limit, spent, resets })
-    };
-    Ok(accounts.into_iter().filter_map(status).collect())
-}
-
-/// The sessions and runs that have been in use since then, and have spent this share of their limit. The latest come
-/// first.
-pub async fn sessions_near_limit<'a>(
-    connection: &mut Connection<'_>,
-    config: &'a Config,
-    since: Millis,
-    share: f64,
-) -> store::Result<Vec<SessionStatus<'a>>> {
-    const MOST_READ: i64 = 1000;
-    let Some(lowest) = config.clients.iter().filter_map(|client| client.session_limit).min() else {
-        return Ok(Vec::new());
-    };
-    let sql = "SELECT account, spent FROM accounts WHERE used >= $1 AND spent >= $2
-               AND (account LIKE '% session %' OR account LIKE '% run %') ORDER BY used DESC LIMIT $3";
-    let values = [since.into(), lowest.times(share).0.into(), MOST_READ.into()];
-    let rows: Vec<(String, Money)> =
-        connection.query(sql, &values, |row| Ok((row.get(0)?, Money(row.get(1)?)))).await?;
-    let status = |(key, spent): &(String, Money)| {
-        config.clients.iter().find_map(|client| {
-            let (period, name) = key.strip_prefix(&client.name)?.strip_prefix(' ')?.split_once(' ')?;
-            let period = [Period::Session, Period::Run].into_iter().find(|it| <&str>::from(it) == period)?;
-            let limit = client.session_limit.filter(|limit| *spent >= limit.times(share))?;
-            Some(SessionStatus {
-                client: &client.name,
-                is_run: period == Period::Run,
-                name: name.to_owned(),
-                limit,
-                spent: *spent,
-            })
-        })
-    };
-    Ok(rows.iter().filter_map(status).collect())
-}
-
 /// What each of these accounts has spent. One that has spent nothing is left out.
 pub(super) async fn spent(connection: &mut Connection<'_>, keys: Vec<String>) -> store::Result<HashMap<String, Money>> {
     let sql =
@@ -293,5 +275,6 @@ pub(super) async fn expire(connection: &mut Connection<'_>, now: Millis) -> stor
     let sql = "DELETE FROM reservations WHERE expires < $1 AND (holder <> '' OR expires < $2)";
     connection.execute(sql, &[now.into(), too_old.into()]).await?;
     connection.execute("DELETE FROM denials WHERE latest < $1", &[too_old.into()]).await?;
+    connection.execute("DELETE FROM warnings WHERE at < $1", &[too_old.into()]).await?;
     connection.execute("DELETE FROM accounts WHERE used < $1", &[too_old.into()]).await.map(drop)
 }

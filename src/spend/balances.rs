@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::accounts::Balance;
+use super::accounts::{Balance, limited_accounts};
 use super::{Finality, JournalLine};
-use crate::config::Config;
+use crate::config::Roster;
 use crate::runtime::now;
 use pleat_wire::prices::Money;
 use pleat_wire::time::Millis;
@@ -75,11 +75,16 @@ impl Balances {
         let reservations = self.in_flight.get(account).into_iter().flatten();
         let others = reservations.filter(|(trip, _)| Some(trip.as_str()) != apart_from);
         Snapshot {
-            known: self.known.get(account).map_or(Money(0), |known| known.spent),
+            known: self.spent(account),
             own_backlog: self.backlog(account, true),
             others_backlog: self.backlog(account, false),
             in_flight: others.fold(Money(0), |sum, (_, amount)| sum + *amount),
         }
+    }
+
+    /// What the account has spent at least.
+    pub fn spent(&self, account: &str) -> Money {
+        self.known.get(account).map_or(Money(0), |known| known.spent)
     }
 
     /// Takes in what the store has answered after `snapshot`. Returns what the account has spent at least.
@@ -108,20 +113,20 @@ impl Balances {
     }
 
     /// Counts a record that this process has just written to `file`.
-    pub fn add_own(&mut self, file: &Path, line: &JournalLine, config: &Config) {
-        shares(line, config).for_each(|(account, share)| _ = self.update(&account, |known| known + share.spent));
-        self.add_backlog(file, line, config);
+    pub fn add_own(&mut self, file: &Path, line: &JournalLine, roster: &Roster) {
+        shares(line, roster).for_each(|(account, share)| _ = self.update(&account, |known| known + share.spent));
+        self.add_backlog(file, line, roster);
     }
 
     /// Counts a record of this process as waiting in `file`, to which it may have moved from memory.
-    pub fn add_backlog(&mut self, file: &Path, line: &JournalLine, config: &Config) {
-        shares(line, config).for_each(|(account, share)| self.backlog_of(file, true).add(account, share));
+    pub fn add_backlog(&mut self, file: &Path, line: &JournalLine, roster: &Roster) {
+        shares(line, roster).for_each(|(account, share)| self.backlog_of(file, true).add(account, share));
     }
 
     /// Counts the records that another process has left in `file`.
-    pub fn add_others(&mut self, file: &Path, lines: &[JournalLine], config: &Config) {
+    pub fn add_others(&mut self, file: &Path, lines: &[JournalLine], roster: &Roster) {
         let backlog = self.backlog_of(file, false);
-        lines.iter().flat_map(|line| shares(line, config)).for_each(|(account, share)| backlog.add(account, share));
+        lines.iter().flat_map(|line| shares(line, roster)).for_each(|(account, share)| backlog.add(account, share));
     }
 
     pub fn has_counted(&self, file: &Path) -> bool {
@@ -191,7 +196,7 @@ impl Backlog {
 }
 
 /// What a record means for each limited account.
-fn shares(line: &JournalLine, config: &Config) -> impl Iterator<Item = (String, Balance)> + use<> {
+fn shares(line: &JournalLine, roster: &Roster) -> impl Iterator<Item = (String, Balance)> + use<> {
     let share = match line.trip.finality {
         // A dead process's estimate may be that of a call whose record is counted too.
         Finality::InFlight | Finality::Pending => Balance { reserved: line.hold(), ..Balance::default() },
@@ -199,7 +204,7 @@ fn shares(line: &JournalLine, config: &Config) -> impl Iterator<Item = (String, 
             Balance { spent: line.trip.cost.unwrap_or_default(), ..Balance::default() }
         }
     };
-    let client = config.clients.iter().find(|client| client.name == line.trip.client);
-    let accounts = client.map(|client| client.limited_accounts(&line.trip, &config.zone)).unwrap_or_default();
+    let (client, team) = (roster.client(&line.trip.client), line.trip.team.as_ref().and_then(|team| roster.team(team)));
+    let accounts = limited_accounts(client.map(|it| &**it), team.map(|it| &**it), &line.trip, &roster.config.zone);
     accounts.into_iter().map(move |account| (account.key, share))
 }

@@ -124,12 +124,13 @@ impl SumChanges {
         }
     }
 
-    /// A denied request has no name but its client's.
+    /// A denied request has no name but those of its client and its team.
     pub fn add_denials(&mut self, denials: &DenialCount, count: i64) {
         let mut share = Totals::default();
         share[Figure::Denied] = count;
         let name = |dimension| match dimension {
             Dimension::Client => denials.client.as_str(),
+            Dimension::Team => denials.team.as_str(),
             Dimension::Denial => denials.reason.as_str(),
             _ => "",
         };

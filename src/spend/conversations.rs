@@ -1,9 +1,9 @@
 //! Lists the conversations of a selection, a page at a time.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::cells::Cell;
-use super::report::ReportQuery;
+use super::report::{Group, ReportQuery};
 use super::retention::{self, OTHERS};
 use super::{Dimension, Figure, Selection, Totals};
 use crate::calendar::Zone;
@@ -12,8 +12,14 @@ use pleat_wire::time::Millis;
 
 /// Each word of a search takes a query.
 const MOST_WORDS: usize = 5;
-const NAMED_BY: [Dimension; 5] =
-    [Dimension::Conversation, Dimension::Client, Dimension::Harness, Dimension::Model, Dimension::Project];
+pub const NAMED_BY: [Dimension; 6] = [
+    Dimension::Conversation,
+    Dimension::Client,
+    Dimension::Harness,
+    Dimension::Model,
+    Dimension::Project,
+    Dimension::Team,
+];
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
@@ -26,6 +32,7 @@ pub enum Order {
     Failed,
 }
 
+#[derive(Clone, Copy)]
 pub struct Listing<'a> {
     pub selection: &'a Selection,
     /// Each word must be part of one of a conversation's names.
@@ -37,7 +44,7 @@ pub struct Listing<'a> {
 
 /// Where it has had several names of a kind, it goes by those that it has spent most under.
 pub struct ListedConversation {
-    /// The conversation's id, client, harness, model and project.
+    /// The conversation's id, client, harness, model, project and team.
     pub names: [String; NAMED_BY.len()],
     pub latest: Millis,
     pub totals: Totals,
@@ -60,8 +67,10 @@ impl Listing<'_> {
         };
         let selection = self.selection.clone().with(Dimension::Conversation, found.iter().map(|(id, ..)| id.as_str()));
         let groups = ReportQuery::new(&selection, &Zone::default(), &NAMED_BY).ask(connection).await?.groups;
+        let mut by_id: HashMap<&str, Vec<&Group>> = HashMap::new();
+        groups.iter().for_each(|group| by_id.entry(&group.names[0]).or_default().push(group));
         let listed = found.into_iter().filter_map(|(id, latest, _)| {
-            let own = groups.iter().filter(|group| group.names[0] == id);
+            let own = by_id.get(&*id)?.iter();
             let names = own.clone().next()?.names.clone().try_into().ok()?;
             Some(ListedConversation { names, latest, totals: own.map(|it| it.totals).sum() })
         });

@@ -20,9 +20,12 @@ const MOST_WRITTEN_AT_ONCE: u64 = 20;
 /// A message can quote a client.
 const LONGEST_MESSAGE: usize = 400;
 
-/// The clients are those of the settings, and the reasons are of a fixed set, so this is bounded.
+/// The clients and teams are the operator's, and the reasons are of a fixed set, so this is bounded.
 #[derive(Default)]
-pub(super) struct DenialCounter(Mutex<HashMap<(Millis, String, &'static str), RunningCount>>);
+pub(super) struct DenialCounter(Mutex<HashMap<CountKey, RunningCount>>);
+
+/// The quarter of an hour, the client, its team and the reason.
+type CountKey = (Millis, String, String, &'static str);
 
 struct RunningCount {
     count: DenialCount,
@@ -31,15 +34,23 @@ struct RunningCount {
 
 impl DenialCounter {
     /// Counts a denial. Returns the count if that is to be written now.
-    pub fn add(&self, at: Millis, client: &str, reason: &'static str, message: &str) -> Option<DenialCount> {
+    pub fn add(
+        &self,
+        at: Millis,
+        client: &str,
+        team: &str,
+        reason: &'static str,
+        message: &str,
+    ) -> Option<DenialCount> {
         let mut counts = self.0.lock();
-        let running = counts.entry((at / QUARTER_HOUR, client.to_owned(), reason)).or_insert_with(|| {
-            let (client, reason) = (client.to_owned(), reason.to_owned());
-            RunningCount {
-                count: DenialCount { id: short_id(), client, reason, ..DenialCount::default() },
-                is_written: false,
-            }
-        });
+        let running =
+            counts.entry((at / QUARTER_HOUR, client.to_owned(), team.to_owned(), reason)).or_insert_with(|| {
+                let (client, team, reason) = (client.to_owned(), team.to_owned(), reason.to_owned());
+                RunningCount {
+                    count: DenialCount { id: short_id(), client, team, reason, ..DenialCount::default() },
+                    is_written: false,
+                }
+            });
         running.count.count += 1;
         running.count.latest = at;
         message[..message.floor_char_boundary(LONGEST_MESSAGE)].clone_into(&mut running.count.message);
@@ -90,7 +101,7 @@ pub async fn recent_denials(connection: &mut Connection<'_>, since: Millis) -> R
     let sql = "SELECT client, reason, count, latest, message FROM denials WHERE latest >= $1 ORDER BY latest DESC";
     let read = |row: &Row| {
         let (client, reason, count) = (row.get(0)?, row.get(1)?, row.sum(2)?.unsigned_abs());
-        Ok(DenialCount { id: String::new(), client, reason, count, latest: row.get(3)?, message: row.get(4)? })
+        Ok(DenialCount { client, reason, count, latest: row.get(3)?, message: row.get(4)?, ..DenialCount::default() })
     };
     let mut recent: Vec<DenialCount> = Vec::new();
     for count in connection.query(sql, &[since.into()], read).await? {

@@ -25,6 +25,8 @@ pub enum Dimension {
     Billing,
     /// Why pleat turned a request away
     Denial,
+    /// The team that the client was in at the time
+    Team,
     Hour,
     Day,
     Week,
@@ -34,7 +36,7 @@ pub enum Dimension {
 impl Dimension {
     /// Every dimension except those of time. Each is a column of the table `sums`, and its number is its index here. A
     /// new one goes last.
-    pub const NAMED: [Self; 14] = [
+    pub const NAMED: [Self; 15] = [
         Self::Model,
         Self::Client,
         Self::Harness,
@@ -49,6 +51,7 @@ impl Dimension {
         Self::Kind,
         Self::Billing,
         Self::Denial,
+        Self::Team,
     ];
 
     pub fn name(self) -> &'static str {
@@ -67,7 +70,7 @@ impl Dimension {
 
     /// Whether it has been added since the table `sums` was made, so that older round-trips have no name in it.
     pub(super) fn is_added(self) -> bool {
-        matches!(self, Self::Kind | Self::Billing | Self::Denial)
+        matches!(self, Self::Kind | Self::Billing | Self::Denial | Self::Team)
     }
 
     /// Whether it has been added since the first release.
@@ -85,6 +88,7 @@ impl Dimension {
         match self {
             Self::Model => &trip.model,
             Self::Client => &trip.client,
+            Self::Team => trip.team.as_deref().unwrap_or_default(),
             Self::Harness => &trip.harness,
             Self::Project => trip.project.as_deref().unwrap_or_default(),
             Self::Strategy => &trip.strategy,

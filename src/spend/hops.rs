@@ -47,6 +47,7 @@ fn merge(hops: Vec<RoundTrip>) -> Option<RoundTrip> {
         at: inner.at,
         depth: inner.depth,
         client: inner.client.clone(),
+        team: inner.team.clone(),
         upstream: inner.upstream.clone(),
         billing: inner.billing,
         upstream_address: inner.upstream_address.clone(),

@@ -15,7 +15,7 @@ use super::in_flight::InFlight;
 use super::journal::{IN_MEMORY, Journal, LostRecords, WaitingFile};
 use super::salvage::Salvage;
 use super::{JournalLine, accounts, retention, upgrade};
-use crate::config::Config;
+use crate::config::{Config, Roster};
 use crate::runtime::{blocking, now, off_io_thread};
 use crate::store::{self, Store};
 
@@ -36,7 +36,7 @@ const BREATHER: Duration = Duration::from_millis(25);
 pub struct Ledger {
     store: Arc<Store>,
     role: LedgerRole,
-    config: RwLock<Arc<Config>>,
+    roster: RwLock<Arc<Roster>>,
     /// The settings, until the store is known to go by them.
     unapplied_config: Mutex<Option<Arc<Config>>>,
     journal: Journal,
@@ -66,12 +66,13 @@ impl Ledger {
             String::new()
         };
         let journal = Journal::new(config.data_dir.join(format!("journal{suffix}")));
+        let unapplied_config = (role != LedgerRole::Reader).then(|| config.clone());
         let saved = std::fs::read(journal.folder().join(BALANCES_FILE)).unwrap_or_default();
         Self {
             store,
             role,
-            config: RwLock::new(config),
-            unapplied_config: Mutex::default(),
+            roster: RwLock::new(Arc::new(Roster::new(config, Arc::default()))),
+            unapplied_config: Mutex::new(unapplied_config),
             in_flight: InFlight::new(journal.folder().to_owned()),
             journal,
             denials: DenialCounter::default(),
@@ -82,9 +83,17 @@ impl Ledger {
         }
     }
 
-    pub fn follow(&self, config: &Arc<Config>) {
-        *self.config.write() = config.clone();
-        *self.unapplied_config.lock() = Some(config.clone());
+    /// Takes new settings, or new keys.
+    pub fn follow(&self, roster: &Arc<Roster>) {
+        let old = std::mem::replace(&mut *self.roster.write(), roster.clone());
+        if !Arc::ptr_eq(&old.config, &roster.config) {
+            *self.unapplied_config.lock() = Some(roster.config.clone());
+        }
+    }
+
+    /// The folder in which this process keeps what it knows of its store.
+    pub fn folder(&self) -> &Path {
+        self.journal.folder()
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -92,7 +101,11 @@ impl Ledger {
     }
 
     pub(super) fn config(&self) -> Arc<Config> {
-        self.config.read().clone()
+        self.roster.read().config.clone()
+    }
+
+    pub(super) fn roster(&self) -> Arc<Roster> {
+        self.roster.read().clone()
     }
 
     pub(super) fn balances(&self) -> MutexGuard<'_, Balances> {
@@ -106,8 +119,10 @@ impl Ledger {
 
     /// Counts a request that pleat has turned away. `client` is empty if the caller is not known.
     pub fn count_denial(&self, client: &str, reason: &'static str, message: &str) {
+        let roster = self.roster();
+        let team = roster.client(client).and_then(|client| client.team_name()).unwrap_or_default();
         self.denials
-            .add(now(), client, reason, message)
+            .add(now(), client, team, reason, message)
             .into_iter()
             .for_each(|it| self.append(JournalLine::of_denials(it)));
     }
@@ -117,8 +132,8 @@ impl Ledger {
     }
 
     fn write(&self, entry: JournalLine) {
-        let config = self.config();
-        if let Err(error) = self.journal.append(entry, |file, line| self.balances().add_own(file, line, &config)) {
+        let roster = self.roster();
+        if let Err(error) = self.journal.append(entry, |file, line| self.balances().add_own(file, line, &roster)) {
             self.store.report(&format!("cannot write the ledger's journal, so records wait in memory: {error}"));
         }
     }
@@ -160,8 +175,8 @@ impl Ledger {
     }
 
     fn retry_unwritten(&self) {
-        let config = self.config();
-        let count = |file: &Path, line: &JournalLine| self.balances().add_backlog(file, line, &config);
+        let roster = self.roster();
+        let count = |file: &Path, line: &JournalLine| self.balances().add_backlog(file, line, &roster);
         self.journal.retry_unwritten(count, || self.forget_backlog_in_memory());
     }
 
@@ -172,7 +187,7 @@ impl Ledger {
     async fn apply_config(&self) -> store::Result<()> {
         let Some(config) = self.unapplied_config.lock().clone() else { return Ok(()) };
         let mut connection = self.store.connect().await?;
-        if config.names_clients() {
+        if config.needs_keys {
             accounts::follow_zone(&mut connection, &config.zone).await?;
         }
         if let Some(retention) = config.retention {
@@ -217,15 +232,15 @@ impl Ledger {
 
     /// The limits count what a stopped process has left behind, even if it cannot be booked yet.
     fn count_files_of_others(&self) {
-        let config = self.config();
-        if !config.has_limits() {
+        let roster = self.roster();
+        if !roster.config.has_limits() {
             return;
         }
         self.balances().forget_backlogs(|file| file != Path::new(IN_MEMORY) && !file.exists());
         for path in self.journal.paths().into_iter().filter(|path| !self.balances().has_counted(path)) {
             let Some(mut file) = WaitingFile::open(path.clone(), false) else { continue };
             while let Some(batch) = file.next_batch() {
-                self.balances().add_others(&path, &batch, &config);
+                self.balances().add_others(&path, &batch, &roster);
             }
         }
     }

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::accounts::{self, Account, Balance, Period};
+use super::accounts::{self, Account, Balance, limited_accounts};
 use super::balances::Snapshot;
-use super::{AT_API_PRICES, Ledger, Metrics, RoundTrip, reservations};
-use crate::config::{Client, Config, ONLY_CLIENT, Outage};
-use crate::runtime::{now, short_id};
+use super::warnings::{LimitEvent, Warnings};
+use super::{AT_API_PRICES, BudgetStatus, Ledger, Metrics, RoundTrip, budgets, reservations};
+use crate::config::{Client, Config, Outage};
+use crate::runtime::{blocking_if, now, short_id};
 use crate::store;
 use pleat_engine::models::PRICE_REMEDY;
 use pleat_wire::cache::{self, Cache};
@@ -18,6 +19,8 @@ const RENEWAL: Duration = Duration::from_secs(10);
 /// Reservations are generous, so a request that only they stand in the way of waits for them to settle.
 const SETTLE_WAIT: Duration = Duration::from_secs(20);
 const MOST_QUEUES: u64 = 50_000;
+/// So many balances are asked for at once, and reservations get their turn in between.
+const BALANCES_PER_QUERY: usize = 200;
 
 pub struct SpendLimits {
     ledger: Arc<Ledger>,
@@ -25,6 +28,7 @@ pub struct SpendLimits {
     holder: String,
     /// Requests that share an account take turns. Waiting here holds neither a thread nor a connection.
     queues: Cache<String, Arc<tokio::sync::Mutex<()>>>,
+    warnings: Arc<Warnings>,
 }
 
 /// What a round-trip asks of its client's accounts.
@@ -41,6 +45,7 @@ pub struct SpendRequest<'a> {
 pub struct Reservation {
     pub amount: Money,
     ledger: Arc<Ledger>,
+    warnings: Arc<Warnings>,
     trip: String,
     accounts: Vec<Account>,
 }
@@ -48,14 +53,14 @@ pub struct Reservation {
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Denial {
-    #[error("the {period} limit of {limit}{} is used up ({spent}); {reset}", for_client(.client))]
-    BudgetExceeded { period: &'static str, client: String, limit: Money, spent: String, reset: String },
+    #[error("{} is used up ({spent}); {reset}", .budget.name())]
+    BudgetExceeded { budget: Box<BudgetStatus>, spent: String, reset: String },
     #[error(
-        "of the {period} limit of {limit}{}, {spent} is spent and the rest is reserved for requests in flight; try \
-         again when they have ended",
-        for_client(.client)
+        "of {}, {} is spent and the rest is reserved for requests in flight; try again when they have ended",
+        .0.name(),
+        .0.spent
     )]
-    BudgetReserved { period: &'static str, client: String, limit: Money, spent: Money },
+    BudgetReserved(Box<BudgetStatus>),
     #[error("a spending limit applies, but {0} has no known price; {PRICE_REMEDY}")]
     UnpricedModel(String),
     #[error(
@@ -73,74 +78,84 @@ impl Denial {
 
     /// Whether the same request may well be admitted soon.
     pub fn is_passing(&self) -> bool {
-        matches!(self, Self::BudgetReserved { .. } | Self::StoreDown)
+        matches!(self, Self::BudgetReserved(_) | Self::StoreDown)
+    }
+
+    /// The limit that stands in the way.
+    pub fn budget(&self) -> Option<&BudgetStatus> {
+        match self {
+            Self::BudgetExceeded { budget, .. } | Self::BudgetReserved(budget) => Some(budget),
+            Self::UnpricedModel(_) | Self::Unmetered | Self::StoreDown => None,
+        }
     }
 
     fn of(account: &Account, request: &SpendRequest<'_>, spent: Money) -> Self {
-        let (client, limit) = (request.client.name.clone(), account.limit);
-        // A run is bounded by the limit that the settings give for a session.
-        let period = if account.period == Period::Run { Period::Session } else { account.period }.into();
-        if spent < limit {
-            return Self::BudgetReserved { period, client, limit, spent };
+        let budget = Box::new(BudgetStatus { account: account.clone(), spent });
+        if !budget.is_used_up() {
+            return Self::BudgetReserved(budget);
         }
-        let zone = &request.config.zone;
-        let reset = match account.period.unit() {
-            Some(unit) => format!("it resets at {}", zone.rfc_3339(zone.stretch(unit, request.trip.at).end)),
-            None if account.period == Period::Run => "the limit applies to the whole run".to_owned(),
-            None => "it resets with a new session or conversation".to_owned(),
-        };
         let spent =
             if request.trip.is_under_plan() { format!("{spent} {AT_API_PRICES}") } else { format!("{spent} spent") };
-        Self::BudgetExceeded { period, client, limit, spent, reset }
+        Self::BudgetExceeded { spent, reset: budget.on_reset(&request.config.zone), budget }
     }
-}
-
-/// A user who has named no client does not know the one that stands for everyone.
-fn for_client(name: &str) -> String {
-    if name == ONLY_CLIENT { String::new() } else { format!(" for the client {name}") }
 }
 
 impl SpendLimits {
     pub fn new(ledger: Arc<Ledger>) -> Self {
-        Self { ledger, holder: short_id(), queues: cache::of_count(MOST_QUEUES) }
+        let warnings = Arc::new(Warnings::new(ledger.clone()));
+        Self { ledger, holder: short_id(), queues: cache::of_count(MOST_QUEUES), warnings }
     }
 
     /// Admits a request while any money is free, so a limit is passed by one request at most.
     pub async fn reserve(&self, request: SpendRequest<'_>) -> Result<Reservation, Denial> {
-        let accounts = request.client.limited_accounts(request.trip, &request.config.zone);
-        let widest = accounts.first().filter(|account| account.period.unit().is_none());
-        let queue = widest.map_or(&request.client.name, |account| &account.key).clone();
+        let SpendRequest { client, trip, config, .. } = request;
+        let accounts = limited_accounts(Some(client), client.team.as_deref(), trip, &config.zone);
+        let queue = accounts.first().map(Account::queue).unwrap_or_default();
         let turns = self.queues.get_with(queue.clone(), Arc::default);
         let started = Instant::now();
         let mut pause = Duration::from_millis(10);
         loop {
             let turn = turns.lock().await;
             match self.try_reserve(&request, &accounts, &queue).await {
-                Ok(()) => return Ok(Reservation::new(&self.ledger, &request, accounts)),
-                Err(Denial::BudgetReserved { .. }) if started.elapsed() < SETTLE_WAIT => drop(turn),
-                Err(denial) => return Err(denial),
+                Ok(()) => return Ok(Reservation::new(self, &request, accounts)),
+                Err(Denial::BudgetReserved(_)) if started.elapsed() < SETTLE_WAIT => drop(turn),
+                Err(denial) => {
+                    if let Denial::BudgetExceeded { budget, .. } = &denial {
+                        self.warnings.observe(budget);
+                        self.warnings.add(LimitEvent::Refused, budget);
+                    }
+                    return Err(denial);
+                }
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(300));
         }
     }
 
-    /// Renews this process's reservations and its knowledge of the balances, for as long as the proxy runs.
+    /// Renews this process's reservations and its knowledge of the balances, and posts warnings, for as long as the proxy
+    /// runs.
     pub async fn keep_up(&self) {
-        loop {
-            // The store has reported a fault, and the next try comes in time.
-            let _ = self.renew().await;
-            let _ = self.refresh_balances().await;
-            tokio::time::sleep(RENEWAL).await;
-        }
+        // The store has reported a fault, and the next try comes in time.
+        let renewing = async {
+            loop {
+                let _ = self.renew().await;
+                tokio::time::sleep(RENEWAL).await;
+            }
+        };
+        let refreshing = async {
+            loop {
+                let _ = self.refresh_balances().await;
+                tokio::time::sleep(RENEWAL).await;
+            }
+        };
+        tokio::join!(renewing, refreshing, self.warnings.keep_up());
     }
 
-    pub async fn publish(&self, config: &Config, metrics: &Metrics) -> store::Result<()> {
-        if !config.has_limits() {
-            return Ok(());
-        }
-        for status in accounts::budget_statuses(&mut self.ledger.store().connect_fail_fast().await?, config).await? {
-            metrics.set_budget(status.client, status.period, status.spent, status.limit);
+    pub async fn publish(&self, metrics: &Metrics) -> store::Result<()> {
+        let roster = self.ledger.roster();
+        if roster.config.has_limits() {
+            let mut connection = self.ledger.store().connect_fail_fast().await?;
+            metrics.set_budgets(&budgets::of_everyone(&mut connection, &roster).await?);
         }
         Ok(())
     }
@@ -202,33 +217,50 @@ impl SpendLimits {
 
     /// An outage must find a balance also for a client that has not called this process.
     async fn refresh_balances(&self) -> store::Result<()> {
-        let config = self.ledger.config();
-        let accounts: Vec<Account> = accounts::dated_accounts(&config).into_iter().map(|(_, it)| it).collect();
-        if accounts.is_empty() {
-            return Ok(());
-        }
-        let snapshots = self.snapshots(&accounts, None);
-        let keys = accounts.iter().map(|account| account.key.clone()).collect();
-        let stored = accounts::spent(&mut self.ledger.store().connect_for_reserving().await?, keys).await?;
-        let mut balances = self.ledger.balances();
-        for (Account { key, .. }, snapshot) in accounts.iter().zip(snapshots) {
-            balances.learn(key, snapshot, stored.get(key).copied().unwrap_or_default());
+        let roster = self.ledger.roster();
+        let accounts = blocking_if(roster.stored.keys.len() > BALANCES_PER_QUERY, || budgets::dated_accounts(&roster));
+        for accounts in accounts.chunks(BALANCES_PER_QUERY) {
+            let snapshots = self.snapshots(accounts, None);
+            let keys = accounts.iter().map(|account| account.key.clone()).collect();
+            let stored = accounts::spent(&mut self.ledger.store().connect_for_reserving().await?, keys).await?;
+            for (account, snapshot) in accounts.iter().zip(snapshots) {
+                let stored = stored.get(&account.key).copied().unwrap_or_default();
+                // Idle clients must not crowd out the balances of the others.
+                if stored > Money(0) || self.ledger.balances().spent(&account.key) > Money(0) {
+                    let spent = self.ledger.balances().learn(&account.key, snapshot, stored);
+                    self.warnings.observe(&BudgetStatus { account: account.clone(), spent });
+                }
+            }
+            tokio::task::yield_now().await;
         }
         Ok(())
     }
 }
 
 impl Reservation {
-    fn new(ledger: &Arc<Ledger>, request: &SpendRequest<'_>, accounts: Vec<Account>) -> Self {
+    fn new(limits: &SpendLimits, request: &SpendRequest<'_>, accounts: Vec<Account>) -> Self {
         let (trip, amount) = (request.trip.id.clone(), request.highest_cost);
-        let mut balances = ledger.balances();
+        let mut balances = limits.ledger.balances();
         accounts.iter().for_each(|account| balances.reserve(&trip, &account.key, amount));
-        Self { amount, ledger: ledger.clone(), trip, accounts }
+        Self { amount, ledger: limits.ledger.clone(), warnings: limits.warnings.clone(), trip, accounts }
+    }
+
+    /// Of the limits that apply, the one that has the least left.
+    pub fn tightest(&self) -> Option<BudgetStatus> {
+        self.budgets().into_iter().min_by_key(BudgetStatus::left)
+    }
+
+    fn budgets(&self) -> Vec<BudgetStatus> {
+        let balances = self.ledger.balances();
+        let status = |account: &Account| BudgetStatus { account: account.clone(), spent: balances.spent(&account.key) };
+        self.accounts.iter().map(status).collect()
     }
 }
 
 impl Drop for Reservation {
+    /// The round-trip has been recorded by now.
     fn drop(&mut self) {
+        self.budgets().iter().for_each(|budget| self.warnings.observe(budget));
         let mut balances = self.ledger.balances();
         self.accounts.iter().for_each(|account| balances.release(&self.trip, &account.key));
     }

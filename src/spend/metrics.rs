@@ -7,7 +7,8 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::plan_use::Windows;
-use super::{Outcome, Purpose, RoundTrip, WindowKey, WindowUse};
+use super::{BudgetStatus, Outcome, Purpose, RoundTrip, WindowKey, WindowUse};
+use crate::config::Roster;
 use crate::runtime::now;
 use crate::store::Store;
 use pleat_wire::PlanWindow;
@@ -15,12 +16,17 @@ use pleat_wire::prices::Money;
 
 /// Clients name the models, so past this many the label is `other`.
 const MOST_MODELS: usize = 100;
+/// Past so many clients, a further one has no series until it calls.
+const MOST_INTRODUCED: usize = 1000;
+/// Only the fullest budgets have gauges.
+const MOST_BUDGETS: usize = 2000;
 /// Providers name the windows of plans, so more than this many are left out.
 const MOST_PLAN_WINDOWS: usize = 1000;
 /// Of each window, only so many of the costliest sessions and projects get a share.
 const MOST_SHARES: usize = 20;
 const PLAN_WINDOW: [&str; 4] = ["client", "plan", "account", "window"];
-const SOURCE: [&str; 3] = ["upstream", "model", "client"];
+const SOURCE: [&str; 4] = ["upstream", "model", "client", "team"];
+const BUDGET: [&str; 3] = ["client", "team", "period"];
 const TOKEN_KINDS: [&str; 4] = ["input", "cache_read", "cache_write", "output"];
 const SECONDS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 600.0];
 const DOLLARS: [f64; 11] = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0];
@@ -101,8 +107,8 @@ impl Metrics {
             store_faults: counter("store_faults_total", "Failed reads and writes of the store.", &[])?,
             store_failing: gauge("store_failing", "1 if the last use of the store failed.", &[])?,
             reload_failing: gauge("reload_failing", "1 if the last reload of the settings was refused.", &[])?,
-            budget_spent: gauge("budget_spent_usd", "Spent in the current period.", &["client", "period"])?,
-            budget_limit: gauge("budget_limit_usd", "The limit for the period.", &["client", "period"])?,
+            budget_spent: gauge("budget_spent_usd", "Spent in the current period.", &BUDGET)?,
+            budget_limit: gauge("budget_limit_usd", "The limit for the period.", &BUDGET)?,
             plan_used: gauge("plan_window_used_ratio", "The used share of a subscription's window.", &PLAN_WINDOW)?,
             plan_reset: gauge("plan_window_reset_timestamp_seconds", "When that window resets.", &PLAN_WINDOW)?,
             trip_cost: histogram("round_trip_cost_usd", "The cost of a round-trip.", &DOLLARS)?,
@@ -122,27 +128,36 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// Takes new settings, or new keys.
+    pub fn follow(&self, roster: &Roster) {
+        // The next scrape sets those that still exist.
+        self.budget_spent.reset();
+        self.budget_limit.reset();
+        for client in roster.clients().filter(|client| client.is_named).take(MOST_INTRODUCED) {
+            let team = client.team_name().unwrap_or_default();
+            roster
+                .config
+                .upstreams
+                .iter()
+                .for_each(|upstream| self.introduce([&upstream.name, "", &client.name, team]));
+        }
+    }
+
     /// Gives a client's counters a first value of zero, without a model, so that its first spend shows as a rise.
-    pub fn introduce(&self, upstream: &str, client: &str) {
-        let source = [upstream, "", client];
+    fn introduce(&self, source: [&str; SOURCE.len()]) {
         for counter in [&self.cost, &self.unpriced, &self.received_tokens] {
             counter.with_label_values(&source);
         }
-        self.round_trips.with_label_values(&[
-            upstream,
-            "",
-            client,
-            "",
-            Purpose::Call.into(),
-            Outcome::Completed.into(),
-        ]);
+        self.round_trips
+            .with_label_values(&[&source[..], &["", Purpose::Call.into(), Outcome::Completed.into()]].concat());
         for kind in TOKEN_KINDS {
-            self.tokens.with_label_values(&[upstream, "", client, kind, "false"]);
+            self.tokens.with_label_values(&[&source[..], &[kind, "false"]].concat());
         }
     }
 
     pub fn record(&self, trip: &RoundTrip) {
-        let source = [&*trip.upstream, self.model_label(&trip.model), &*trip.client];
+        let source =
+            [&*trip.upstream, self.model_label(&trip.model), &*trip.client, trip.team.as_deref().unwrap_or_default()];
         let add = |counter: &IntCounterVec, more: &[&str], amount: u64| {
             counter.with_label_values(&[&source[..], more].concat()).inc_by(amount);
         };
@@ -210,15 +225,19 @@ impl Metrics {
         self.rejections.with_label_values(&[reason]).inc();
     }
 
-    /// The next scrape sets those that still exist.
-    pub fn forget_budgets(&self) {
-        self.budget_spent.reset();
-        self.budget_limit.reset();
-    }
-
-    pub(super) fn set_budget(&self, client: &str, period: &str, spent: Money, limit: Money) {
-        self.budget_spent.with_label_values(&[client, period]).set(spent.usd());
-        self.budget_limit.with_label_values(&[client, period]).set(limit.usd());
+    /// `budgets` has the fullest first.
+    pub(super) fn set_budgets(&self, budgets: &[BudgetStatus]) {
+        for (rank, budget) in budgets.iter().enumerate() {
+            let [client, team] = [&budget.account.client, &budget.account.team].map(|it| it.as_deref().unwrap_or(""));
+            for (gauge, amount) in [(&self.budget_spent, budget.spent), (&self.budget_limit, budget.account.limit)] {
+                let labels = [client, team, budget.period()];
+                if rank < MOST_BUDGETS {
+                    gauge.with_label_values(&labels).set(amount.usd());
+                } else {
+                    let _ = gauge.remove_label_values(&labels);
+                }
+            }
+        }
     }
 
     pub fn text(&self, store: &Store) -> String {

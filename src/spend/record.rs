@@ -72,6 +72,8 @@ pub struct DenialCount {
     pub(super) id: String,
     /// It is empty if the caller is not known.
     pub client: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub team: String,
     pub reason: String,
     pub count: u64,
     /// When the latest was made, and what it was told.
@@ -90,6 +92,9 @@ pub struct RoundTrip {
     pub at: Millis,
     pub purpose: Purpose,
     pub client: String,
+    /// The team that the client was in at the time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub team: Option<String>,
     pub upstream: String,
     pub upstream_address: String,
     /// `None` in the records of earlier releases.

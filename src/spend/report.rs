@@ -46,6 +46,13 @@ impl Report {
         self.total
     }
 
+    /// In a report `by` cache misses or denials, leaves out the groups of the requests that were neither.
+    pub fn keep_only_events(&mut self, by: &[Dimension]) {
+        for (position, _) in by.iter().enumerate().filter(|(_, it)| matches!(it, Dimension::Miss | Dimension::Denial)) {
+            self.groups.retain(|group| !group.names[position].is_empty());
+        }
+    }
+
     /// Sums the groups again, by the one dimension in this position of the query.
     pub fn by_one(&self, position: usize, dimension: Dimension) -> Vec<Group> {
         let parts = self.groups.iter().map(|group| ((0, vec![group.names[position].clone()]), group.totals));

@@ -12,7 +12,7 @@ use super::cells::Cell;
 use super::{JournalLine, RoundTrip};
 use crate::calendar::Zone;
 use crate::runtime::now;
-use crate::store::{Damage, DamagedStore, Result, Store, Value};
+use crate::store::{Damage, DamagedStore, KeyChanges, Result, Store, Value};
 use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
@@ -45,7 +45,8 @@ impl Salvage<'_> {
             self.copy("sums", &keep_the_fuller_cell()).await? & self.copy("totals", "DO NOTHING").await?;
         self.copy_accounts().await?;
         let has_all_objects = self.copy("objects", "DO NOTHING").await?;
-        for table in ["retention", "denials", "cuts", "tips", "facts"] {
+        let has_all_keys = self.copy_keys().await?;
+        for table in ["retention", "denials", "warnings", "cuts", "tips", "facts"] {
             self.copy(table, "DO NOTHING").await?;
         }
         self.new.rewrite_old_rows().await?;
@@ -55,7 +56,7 @@ impl Salvage<'_> {
             self.new.connect().await?.execute("DELETE FROM losses WHERE is_deletion = 1", &[]).await?;
         }
         self.copy("losses", "DO NOTHING").await?;
-        let losses = self.describe_losses(&records, has_all_sums, has_all_objects);
+        let losses = self.describe_losses(&records, has_all_sums, has_all_objects, has_all_keys);
         self.conclude(&records, &losses).await?;
         self.old.finish(!is_whole_copy)
     }
@@ -147,6 +148,15 @@ impl Salvage<'_> {
         connection.commit().await
     }
 
+    /// Returns whether all could be read. A key that is lost opens nothing.
+    async fn copy_keys(&self) -> Result<bool> {
+        let stay_revoked = "DO UPDATE SET revoked = COALESCE(revoked, excluded.revoked)";
+        let has_all = self.copy("clients", "DO NOTHING").await? & self.copy("client_keys", stay_revoked).await?;
+        self.copy("grants", "DO NOTHING").await?;
+        KeyChanges::begin(self.new.connect().await?).await?.commit().await?;
+        Ok(has_all)
+    }
+
     /// Returns whether every row could be read. The old store may be of an older schema, so columns go by name.
     async fn copy(&self, table: &'static str, on_conflict: &str) -> Result<bool> {
         let mut scan = self.old.scan(table);
@@ -170,12 +180,19 @@ impl Salvage<'_> {
         Ok(scan.is_complete)
     }
 
-    fn describe_losses(&self, records: &SalvagedRecords, has_all_sums: bool, has_all_objects: bool) -> Vec<String> {
+    fn describe_losses(
+        &self,
+        records: &SalvagedRecords,
+        has_all_sums: bool,
+        has_all_objects: bool,
+        has_all_keys: bool,
+    ) -> Vec<String> {
         let saved = grouped(records.saved);
         if self.old.damage() == Damage::Deleted {
             let note = format!(
                 "Unless a pleat that is still running restores it in a moment, all but {saved} of its round-trips are \
-                 lost. The budgets go on from what a server last saw, so they can count more than the reports."
+                 lost. The budgets go on from what a server last saw, so they can count more than the reports. Any \
+                 keys of `pleat keys` are lost too."
             );
             return vec![note];
         }
@@ -190,7 +207,9 @@ impl Salvage<'_> {
         let of_sums = "The sums were worked out again from the saved records, so they may lack other round-trips, and the \
                        costs of tools.";
         let of_objects = "Clients may have lost the access to what they had stored at a provider.";
-        let others = [(!has_all_sums).then_some(of_sums), (!has_all_objects).then_some(of_objects)];
+        let of_keys = "Keys of `pleat keys` may be lost; `pleat keys list` shows those that are left.";
+        let others = [(has_all_sums, of_sums), (has_all_objects, of_objects), (has_all_keys, of_keys)];
+        let others = others.map(|(is_whole, note)| (!is_whole).then_some(note));
         of_records.into_iter().chain(others.into_iter().flatten().map(str::to_owned)).collect()
     }
 

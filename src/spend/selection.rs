@@ -49,6 +49,13 @@ impl Selection {
         self
     }
 
+    /// Confines it to one client, if there is one, whatever its filters ask for.
+    #[must_use]
+    pub fn only_of(mut self, client: Option<&str>) -> Self {
+        self.filters.extend(client.map(|name| (Dimension::Client, vec![name.to_owned()])));
+        self
+    }
+
     pub fn takes(&self, trip: &RoundTrip) -> bool {
         let has_name =
             |(dimension, names): (&Dimension, &Vec<String>)| names.iter().any(|it| it == dimension.name_in(trip));

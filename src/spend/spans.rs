@@ -178,6 +178,7 @@ fn own_attributes(trip: &RoundTrip) -> impl Iterator<Item = KeyValue> {
     [
         text("pleat.id", &trip.id),
         text("pleat.client", &trip.client),
+        text("pleat.team", trip.team.as_deref().unwrap_or_default()),
         text("pleat.harness", &trip.harness),
         text("pleat.project", trip.project.as_deref().unwrap_or_default()),
         text("pleat.tag", trip.tag.as_deref().unwrap_or_default()),

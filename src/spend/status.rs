@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::plan_use::{PlanUse, WindowKey, WindowUse};
 use super::report::ReportQuery;
 use super::trips::{self, TripCursor};
-use super::{Dimension, Figure, RoundTrip, Selection, Tally};
+use super::{BudgetFigures, Dimension, Figure, RoundTrip, Selection, Tally};
 use crate::calendar::{ALL_TIME, Zone};
 use crate::runtime::now;
 use crate::store::{Connection, Result};
@@ -36,6 +36,9 @@ pub struct Status {
     pub last_cut: Option<LastCut>,
     pub last_round_trip_at_ms: Option<Millis>,
     pub plan_windows: Vec<PlanWindowStatus>,
+    /// On a team's server: the limit that has the least left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<BudgetFigures>,
     /// What the user should hear, such as that the tools alone do not fit.
     pub notes: Vec<String>,
 }
@@ -95,18 +98,20 @@ impl Status {
 
 impl SessionReport {
     /// Without a `session`, it is of the one that a server has relayed last. `run` is the id of the run that asks.
+    /// With a `client`, it has only that one's round-trips.
     pub async fn read(
         connection: &mut Connection<'_>,
         plans: &PlanUse,
         session: Option<String>,
         run: Option<&str>,
+        client: Option<&str>,
     ) -> Result<Self> {
         let session = match session {
             Some(session) => Some(session),
             None => trips::latest_served_session(connection).await?,
         };
         let Some(session) = session else { return Ok(Self::default()) };
-        let selection = Selection::of(ALL_TIME).with(Dimension::Session, [&*session]);
+        let selection = Selection::of(ALL_TIME).with(Dimension::Session, [&*session]).only_of(client);
         let sums = ReportQuery::new(&selection, &Zone::default(), &[Dimension::Conversation]).ask(connection).await?;
         let mut trips: Vec<RoundTrip> = Vec::new();
         for conversation in &sums.groups {

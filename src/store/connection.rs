@@ -22,12 +22,22 @@ pub struct Connection<'s> {
     is_in_transaction: bool,
     /// A statement is under way. If the connection is dropped now, its caller was cancelled.
     is_busy: bool,
+    /// Its success shows that a store which has failed works again.
+    pub(super) shows_health: bool,
 }
 
 impl<'s> Connection<'s> {
     pub(super) fn new(pools: &'s Pools, pooled: Object<Connector>, timeout: Duration) -> Self {
         let queued = Pipeline::default();
-        Self { pools, pooled: Some(pooled), timeout, queued, is_in_transaction: false, is_busy: false }
+        Self {
+            pools,
+            pooled: Some(pooled),
+            timeout,
+            queued,
+            is_in_transaction: false,
+            is_busy: false,
+            shows_health: true,
+        }
     }
 
     pub async fn query<T>(
@@ -103,7 +113,7 @@ impl<'s> Connection<'s> {
     fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
         self.is_busy = false;
         match &outcome {
-            Ok(_) if self.is_in_transaction => {}
+            Ok(_) if self.is_in_transaction || !self.shows_health => {}
             Ok(_) => self.pools.note_success(),
             Err(error) => {
                 self.close().inspect(|session| self.pools.database.react_to(error, session));

@@ -5,6 +5,7 @@ mod connection;
 mod conversations;
 mod error;
 mod health;
+mod keys;
 mod models;
 mod objects;
 mod pipeline;
@@ -27,9 +28,11 @@ pub use connection::Connection;
 pub use conversations::{expire, save_state};
 use error::within;
 pub use error::{Error, Result};
+pub use keys::{ClientRow, GrantRow, KeyChanges, KeyRow, StoredKeys, save_key_uses};
 pub use objects::{ObjectRow, queue_objects};
 use pool::{Backend, Connector, Pools};
 pub use postgres::Postgres;
+pub use session::Opener;
 use session::Session;
 pub use sqlite::{Damage, DamagedStore};
 pub use values::{Row, Value};
@@ -53,10 +56,11 @@ pub struct Store {
 
 impl Store {
     /// The store in `database`, or else in the data folder. Nothing is opened yet.
-    pub fn new(database: Option<Postgres>, data_dir: &Path) -> anyhow::Result<Self> {
+    pub fn new(database: Option<Postgres>, data_dir: &Path, opener: Opener) -> anyhow::Result<Self> {
         let embedded = || Backend::Sqlite(sqlite::Sqlite::in_folder(data_dir));
-        let backend = database.map_or_else(embedded, |database| Backend::Postgres(Box::new(database)));
-        Ok(Self { pools: Pools::new(backend)? })
+        let backend =
+            database.map_or_else(embedded, |database| Backend::Postgres(Box::new(database.opened_by(opener))));
+        Ok(Self { pools: Pools::new(backend, opener)? })
     }
 
     /// The store's name for messages. It holds no password.
@@ -98,13 +102,20 @@ impl Store {
 
     /// As [`Store::connect_fail_fast`], for the check of a spending limit.
     pub async fn connect_for_reserving(&self) -> Result<Connection<'_>> {
-        let connection = self.lend_fail_fast(&self.pools.for_reservations).await?;
-        match &self.pools.database.backend {
-            Backend::Sqlite(sqlite) if sqlite.folder.needs_salvage() => {
-                Err(Error::Failed("its budgets are being salvaged".to_owned()))
-            }
-            _ => Ok(connection),
-        }
+        self.unless_being_salvaged(self.lend_fail_fast(&self.pools.for_reservations).await?)
+    }
+
+    /// A connection for reading the clients' keys, which goes on all the time. A store can be read and yet take no writes,
+    /// so its success ends an outage only if it `had_failed` itself.
+    pub async fn connect_for_keys(&self, had_failed: bool) -> Result<Connection<'_>> {
+        let mut connection = self.unless_being_salvaged(self.connect().await?)?;
+        connection.shows_health = had_failed;
+        Ok(connection)
+    }
+
+    /// Whether it has just failed, so that no request should wait for it.
+    pub fn is_backing_off(&self) -> bool {
+        self.pools.health.is_backing_off()
     }
 
     /// A damaged or deleted store whose contents have yet to be moved into this one.
@@ -154,8 +165,18 @@ impl Store {
         self.pools.health.note_fault(&self.name(), error);
     }
 
+    /// Until a salvage has ended, the store would show no keys and no spend.
+    fn unless_being_salvaged<'s>(&self, connection: Connection<'s>) -> Result<Connection<'s>> {
+        match &self.pools.database.backend {
+            Backend::Sqlite(sqlite) if sqlite.folder.needs_salvage() => {
+                Err(Error::Failed("it is being salvaged".to_owned()))
+            }
+            _ => Ok(connection),
+        }
+    }
+
     async fn lend_fail_fast(&self, pool: &Pool<Connector>) -> Result<Connection<'_>> {
-        if self.pools.health.is_backing_off() {
+        if self.is_backing_off() {
             return Err(Error::Failed(format!("{} is failing", self.name())));
         }
         self.lend(pool, SHORT_TIMEOUTS).await

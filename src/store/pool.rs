@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 use super::health::Health;
 use super::postgres::Postgres;
 use super::schema;
-use super::session::Session;
+use super::session::{Opener, Session};
 use super::sqlite::Sqlite;
 use crate::runtime::blocking;
 
@@ -32,6 +32,7 @@ pub(super) enum Backend {
 /// What the pools of one store share.
 pub(super) struct Database {
     pub backend: Backend,
+    opener: Opener,
     pub migration_notice: OnceLock<String>,
     /// The store's id, as the latest session has found it.
     pub id: RwLock<Option<String>>,
@@ -44,10 +45,10 @@ pub(super) struct Connector {
 }
 
 impl Pools {
-    pub fn new(backend: Backend) -> anyhow::Result<Self> {
+    pub fn new(backend: Backend, opener: Opener) -> anyhow::Result<Self> {
         // SQLite takes one writer at a time, and the pool's queue is fairer and quicker than its sleeps.
         let most_reserving = if matches!(backend, Backend::Sqlite(_)) { 1 } else { MOST_CONNECTIONS };
-        let database = Arc::new(Database { backend, migration_notice: OnceLock::new(), id: RwLock::default() });
+        let database = Arc::new(Database { backend, opener, migration_notice: OnceLock::new(), id: RwLock::default() });
         let pool = |is_for_reservations, size| {
             Pool::builder(Connector { database: database.clone(), is_for_reservations }).max_size(size).build()
         };
@@ -98,9 +99,9 @@ impl Database {
 
 impl Connector {
     async fn open(&self) -> Result<Session> {
-        let Database { backend, migration_notice, id } = &*self.database;
+        let Database { backend, opener, migration_notice, id } = &*self.database;
         let mut session = backend.open().await?;
-        let migrated = schema::migrate(&mut session, &backend.name()).await;
+        let migrated = schema::migrate(&mut session, &backend.name(), *opener).await;
         if let Some(notice) = migrated.inspect_err(|error| self.database.react_to(error, &session))? {
             tracing::warn!("{notice}");
             migration_notice.get_or_init(|| notice);

@@ -10,6 +10,7 @@ use tokio_postgres::types::{ToSql, Type};
 
 use super::error::{Error, Result};
 use super::pipeline::{Pipeline, Statement};
+use super::session::Opener;
 use super::values::{Row, Value, wrong_type};
 
 /// Keeps pleat's advisory locks apart from other programs' in the same database.
@@ -54,7 +55,6 @@ impl Postgres {
         if verifies || root_certificate.is_some() {
             config.ssl_mode(SslMode::Require);
         }
-        config.application_name("pleat");
         Ok(Self { config, verifies, root_certificate })
     }
 
@@ -76,6 +76,11 @@ impl Postgres {
             }
         };
         Ok(builder.with_no_client_auth())
+    }
+
+    pub(super) fn opened_by(mut self, opener: Opener) -> Self {
+        self.config.application_name(opener.application_name());
+        self
     }
 
     pub(super) fn name(&self) -> String {

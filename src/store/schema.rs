@@ -1,23 +1,25 @@
 //! The tables, and the way from any released version of them to today's.
 
 use super::error::{Error, Result};
-use super::session::Session;
+use super::session::{Opener, Session};
 use super::upgrade::rewrite_old_rows;
 use crate::runtime::{now, random};
 
 /// Migration `n` leads to version `n + 1`. A released one is never edited.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
     include_str!("migrations/3.sql"),
     include_str!("migrations/4.sql"),
     include_str!("migrations/5.sql"),
+    include_str!("migrations/6.sql"),
 ];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 const MIGRATION_LOCK: i64 = 1;
 
-/// Returns a notice for the user, if the store was an older release's.
-pub(super) async fn migrate(session: &mut Session, store: &str) -> Result<Option<String>> {
+/// Returns a notice for the user, if the store was an older release's. Replicas of that release cannot use it afterwards,
+/// so only a server, which is what replaces them, migrates it while they run.
+pub(super) async fn migrate(session: &mut Session, store: &str, opener: Opener) -> Result<Option<String>> {
     // Most sessions find it current, and need no lock. Where there is no table yet, this fails.
     let unlocked = version(session).await;
     if unlocked.is_ok_and(|found| found == KNOWN) {
@@ -27,6 +29,9 @@ pub(super) async fn migrate(session: &mut Session, store: &str) -> Result<Option
     session.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)").await?;
     let found = version(session).await?;
     refuse_newer(found, store)?;
+    if (1..KNOWN).contains(&found) && opener == Opener::Command && session.has_servers().await? {
+        return Err(Error::InUseByOlder { store: store.to_owned(), found, known: KNOWN });
+    }
     for (migration, next) in MIGRATIONS.into_iter().zip(1..).skip(found.max(0) as usize) {
         session.batch(migration).await?;
         session.query("INSERT INTO schema_version VALUES ($1)", &[next.into()]).await?;

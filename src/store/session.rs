@@ -13,7 +13,32 @@ pub(super) enum Session {
     Postgres(PostgresSession),
 }
 
+/// The kind of process that opens the store.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opener {
+    Server,
+    /// Any other command, `pleat run` too.
+    Command,
+}
+
+impl Opener {
+    /// How PostgreSQL lists its sessions. Earlier releases had the server's name for all of theirs.
+    pub(super) fn application_name(self) -> &'static str {
+        match self {
+            Self::Server => "pleat",
+            Self::Command => "pleat command",
+        }
+    }
+}
+
 impl Session {
+    /// Whether any server has a session with this database. SQLite does not tell.
+    pub async fn has_servers(&mut self) -> Result<bool> {
+        let sql = "SELECT application_name FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1";
+        let name = Opener::Server.application_name().into();
+        Ok(matches!(self, Self::Postgres(_)) && !self.query(sql, &[name]).await?.is_empty())
+    }
+
     /// Returns the rows of the pipeline's last statement.
     pub async fn run(&mut self, pipeline: &Pipeline) -> Result<Vec<Row>> {
         match self {

@@ -4,19 +4,15 @@ use minijinja::{Value, context};
 use strum::VariantArray;
 
 use super::view::{BadAddress, View};
-use super::{PageSources, render, totals};
+use super::{PageSources, csv, render, totals};
 use crate::spend::conversations::{FoundConversations, ListedConversation, Listing, Order};
 use crate::spend::{Dimension, Totals};
 
-const PER_PAGE: usize = 50;
+pub(super) const PER_PAGE: usize = 50;
 
 pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::Result<String> {
-    view.selection.check(&[Dimension::Conversation]).map_err(|error| BadAddress(error.to_string()))?;
-    let order = view.get("sort").map_or(Ok(Order::Latest), read_order)?;
-    let search = view.get("search").unwrap_or_default();
     let page = view.number("page")?.unwrap_or(1);
-    let skip = (page - 1) * PER_PAGE;
-    let listing = Listing { selection: &view.selection, search, order, skip, most: PER_PAGE };
+    let listing @ Listing { search, order, skip, .. } = listing(view, (page - 1) * PER_PAGE, PER_PAGE)?;
     let FoundConversations { listed, count, note } = listing.read(&mut sources.store.connect().await?).await?;
 
     let own = [("sort", order.into()), ("search", search)];
@@ -29,6 +25,7 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::
         sort_links => Order::VARIANTS.iter().map(sort_link).collect::<Value>(),
         order => <&str>::from(order),
         search,
+        csv_link => view.link(&[own[0], own[1], (csv::PARAMETER, "conversations")]),
         count,
         note,
         skip,
@@ -38,15 +35,23 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::
     render("list.html", values)
 }
 
+/// So many of the view's conversations, searched and sorted as its address asks.
+pub(super) fn listing<'a>(view: &'a View<'_>, skip: usize, most: usize) -> Result<Listing<'a>, BadAddress> {
+    view.selection.check(&[Dimension::Conversation]).map_err(|error| BadAddress(error.to_string()))?;
+    let order = view.get("sort").map_or(Ok(Order::Latest), read_order)?;
+    Ok(Listing { selection: &view.selection, search: view.get("search").unwrap_or_default(), order, skip, most })
+}
+
 fn read_order(text: &str) -> Result<Order, BadAddress> {
     let names: Vec<&str> = Order::VARIANTS.iter().map(Into::into).collect();
     text.parse().map_err(|_| BadAddress(format!("invalid value '{text}' for sort: use one of {}", names.join(", "))))
 }
 
 pub(super) fn rows(view: &View<'_>, listed: &[ListedConversation], digits: usize) -> Vec<Value> {
-    let row = |ListedConversation { names: [id, client, harness, model, project], latest, totals: sums }: &ListedConversation| {
-        let (link, latest) = (view.link(&[("id", id)]), view.minute_text(*latest));
-        context! { id, client, harness, model, project, link, latest, ..totals(sums, digits) }
+    let row = |ListedConversation { names: [id, client, harness, model, project, team], latest, totals: sums }: &ListedConversation| {
+        let parameter = if view.own_client.is_some() { Dimension::Conversation.name() } else { "id" };
+        let (link, latest) = (view.link(&[(parameter, id)]), view.minute_text(*latest));
+        context! { id, client, team, harness, model, project, link, latest, ..totals(sums, digits) }
     };
     listed.iter().map(row).collect()
 }

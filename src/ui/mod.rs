@@ -2,12 +2,15 @@
 //! elsewhere. Templates escape every value; only what this module has rendered itself is marked safe.
 
 mod alerts;
+mod budgets;
 mod chart;
 mod conversation;
+mod csv;
 mod history;
 mod lab;
 mod list;
 mod markup;
+mod me;
 mod overview;
 mod plans;
 mod sentences;
@@ -22,8 +25,9 @@ use minijinja::{Environment, Value, context};
 use pleat_wire::numbers::{counted, grouped};
 
 pub use lab::{LabConversation, LabReport};
+pub use me::Visitor;
 
-use crate::config::Config;
+use crate::config::{Config, Roster};
 use crate::notes::Notes;
 use crate::spend::{Figure, PlanUse, Totals};
 use crate::store::Store;
@@ -32,10 +36,12 @@ use pleat_wire::prices::Money;
 use pleat_wire::tokens::Sections;
 use view::{BadAddress, View};
 
+/// The script holds no data, so anyone may load it.
+pub const SCRIPT_PATH: &str = "/ui/live.js";
 const HTML: &str = "text/html; charset=utf-8";
 const STYLE: &str = include_str!("assets/style.css");
 const SCRIPT: &str = concat!(include_str!("assets/live.js"), include_str!("assets/copy.js"));
-const TEMPLATES: [(&str, &str); 17] = [
+const TEMPLATES: [(&str, &str); 20] = [
     ("base.html", include_str!("templates/base.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("controls.html", include_str!("templates/controls.html")),
@@ -50,6 +56,9 @@ const TEMPLATES: [(&str, &str); 17] = [
     ("trip.html", include_str!("templates/trip.html")),
     ("bad_address.html", include_str!("templates/bad_address.html")),
     ("login.html", include_str!("templates/login.html")),
+    ("client_login.html", include_str!("templates/client_login.html")),
+    ("me.html", include_str!("templates/me.html")),
+    ("budgets.html", include_str!("templates/budgets.html")),
     ("lab.html", include_str!("templates/lab.html")),
     ("lab_cut.html", include_str!("templates/lab_cut.html")),
     ("lab_run.html", include_str!("templates/lab_run.html")),
@@ -65,6 +74,7 @@ pub struct Page {
 /// What the server's pages are made from.
 pub struct PageSources<'a> {
     pub config: &'a Config,
+    pub roster: &'a Roster,
     pub store: &'a Store,
     pub engine: &'a Engine,
     pub plans: &'a PlanUse,
@@ -73,45 +83,73 @@ pub struct PageSources<'a> {
 
 /// Whether [`page`] answers for this path.
 pub fn serves(path: &str) -> bool {
-    matches!(path, "/" | "/ui/conversations" | "/ui/conversation" | "/ui/trip" | "/ui/live.js")
+    matches!(path, "/" | "/ui/conversations" | "/ui/conversation" | "/ui/trip")
 }
 
 /// Renders the page at a path. `origin` is the URL at which the browser reached the proxy.
 pub async fn page(path: &str, query: &str, origin: &str, sources: &PageSources<'_>) -> anyhow::Result<Page> {
-    if path == "/ui/live.js" {
-        return Ok(Page {
-            status: StatusCode::OK,
-            content_type: "text/javascript; charset=utf-8",
-            text: SCRIPT.to_owned(),
-        });
-    }
-    let (status, text) = match html(path, query, origin, sources).await {
-        Ok(text) => (StatusCode::OK, text),
-        Err(error) => {
-            let BadAddress(cause) = error.downcast()?;
-            (StatusCode::BAD_REQUEST, render("bad_address.html", context! { cause, is_overview => path == "/" })?)
+    let made = async {
+        let view = View::read(query, &sources.config.zone, None)?;
+        if let Some(table) = view.get(csv::PARAMETER) {
+            return csv::page(sources, &view, table).await;
+        }
+        Ok(Page::html(match path {
+            "/ui/conversations" => list::page(sources, &view).await?,
+            "/ui/conversation" => conversation::page(sources, &view).await?,
+            "/ui/trip" => trip::page(sources, &view).await?,
+            _ => overview::page(sources, &view, origin).await?,
+        }))
+    };
+    made.await.or_else(|error| bad_address(error, if path == "/" { "./" } else { "../" }))
+}
+
+/// Renders a client's own page, which shows nothing of any other client.
+pub async fn own_page(visitor: &Visitor<'_>, query: &str, sources: &PageSources<'_>) -> anyhow::Result<Page> {
+    let made = async {
+        let view = View::read(query, &sources.config.zone, Some(&visitor.client.name))?;
+        match view.get(csv::PARAMETER) {
+            Some(table) => csv::page(sources, &view, table).await,
+            None => me::page(sources, &view, visitor).await,
         }
     };
-    Ok(Page { status, content_type: HTML, text })
+    made.await.or_else(|error| match error.downcast_ref::<BadAddress>().filter(|_| visitor.wants_json) {
+        Some(fault) => {
+            let json = serde_json::json!({"error": {"message": format!("pleat: {fault}")}});
+            Ok(Page { status: StatusCode::BAD_REQUEST, ..Page::json(&json) })
+        }
+        None => bad_address(error, "me"),
+    })
+}
+
+pub fn script() -> Page {
+    Page { status: StatusCode::OK, content_type: "text/javascript; charset=utf-8", text: SCRIPT.to_owned() }
 }
 
 /// The page that asks for the admin token, in the place of any other.
 pub fn login(was_wrong: bool) -> anyhow::Result<Page> {
-    Ok(Page {
-        status: StatusCode::UNAUTHORIZED,
-        content_type: HTML,
-        text: render("login.html", context! { was_wrong })?,
-    })
+    Ok(Page { status: StatusCode::UNAUTHORIZED, ..Page::html(render("login.html", context! { was_wrong })?) })
 }
 
-async fn html(path: &str, query: &str, origin: &str, sources: &PageSources<'_>) -> anyhow::Result<String> {
-    let view = View::read(query, &sources.config.zone)?;
-    match path {
-        "/ui/conversations" => list::page(sources, &view).await,
-        "/ui/conversation" => conversation::page(sources, &view).await,
-        "/ui/trip" => trip::page(sources, &view).await,
-        _ => overview::page(sources, &view, origin).await,
+/// The page that asks for a client's key, with what was wrong with the last one.
+pub fn client_login(fault: Option<&str>) -> anyhow::Result<Page> {
+    Ok(Page { status: StatusCode::UNAUTHORIZED, ..Page::html(render("client_login.html", context! { fault })?) })
+}
+
+impl Page {
+    fn html(text: String) -> Self {
+        Self { status: StatusCode::OK, content_type: HTML, text }
     }
+
+    pub fn json(value: &impl serde::Serialize) -> Self {
+        let text = serde_json::to_string(value).unwrap_or_default();
+        Self { status: StatusCode::OK, content_type: pleat_wire::JSON_TYPE, text }
+    }
+}
+
+/// The page for an error that is the address's fault. `home` leads from there to the first page.
+fn bad_address(error: anyhow::Error, home: &str) -> anyhow::Result<Page> {
+    let BadAddress(cause) = error.downcast()?;
+    Ok(Page { status: StatusCode::BAD_REQUEST, ..Page::html(render("bad_address.html", context! { cause, home })?) })
 }
 
 fn render(template: &str, values: Value) -> anyhow::Result<String> {

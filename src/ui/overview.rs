@@ -4,21 +4,21 @@ use minijinja::{Value, context};
 
 use super::timeline::Timeline;
 use super::view::{BadAddress, View};
-use super::{PageSources, alerts, list, plans, render, totals};
-use crate::config::Config;
+use super::{PageSources, alerts, budgets, csv, list, plans, render, totals};
+use crate::config::{Config, Roster};
 use crate::harness::export_line;
 use crate::spend::conversations::{FoundConversations, Listing, Order};
 use crate::spend::report::{self, Group, ReportQuery};
-use crate::spend::{BudgetStatus, Dimension, Figure, MissAdvice, Selection, Totals, budget_statuses};
+use crate::spend::{BudgetStatus, Dimension, Figure, MissAdvice, Selection, Totals};
 use crate::store::Connection;
 use pleat_engine::MissReason;
-use pleat_wire::prices::Money;
 
 /// A table has this many rows, until `all` in the address names it.
 const ROWS: usize = 6;
 const MOST_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
-const BROKEN_DOWN_BY: [Dimension; 10] = [
+const BROKEN_DOWN_BY: [Dimension; 11] = [
+    Dimension::Team,
     Dimension::Client,
     Dimension::Model,
     Dimension::Project,
@@ -42,9 +42,10 @@ struct Tables<'a> {
 pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, origin: &str) -> anyhow::Result<String> {
     view.selection.check(&[]).map_err(|error| BadAddress(error.to_string()))?;
     let mut connection = sources.store.connect().await?;
-    let alerts = alerts::read(&mut connection, sources.config, view).await?;
+    let budgets = budgets::read(&mut connection, sources, view).await?;
+    let alerts = alerts::read(&mut connection, sources, view, &budgets).await?;
     let Some(ledger_start) = report::ledger_start(&mut connection).await? else {
-        return welcome(sources.config, origin, &alerts);
+        return welcome(sources.roster, origin, &alerts);
     };
     let timeline = Timeline::new(view, ledger_start);
     let question = ReportQuery { step: Some(timeline.unit), ..ReportQuery::new(&view.selection, view.zone, &[]) };
@@ -55,13 +56,14 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, origin: &st
     let breakdown = if is_of_tool {
         context! {}
     } else {
-        tables.breakdown(&mut connection).await?
+        tables.breakdown(&mut connection, &budgets).await?
     };
     let warnings = sources.notes.said();
     let values = context! {
         controls => view.controls(&[], &["all"]),
         total => totals(&total, total.digits()),
         chart => timeline.chart(&over_time.groups, &total).render()?,
+        chart_csv_link => timeline.csv_link(),
         notes => over_time.notes,
         warnings => warnings.iter().rev().take(ROWS).collect::<Vec<_>>(),
         older_warnings => warnings.len().saturating_sub(ROWS),
@@ -73,19 +75,26 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, origin: &st
     render("overview.html", values)
 }
 
-fn welcome(config: &Config, origin: &str, alerts: &Value) -> anyhow::Result<String> {
+fn welcome(roster: &Roster, origin: &str, alerts: &Value) -> anyhow::Result<String> {
+    let config = &roster.config;
     let upstreams = config.upstreams.iter().map(|upstream| {
         let export = export_line(&upstream.address, &config.base_of(upstream, origin));
         context! { name => upstream.name, address => upstream.address, holds_key => upstream.holds_key(), export }
     });
-    let clients = config.clients.iter().filter(|client| client.key.is_some()).map(|client| &client.name);
-    let values =
-        context! { alerts, upstreams => upstreams.collect::<Vec<_>>(), clients => clients.collect::<Vec<_>>() };
+    let clients: Vec<&str> = roster.clients().filter(|client| client.is_named).map(|client| &*client.name).collect();
+    let values = context! {
+        alerts,
+        upstreams => upstreams.collect::<Vec<_>>(),
+        needs_keys => config.needs_keys,
+        clients => clients[..clients.len().min(ROWS)],
+        more_clients => clients.len().saturating_sub(ROWS),
+        team => config.teams.keys().next(),
+    };
     render("welcome.html", values)
 }
 
 impl Tables<'_> {
-    async fn breakdown(&self, connection: &mut Connection<'_>) -> anyhow::Result<Value> {
+    async fn breakdown(&self, connection: &mut Connection<'_>, budgets: &[BudgetStatus]) -> anyhow::Result<Value> {
         let View { selection, zone, .. } = self.view;
         let report = ReportQuery::new(selection, zone, &BROKEN_DOWN_BY).ask(connection).await?;
         let mut by = std::collections::BTreeMap::new();
@@ -110,11 +119,12 @@ impl Tables<'_> {
         Ok(context! {
             by,
             breakdown_notes => report.notes,
-            budgets => self.of_budgets(budget_statuses(connection, self.config).await?),
+            budgets => self.of_budgets(budgets),
             conversations => list::rows(self.view, &listed, self.digits),
             conversation_count => count,
             conversation_note => note,
             order => <&str>::from(order),
+            csv_link => self.view.link(&[("sort", order.into()), (csv::PARAMETER, "conversations")]),
             failed_link => self.view.link(&[("sort", Order::Failed.into())]),
             list_link => self.view.link(&[("sort", order.into())]),
         })
@@ -132,22 +142,15 @@ impl Tables<'_> {
         });
         let rest_sums: Totals = rest.iter().map(|group| group.totals).sum();
         let more = context! { count => rest.len(), link => self.link_to_all(dimension.name()), ..totals(&rest_sums, self.digits) };
-        context! { rows => rows.collect::<Vec<_>>(), more }
+        let table = if dimension == Dimension::Denial { "denial,client" } else { dimension.name() };
+        let has_names = groups.iter().any(|group| !group.names[0].is_empty());
+        context! { rows => rows.collect::<Vec<_>>(), more, has_names, csv_link => csv::link(self.view, table) }
     }
 
-    /// The fullest first.
-    fn of_budgets(&self, mut budgets: Vec<BudgetStatus<'_>>) -> Value {
-        budgets.retain(|budget| self.view.shows_client(budget.client));
-        let used = |budget: &BudgetStatus<'_>| (budget.spent.0 as f64 / budget.limit.0.max(1) as f64).min(1.0);
-        budgets.sort_by(|one, other| used(other).total_cmp(&used(one)));
-        let (shown, rest) = self.split("budget", &budgets);
-        let rows = shown.iter().map(|budget @ &BudgetStatus { client, period, limit, spent, resets, .. }| {
-            let link = alerts::link_to_budget(budget);
-            let left = Money(limit.0.saturating_sub(spent.0).max(0));
-            let [limit, spent, left] = [limit, spent, left].map(|amount| amount.text(self.digits));
-            context! { client, period, link, limit, spent, left, used => used(budget), resets => self.view.minute_text(resets) }
-        });
-        context! { rows => rows.collect::<Vec<_>>(), more => context! { count => rest.len(), link => self.link_to_all("budget") } }
+    fn of_budgets(&self, budgets: &[BudgetStatus]) -> Value {
+        let (shown, rest) = self.split("budget", budgets);
+        let more = context! { count => rest.len(), link => self.link_to_all("budget") };
+        context! { rows => budgets::rows(shown, self.view), more, csv_link => csv::link(self.view, "budgets") }
     }
 
     /// The rows that a table shows, and the rest.

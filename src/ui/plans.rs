@@ -21,13 +21,13 @@ pub(super) async fn read(
     view: &View<'_>,
 ) -> anyhow::Result<Vec<Value>> {
     let all = sources.plans.read(connection, now()).await?;
-    let mut shown: Vec<_> = all.iter().filter(|(key, _)| view.shows_client(&key.client)).collect();
+    let mut shown: Vec<_> = all.iter().filter(|(key, _)| view.shows_client(&key.client, sources.roster)).collect();
     shown.sort_by(|(_, one), (_, other)| other.used.total_cmp(&one.used));
     let row = |(key, window): (&WindowKey, &WindowUse)| {
         let is_other_account =
             |it: &WindowKey| (&it.client, &it.plan) == (&key.client, &key.plan) && it.account != key.account;
         context! {
-            client => sources.config.names_clients().then_some(&key.client),
+            client => sources.roster.names_clients().then_some(&key.client),
             plan => key.plan,
             account => all.keys().any(is_other_account).then_some(&key.account),
             name => key.name,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::chart::{Bar, Chart, MOST_LABELS};
+use super::csv;
 use super::view::View;
 use crate::calendar::{ALL_TIME, QUARTER_HOUR, Unit};
 use crate::runtime::now;
@@ -58,6 +59,17 @@ impl<'a> Timeline<'a> {
         }
     }
 
+    /// The link to its figures as CSV.
+    pub fn csv_link(&self) -> String {
+        let by = match self.unit {
+            Unit::QuarterHour | Unit::Hour => Dimension::Hour,
+            Unit::Day => Dimension::Day,
+            Unit::Week => Dimension::Week,
+            Unit::Month => Dimension::Month,
+        };
+        csv::link(self.view, by.name())
+    }
+
     fn label(&self, at: Millis) -> String {
         match self.unit {
             Unit::QuarterHour | Unit::Hour => self.view.minute_text(at),
@@ -91,7 +103,8 @@ impl<'a> Timeline<'a> {
         let selection = &self.view.selection;
         let part = stretch.start.max(selection.during.start)..stretch.end.min(selection.during.end);
         if part == selection.during {
-            let has_conversations = selection.check(&[Dimension::Conversation]).is_ok();
+            let has_conversations =
+                selection.check(&[Dimension::Conversation]).is_ok() && self.view.own_client.is_none();
             has_conversations.then(|| format!("ui/conversations{}", self.view.link(&[("sort", "spend")])))
         } else if part == *stretch && matches!(self.unit, Unit::Day | Unit::Week | Unit::Month) {
             Some(self.view.link(&[("range", &self.view.zone.label(self.unit, stretch.start))]))

@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use minijinja::{Value, context};
 
 use crate::calendar::{ALL_TIME, TimePhrases, Zone};
+use crate::config::Roster;
 use crate::runtime::now;
 use crate::spend::{Dimension, Selection};
 use pleat_wire::time::Millis;
@@ -19,6 +20,8 @@ pub(super) struct View<'a> {
     parameters: Vec<(String, String)>,
     pub selection: Selection,
     pub zone: &'a Zone,
+    /// On a client's own page: that client. The selection has nothing of any other.
+    pub own_client: Option<&'a str>,
 }
 
 /// The address is at fault, and not the store.
@@ -33,13 +36,13 @@ pub(super) fn query_of<'p>(pairs: impl IntoIterator<Item = (&'p str, &'p str)>) 
 }
 
 impl<'a> View<'a> {
-    pub fn read(query: &str, zone: &'a Zone) -> Result<Self, BadAddress> {
+    pub fn read(query: &str, zone: &'a Zone, own_client: Option<&'a str>) -> Result<Self, BadAddress> {
         let parameters = form_urlencoded::parse(query.as_bytes()).into_owned().filter(|(_, value)| !value.is_empty());
-        let mut view = Self { parameters: parameters.collect(), selection: Selection::of(ALL_TIME), zone };
+        let mut view = Self { parameters: parameters.collect(), selection: Selection::of(ALL_TIME), zone, own_client };
         let phrases = TimePhrases { during: view.range(), since: view.get("since"), until: view.get("until") };
         let during = phrases.range(zone, now(), TIME_PARAMETERS).map_err(|error| BadAddress(error.to_string()))?;
         let narrow = |selection: Selection, dimension: Dimension| selection.with(dimension, view.all(dimension.name()));
-        view.selection = Dimension::NAMED.into_iter().fold(Selection::of(during), narrow);
+        view.selection = Dimension::NAMED.into_iter().fold(Selection::of(during), narrow).only_of(own_client);
         Ok(view)
     }
 
@@ -65,8 +68,17 @@ impl<'a> View<'a> {
         self.kept().next().is_some()
     }
 
-    pub fn shows_client(&self, client: &str) -> bool {
-        self.selection.filters.get(&Dimension::Client).is_none_or(|names| names.iter().any(|name| name == client))
+    /// Whether the filters take this client and team. Either is empty for none.
+    pub fn shows(&self, client: &str, team: &str) -> bool {
+        let takes = |(dimension, own): (Dimension, &str)| {
+            self.selection.filters.get(&dimension).is_none_or(|names| names.iter().any(|name| name == own))
+        };
+        [(Dimension::Client, client), (Dimension::Team, team)].into_iter().all(takes)
+    }
+
+    /// The same for a client in the team that it is in now.
+    pub fn shows_client(&self, client: &str, roster: &Roster) -> bool {
+        self.shows(client, roster.client(client).and_then(|client| client.team_name()).unwrap_or_default())
     }
 
     /// The query for the same selection, with these parameters in place of their namesakes.
@@ -107,7 +119,8 @@ impl<'a> View<'a> {
             let is_current = self.range() == Some(name) && self.get("since").or(self.get("until")).is_none();
             context! { name, link => link(("range", name)), is_current }
         });
-        let filters = self.selection.filters.keys().map(|dimension| {
+        let chosen = self.selection.filters.keys().filter(|it| self.kept().any(|(name, _)| name == it.name()));
+        let filters = chosen.map(|dimension| {
             let names: Vec<&str> = self.all(dimension.name()).collect();
             context! { dimension => dimension.name(), names, link => link((dimension.name(), "")) }
         });
@@ -134,7 +147,9 @@ impl<'a> View<'a> {
 
     /// The parameters that make up the selection.
     fn kept(&self) -> impl Iterator<Item = (&str, &str)> {
-        let is_filter = |name: &str| Dimension::from_str(name, false).is_ok_and(|it| it.unit().is_none());
+        let is_fixed = |dimension| dimension == Dimension::Client && self.own_client.is_some();
+        let is_filter =
+            move |name: &str| Dimension::from_str(name, false).is_ok_and(|it| it.unit().is_none() && !is_fixed(it));
         let pairs = self.parameters.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         pairs.filter(move |(name, _)| TIME_PARAMETERS.contains(name) || is_filter(name))
     }

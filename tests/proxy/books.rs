@@ -148,7 +148,8 @@ fn provider(bills: Bills) -> Provider {
 
 /// Returns whether a limit stopped it.
 fn work(replicas: &[Pleat], client: &str, worker: usize, calls: &[(Kind, u64)]) -> bool {
-    let key = [("authorization", client)];
+    let key = key_of(client);
+    let key = [("authorization", &*key)];
     let mut last_link = Value::Null;
     for (number, &(kind, output)) in calls.iter().enumerate() {
         let (path, mut request, usage, millionths) = call_of(kind, output);
@@ -175,8 +176,9 @@ fn work(replicas: &[Pleat], client: &str, worker: usize, calls: &[(Kind, u64)]) 
 #[test]
 fn the_ledger_equals_the_bill_and_no_limit_is_passed_by_more_than_one_call() {
     let bills = Bills::default();
-    let config =
-        CLIENTS.map(|(name, limit)| format!("[clients.{name}]\nkey = '{name}'\ndaily_usd = {limit}\n")).concat();
+    let config = CLIENTS
+        .map(|(name, limit)| format!("[clients.{name}]\nkey = 'secret-key-{name}'\ndaily_usd = {limit}\n"))
+        .concat();
     let replicas = Pleat::holding(&provider(bills.clone()), &config).with_replicas();
     let mut runner = seeded_runner(1, 13);
     let any_calls = prop::collection::vec(

@@ -47,7 +47,7 @@ impl Traffic {
         let mut request = asking(Api::Responses, "m", reply);
         request["max_output_tokens"] = 2000.into();
         let mut wire = Wire::connect(self.ports[number as usize % 2].load(SeqCst)).ok()?;
-        wire.request(Api::Responses.target(), &[("authorization", client)], request.to_string().as_bytes());
+        wire.request(Api::Responses.target(), &[("authorization", &key_of(client))], request.to_string().as_bytes());
         Some((wire.read().ok()?.status(), id))
     }
 
@@ -90,7 +90,7 @@ fn spend_under_faults(store_outage: &str, seed: u64) -> f64 {
     });
     let config = format!(
         "upstream = 'URL'\nstore_outage = '{store_outage}'\n\
-         [clients.free]\nkey = 'free'\n[clients.limited]\nkey = 'limited'\ndaily_usd = {LIMIT_USD}"
+         [clients.free]\nkey = 'secret-key-free'\n[clients.limited]\nkey = 'secret-key-limited'\ndaily_usd = {LIMIT_USD}"
     );
     let mut pleats = Pleat::configured(&provider, &config).with_replicas();
     pleats.truncate(2);

@@ -6,8 +6,10 @@ use crate::support::*;
 
 const BEDROCK: &str = "/model/us.anthropic.claude-sonnet-4-5-20250929-v1:0";
 const VERTEX: &str = "/v1/projects/p/locations/us-east5/publishers/anthropic/models";
-const SIGNED: (&str, &str) =
-    ("authorization", "AWS4-HMAC-SHA256 Credential=ann/20261226/eu-west-1/bedrock/aws4_request, Signature=0");
+const SIGNED: (&str, &str) = (
+    "authorization",
+    "AWS4-HMAC-SHA256 Credential=secret-key-ann/20261226/eu-west-1/bedrock/aws4_request, Signature=0",
+);
 
 fn in_a_cloud(agent: &Agent) -> String {
     let mut request = agent.request();
@@ -114,7 +116,8 @@ fn aws_credentials_are_a_held_key() {
 
     let open = Pleat::at(home(), &["--upstream", &provider.url, "--listen", "0.0.0.0:0"]);
     assert_eq!(call(&open, &[SIGNED]).status(), 401);
-    let team = Pleat::at(home().with("pleat.toml", "[clients.ann]\nkey = 'ann'"), &["--upstream", &provider.url]);
+    let team =
+        Pleat::at(home().with("pleat.toml", "[clients.ann]\nkey = 'secret-key-ann'"), &["--upstream", &provider.url]);
     assert_eq!([call(&team, &[SIGNED]).status(), team.call("GET /v1/files", &[SIGNED], "").status()], [200, 403]);
 }
 

@@ -126,7 +126,7 @@ fn a_stream_is_relayed_and_read_and_an_overflow_in_it_is_retried() {
 
 #[test]
 fn pleat_s_own_errors_have_aws_s_shape_and_a_saved_request_is_recognised() {
-    let pleat = Pleat::holding(&answering(json!({})), "[clients.ann]\nkey = 'ann'");
+    let pleat = Pleat::holding(&answering(json!({})), "[clients.ann]\nkey = 'secret-key-ann'");
     let refusal = post(&pleat, CLAUDE, &converse_request(1, false)).json();
     assert_eq!(refusal["__type"], "AccessDeniedException");
     assert_has(refusal["message"].as_str().unwrap(), &["pleat:"]);

@@ -2,7 +2,8 @@
 
 use crate::support::*;
 
-const TEAM: &str = "[clients.ann]\nkey = 'ann'\ndaily_usd = 0.5\n[clients.bo]\nkey = 'bo'\nsession_usd = 0.35";
+const TEAM: &str =
+    "[clients.ann]\nkey = 'secret-key-ann'\ndaily_usd = 0.5\n[clients.bo]\nkey = 'secret-key-bo'\nsession_usd = 0.35";
 
 /// Each call costs $0.30.
 fn team() -> Pleat {
@@ -10,7 +11,8 @@ fn team() -> Pleat {
 }
 
 fn status(pleat: &Pleat, target: &str, key: &str) -> u16 {
-    let headers = [("x-api-key", key), ("x-pleat-session", "<night>")];
+    let key = key_of(key);
+    let headers = [("x-api-key", &*key), ("x-pleat-session", "<night>")];
     pleat.call(target, &headers, Agent::new(Api::Chat).request().to_string()).status()
 }
 

@@ -109,10 +109,10 @@ fn a_key_in_the_query_counts_as_one_in_the_header() {
     assert_eq!(provider.last().header("x-goog-api-key"), Some("a-b"));
     assert!(provider.last().path().ends_with(":generateContent?alt=json"));
 
-    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'ann'");
+    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'secret-key-ann'");
     assert_eq!(pleat.call(&format!("{GENERATE}?key=bo"), &[], &body).status(), 401);
     assert_eq!(pleat.call("GET /v1beta/models?key=bo", &[], "").json()["error"]["code"], 401);
-    assert_eq!(pleat.call(&format!("{GENERATE}?key=ann"), &[], &body).status(), 200);
+    assert_eq!(pleat.call(&format!("{GENERATE}?key=secret-key-ann"), &[], &body).status(), 200);
     assert_eq!(provider.last().header("x-goog-api-key"), Some("sk-held"));
     assert!(provider.last().path().ends_with(":generateContent"));
 }

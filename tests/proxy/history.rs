@@ -60,8 +60,9 @@ fn after_a_restart_only_a_recording_has_the_text() {
 fn named_clients_text_is_shown_only_on_request() {
     let provider = Strict::new(9000).start();
     for (setting, is_shown) in [("", false), ("show_text = 'on'", true)] {
-        let pleat = Pleat::configured(&provider, &format!("upstream = 'URL'\n{setting}\n[clients.ci]\nkey = 'own'"));
-        let page = page(&pleat, &converse(&pleat, Api::Chat, TASK, &[("authorization", "Bearer own")]));
+        let pleat =
+            Pleat::configured(&provider, &format!("upstream = 'URL'\n{setting}\n[clients.ci]\nkey = 'secret-key-own'"));
+        let page = page(&pleat, &converse(&pleat, Api::Chat, TASK, &[("authorization", "Bearer secret-key-own")]));
         assert_eq!((page.contains(TASK), page.contains("--show-text on")), (is_shown, !is_shown));
     }
 }

@@ -181,7 +181,15 @@ fn the_demo_runs_without_a_key() {
     let demo = Home::new().run(&["demo"]);
     assert_has(
         &demo.out,
-        &["A sample agent", "cuts, cost $", "pleat saved about", "could have saved", "in cache misses"],
+        &[
+            "A sample agent",
+            "cuts, cost $",
+            "pleat saved about",
+            "could have saved",
+            "in cache misses",
+            "The team platform has spent",
+            "for the client script is used up",
+        ],
     );
     assert_eq!(demo.err, "");
 }

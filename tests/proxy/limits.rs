@@ -246,7 +246,7 @@ fn a_history_that_the_server_holds_is_one_conversation() {
 
 #[test]
 fn an_exhausted_account_stays_closed_while_the_store_is_down() {
-    let clients = format!("{DOLLAR_A_DAY}\n[clients.other]\nkey = 'other'\ndaily_usd = 1");
+    let clients = format!("{DOLLAR_A_DAY}\n[clients.other]\nkey = 'secret-key-other'\ndaily_usd = 1");
     let provider = obliging();
     let pleat = Pleat::holding(&provider, &clients);
     let request = asking(Api::Responses, "m", billed("", 0, 40_000)).to_string();
@@ -254,7 +254,10 @@ fn an_exhausted_account_stays_closed_while_the_store_is_down() {
     assert_eq!([post("sk-secret-caller"), post("sk-secret-caller")], [200, 200]);
     eventually("both are stored", || pleat.total()["round_trips"] == 2);
     pleat.home.sql("ALTER TABLE accounts RENAME TO away");
-    assert_eq!([post("sk-secret-caller"), post("other"), post("other"), post("other")], [402, 200, 200, 402]);
+    assert_eq!(
+        [post("sk-secret-caller"), post("secret-key-other"), post("secret-key-other"), post("secret-key-other")],
+        [402, 200, 200, 402]
+    );
     assert_eq!(pleat.metric("pleat_store_failing", &[]), 1.0);
 }
 
@@ -262,7 +265,7 @@ fn an_exhausted_account_stays_closed_while_the_store_is_down() {
 fn a_named_client_s_counters_start_at_zero() {
     let pleat = Pleat::holding(&obliging(), DOLLAR_A_DAY);
     let metrics = pleat.call("GET /metrics", &[], "").text();
-    assert_has(&metrics, &["pleat_cost_usd_total{client=\"ci\",model=\"\",upstream=\"main\"} 0\n"]);
+    assert_has(&metrics, &["pleat_cost_usd_total{client=\"ci\",model=\"\",team=\"\",upstream=\"main\"} 0\n"]);
 }
 
 /// It bills $0.60 for each call, and reserves about as much.

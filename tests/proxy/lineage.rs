@@ -117,7 +117,7 @@ fn a_repeated_run_makes_its_own_cuts_and_a_resumed_one_inherits_them() {
     assert_eq!(figures(&pleat, "strategy", "cuts"), json!({"fold": 1, "drop": 2}));
     assert_eq!(figures(&pleat, "strategy", "round_trips"), json!({"fold": 21, "drop": 38}));
     assert_eq!(figures(&pleat, "session", "inherited_cuts"), json!({"first": 0, "resumed": 1, "again": 0, "": 0}));
-    assert_has(&pleat.home.run(&["report", "--each", "--session", "resumed"]).out, &[&format!(",{first},api\n")]);
+    assert_has(&pleat.home.run(&["report", "--each", "--session", "resumed"]).out, &[&format!(",{first},api,\n")]);
     assert_has(&pleat.call(&format!("GET /ui/conversation?id={resumed}"), &[], "").text(), &["inherited from", &first]);
 }
 

@@ -25,12 +25,14 @@ mod gemini;
 mod history;
 #[cfg(unix)]
 mod hops;
+mod keys;
 mod lab;
 mod lessons;
 mod limits;
 mod lineage;
 mod live;
 mod marks;
+mod me;
 mod metering;
 mod objects;
 mod ollama;
@@ -56,8 +58,12 @@ mod split;
 #[cfg(unix)]
 mod status;
 mod summaries;
+mod teams;
+#[cfg(unix)]
+mod tls;
 mod transcripts;
 mod upgrades;
 mod validity;
 mod warming;
+mod warnings;
 mod wire;

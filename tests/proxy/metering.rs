@@ -204,8 +204,8 @@ fn the_record_names_the_harness_and_its_session() {
 fn the_json_log_has_a_round_trip_s_fields() {
     let provider = Provider::easy();
     let upstream = "log_format = 'JSON'\nupstream = 'URL'\n";
-    let pleat = Pleat::configured(&provider, &format!("{upstream}[clients.ann]\nkey = 'key-ann'"));
-    let headers = [("x-pleat-key", "key-ann"), ("x-pleat-project", "a \"quoted\" one")];
+    let pleat = Pleat::configured(&provider, &format!("{upstream}[clients.ann]\nkey = 'secret-key-ann'"));
+    let headers = [("x-pleat-key", "secret-key-ann"), ("x-pleat-project", "a \"quoted\" one")];
     pleat.call(Api::Chat.target(), &headers, Agent::new(Api::Chat).request().to_string());
     eventually("it is logged", || pleat.log().contains("cost_usd") && pleat.log().ends_with('\n'));
     let lines: Vec<Value> = pleat.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();

@@ -2,8 +2,8 @@
 
 use crate::support::*;
 
-const TEAM: &str = "[clients.ann]\nkey = 'ann'\n[clients.bo]\nkey = 'bo'\ndaily_usd = 5\n\
-                    [clients.ops]\nkey = 'ops'\npaths = ['/v1/files/*', 'post /v1/batches']";
+const TEAM: &str = "[clients.ann]\nkey = 'secret-key-ann'\n[clients.bo]\nkey = 'secret-key-bo'\ndaily_usd = 5\n\
+                    [clients.ops]\nkey = 'secret-key-ops'\npaths = ['/v1/files/*', 'post /v1/batches']";
 
 /// What it makes has the id in the header `make`.
 fn storing() -> Provider {
@@ -18,7 +18,7 @@ fn storing() -> Provider {
 }
 
 fn status(pleat: &Pleat, client: &str, target: &str, id: &str, body: &Value) -> u16 {
-    pleat.call(target, &[("authorization", client), ("make", id)], body.to_string()).status()
+    pleat.call(target, &[("authorization", &key_of(client)), ("make", id)], body.to_string()).status()
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn a_client_reaches_the_models_and_what_it_made() {
         assert_eq!(reaches("ann", &target), 200, "{target}");
     }
     assert_has(
-        &pleat.call("GET /v1/files", &[("authorization", "ann")], "").text(),
+        &pleat.call("GET /v1/files", &[("authorization", "secret-key-ann")], "").text(),
         &["/v1/files", "`paths` under [clients.ann]"],
     );
 }
@@ -92,20 +92,24 @@ fn a_body_cannot_name_another_s_object() {
         );
     }
     let escaped = bodies[2].to_string().replace("file_id", r"file\u005fid");
-    assert_eq!(pleat.call("POST /v1/responses", &[("authorization", "ann")], escaped).status(), 403);
+    assert_eq!(pleat.call("POST /v1/responses", &[("authorization", "secret-key-ann")], escaped).status(), 403);
     let edit = json!({"prompt": "Brighter.", "images": [{"file_id": "file-bo"}]});
     assert_eq!(["ann", "ops"].map(|client| status(&pleat, client, "POST /v1/images/edits", "", &edit)), [403, 200]);
 }
 
 #[test]
 fn a_form_cannot_name_another_s_object() {
-    let pleat =
-        Pleat::holding(&storing(), &TEAM.replace("key = 'ann'", "key = 'ann'\npaths = ['POST /v1/containers']"));
+    let pleat = Pleat::holding(
+        &storing(),
+        &TEAM.replace("key = 'secret-key-ann'", "key = 'secret-key-ann'\npaths = ['POST /v1/containers']"),
+    );
     for client in ["ann", "bo"] {
         status(&pleat, client, "POST /v1/files", &format!("file-{client}"), &json!({}));
     }
     let post = |kind: &str, body: String| {
-        pleat.call("POST /v1/containers/c/files", &[("authorization", "ann"), ("content-type", kind)], body).status()
+        pleat
+            .call("POST /v1/containers/c/files", &[("authorization", "secret-key-ann"), ("content-type", kind)], body)
+            .status()
     };
     let multipart = "multipart/form-data; boundary=b";
     for (id, expected) in [("file-ann", 200), ("file-bo", 403)] {
@@ -161,7 +165,7 @@ fn the_config_grants_more_and_a_caller_s_own_key_opens_everything() {
     ];
     assert_eq!(targets.map(|target| status(&pleat, "ops", target, "batch_ops", &json!({}))), [200, 200, 200, 403, 403]);
     let passing = Pleat::configured(&provider, &format!("upstream = 'URL'\n{TEAM}"));
-    assert_eq!(passing.call("GET /v1/files", &[("x-pleat-key", "ann")], "").status(), 200);
+    assert_eq!(passing.call("GET /v1/files", &[("x-pleat-key", "secret-key-ann")], "").status(), 200);
 }
 
 #[test]

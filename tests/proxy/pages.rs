@@ -86,10 +86,10 @@ fn a_bad_address_gets_its_cause_and_the_fix() {
 
 #[test]
 fn the_welcome_names_each_upstream_and_the_clients() {
-    let config = "[upstreams]\nteam = 'URL'\nlab = 'URL'\n[clients.ann]\nkey = 'key-of-ann'";
+    let config = "[upstreams]\nteam = 'URL'\nlab = 'URL'\n[clients.ann]\nkey = 'secret-key-ann'";
     let welcome = page(&Pleat::configured(&Provider::easy(), config), "/");
     assert_has(&welcome, &["/team/v1", "/lab/v1", "the key of ann", "x-pleat-key"]);
-    assert!(!welcome.contains("key-of-ann"));
+    assert!(!welcome.contains("secret-key-ann"));
 }
 
 #[test]

@@ -8,9 +8,9 @@ use rustix::process::Signal;
 use crate::support::*;
 use crate::wire::{delta, ending};
 
-const ANN: &str = "[clients.ann]\nkey = 'key-ann'\n";
-const BO: &str = "[clients.bo]\nkey = 'key-bo'\ndaily_usd = 1000\n";
-const CY: &str = "[clients.cy]\nkey = 'key-cy'\n";
+const ANN: &str = "[clients.ann]\nkey = 'secret-key-ann'\n";
+const BO: &str = "[clients.bo]\nkey = 'secret-key-bo'\ndaily_usd = 1000\n";
+const CY: &str = "[clients.cy]\nkey = 'secret-key-cy'\n";
 
 fn streaming() -> Provider {
     Provider::new(Some(100_000), |_, wire| {
@@ -33,18 +33,6 @@ fn status(pleat: &Pleat, key: &str) -> u16 {
     open(pleat, key).read().unwrap().status()
 }
 
-/// Returns what the log says of it.
-fn reload(pleat: &Pleat, edit: impl Fn(String) -> String) -> String {
-    let path = pleat.home.path("pleat.toml");
-    std::fs::write(&path, edit(std::fs::read_to_string(&path).unwrap())).unwrap();
-    let verdicts =
-        || pleat.log().lines().filter(|line| line.contains("settings")).map(str::to_owned).collect::<Vec<_>>();
-    let before = verdicts().len();
-    signal(&pleat.child, Signal::HUP);
-    eventually("the reload is logged", || verdicts().len() > before);
-    verdicts().pop().unwrap()
-}
-
 #[test]
 fn under_streaming_load_a_reload_adds_one_client_and_revokes_another() {
     let provider = streaming();
@@ -54,17 +42,17 @@ fn under_streaming_load_a_reload_adds_one_client_and_revokes_another() {
         for _ in 0..8 {
             scope.spawn(|| {
                 while !is_over.load(Relaxed) {
-                    assert_has(&open(&pleat, "key-bo").read().unwrap().text(), &["three", "[DONE]"]);
+                    assert_has(&open(&pleat, "secret-key-bo").read().unwrap().text(), &["three", "[DONE]"]);
                     served.fetch_add(1, Relaxed);
                 }
             });
         }
-        let before = ["key-ann", "key-cy"].map(|key| status(&pleat, key));
-        let mut begun = open(&pleat, "key-ann");
+        let before = ["secret-key-ann", "secret-key-cy"].map(|key| status(&pleat, key));
+        let mut begun = open(&pleat, "secret-key-ann");
         begun.head().unwrap();
         reload(&pleat, |file| file.replace(ANN, CY));
         begun.read_until("[DONE]");
-        let after = ["key-ann", "key-cy"].map(|key| status(&pleat, key));
+        let after = ["secret-key-ann", "secret-key-cy"].map(|key| status(&pleat, key));
         is_over.store(true, Relaxed);
         [before, after]
     });
@@ -77,19 +65,19 @@ fn a_reload_changes_keys_limits_prices_upstreams_and_strategies() {
     let usage = json!({"prompt_tokens": 1000, "completion_tokens": 0});
     let (first, second) = (Provider::billing(usage.clone()), Provider::billing(usage));
     let pleat = Pleat::holding(&first, &[BO, "[models.m]\ninput = 1\noutput = 1\n"].concat());
-    assert_eq!(status(&pleat, "key-bo"), 200);
+    assert_eq!(status(&pleat, "secret-key-bo"), 200);
     std::fs::write(pleat.home.path("key"), "sk-next").unwrap();
     reload(&pleat, |file| {
         let file = file.replace(&first.url, &second.url).replace("input = 1", "input = 10");
         format!("strategy = 'drop'\n{}", file.replace("daily_usd = 1000", "daily_usd = 0.005"))
     });
-    assert_eq!([status(&pleat, "key-bo"), status(&pleat, "key-bo")], [200, 402]);
+    assert_eq!([status(&pleat, "secret-key-bo"), status(&pleat, "secret-key-bo")], [200, 402]);
     assert_eq!(second.last().header("authorization"), Some("Bearer sk-next"));
     let dearest = pleat.report(&["--by", "strategy"])["rows"][0].take();
     assert_eq!([&dearest["name"], &dearest["cost_usd"]], [&json!("drop"), &json!(0.01)]);
     assert_eq!(pleat.metric("pleat_budget_limit_usd", &[]), 0.005);
     reload(&pleat, |file| file.replace("daily_usd = 0.005", ""));
-    assert_eq!((status(&pleat, "key-bo"), pleat.metric("pleat_budget_limit_usd", &[])), (200, 0.0));
+    assert_eq!((status(&pleat, "secret-key-bo"), pleat.metric("pleat_budget_limit_usd", &[])), (200, 0.0));
 }
 
 #[test]
@@ -98,36 +86,37 @@ fn a_bad_file_is_logged_and_the_old_settings_stay() {
     let pleat = Pleat::holding(&provider, ANN);
     let good = std::fs::read_to_string(pleat.home.path("pleat.toml")).unwrap();
     let faults = [
-        (good.replace(ANN, "[clients.bo]\nkey = 'key-bo"), "not valid TOML"),
+        (good.replace(ANN, "[clients.bo]\nkey = 'secret-key-bo"), "not valid TOML"),
         (format!("strategy = 'nonesuch'\n{good}{BO}"), "nonesuch"),
     ];
     for (file, cause) in faults {
         assert_has(&reload(&pleat, |_| file.clone()), &["the old settings stay", cause]);
-        assert_eq!([status(&pleat, "key-ann"), status(&pleat, "key-bo")], [200, 401]);
+        assert_eq!([status(&pleat, "secret-key-ann"), status(&pleat, "secret-key-bo")], [200, 401]);
         assert_eq!(pleat.metric("pleat_reload_failing", &[]), 1.0);
     }
     let verdict = reload(&pleat, |_| format!("memo_mib = 7\n{good}{BO}"));
     assert_has(&verdict, &["clients added: bo", "a restart is needed for memo_mib"]);
     assert_eq!(pleat.metric("pleat_reload_failing", &[]), 0.0);
-    assert_eq!(status(&pleat, "key-bo"), 200);
+    assert_eq!(status(&pleat, "secret-key-bo"), 200);
 }
 
 #[test]
 fn a_key_that_is_taken_away_is_revoked_whatever_else_the_reload_finds() {
     let names = ["ann", "bo", "cy", "di"];
     let tables = names.map(|name| format!("[clients.{name}]\nkey_file = 'keys/{name}'\n"));
-    let home = names.iter().fold(Home::new(), |home, name| home.with(&format!("keys/{name}"), format!("key-{name}")));
+    let home =
+        names.iter().fold(Home::new(), |home, name| home.with(&format!("keys/{name}"), format!("secret-key-{name}")));
     let provider = Provider::easy();
     let pleat = Pleat::at(home.with("pleat.toml", tables.concat()), &["--upstream", &provider.url]);
     let admitted =
-        || names.into_iter().filter(|name| status(&pleat, &format!("key-{name}")) == 200).collect::<Vec<_>>();
+        || names.into_iter().filter(|name| status(&pleat, &format!("secret-key-{name}")) == 200).collect::<Vec<_>>();
 
     std::fs::remove_file(pleat.home.path("keys/ann")).unwrap();
     std::fs::write(pleat.home.path("keys/bo"), "\r\n").unwrap();
     assert_has(&reload(&pleat, |file| format!("strategy = 'drop'\n{file}")), &["reloaded", "removed: ann, bo"]);
     assert_eq!(admitted(), ["cy", "di"]);
     assert_eq!(pleat.report(&["--by", "strategy"])["rows"][0]["name"], "drop");
-    let refusal = open(&pleat, "key-ann").read().unwrap();
+    let refusal = open(&pleat, "secret-key-ann").read().unwrap();
     assert_eq!((refusal.status(), refusal.header("x-should-retry")), (401, Some("false")));
     assert_has(&pleat.log(), &["is shut out", "keys/ann", "at 127.0.0.1:", "the key of ann has been revoked"]);
     pleat.home.run(&["check", "--upstream", "openai"]).fails_with(&["keys/ann", "remove its table"]);
@@ -148,11 +137,12 @@ fn a_key_that_is_taken_away_is_revoked_whatever_else_the_reload_finds() {
 #[test]
 fn a_budget_keeps_its_spend_when_the_time_zone_changes() {
     let provider = Provider::easy();
-    let mut pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'key-ann'\ndaily_usd = 9\nmonthly_usd = 9\n");
+    let mut pleat =
+        Pleat::holding(&provider, "[clients.ann]\nkey = 'secret-key-ann'\ndaily_usd = 9\nmonthly_usd = 9\n");
     let file = std::fs::read_to_string(pleat.home.path("pleat.toml")).unwrap();
     // At any time, these two have different dates.
     for (number, zone) in ["Pacific/Kiritimati", "Pacific/Pago_Pago", "Pacific/Kiritimati", "UTC"].iter().enumerate() {
-        assert_eq!(status(&pleat, "key-ann"), 200);
+        assert_eq!(status(&pleat, "secret-key-ann"), 200);
         reload(&pleat, |_| format!("time_zone = '{zone}'\n{file}"));
         if number == 2 {
             pleat.restart();

@@ -208,10 +208,10 @@ fn a_provider_without_sockets_turns_the_client_to_http_and_a_bad_key_is_relayed(
 #[test]
 fn limits_held_keys_and_revoking_work_as_over_http() {
     let (provider, _) = strict_sockets(Strict::new(1_000_000));
-    let clients = "[clients.ann]\nkey = 'ann'\ndaily_usd = 0.02\n[clients.bo]\nkey = 'bo'\n";
+    let clients = "[clients.ann]\nkey = 'secret-key-ann'\ndaily_usd = 0.02\n[clients.bo]\nkey = 'secret-key-bo'\n";
     let pleat = Pleat::holding(&provider, clients);
     assert_eq!(Socket::open(pleat.port, &[]).err().unwrap().status(), 401);
-    let [mut ann, mut bo] = ["ann", "bo"].map(|key| Codex::new(pleat.port, &[("authorization", key)]));
+    let [mut ann, mut bo] = ["ann", "bo"].map(|key| Codex::new(pleat.port, &[("authorization", &key_of(key))]));
     let handshakes = provider.all().into_iter().filter(|request| request.header("upgrade").is_some());
     assert!(handshakes.map(|it| it.header("authorization").unwrap().to_owned()).eq(["Bearer sk-held"; 2]));
     let refusal = (0..40).map(|_| ann.step(500)).find(|last| last["type"] == "error").unwrap();
@@ -227,7 +227,7 @@ fn limits_held_keys_and_revoking_work_as_over_http() {
     }
     bo.work(2);
     let settings = pleat.home.contents("pleat.toml");
-    pleat.home.clone().with("pleat.toml", settings.replace("[clients.bo]\nkey = 'bo'\n", ""));
+    pleat.home.clone().with("pleat.toml", settings.replace("[clients.bo]\nkey = 'secret-key-bo'\n", ""));
     signal(&pleat, rustix::process::Signal::HUP);
     assert_has(&bo.socket.next_text().unwrap(), &["401", "revoked"]);
     assert_eq!(bo.socket.next_text(), None);

@@ -45,17 +45,20 @@ fn reports_keep_a_client_s_words_as_text() {
 #[test]
 fn clients_use_their_own_keys_and_the_provider_sees_only_the_held_one() {
     let provider = Provider::easy();
-    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'key-ann'\n[clients.bo]\nkey = 'key-bo'");
+    let pleat = Pleat::holding(&provider, "[clients.ann]\nkey = 'secret-key-ann'\n[clients.bo]\nkey = 'secret-key-bo'");
     assert_eq!(
         (call(&pleat, &[]).status(), pleat.call("GET /v1/models", &[], "").status(), provider.all().len()),
         (401, 401, 0)
     );
-    assert_eq!(call(&pleat, &[("authorization", "bearer key-ann"), ("host", "elsewhere.example")]).status(), 200);
+    assert_eq!(
+        call(&pleat, &[("authorization", "bearer secret-key-ann"), ("host", "elsewhere.example")]).status(),
+        200
+    );
     assert_eq!(provider.last().header("authorization"), Some("Bearer sk-held"));
-    pleat.call("POST /v1/messages", &[("x-api-key", "key-bo")], Agent::new(Api::Messages).request().to_string());
+    pleat.call("POST /v1/messages", &[("x-api-key", "secret-key-bo")], Agent::new(Api::Messages).request().to_string());
     assert_eq!((provider.last().header("x-api-key"), provider.last().header("authorization")), (Some("sk-held"), None));
     assert!(
-        !format!("{:?}", provider.all()).contains("key-ann")
+        !format!("{:?}", provider.all()).contains("secret-key-ann")
             && pleat.report(&["--by", "client"])["rows"].as_array().unwrap().len() == 2
     );
 }

@@ -19,6 +19,7 @@ pub mod lines;
 pub mod listing;
 mod message;
 mod mount;
+pub mod named_models;
 pub mod numbers;
 pub mod objects;
 mod options;

@@ -98,10 +98,32 @@ pub fn read_status(status: Json<'_>, model: &str) -> Option<(Server, Option<Toke
     status.get("models").is_array().then(|| (Server::Ollama, loaded.and_then(|it| positive(it.get("context_length")))))
 }
 
-/// Ollama adds `:latest` to a name, and Gemini puts `models/` before it.
 pub fn same_model(listed: &str, asked: &str) -> bool {
-    let bare = |name: &'_ str| name.trim_end_matches(":latest").trim_start_matches("models/").to_ascii_lowercase();
-    bare(listed) == bare(asked)
+    bare_model_name(listed) == bare_model_name(asked)
+}
+
+/// Ollama adds `:latest` to a name, and Gemini puts `models/` before it.
+pub fn bare_model_name(name: &str) -> String {
+    name.trim_end_matches(":latest").trim_start_matches("models/").to_ascii_lowercase()
+}
+
+/// Whether a `GET` of this path returns a list of models.
+pub fn lists_models(path: &str) -> bool {
+    ["/models", "/api/tags", "/api/ps", "/foundation-models", "/inference-profiles"].contains(&path)
+}
+
+/// A list of models with only those that are `kept`, in whichever API's shape it has. `None` if it is not JSON.
+pub fn filter_list(list: &[u8], kept: impl Fn(&str) -> bool) -> Option<Vec<u8>> {
+    const LISTS: [&str; 4] = ["data", "models", "modelSummaries", "inferenceProfileSummaries"];
+    const NAMES: [&str; 7] = ["id", "slug", "modelId", "inferenceProfileId", "model", "name", "key"];
+    let filter = |entries: &mut serde_json::Value| {
+        let is_kept = |entry: &serde_json::Value| NAMES.iter().find_map(|name| entry[name].as_str()).is_some_and(&kept);
+        entries.as_array_mut().into_iter().for_each(|entries| entries.retain(is_kept));
+    };
+    let mut document: serde_json::Value = serde_json::from_slice(list).ok()?;
+    filter(&mut document);
+    LISTS.iter().for_each(|name| document.get_mut(name).into_iter().for_each(filter));
+    serde_json::to_vec(&document).ok()
 }
 
 fn positive(value: Json<'_>) -> Option<Tokens> {

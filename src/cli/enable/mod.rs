@@ -19,6 +19,7 @@ use crate::harness::{Harness, Wiring};
 use crate::proxy::Proxy;
 use crate::proxy::about::Destinations;
 use crate::settings_file::{self, ChangedFile};
+use crate::store::Opener;
 use crate::strategy::Strategies;
 
 pub const EXAMPLES: &str = "\
@@ -59,7 +60,7 @@ pub fn run(arguments: &EnableArguments, matches: &ArgMatches, strategies: Strate
         wirings = wire_again(&enablement, &wirings)?;
     }
     let config = Proxy::check(Config::resolve(FileFlags::default(), enablement.settings()?)?, strategies)?;
-    let destinations = Destinations::of(&config, &config.store()?);
+    let destinations = Destinations::of(&config, &config.store(Opener::Command)?);
 
     let is_running = service::start(&enablement, earlier.as_ref(), &wirings, &destinations, arguments.no_service)?;
     let mut faults = Vec::new();
@@ -101,6 +102,7 @@ fn with_new_settings(
         "invalid value '{address}' for --listen: use a fixed port on this machine, such as {USUAL_ADDRESS}"
     );
     enablement.program = own_path()?;
+    super::serve::refuse_tls(matches)?;
     enablement.flags.extend(saved_flags::of(matches)?);
     enablement.has_service |= !arguments.no_service;
     enablement.adds_status_line = arguments.status_line.or(enablement.adds_status_line);

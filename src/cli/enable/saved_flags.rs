@@ -8,8 +8,8 @@ use clap::{ArgMatches, Args};
 
 use crate::config::{FileFlags, Flags, without_password};
 
-/// These two are kept in places of their own.
-const NOT_SAVED: [&str; 2] = ["listen", "upstream"];
+/// The first two are kept in places of their own, and the service speaks no TLS.
+const NOT_SAVED: [&str; 4] = ["listen", "upstream", "tls_cert", "tls_key"];
 const PATHS: [&str; 3] = ["config", "data_dir", "record"];
 
 /// Each flag that the command line or a variable has set, under its key in `pleat.toml`.
@@ -31,7 +31,7 @@ pub(super) fn of(matches: &ArgMatches) -> anyhow::Result<BTreeMap<String, String
 /// As they would be typed, without any secret.
 pub(super) fn text(flags: &BTreeMap<String, String>) -> String {
     let shown = |(key, value): (&String, &String)| match key.as_str() {
-        "admin_token" => format!("{} ***", flag(key)),
+        "admin_token" | "notify" => format!("{} ***", flag(key)),
         "database" => format!("{} {}", flag(key), without_password(value)),
         _ => format!("{} {value}", flag(key)),
     };

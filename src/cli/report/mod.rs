@@ -14,7 +14,7 @@ use crate::calendar::{TimePhrases, Zone};
 use crate::config::{Config, FileFlags};
 use crate::runtime::now;
 use crate::spend::{Dimension, Ledger, LedgerRole, Selection};
-use crate::store;
+use crate::store::{self, Opener};
 
 pub const FILTERS: &str =
     "Give a filter several times to match any of its names. The name \"(none)\" matches round-trips that have none.";
@@ -72,6 +72,9 @@ struct Filters {
     /// Only this client
     #[arg(long, value_name = "NAME")]
     client: Vec<String>,
+    /// Only what was spent in this team
+    #[arg(long, value_name = "NAME")]
+    team: Vec<String>,
     /// Only this harness
     #[arg(long, value_name = "NAME")]
     harness: Vec<String>,
@@ -117,6 +120,7 @@ impl Filters {
         let names = [
             (Dimension::Model, &self.model),
             (Dimension::Client, &self.client),
+            (Dimension::Team, &self.team),
             (Dimension::Harness, &self.harness),
             (Dimension::Project, &self.project),
             (Dimension::Strategy, &self.strategy),
@@ -148,7 +152,7 @@ pub fn run(arguments: &ReportArguments) -> anyhow::Result<()> {
     if let Some((_, dimension)) = repeated {
         anyhow::bail!("--by names {} twice; leave out one", dimension.name());
     }
-    let store = Arc::new(config.store()?);
+    let store = Arc::new(config.store(Opener::Command)?);
     // A mistyped folder must not pass for one in which nothing was spent.
     ensure!(
         store.is_shared() || config.data_dir.is_dir(),
@@ -176,20 +180,6 @@ pub fn run(arguments: &ReportArguments) -> anyhow::Result<()> {
             outcome => outcome,
         }
     })
-}
-
-/// A spreadsheet would run a name that starts like a formula.
-fn inert(name: &str) -> String {
-    let guard = if name.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
-    format!("{guard}{name}")
-}
-
-fn csv(rows: impl Iterator<Item = impl IntoIterator<Item = impl AsRef<[u8]>>>) -> anyhow::Result<Vec<u8>> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for row in rows {
-        writer.write_record(row)?;
-    }
-    Ok(writer.into_inner()?)
 }
 
 /// A mistyped name must not pass for one that spent nothing.

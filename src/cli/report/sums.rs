@@ -1,13 +1,13 @@
 //! A report's sums, as a table, JSON or CSV.
 
 use pleat_wire::numbers::{counted, for_count, grouped};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::{ReportArguments, csv, inert, note_on_nothing};
+use super::{ReportArguments, note_on_nothing};
 use crate::calendar::{ALL_TIME, Zone};
 use crate::cli::table::{columns, percent};
 use crate::spend::report::{Group, Report, ReportQuery};
-use crate::spend::{AT_API_PRICES, Dimension, Figure, Selection, Totals};
+use crate::spend::{AT_API_PRICES, Dimension, Figure, Selection, Totals, export};
 use crate::store::Connection;
 
 pub async fn text(
@@ -17,24 +17,22 @@ pub async fn text(
     arguments: &ReportArguments,
 ) -> anyhow::Result<String> {
     let by = &arguments.by[..];
-    let report = ReportQuery::new(selection, zone, by).ask(connection).await?;
+    let mut report = ReportQuery::new(selection, zone, by).ask(connection).await?;
     // Rows of tools and of misses do not add up to the bill.
     let total = match by.contains(&Dimension::Tool) || by.contains(&Dimension::Miss) {
         true => ReportQuery::new(selection, zone, &[]).ask(connection).await?.total(),
         false => report.total(),
     };
-    let Report { mut groups, mut notes, .. } = report;
-    for (position, _) in by.iter().enumerate().filter(|(_, it)| matches!(it, Dimension::Miss | Dimension::Denial)) {
-        groups.retain(|group| !group.names[position].is_empty());
-    }
+    report.keep_only_events(by);
+    let Report { groups, mut notes, .. } = report;
     notes.extend(note_on_nothing(selection).filter(|_| total[Figure::RoundTrips] + total[Figure::Denied] == 0));
     let names: Vec<&str> = by.iter().map(|dimension| dimension.name()).collect();
     if arguments.json {
         let edge = |at, open| (at != open).then(|| zone.rfc_3339(at));
         let document = json!({
-            "total": fields(&total),
+            "total": export::json_figures(&total),
             "by": names.join(","),
-            "rows": groups.iter().map(|group| json_row(&names, group)).collect::<Vec<_>>(),
+            "rows": groups.iter().map(|group| export::json_row(by, group)).collect::<Vec<_>>(),
             "since": edge(selection.during.start, ALL_TIME.start),
             "until": edge(selection.during.end, ALL_TIME.end),
             "time_zone": zone.name(),
@@ -43,43 +41,13 @@ pub async fn text(
         Ok(format!("{document:#}\n"))
     } else if arguments.csv {
         notes.iter().for_each(|note| eprintln!("note: {note}"));
-        csv_text(&names, &groups)
+        export::sums_csv(by, &groups)
     } else {
         let depends_on_zone = selection.during != ALL_TIME || by.iter().any(|dimension| dimension.unit().is_some());
         notes.extend(depends_on_zone.then(|| format!("Time zone: {}.", zone.name())));
         let is_of_tools = by.contains(&Dimension::Tool) || selection.filters.contains_key(&Dimension::Tool);
         Ok(table(by, is_of_tools, &groups, &total) + &notes.iter().map(|note| format!("{note}\n")).collect::<String>())
     }
-}
-
-fn json_row(dimensions: &[&str], group: &Group) -> Map<String, Value> {
-    let mut row = Map::from_iter([("name".to_owned(), json!(group.names.join(" / ")))]);
-    row.extend(dimensions.iter().zip(&group.names).map(|(&dimension, name)| (dimension.to_owned(), json!(name))));
-    row.extend(fields(&group.totals));
-    row
-}
-
-fn fields(totals: &Totals) -> Map<String, Value> {
-    let field = |(figure, sum): (Figure, i64)| match figure {
-        _ if figure.is_money() => (format!("{}_usd", figure.name()), json!(totals.money(figure).usd())),
-        Figure::Input | Figure::CacheRead | Figure::CacheWrite | Figure::Output | Figure::Received => {
-            (format!("{}_tokens", figure.name()), json!(sum))
-        }
-        _ => (figure.name().to_owned(), json!(sum)),
-    };
-    totals.iter().map(field).collect()
-}
-
-fn csv_text(dimensions: &[&str], groups: &[Group]) -> anyhow::Result<String> {
-    let titles =
-        dimensions.iter().map(|&name| name.to_owned()).chain(fields(&Totals::default()).into_iter().map(|it| it.0));
-    let rows = groups.iter().map(|Group { names, totals, .. }| {
-        let cell = |(figure, sum): (Figure, i64)| {
-            if figure.is_money() { format!("{:.9}", totals.money(figure).usd()) } else { sum.to_string() }
-        };
-        names.iter().map(|name| inert(name)).chain(totals.iter().map(cell)).collect()
-    });
-    Ok(String::from_utf8(csv([titles.collect::<Vec<_>>()].into_iter().chain(rows))?)?)
 }
 
 fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) -> String {

@@ -7,6 +7,7 @@ mod run;
 mod session;
 mod socket;
 mod strict;
+mod team;
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,7 @@ pub use serde_json::{Value, json};
 pub use session::*;
 pub use socket::*;
 pub use strict::*;
+pub use team::*;
 
 /// Waits for something that must happen, and fails if it never does.
 #[track_caller]
@@ -44,4 +46,9 @@ pub fn assert_has(text: &str, parts: &[&str]) {
 #[track_caller]
 pub fn assert_dollars(booked: f64, right: f64) {
     assert!((booked - right).abs() < 1e-7, "${booked} is booked, and ${right} is right");
+}
+
+/// The key that the tests' settings give a client.
+pub fn key_of(client: &str) -> String {
+    format!("secret-key-{client}")
 }

@@ -311,3 +311,16 @@ pub fn signal(child: &Child, signal: rustix::process::Signal) {
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
+
+/// Edits the settings and has them read again. Returns what the log says of it.
+#[cfg(unix)]
+pub fn reload(pleat: &Pleat, edit: impl Fn(String) -> String) -> String {
+    let path = pleat.home.path("pleat.toml");
+    std::fs::write(&path, edit(std::fs::read_to_string(&path).unwrap())).unwrap();
+    let verdicts =
+        || pleat.log().lines().filter(|line| line.contains("settings")).map(str::to_owned).collect::<Vec<_>>();
+    let before = verdicts().len();
+    signal(&pleat.child, rustix::process::Signal::HUP);
+    super::eventually("the reload is logged", || verdicts().len() > before);
+    verdicts().pop().unwrap()
+}

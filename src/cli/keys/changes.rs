@@ -1,0 +1,198 @@
+//! The subcommands of `pleat keys` that change the store. All but a new key is said on standard error.
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use pleat_wire::numbers::counted;
+use pleat_wire::prices::Money;
+
+use crate::calendar::{Unit, deadline};
+use crate::cli::table::plain;
+use crate::config::{Config, ONLY_CLIENT, Roster, Secret, existing_team, new_client_key};
+use crate::runtime::now;
+use crate::spend::{BudgetStatus, budgets, zone_of_accounts};
+use crate::store::{ClientRow, GrantRow, KeyChanges, KeyRow, Store, StoredKeys};
+
+/// The second is for the time that it takes to rotate.
+const MOST_KEYS: usize = 2;
+const LONGEST_NAME: usize = 100;
+
+pub struct KeyManager<'a> {
+    pub config: &'a Arc<Config>,
+    pub store: &'a Store,
+}
+
+impl KeyManager<'_> {
+    pub async fn add(&self, name: &str, team: Option<&str>, expires: Option<&str>) -> anyhow::Result<()> {
+        let zone = &self.config.zone;
+        let read =
+            |text| deadline(text, zone, now()).map_err(|fix| anyhow!("invalid value '{text}' for --expires: {fix}"));
+        let expires = expires.map(read).transpose()?;
+        let team = team.map(|team| self.team_for(name, team)).transpose()?;
+        let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
+        self.check_name(name, &changes.before)?;
+        let valid = valid_keys(&changes.before, name).len();
+        ensure!(
+            valid < MOST_KEYS,
+            "{name} has {MOST_KEYS} keys already; revoke one first, as with `pleat keys revoke {name} --older`"
+        );
+        let known = changes.before.of_client(name).next().map(|key| key.client.clone());
+        let earlier_team = known.as_ref().and_then(|known| known.team.clone());
+        let table = self.config.clients.get(name);
+        let team = team.or(earlier_team.clone());
+        let needs_table = team.is_none() && (table.is_some() || known.is_some_and(|known| known.needs_table));
+        let key = new_client_key()?;
+        changes.put_client(ClientRow { name: name.to_owned(), team: team.clone(), needs_table });
+        changes.add_key(name, Secret::of(key.as_bytes()).stored(), expires);
+        changes.commit().await?;
+        crate::cli::print(&format!("{key}\n"))?;
+
+        let team = table.and_then(|table| table.team.clone()).or(team);
+        let in_team = team.as_ref().map(|team| format!(" in the team {team}")).unwrap_or_default();
+        let until = expires.map(|at| format!(", until {}", zone.rfc_3339(at))).unwrap_or_default();
+        eprintln!(
+            "This is a key of {name}{in_team}{until}. It is not shown again; {} has only its hash.",
+            self.store.name()
+        );
+        if let Some(earlier) = earlier_team.filter(|earlier| Some(earlier) != team.as_ref()) {
+            eprintln!("{name} has moved there from the team {earlier}.");
+        }
+        if valid > 0 {
+            eprintln!("The older key works too, until you run `pleat keys revoke {name} --older`.");
+        }
+        if team.is_none() && table.is_none() && !self.config.teams.is_empty() {
+            eprintln!("warning: {name} is in no team, so no team's limits apply; use `pleat keys move {name} TEAM`.");
+        }
+        Ok(())
+    }
+
+    pub async fn revoke(&self, name: &str, keeps_newest: bool, id: Option<&str>) -> anyhow::Result<()> {
+        let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
+        let has_key_in_settings = self.config.clients.get(name).is_some_and(|table| table.names_key);
+        let in_settings = format!("the settings have a key of {name}; to revoke that, remove it from them and reload");
+        if changes.before.of_client(name).next().is_none() {
+            bail!(if has_key_in_settings { in_settings } else { self.no_such_client(name, &changes.before) });
+        }
+        let mut keys = valid_keys(&changes.before, name);
+        let all = keys.len();
+        keys.truncate(all.saturating_sub(usize::from(keeps_newest)));
+        if let Some(id) = id {
+            let is_meant = |key: &KeyRow| key.id().eq_ignore_ascii_case(id.trim());
+            let is_known = changes.before.of_client(name).any(is_meant);
+            ensure!(is_known, "{name} has no key with that id; `pleat keys list` shows the ids");
+            keys.retain(is_meant);
+        }
+        keys.iter().for_each(|key| changes.revoke(key));
+        changes.commit().await?;
+        let [revoked, left] = [keys.len(), all - keys.len()].map(|count| counted(count as u64, "key"));
+        eprintln!("Revoked {revoked} of {name}, who has {left} left.");
+        if has_key_in_settings {
+            eprintln!("warning: {in_settings}.");
+        }
+        Ok(())
+    }
+
+    pub async fn move_to(&self, name: &str, team: &str) -> anyhow::Result<()> {
+        let team = self.team_for(name, team)?;
+        let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
+        if changes.before.of_client(name).next().is_none() {
+            ensure!(
+                !self.config.clients.contains_key(name),
+                "{name} has no key in the store; set `team` in its table of the settings"
+            );
+            bail!(self.no_such_client(name, &changes.before));
+        }
+        changes.put_client(ClientRow { name: name.to_owned(), team: Some(team.clone()), needs_table: false });
+        changes.commit().await?;
+        eprintln!("{name} is now in the team {team}. Past spend stays with the team that it was made in.");
+        Ok(())
+    }
+
+    pub async fn grant(&self, name: &str, usd: f64, is_team: bool) -> anyhow::Result<()> {
+        let mut connection = self.store.connect().await?;
+        let zone = zone_of_accounts(&mut connection, &self.config.zone).await?;
+        let mut changes = KeyChanges::begin(connection).await?;
+        let name = if is_team { existing_team(&self.config.teams, name)?.as_str() } else { name };
+        let roster = Roster::new(self.config.clone(), Arc::new(changes.before.clone()));
+        let client = roster.client(name).filter(|client| client.is_named && !is_team);
+        let budget = if is_team { roster.team(name).map(|team| team.budget) } else { client.map(|it| it.budget) };
+        let limits = budget.with_context(|| self.no_such_client(name, &changes.before))?.limits;
+        if limits.daily.or(limits.monthly).is_none() {
+            let of_team = client.and_then(|client| client.team_name());
+            let pointer = of_team.map(|team| format!("; for its team's, use `pleat keys grant {team} {usd} --team`"));
+            bail!("the settings give {name} no daily or monthly limit of its own{}", pointer.unwrap_or_default());
+        }
+        let earlier = changes.before.grants.iter().find(|it| it.is_team == is_team && it.name == name && usd > 0.0);
+        let amount = Money::from_usd(usd) + earlier.map_or(Money(0), |earlier| earlier.amount);
+        let expires = zone.stretch(Unit::Day, now()).end;
+        changes.put_grant(GrantRow { is_team, name: name.to_owned(), expires, amount });
+        changes.commit().await?;
+        eprintln!("{name} may spend {amount} beyond the usual limits until {}.", zone.rfc_3339(expires));
+
+        // Whoever grants money expects the client to go on, so the limit that now comes first is named.
+        let connection = &mut self.store.connect().await?;
+        let roster = Roster::new(self.config.clone(), Arc::new(StoredKeys::read(connection).await?));
+        if let Some(client) = roster.client(name).filter(|_| !is_team) {
+            let budgets = budgets::of_client(connection, client, None, &zone).await?;
+            budgets.first().inspect(|tightest| eprintln!("{}", on_what_is_left(tightest)));
+        }
+        Ok(())
+    }
+
+    /// The team's name as the settings spell it. Without any settings it is taken as typed.
+    fn team_for(&self, name: &str, team: &str) -> anyhow::Result<String> {
+        if self.config.file.is_none() {
+            ensure!(!team.trim().is_empty(), "the team's name is empty");
+            eprintln!("warning: without --config, pleat cannot check that the server has the team {}.", plain(team));
+            return Ok(team.trim().to_owned());
+        }
+        let team = existing_team(&self.config.teams, team)?;
+        match self.config.clients.get(name).and_then(|table| table.team.as_ref()) {
+            Some(own) if own != team => bail!("[clients.{name}] in the settings has the team {own}; change it there"),
+            _ => Ok(team.clone()),
+        }
+    }
+
+    fn check_name(&self, name: &str, stored: &StoredKeys) -> anyhow::Result<()> {
+        let is_plain = name.starts_with(char::is_alphanumeric)
+            && name.len() <= LONGEST_NAME
+            && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@+'".contains(letter));
+        ensure!(
+            self.config.clients.contains_key(name) || (is_plain && name != ONLY_CLIENT),
+            "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{ONLY_CLIENT}'",
+            plain(name)
+        );
+        let is_known = self.config.clients.contains_key(name) || stored.of_client(name).next().is_some();
+        match self.in_other_case(name, stored).filter(|_| !is_known) {
+            Some(other) => bail!("there is a client {other} already; use that spelling, or another name"),
+            None => Ok(()),
+        }
+    }
+
+    fn no_such_client(&self, name: &str, stored: &StoredKeys) -> String {
+        let remedy = match self.in_other_case(name, stored) {
+            _ if stored.of_client(name).next().is_some() => {
+                return format!("the settings lack the team or the table of {name}; pass the server's --config");
+            }
+            Some(other) => format!("did you mean {other}?"),
+            None => "`pleat keys list` shows them all".to_owned(),
+        };
+        format!("{} has no client '{}'; {remedy}", self.store.name(), plain(name))
+    }
+
+    fn in_other_case<'a>(&'a self, name: &str, stored: &'a StoredKeys) -> Option<&'a String> {
+        let mut names = self.config.clients.keys().chain(stored.keys.iter().map(|key| &key.client.name));
+        names.find(|other| *other != name && other.to_lowercase() == name.to_lowercase())
+    }
+}
+
+/// The oldest first.
+fn valid_keys(stored: &StoredKeys, client: &str) -> Vec<KeyRow> {
+    stored.of_client(client).filter(|key| key.is_valid_at(now())).cloned().collect()
+}
+
+fn on_what_is_left(tightest: &BudgetStatus) -> String {
+    let of_team = tightest.account.team.as_ref().filter(|_| tightest.account.client.is_none());
+    let pointer = of_team.map(|team| format!(" To raise that too, use `pleat keys grant {team} USD --team`."));
+    format!("Of {}, {} is left.{}", tightest.name(), tightest.left(), pointer.unwrap_or_default())
+}

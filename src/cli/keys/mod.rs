@@ -1,0 +1,105 @@
+//! `pleat keys`
+
+mod changes;
+mod list;
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use clap::{Args, Subcommand};
+
+use crate::config::{Config, FileFlags, values};
+use crate::spend::{Ledger, LedgerRole};
+use crate::store::Opener;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  pleat keys add anna --team web --expires 90d    Print a new key, once
+  pleat keys add anna                             Rotate: both keys work,
+  pleat keys revoke anna --older                  until the older one is revoked
+  pleat keys grant anna 10                        Let her spend $10 more today
+
+Pass the server's --config, and its --data-dir or --database if the file lacks that. Servers follow within seconds.";
+
+#[derive(Args)]
+#[command(mut_args = |flag| flag.global(true))]
+pub struct KeysArguments {
+    #[command(subcommand)]
+    action: KeysAction,
+    #[command(flatten)]
+    places: FileFlags,
+}
+
+#[derive(Subcommand)]
+enum KeysAction {
+    /// Make a key for a client, and print it. It is not shown again
+    Add {
+        /// The client, such as a person's login
+        name: String,
+        /// The client's team, from [teams] in the settings [default: the one that it is in]
+        #[arg(long)]
+        team: Option<String>,
+        /// A length of time (90d), a last day (2027-03-31) or a time (2027-03-31T18:00) [default: never]
+        #[arg(long, value_name = "WHEN")]
+        expires: Option<String>,
+    },
+    /// List the keys, with the last use of each
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Revoke all of a client's keys, or one of them
+    Revoke {
+        /// The client
+        name: String,
+        /// Keep the newest key
+        #[arg(long, conflicts_with = "id")]
+        older: bool,
+        /// Only the key with this id in the list
+        #[arg(long)]
+        id: Option<String>,
+    },
+    /// Move a client to another team. Its keys stay, and so does its past spend
+    Move {
+        /// The client
+        name: String,
+        /// The team, from [teams] in the settings
+        team: String,
+    },
+    /// Raise a client's daily and monthly limits until the end of today
+    Grant {
+        /// The client, or with --team the team
+        name: String,
+        /// How many dollars more. Grants of one day add up, and 0 takes them back
+        #[arg(value_parser = values::dollars)]
+        usd: f64,
+        /// Raise the limits that a team's members share
+        #[arg(long)]
+        team: bool,
+    },
+}
+
+pub fn run(arguments: KeysArguments) -> anyhow::Result<()> {
+    super::start_warning();
+    let config = Arc::new(Config::for_managing_keys(arguments.places)?);
+    let store = Arc::new(config.store(Opener::Command)?);
+    // A mistyped folder must not pass for one without keys. The first key can come before the server's first start.
+    ensure!(
+        store.is_shared() || config.data_dir.is_dir() || matches!(arguments.action, KeysAction::Add { .. }),
+        "there is no store in {}; pass the server's --config, --data-dir or --database",
+        config.data_dir.display()
+    );
+    super::block_on(async {
+        // This salvages a damaged store, whose keys would otherwise be missed.
+        Ledger::new(store.clone(), config.clone(), LedgerRole::Reader).flush_all().await?;
+        let keys = changes::KeyManager { config: &config, store: &store };
+        match arguments.action {
+            KeysAction::Add { name, team, expires } => keys.add(name.trim(), team.as_deref(), expires.as_deref()).await,
+            KeysAction::List { json } => list::print(&config, &store, json).await,
+            KeysAction::Revoke { name, older, id } => keys.revoke(name.trim(), older, id.as_deref()).await,
+            KeysAction::Move { name, team } => keys.move_to(name.trim(), &team).await,
+            KeysAction::Grant { name, usd, team } => keys.grant(name.trim(), usd, team).await,
+        }
+    })
+}

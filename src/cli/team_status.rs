@@ -1,0 +1,76 @@
+//! Asks a team's server what is left of the user's limits, for `pleat status`.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use reqwest::Url;
+
+use crate::config::is_client_key;
+use crate::proxy::{ME_PATH, OwnStatus};
+use crate::spend::status::Status;
+use crate::upstream::{BaseUrl, client_builder, describe, read_body};
+
+const KEY_VARIABLE: &str = "PLEAT_KEY";
+/// The variable for a harness's base URL, and those for the key that it sends there.
+const HARNESS_VARIABLES: [(&str, &[&str]); 3] = [
+    ("ANTHROPIC_BASE_URL", &["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"]),
+    ("OPENAI_BASE_URL", &["OPENAI_API_KEY"]),
+    ("GOOGLE_GEMINI_BASE_URL", &["GEMINI_API_KEY"]),
+];
+const WAIT: Duration = Duration::from_secs(5);
+const LONGEST_ANSWER: usize = 1 << 20;
+
+pub struct TeamServer {
+    /// The URL of its `/me`.
+    url: Url,
+    key: String,
+}
+
+impl TeamServer {
+    /// The server whose pages lie at `address`. A provider's key is never sent there.
+    pub fn at(address: &str) -> anyhow::Result<Self> {
+        let address = address.trim().trim_end_matches('/').trim_end_matches("/v1").trim_end_matches(ME_PATH);
+        let url = Url::parse(&format!("{address}{ME_PATH}")).ok().filter(|url| url.scheme().starts_with("http"));
+        let url = url.context("invalid value for --server: use a URL such as https://pleat.example.com")?;
+        let of_harness = || HARNESS_VARIABLES.iter().find_map(|(_, keys)| client_key_in(keys));
+        let key = variable(KEY_VARIABLE).or_else(of_harness);
+        Ok(Self { url, key: key.with_context(|| format!("--server needs your key for it; set {KEY_VARIABLE}"))? })
+    }
+
+    /// The server to which a harness in this environment sends a key of `pleat keys`.
+    pub fn of_environment() -> Option<Self> {
+        HARNESS_VARIABLES.iter().find_map(|(base_url, keys)| {
+            Some(Self { url: Url::parse(&variable(base_url)?).ok()?.join(ME_PATH).ok()?, key: client_key_in(keys)? })
+        })
+    }
+
+    /// With a `session`, the status has its figures too.
+    pub async fn status(&self, session: Option<&str>) -> anyhow::Result<Status> {
+        let origin = self.url.origin().ascii_serialization();
+        let mut url = self.url.clone();
+        url.query_pairs_mut().append_pair("only", "status").extend_pairs(session.map(|id| ("session", id)));
+        let mut builder = client_builder().timeout(WAIT).redirect(reqwest::redirect::Policy::none());
+        if origin.parse::<BaseUrl>().is_ok_and(|origin| origin.is_loopback()) {
+            builder = builder.no_proxy();
+        }
+        let request = builder.build()?.get(url).header("accept", "application/json").bearer_auth(&self.key);
+        let answer = request.send().await.map_err(|error| anyhow!("no answer from {origin}: {}", describe(error)))?;
+        let (status, body) = (answer.status(), read_body(answer, LONGEST_ANSWER).await?);
+        if let Ok(own) = serde_json::from_slice::<OwnStatus>(&body) {
+            return Ok(Status { url: self.url.to_string(), ..own.status });
+        }
+        let error: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+        match error["error"]["message"].as_str().and_then(|message| message.strip_prefix("pleat: ")) {
+            Some(message) if status != http::StatusCode::NOT_FOUND => bail!("{}", super::table::plain(message)),
+            _ => bail!("{origin} has answered {status} for {}; use the address of pleat's own pages", self.url.path()),
+        }
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn client_key_in(variables: &[&str]) -> Option<String> {
+    variables.iter().filter_map(|name| variable(name)).find(|key| is_client_key(key.as_bytes()))
+}

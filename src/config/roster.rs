@@ -1,0 +1,213 @@
+//! Who may call, and under which rules: the settings' clients and teams, together with what `pleat keys` has stored.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use pleat_wire::prices::Money;
+use pleat_wire::time::Millis;
+
+use super::Config;
+use super::clients::ClientTable;
+use super::keys::Secret;
+use super::teams::{Limits, Rules, find_team};
+use crate::store::{ClientRow, StoredKeys};
+
+/// The name of the client that stands for every caller without a key.
+pub const ONLY_CLIENT: &str = "default";
+
+/// It never changes. New settings or keys make a new one.
+pub struct Roster {
+    pub config: Arc<Config>,
+    pub stored: Arc<StoredKeys>,
+    /// `None` where every request needs a key.
+    pub anyone: Option<Arc<Client>>,
+    clients: BTreeMap<String, Arc<Client>>,
+    teams: BTreeMap<String, Arc<Team>>,
+    keys: HashMap<Secret, ClientKey>,
+}
+
+#[derive(Default)]
+pub struct Client {
+    pub name: String,
+    /// It is false for the one that stands for every caller without a key.
+    pub is_named: bool,
+    pub team: Option<Arc<Team>>,
+    /// Its own, within what its team allows each member.
+    pub budget: SpendBudget,
+    table: Option<Arc<ClientTable>>,
+}
+
+pub struct Team {
+    pub name: String,
+    /// What its members share.
+    pub budget: SpendBudget,
+    rules: Rules,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct SpendBudget {
+    pub limits: Limits,
+    /// What has been granted beyond the daily and the monthly limit, and until when.
+    grant: Option<(Money, Millis)>,
+}
+
+struct ClientKey {
+    name: String,
+    /// The error says why the client is shut out.
+    client: Result<Arc<Client>, String>,
+    expires: Option<Millis>,
+    is_revoked: bool,
+}
+
+/// Why a key that is known opens nothing.
+pub struct InvalidKey {
+    pub client: String,
+    pub reason: String,
+}
+
+impl Roster {
+    pub fn new(config: Arc<Config>, stored: Arc<StoredKeys>) -> Self {
+        let grants: HashMap<(bool, &str), (Money, Millis)> =
+            stored.grants.iter().map(|it| ((it.is_team, &*it.name), (it.amount, it.expires))).collect();
+        let teams = config.teams.iter().map(|(name, table)| {
+            let budget = SpendBudget { limits: table.shared, grant: grants.get(&(true, name)).copied() };
+            (name.clone(), Arc::new(Team { name: name.clone(), budget, rules: table.of_each_member.clone() }))
+        });
+        let teams: BTreeMap<String, Arc<Team>> = teams.collect();
+        let rows: HashMap<&str, &ClientRow> = stored.keys.iter().map(|key| (&*key.client.name, &key.client)).collect();
+        let names = config.clients.keys().map(String::as_str).chain(rows.keys().copied());
+        let resolve = |name| {
+            let grant = grants.get(&(false, name)).copied();
+            (name, Client::resolve(name, rows.get(name).copied(), grant, &config, &teams).map(Arc::new))
+        };
+        let resolved: BTreeMap<&str, Result<Arc<Client>, String>> = names.map(resolve).collect();
+
+        let of_settings = config.clients.values().filter_map(|it| Some((it.key.clone()?, &it.name, None, false)));
+        let of_store = stored.keys.iter().filter_map(|key| {
+            Some((Secret::from_stored(&key.hash)?, &key.client.name, key.expires, key.revoked.is_some()))
+        });
+        // A stored key that has also been put in the settings can still be revoked.
+        let keys = of_settings.chain(of_store).filter_map(|(key, name, expires, is_revoked)| {
+            Some((key, ClientKey { name: name.clone(), client: resolved.get(&**name)?.clone(), expires, is_revoked }))
+        });
+        let keys = keys.collect();
+        let clients = resolved.into_iter().filter_map(|(name, client)| Some((name.to_owned(), client.ok()?))).collect();
+        let anyone = (!config.needs_keys).then(|| {
+            let budget =
+                SpendBudget { limits: Limits { session: config.session_limit, ..Limits::default() }, grant: None };
+            Arc::new(Client { name: ONLY_CLIENT.to_owned(), budget, ..Client::default() })
+        });
+        Self { config, stored, anyone, clients, teams, keys }
+    }
+
+    /// `None` if the key is not known.
+    pub fn client_with(&self, key: &Secret, at: Millis) -> Option<Result<Arc<Client>, InvalidKey>> {
+        let ClientKey { name, client, expires, is_revoked } = self.keys.get(key)?;
+        let remedy = "ask the operator for a new one";
+        let client = match expires.filter(|expires| *expires <= at) {
+            _ if *is_revoked => return Some(Err(InvalidKey::revoked(name))),
+            Some(end) => Err(format!("the key of {name} expired at {}; {remedy}", self.config.zone.rfc_3339(end))),
+            None => client.clone(),
+        };
+        Some(client.map_err(|reason| InvalidKey { client: name.clone(), reason }))
+    }
+
+    pub fn expiry_of(&self, key: &Secret) -> Option<Millis> {
+        self.keys.get(key)?.expires
+    }
+
+    pub fn keys_of(&self, client: &str) -> impl Iterator<Item = &Secret> {
+        self.keys.iter().filter(move |(_, key)| key.name == client).map(|(secret, _)| secret)
+    }
+
+    pub fn client(&self, name: &str) -> Option<&Arc<Client>> {
+        self.clients.get(name).or(self.anyone.as_ref().filter(|anyone| anyone.name == name))
+    }
+
+    pub fn team(&self, name: &str) -> Option<&Arc<Team>> {
+        self.teams.get(name)
+    }
+
+    /// Every client that is not shut out, also the one without a name.
+    pub fn clients(&self) -> impl Iterator<Item = &Arc<Client>> {
+        self.clients.values().chain(&self.anyone)
+    }
+
+    pub fn teams(&self) -> impl Iterator<Item = &Arc<Team>> {
+        self.teams.values()
+    }
+
+    pub fn names_clients(&self) -> bool {
+        self.config.needs_keys || !self.keys.is_empty()
+    }
+}
+
+impl Client {
+    /// The team of its table outranks the one in the store. An error says why it is shut out.
+    fn resolve(
+        name: &str,
+        row: Option<&ClientRow>,
+        grant: Option<(Money, Millis)>,
+        config: &Config,
+        teams: &BTreeMap<String, Arc<Team>>,
+    ) -> Result<Self, String> {
+        let table = config.clients.get(name).cloned();
+        if table.is_none() && row.is_some_and(|row| row.needs_table) {
+            return Err(format!("the client {name} has been removed from the settings; ask the operator"));
+        }
+        let team = table.as_ref().and_then(|table| table.team.as_ref()).or(row.and_then(|row| row.team.as_ref()));
+        let team = team.map(|team| {
+            let known = find_team(&config.teams, team).and_then(|team| teams.get(team)).cloned();
+            known.ok_or_else(|| {
+                format!(
+                    "the team {team} of {name} is not in the server's settings; the operator has to add it and reload"
+                )
+            })
+        });
+        let mut client =
+            Self { name: name.to_owned(), is_named: true, team: team.transpose()?, table, ..Self::default() };
+        let limits = client.rules().fold(Limits::default(), |limits, (_, rules)| limits.within(rules.limits));
+        client.budget =
+            SpendBudget { limits: Limits { session: limits.session.or(config.session_limit), ..limits }, grant };
+        Ok(client)
+    }
+
+    pub fn team_name(&self) -> Option<&str> {
+        self.team.as_ref().map(|team| &*team.name)
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.budget.limits.is_any_set() || self.team.as_ref().is_some_and(|team| team.budget.limits.is_any_set())
+    }
+
+    pub fn has_model_list(&self) -> bool {
+        self.rules().any(|(_, rules)| rules.models.is_some())
+    }
+
+    /// All of these apply. Each comes with its team, if it is not the client's own.
+    pub fn rules(&self) -> impl Iterator<Item = (Option<&str>, &Rules)> {
+        let of_team = self.team.iter().map(|team| (Some(&*team.name), &team.rules));
+        of_team.chain(self.table.iter().map(|table| (None, &table.rules)))
+    }
+
+    /// Whether the operator has allowed this client the call under a held key. `path` is what follows `/v1`.
+    pub fn may_reach(&self, method: &http::Method, path: &str) -> bool {
+        self.table.iter().flat_map(|table| &table.paths).any(|allowed| allowed.covers(method, path))
+    }
+}
+
+impl SpendBudget {
+    /// The limits with the grant that holds at that time.
+    pub fn limits_at(self, at: Millis) -> Limits {
+        let granted = self.grant.filter(|(_, expires)| at < *expires).map_or(Money(0), |(amount, _)| amount);
+        let raised = |limit: Option<Money>| limit.map(|limit| limit + granted);
+        Limits { daily: raised(self.limits.daily), monthly: raised(self.limits.monthly), ..self.limits }
+    }
+}
+
+impl InvalidKey {
+    pub fn revoked(client: &str) -> Self {
+        let reason = format!("the key of {client} has been revoked; ask the operator for a new one");
+        Self { client: client.to_owned(), reason }
+    }
+}

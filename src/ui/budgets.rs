@@ -1,0 +1,67 @@
+//! The table of limits, and of what is left of each.
+
+use minijinja::{Value, context};
+use pleat_wire::prices::Money;
+
+use super::PageSources;
+use super::view::{View, query_of};
+use crate::spend::{BudgetStatus, Period, budgets};
+use crate::store::{Connection, Result};
+
+/// The daily and monthly limits that the view shows. A client's own come with the tightest first, and else the fullest is.
+pub(super) async fn read(
+    connection: &mut Connection<'_>,
+    sources: &PageSources<'_>,
+    view: &View<'_>,
+) -> Result<Vec<BudgetStatus>> {
+    match view.own_client.map(|name| sources.roster.client(name)) {
+        Some(Some(client)) => budgets::of_client(connection, client, None, view.zone).await,
+        Some(None) => Ok(Vec::new()),
+        None => {
+            let mut all = budgets::of_everyone(connection, sources.roster).await?;
+            all.retain(|budget| is_shown(budget, view));
+            Ok(all)
+        }
+    }
+}
+
+pub(super) fn is_shown(BudgetStatus { account, .. }: &BudgetStatus, view: &View<'_>) -> bool {
+    view.shows(account.client.as_deref().unwrap_or_default(), account.team.as_deref().unwrap_or_default())
+}
+
+/// All amounts have as many digits as the smallest limit needs.
+pub(super) fn rows(budgets: &[BudgetStatus], view: &View<'_>) -> Vec<Value> {
+    let digits = budgets.iter().map(|budget| budget.account.limit.digits()).max().unwrap_or(Money(0).digits());
+    let row = |budget: &BudgetStatus| {
+        let [limit, spent, left] = [budget.account.limit, budget.spent, budget.left()].map(|it| it.text(digits));
+        context! {
+            client => budget.account.client,
+            team => budget.account.team,
+            period => budget.period(),
+            link => view.own_client.is_none().then(|| link(budget)),
+            limit,
+            spent,
+            left,
+            used => budget.used(),
+            is_near_limit => budget.is_near_limit(),
+            is_blocked => budget.is_used_up(),
+            resets => budget.account.resets.map(|at| view.minute_text(at)),
+        }
+    };
+    budgets.iter().map(row).collect()
+}
+
+/// The link to what has been spent of it. A session's name can be a conversation's, and a search finds either.
+fn link(BudgetStatus { account, .. }: &BudgetStatus) -> String {
+    let team = ("team", account.team.as_deref().unwrap_or_default());
+    let owner = account.client.as_deref().map_or(team, |client| ("client", client));
+    match account.period {
+        Period::Daily => query_of([owner, ("range", "today")]),
+        Period::Monthly => query_of([owner, ("range", "this month")]),
+        Period::Run => String::new(),
+        Period::Session => {
+            let search = ("search", account.session.as_deref().unwrap_or_default());
+            format!("ui/conversations{}", query_of([owner, search, ("range", "all")]))
+        }
+    }
+}
