@@ -13,7 +13,10 @@ from support import PLEAT, ROOT, converse, eventually, fetch, free_port, pleat, 
 
 
 def test_every_dashboard_query_returns_data(tmp_path):
-    (tmp_path / "pleat.toml").write_text("[clients.ci]\nkey = 'dummy'\ndaily_usd = 100\n[clients.free]\nkey = 'free'")
+    (tmp_path / "pleat.toml").write_text(
+        "[teams.build]\ndaily_usd = 200\n[clients.ci]\nteam = 'build'\nkey = 'dummy-client-key'\ndaily_usd = 100\n"
+        "[clients.free]\nkey = 'without-a-limit'"
+    )
     port, rules = free_port(), ROOT / "dashboards/prometheus/alerts.yml"
     with Provider(4000) as provider, pleat(tmp_path, provider.url, "--config", tmp_path / "pleat.toml") as proxy:
         scrape = {"job_name": "pleat", "static_configs": [{"targets": [proxy.removeprefix("http://")]}]}
@@ -25,18 +28,18 @@ def test_every_dashboard_query_returns_data(tmp_path):
         waiting = {target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]}
         assert len(waiting) > 20
 
-        hello = {"role": "user", "content": "Hello"}
+        hello, free = {"role": "user", "content": "Hello"}, {"x-api-key": "without-a-limit"}
 
         def has_data(expression):
-            expression = re.sub(r"\$__\w+", "1m", re.sub(r"\$(client|model)", ".*", expression))
+            expression = re.sub(r"\$__\w+", "1m", re.sub(r"\$(team|client|model)", ".*", expression))
             printed = subprocess.check_output(["promtool", "query", "instant", f"http://127.0.0.1:{port}", expression])
             return b"=>" in printed and b"NaN" not in printed
 
         def all_have_data():
             converse([proxy], (request | {"stream": True} for request in tool_loop(os.urandom(8).hex(), 14)))
             # One that is bypassed, and one that is only unpriced.
-            fetch(f"{proxy}/v1/chat/completions", {"model": "unpriced", "input": [hello]}, {"x-api-key": "free"})
-            fetch(f"{proxy}/v1/chat/completions", {"model": "unpriced", "messages": [hello]}, {"x-api-key": "free"})
+            fetch(f"{proxy}/v1/chat/completions", {"model": "unpriced", "input": [hello]}, free)
+            fetch(f"{proxy}/v1/chat/completions", {"model": "unpriced", "messages": [hello]}, free)
             waiting.difference_update(set(filter(has_data, waiting)))
             return not waiting
 

@@ -50,6 +50,8 @@ tests:
     input_series:
       - {series: 'pleat_budget_spent_usd{client="ci", period="daily"}', values: 0+1x60}
       - {series: 'pleat_budget_limit_usd{client="ci", period="daily"}', values: 10+0x60}
+      - {series: 'pleat_budget_spent_usd{team="web", period="daily"}', values: 0+1x60}
+      - {series: 'pleat_budget_limit_usd{team="web", period="daily"}', values: 11+0x60}
       - {series: 'pleat_unpriced_round_trips_total{model="new"}', values: _x6 1+0x54}
       - {series: 'pleat_refusals_total{reason="overflow", recovered="true"}', values: 0+1x60}
       - {series: 'pleat_refusals_total{reason="overflow", recovered="false"}', values: 0+0x6 1+0x53}
@@ -66,6 +68,8 @@ tests:
         exp_alerts:
           - exp_labels: {client: ci, period: daily, severity: warning}
             exp_annotations: {summary: ci has spent 90% of its daily budget}
+          - exp_labels: {team: web, period: daily, severity: warning}
+            exp_annotations: {summary: The team web has spent 90% of its daily budget}
       - eval_time: 10m
         alertname: PleatUnpricedTraffic
         exp_alerts:

@@ -31,10 +31,12 @@ groups:
           summary: "The cache of {{ $labels.model }} hits less than it did; see pleat report --since 1h --by miss"
 
       - alert: PleatBudgetNearlySpent
-        expr: max by (client, period) (pleat_budget_spent_usd / pleat_budget_limit_usd) >= 0.9
+        expr: max by (client, team, period) (pleat_budget_spent_usd / pleat_budget_limit_usd) >= 0.9
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.client }} has spent 90% of its {{ $labels.period }} budget"
+          summary: >-
+            {{ if $labels.client }}{{ $labels.client }}{{ else }}The team {{ $labels.team }}{{ end }}
+            has spent 90% of its {{ $labels.period }} budget
 
       - alert: PleatUnpricedTraffic
         # A series that has just appeared shows no increase.
