@@ -8,6 +8,7 @@ mod endurance;
 #[path = "../../tests/proxy/support/http.rs"]
 #[allow(dead_code)]
 mod http;
+mod keys;
 mod lab;
 mod ledger;
 mod limits;
@@ -24,7 +25,7 @@ mod sockets;
 
 type Scenario = fn(&rig::Rig);
 
-const SCENARIOS: [(&str, Scenario); 11] = [
+const SCENARIOS: [(&str, Scenario); 12] = [
     ("latency", scenarios::latency),
     ("throughput", scenarios::throughput),
     ("scaling", scenarios::scaling),
@@ -34,6 +35,7 @@ const SCENARIOS: [(&str, Scenario); 11] = [
     ("marathon", endurance::marathon),
     ("crowd", endurance::crowd),
     ("limits", limits::run),
+    ("keys", keys::run),
     ("ledger", ledger::run),
     ("lab", lab::run),
 ];
