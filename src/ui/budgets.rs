@@ -1,7 +1,6 @@
 //! The table of limits, and of what is left of each.
 
 use minijinja::{Value, context};
-use pleat_wire::prices::Money;
 
 use super::PageSources;
 use super::view::{View, query_of};
@@ -29,10 +28,10 @@ pub(super) fn is_shown(BudgetStatus { account, .. }: &BudgetStatus, view: &View<
     view.shows(account.client.as_deref().unwrap_or_default(), account.team.as_deref().unwrap_or_default())
 }
 
-/// All amounts have as many digits as the smallest limit needs.
+/// The amounts of a row have as many digits as its limit needs.
 pub(super) fn rows(budgets: &[BudgetStatus], view: &View<'_>) -> Vec<Value> {
-    let digits = budgets.iter().map(|budget| budget.account.limit.digits()).max().unwrap_or(Money(0).digits());
     let row = |budget: &BudgetStatus| {
+        let digits = budget.account.limit.digits();
         let [limit, spent, left] = [budget.account.limit, budget.spent, budget.left()].map(|it| it.text(digits));
         context! {
             client => budget.account.client,
