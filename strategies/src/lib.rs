@@ -32,6 +32,8 @@ mod truncate;
 mod tuning;
 mod validate;
 
+#[doc(hidden)]
+pub use actions::command_of;
 pub use attachments::{AttachmentLoad, shed_attachments};
 pub use choices::Choices;
 pub use conventions::{Conventions, InvalidConvention};

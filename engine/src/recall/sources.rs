@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens};
+use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens, command_of};
 
 use super::handle::{Handle, Name};
 use super::placeholder;
@@ -173,8 +173,8 @@ pub fn call_title(conversation: &Conversation<'_>, call: At) -> Vec<Piece> {
     let arguments: Vec<_> = parts.take_while(|(_, part)| part.kind == Kind::Argument).collect();
     // A path or a command tells more than a file's content.
     let telling = arguments.iter().find(|(_, part)| !part.text.contains('\n')).or(arguments.first());
-    let telling = telling.into_iter().flat_map(|(at, part)| [" `".into(), opening(*at, part), "`".into()]);
-    tool.into_iter().chain(telling).collect()
+    let telling = command_of(conversation, call, LONGEST_TITLE).or(telling.map(|(at, part)| opening(*at, part)));
+    tool.into_iter().chain(telling.into_iter().flat_map(|piece| [" `".into(), piece, "`".into()])).collect()
 }
 
 /// The start of its first line.

@@ -21,7 +21,7 @@ pub(crate) use output::first_error;
 
 use crate::conventions::{Convention, Conventions};
 use crate::quote::Quote;
-use crate::{At, Conversation, Kind, Part, Role};
+use crate::{At, Conversation, Kind, Part, Piece, Role};
 
 pub(crate) struct Action<'a> {
     pub step: usize,
@@ -106,6 +106,18 @@ impl<'a> Action<'a> {
     pub fn uses(&self, tools: Convention, conventions: &Conventions) -> bool {
         self.call.tools().any(|tool| conventions.matches(tools, tool))
     }
+}
+
+/// The first line of the shell command that a call runs, also where a script or a list of arguments wraps it.
+pub fn command_of(conversation: &Conversation<'_>, call: At, most_bytes: usize) -> Option<Piece> {
+    let parts: Vec<_> = conversation.parts(call.item..call.item + 1).skip(call.part).collect();
+    let call = ToolCall::all_in(&parts).into_iter().next()?;
+    // An editor's command, such as `create`, tells less than its file.
+    let script = scripts(&call)
+        .into_iter()
+        .next()
+        .filter(|script| script.text.contains(' ') || call.paths().next().is_none())?;
+    Some(script.first_line(most_bytes).piece())
 }
 
 /// Some harnesses give no status for a command that worked, but flag each one that did not. Where a tool has been seen to
