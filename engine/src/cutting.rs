@@ -33,6 +33,7 @@ pub struct PlanJob {
     summary: Option<Summary>,
     conventions: Arc<Conventions>,
     tuning: Tuning,
+    parameters: Arc<[(String, String)]>,
     /// The budget in pleat's own count, and not the provider's.
     budget: Budget,
 }
@@ -90,6 +91,7 @@ impl PlanJob {
             summary,
             conventions: request.context.conventions.clone(),
             tuning: request.context.strategy.tuning,
+            parameters: request.context.strategy.parameters.clone(),
             budget: Budget::new(
                 unscaled(budget.target).saturating_sub(tail).max(unscaled(budget.target) / 2),
                 limit - tail,
@@ -124,6 +126,7 @@ impl PlanJob {
         conversation.summary = self.summary.as_ref();
         conversation.conventions = &self.conventions;
         conversation.tuning = self.tuning;
+        conversation.parameters = &self.parameters;
         conversation
     }
 }

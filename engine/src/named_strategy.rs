@@ -13,11 +13,20 @@ pub struct NamedStrategy {
     /// The original name, if it is one of pleat's own strategies.
     pub built_in: Option<&'static str>,
     pub tuning: Tuning,
+    /// What the user has set for a strategy of their own.
+    pub parameters: Arc<[(String, String)]>,
 }
 
 impl NamedStrategy {
     pub fn new(name: &str, strategy: Arc<dyn Strategy>, may_summarize: bool) -> Self {
-        Self { name: name.into(), strategy, may_summarize, built_in: None, tuning: Tuning::default() }
+        Self {
+            name: name.into(),
+            strategy,
+            may_summarize,
+            built_in: None,
+            tuning: Tuning::default(),
+            parameters: Arc::default(),
+        }
     }
 
     pub fn all_built_in() -> [Self; 5] {

@@ -2,6 +2,7 @@
 //! `docs/writing-a-strategy.md`.
 
 use std::io::{Read, Write};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use pleat_strategies::{
     Budget, Choices, Conversation, Edit, Failure, Item, ItemTerms, Piece, Plan, Strategy, item_terms, steps,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// The input has only gained fields, so its version stays.
 const INPUT_VERSION: u32 = 1;
@@ -28,6 +30,7 @@ struct CommandInput<'a> {
     version: u32,
     plan_versions: [u32; 1],
     budget: Budget,
+    parameters: Map<String, Value>,
     items: Vec<InputItem<'a>>,
     steps: Vec<pleat_strategies::StepBounds>,
 }
@@ -71,6 +74,20 @@ impl Exec {
         Ok(Self { program: program.clone(), arguments: arguments.to_vec(), timeout })
     }
 
+    /// The name under which the ledger books it: that of its script, or else of its program. Other arguments can be
+    /// secrets, so only a hash of them shows.
+    pub fn name(&self) -> String {
+        let script = self.arguments.iter().position(|word| Path::new(word).is_file());
+        let file = Path::new(script.map_or(&self.program, |index| &self.arguments[index]));
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let others: Vec<&str> =
+            (0..).zip(&self.arguments).filter(|(it, _)| Some(*it) != script).map(|(_, word)| &**word).collect();
+        match others[..] {
+            [] => format!("exec:{name}"),
+            _ => format!("exec:{name}#{}", &blake3::hash(others.join("\0").as_bytes()).to_hex()[..6]),
+        }
+    }
+
     fn run(&self, input: Vec<u8>) -> Result<Vec<u8>, Failure> {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -105,6 +122,7 @@ impl Strategy for Exec {
             version: INPUT_VERSION,
             plan_versions: [PLAN_VERSION],
             budget,
+            parameters: conversation.parameters.iter().map(|(name, value)| (name.clone(), typed(value))).collect(),
             items: items.map(|(item, terms)| InputItem { item, tokens: item.tokens(), terms }).collect(),
             steps: steps(conversation, budget),
         };
@@ -120,6 +138,14 @@ impl Strategy for Exec {
         choices.note = output.note;
         Ok(choices.into_plan(conversation, budget)?)
     }
+}
+
+/// A parameter's value as a number or a flag where it is written as one, and otherwise as text.
+fn typed(value: &str) -> Value {
+    serde_json::from_str(value)
+        .ok()
+        .filter(|it: &Value| it.is_number() || it.is_boolean())
+        .unwrap_or_else(|| value.into())
 }
 
 /// The parser's own message can quote what was printed, which may be prompt text.

@@ -12,7 +12,8 @@ use pleat_engine::NamedStrategy;
 use pleat_strategies::Strategy;
 
 use exec::Exec;
-pub use parameters::Parameter;
+use parameters::with_parameter;
+pub use parameters::{read_assignment, with_each_value};
 pub use split::{Arm, Split};
 
 #[derive(Clone)]
@@ -43,10 +44,12 @@ impl Strategies {
         self.0.iter().find(|strategy| strategy.name.eq_ignore_ascii_case(name.trim()))
     }
 
-    /// The strategy that the operator asks for: a name with any settings, or `exec:COMMAND`.
+    /// The strategy that the operator asks for: a name with any parameters, or `exec:COMMAND`.
     pub fn resolve(&self, setting: &str, timeout: Duration) -> anyhow::Result<NamedStrategy> {
         let strategy = match setting.trim().strip_prefix("exec:") {
-            Some(command) => Exec::new(command, timeout).map(|exec| NamedStrategy::new("exec", Arc::new(exec), false)),
+            Some(command) => {
+                Exec::new(command, timeout).map(|exec| NamedStrategy::new(&exec.name(), Arc::new(exec), false))
+            }
             None => self.get(setting).cloned().map_or_else(|| self.tuned(setting), Ok),
         };
         strategy.map_err(|fix| anyhow!("invalid value '{setting}' for --strategy: {fix}"))
@@ -57,11 +60,8 @@ impl Strategies {
         let named = parts.next().and_then(|name| self.get(name)).cloned();
         let named = named.ok_or_else(|| format!("use {}, or exec:COMMAND", self.names()))?;
         parts.try_fold(named, |strategy, assignment| {
-            let (parameter, value) = Parameter::read(assignment)?;
-            if !parameter.applies_to(&strategy) {
-                return Err(format!("{} is a setting of {} only", parameter.name, parameter.strategies.join(" and ")));
-            }
-            Ok(parameter.set(strategy, parameter.number(value)?))
+            let (name, value) = read_assignment(assignment)?;
+            with_parameter(strategy, name, value)
         })
     }
 

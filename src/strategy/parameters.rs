@@ -1,14 +1,15 @@
-//! The settings of the built-in strategies by name, as in `fold:whole-steps=5:markers=12`.
+//! The parameters of strategies, as in `fold:whole-steps=5:markers=12`. A strategy of the user's own takes any.
 
 use std::ops::RangeInclusive;
 
 use pleat_engine::NamedStrategy;
 use pleat_strategies::Tuning;
 
-pub struct Parameter {
-    pub name: &'static str,
+/// A parameter of the built-in strategies.
+struct Parameter {
+    name: &'static str,
     /// The strategies that use this parameter.
-    pub strategies: &'static [&'static str],
+    strategies: &'static [&'static str],
     range: RangeInclusive<u64>,
     field: fn(&mut Tuning) -> &mut u64,
 }
@@ -27,30 +28,62 @@ static PARAMETERS: [Parameter; 6] = [
     Parameter { name: "summary", strategies: &["summarize"], range: 16..=100_000, field: |it| &mut it.summary },
 ];
 
+/// Splits `NAME=VALUE`.
+pub fn read_assignment(assignment: &str) -> Result<(&str, &str), String> {
+    let parts = assignment.split_once('=').map(|(name, value)| (name.trim(), value.trim()));
+    parts.filter(|(name, value)| !name.is_empty() && !value.is_empty()).ok_or_else(|| "write NAME=VALUE".to_owned())
+}
+
+/// The strategy with this value for a parameter, which its name then shows.
+pub fn with_parameter(mut strategy: NamedStrategy, name: &str, value: &str) -> Result<NamedStrategy, String> {
+    let value = value.trim();
+    let assignment = if strategy.built_in.is_some() {
+        let parameter = Parameter::of(&strategy, name)?;
+        let number = parameter.number(value)?;
+        *(parameter.field)(&mut strategy.tuning) = number;
+        format!("{}={number}", parameter.name)
+    } else {
+        let others = strategy.parameters.iter().filter(|(other, _)| other != name).cloned();
+        strategy.parameters = others.chain([(name.to_owned(), value.to_owned())]).collect();
+        format!("{name}={value}")
+    };
+    Ok(NamedStrategy { name: format!("{}:{assignment}", strategy.name).into(), ..strategy })
+}
+
+/// Gives each strategy that takes this parameter once with each value, and the others as they are. A parameter that
+/// none of the built-in strategies here has goes to the user's own.
+pub fn with_each_value(all: Vec<NamedStrategy>, name: &str, values: &[String]) -> Result<Vec<NamedStrategy>, String> {
+    let is_of_built_in = all.iter().any(|strategy| Parameter::of(strategy, name).is_ok());
+    let takes_it =
+        |it: &NamedStrategy| if is_of_built_in { Parameter::of(it, name).is_ok() } else { it.built_in.is_none() };
+    if let Some(first) = all.first().filter(|_| !all.iter().any(takes_it)) {
+        Parameter::of(first, name)?;
+    }
+    let variants = |strategy: NamedStrategy| match takes_it(&strategy) {
+        true => values.iter().map(|value| with_parameter(strategy.clone(), name, value)).collect(),
+        false => vec![Ok(strategy)],
+    };
+    all.into_iter().flat_map(variants).collect()
+}
+
 impl Parameter {
-    /// Reads `NAME=VALUE`, and leaves the value as it is.
-    pub fn read(assignment: &str) -> Result<(&'static Self, &str), String> {
-        let (name, value) = assignment.split_once('=').unwrap_or((assignment, ""));
-        let parameter =
-            PARAMETERS.iter().find(|parameter| parameter.name.eq_ignore_ascii_case(&name.trim().replace('_', "-")));
+    /// The built-in parameter of this name, if this strategy has it.
+    fn of(strategy: &NamedStrategy, name: &str) -> Result<&'static Self, String> {
         let names = || PARAMETERS.each_ref().map(|parameter| parameter.name).join(", ");
-        Ok((parameter.ok_or_else(|| format!("write NAME=NUMBER, with one of {}", names()))?, value))
+        let parameter =
+            PARAMETERS.iter().find(|parameter| parameter.name.eq_ignore_ascii_case(&name.replace('_', "-")));
+        let parameter =
+            parameter.ok_or_else(|| format!("the built-in strategies have no parameter {name}; use {}", names()))?;
+        match strategy.built_in.is_some_and(|name| parameter.strategies.contains(&name)) {
+            true => Ok(parameter),
+            false => Err(format!("{} is a parameter of {} only", parameter.name, parameter.strategies.join(" and "))),
+        }
     }
 
-    pub fn number(&self, value: &str) -> Result<u64, String> {
-        let number = value.trim().parse().ok().filter(|number| self.range.contains(number));
+    fn number(&self, value: &str) -> Result<u64, String> {
+        let number = value.parse().ok().filter(|number| self.range.contains(number));
         number.ok_or_else(|| {
             format!("{} takes a whole number from {} to {}", self.name, self.range.start(), self.range.end())
         })
-    }
-
-    pub fn applies_to(&self, strategy: &NamedStrategy) -> bool {
-        strategy.built_in.is_some_and(|name| self.strategies.contains(&name))
-    }
-
-    /// The strategy with this setting, which its name then shows.
-    pub fn set(&self, mut strategy: NamedStrategy, number: u64) -> NamedStrategy {
-        *(self.field)(&mut strategy.tuning) = number;
-        NamedStrategy { name: format!("{}:{}={number}", strategy.name, self.name).into(), ..strategy }
     }
 }

@@ -1,10 +1,12 @@
 //! A history as strategies see it, whichever API carried it.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Conventions;
+use crate::Failure;
 
 /// A number of tokens, by pleat's own count.
 pub type Tokens = u64;
@@ -19,6 +21,8 @@ pub struct Conversation<'a> {
     pub summary: Option<&'a Summary>,
     pub conventions: &'a Conventions,
     pub tuning: crate::Tuning,
+    /// The names and values that the user has set for a strategy of their own. See [`Conversation::parameter`].
+    pub parameters: &'a [(String, String)],
 }
 
 /// One message.
@@ -123,6 +127,14 @@ pub struct Summary {
 impl<'a> Conversation<'a> {
     pub fn new(items: impl IntoIterator<Item = &'a Item>) -> Self {
         Self { items: items.into_iter().collect(), ..Self::default() }
+    }
+
+    /// The value of a parameter, as in `--set lines=5` or `--strategy mine:lines=5`. `None` if it is not set.
+    pub fn parameter<T: FromStr>(&self, name: &str) -> Result<Option<T>, Failure> {
+        let value = self.parameters.iter().find(|(own, _)| own == name).map(|(_, value)| value);
+        value
+            .map(|value| value.parse().map_err(|_| format!("'{value}' is no valid value for {name}").into()))
+            .transpose()
     }
 
     pub fn part(&self, at: At) -> Option<&'a Part> {

@@ -1,13 +1,13 @@
 //! The flags that list what to try, and all their combinations.
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use clap::Args;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
 
 use crate::config::Config;
 use crate::config::{ThresholdFlags, values};
 use crate::lab::{Corpus, SavedConversation, Setting, Window};
-use crate::strategy::{Parameter, Strategies};
+use crate::strategy::{Strategies, read_assignment, with_each_value};
 use pleat_engine::NamedStrategy;
 
 /// The window of a conversation whose file records no usage.
@@ -19,8 +19,8 @@ pub struct Sweep {
     /// Strategies: names, separated by commas, or one exec:COMMAND each time
     #[arg(long, value_name = "NAME", default_value = "fold,truncate,mask,drop")]
     strategy: Vec<String>,
-    /// Values for a setting of the built-in strategies: whole-steps, whole-percent, markers, marker-price, old-result
-    /// or summary
+    /// Values for a parameter: whole-steps, whole-percent, markers, marker-price, old-result, summary, or any of a
+    /// strategy of your own
     #[arg(long, value_name = "NAME=N,N", value_parser = parameter_values)]
     set: Vec<ParameterValues>,
     /// Triggers [default: window; also cost, if files record usage and no window or budget is given]
@@ -50,11 +50,12 @@ pub struct Sweep {
 }
 
 #[derive(Clone)]
-struct ParameterValues(&'static Parameter, Vec<u64>);
+struct ParameterValues(String, Vec<String>);
 
 fn parameter_values(text: &str) -> Result<ParameterValues, String> {
-    let (parameter, values) = Parameter::read(text)?;
-    Ok(ParameterValues(parameter, values.split(',').map(|value| parameter.number(value)).collect::<Result<_, _>>()?))
+    let (name, values) = read_assignment(text)?;
+    let values = values.split(',').filter(|value| !value.trim().is_empty()).map(str::to_owned).collect::<Vec<_>>();
+    if values.is_empty() { Err("write NAME=VALUE".to_owned()) } else { Ok(ParameterValues(name.to_owned(), values)) }
 }
 
 fn window(text: &str) -> Result<Window, String> {
@@ -82,18 +83,8 @@ impl Sweep {
             has_model || !all.iter().any(NamedStrategy::needs_a_model),
             "summarize needs a model to write its summaries; name one with --live URL"
         );
-        for ParameterValues(parameter, values) in &self.set {
-            ensure!(
-                all.iter().any(|strategy| parameter.applies_to(strategy)),
-                "invalid value for --set: {} is a setting of {} only; add that to --strategy",
-                parameter.name,
-                parameter.strategies.join(" and ")
-            );
-            let variants = |strategy: NamedStrategy| match parameter.applies_to(&strategy) {
-                true => values.iter().map(|&value| parameter.set(strategy.clone(), value)).collect(),
-                false => vec![strategy],
-            };
-            all = all.into_iter().flat_map(variants).collect();
+        for ParameterValues(name, values) in &self.set {
+            all = with_each_value(all, name, values).map_err(|fix| anyhow!("invalid value for --set: {fix}"))?;
         }
         Ok(all)
     }
