@@ -1,7 +1,7 @@
 //! All the conversations in the user's files, with each round-trip counted once.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::sources::{self, SavedFile, Skipped};
 use super::steps;
 use pleat_wire::prompt::{Digest, Memo};
-use pleat_wire::transcript::Transcript;
+use pleat_wire::transcript::{Transcript, UNREAD_FORMAT};
 
 /// The requests of a log share most of their items.
 const MEMO_BYTES: u64 = 128 << 20;
@@ -68,6 +68,7 @@ impl Corpus {
             }
         }
         corpus.count_each_step_once();
+        corpus.name_namesakes_by_folder();
         corpus.number_those_of_one_file();
         Ok(corpus)
     }
@@ -83,6 +84,19 @@ impl Corpus {
             self.repeated_steps += conversation.owns.iter().filter(|owns| !**owns).count();
         }
         self.conversations.retain(|conversation| conversation.owns.contains(&true));
+    }
+
+    /// Some harnesses give each conversation a folder, and its file always the same name.
+    fn name_namesakes_by_folder(&mut self) {
+        let mut files: HashMap<String, HashSet<PathBuf>> = HashMap::new();
+        for it in &self.conversations {
+            files.entry(it.name.clone()).or_default().insert(it.path.clone());
+        }
+        for it in self.conversations.iter_mut().filter(|it| files[&it.name].len() > 1) {
+            if let Some(folder) = it.path.parent().and_then(Path::file_name) {
+                it.name = format!("{}/{}", folder.to_string_lossy(), it.name);
+            }
+        }
     }
 
     fn number_those_of_one_file(&mut self) {
@@ -126,7 +140,8 @@ fn read_file(path: &Path) -> anyhow::Result<ReadFile> {
     let is_bookkeeping = transcripts.is_empty();
     let memo = Memo::new(if transcripts.len() > 1 { MEMO_BYTES } else { 0 });
     let mut conversations = Vec::new();
-    let mut fault = anyhow::anyhow!("it has no reply of a model to replay");
+    let is_unanswered = transcripts.iter().any(Transcript::is_unanswered);
+    let mut fault = anyhow::anyhow!(if is_unanswered { "it has no reply of a model to replay" } else { UNREAD_FORMAT });
     for transcript in transcripts {
         match SavedConversation::new(path, transcript, &memo) {
             Ok(conversation) => conversations.extend(conversation),

@@ -15,9 +15,12 @@ fn fuzz_transcripts() {
     let files = [
         include_str!("../../tests/fixtures/atif.json"),
         include_str!("../../tests/fixtures/claude-code.jsonl"),
+        include_str!("../../tests/fixtures/cline.json"),
         include_str!("../../tests/fixtures/codex.jsonl"),
         include_str!("../../tests/fixtures/gemini-cli.jsonl"),
+        include_str!("../../tests/fixtures/opencode.json"),
         include_str!("../../tests/fixtures/pi.jsonl"),
+        include_str!("../../tests/fixtures/qwen-code.jsonl"),
         include_str!("../../tests/fixtures/swe-agent.traj"),
     ];
     let unknown = |name: &str| pleat_engine::models::Model::new(name, "", Default::default(), None);

@@ -12,7 +12,7 @@ use pleat_wire::transcript::{self, Records, Transcript};
 const ENDINGS: [&str; 3] = [".json", ".jsonl", ".traj"];
 const PACKED_ENDINGS: [&str; 2] = [".gz", ".zst"];
 /// What the harnesses keep beside their transcripts, by the end of its name.
-const METADATA_FILES: [&str; 7] = [
+const METADATA_FILES: [&str; 10] = [
     "/sessions-index.json",
     ".meta.json",
     "/history.jsonl",
@@ -20,6 +20,9 @@ const METADATA_FILES: [&str; 7] = [
     "/logs.json",
     "/settings.json",
     "/projects.json",
+    "/ui_messages.json",
+    "/task_metadata.json",
+    "/context_history.json",
 ];
 const METADATA_FOLDERS: [&str; 2] = ["tool-results", "memory"];
 

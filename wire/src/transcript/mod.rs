@@ -4,11 +4,14 @@
 
 mod atif;
 mod claude_code;
+mod cline;
 mod codex;
 mod gemini_cli;
 mod history;
 mod message_list;
+mod opencode;
 mod pi;
+mod qwen_code;
 mod records;
 
 use anyhow::bail;
@@ -28,8 +31,21 @@ const WRAPPERS: [&str; 2] = ["request", "body"];
 /// Gives `None` for the records of another harness.
 type Reader = fn(&[Value]) -> Option<Vec<Transcript>>;
 
-const READERS: [Reader; 6] =
-    [codex::read, pi::read, gemini_cli::read, atif::read, claude_code::read, message_list::read];
+const READERS: [Reader; 9] = [
+    codex::read,
+    pi::read,
+    opencode::read,
+    cline::read,
+    gemini_cli::read,
+    atif::read,
+    qwen_code::read,
+    claude_code::read,
+    message_list::read,
+];
+
+/// What to say of a file that no reader understands.
+pub const UNREAD_FORMAT: &str = "it is in a format that pleat does not read; pleat reads requests, lists of messages, \
+    and transcripts of Claude Code, Codex, OpenCode, Cline, Gemini CLI, Qwen Code, pi, SWE-agent and ATIF";
 
 /// One history as a request, with or without the last reply.
 #[derive(Clone)]
@@ -69,9 +85,7 @@ pub fn read(records: &Records) -> anyhow::Result<Vec<Transcript>> {
         Some(transcripts) => Ok(transcripts),
         // A log can hold the responses too.
         None if !requests.is_empty() => Ok(requests),
-        None => bail!(
-            "expected requests, a list of messages, or a transcript of Claude Code, Codex, Gemini CLI, pi, SWE-agent or ATIF"
-        ),
+        None => bail!(UNREAD_FORMAT),
     }
 }
 
@@ -80,12 +94,20 @@ impl Transcript {
         Self { api, body, harness: "", window: None, is_subagent: false, replies: None }
     }
 
+    /// Whether it is understood, and ends before the model's first reply.
+    pub fn is_unanswered(&self) -> bool {
+        let history = Json::new(&self.body).get(self.api.profile().history_field);
+        let roles: Vec<_> = history.elements().into_iter().map(|item| item.get("role").text()).collect();
+        let is_prompt = |role: &str| matches!(role, "system" | "developer" | "user");
+        history.is_string() || (!roles.is_empty() && roles.iter().all(|role| is_prompt(role)))
+    }
+
     /// A request, bare or wrapped by a log or a recording.
     fn of_request(value: &Bytes) -> Option<Self> {
         let (body, recorded_api) = Api::unwrap_recording(value);
         let fields = Json::new(&body).object();
-        // Gemini CLI and mini-swe-agent call their lists `messages` too.
-        if ["sessionId", "trajectory_format"].iter().any(|name| fields.get(name).is_present()) {
+        // Gemini CLI, Cline, mini-swe-agent and OpenCode call their lists `messages` too.
+        if ["sessionId", "trajectory_format", "info"].iter().any(|name| fields.get(name).is_present()) {
             return None;
         }
         if let Some(api) = recorded_api.or_else(|| Api::detect(Json::new(&body))) {
@@ -123,6 +145,11 @@ fn count(value: &Value) -> Tokens {
 fn time(value: &Value) -> Option<Millis> {
     let parse = |text: &str| text.parse::<jiff::Timestamp>().ok();
     parse(text(value)).or_else(|| parse(&format!("{}Z", text(value)))).map(|time| time.as_millisecond())
+}
+
+/// A time in milliseconds since 1970, if it is one that a calendar has.
+fn epoch_time(value: &Value) -> Option<Millis> {
+    value.as_i64().filter(|&at| jiff::Timestamp::from_millisecond(at).is_ok())
 }
 
 /// Where the prompt's figure includes what was read from the cache and written to it.
