@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import threading
+import uuid
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -144,7 +145,8 @@ def chat(request, text, call, usage):
         message["tool_calls"] = [{"index": 0, "id": call[0], "type": "function", "function": function}]
     details = {"cached_tokens": usage.cached}
     usage = {"prompt_tokens": usage.prompt, "completion_tokens": usage.output, "prompt_tokens_details": details}
-    head, reason = {"id": "c", "created": 0, "model": request["model"]}, "tool_calls" if call else "stop"
+    usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+    head, reason = {"id": f"chatcmpl-{uuid.uuid4()}", "created": 0, "model": request["model"]}, "tool_calls" if call else "stop"
     if not request.get("stream"):
         return head | {"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage}
     choices = [[{"index": 0, "delta": message}], [{"index": 0, "delta": {}, "finish_reason": reason}]]

@@ -77,7 +77,8 @@ impl LossyText {
     }
 }
 
-fn unpack(reader: impl Read, format: &str) -> anyhow::Result<Vec<u8>> {
+/// Reads all that a decoder gives, up to a limit.
+pub fn unpack(reader: impl Read, format: &str) -> anyhow::Result<Vec<u8>> {
     let mut unpacked = Vec::new();
     reader
         .take(LARGEST_FILE + 1)

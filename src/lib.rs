@@ -3,6 +3,7 @@
 //!
 //! The library exists so that a program can run pleat with strategies of its own: see [`Program`].
 
+mod benchmark;
 mod calendar;
 mod cli;
 mod config;
@@ -11,6 +12,7 @@ mod files;
 mod harness;
 mod lab;
 mod notes;
+mod paired;
 mod proxy;
 mod registry;
 mod runtime;

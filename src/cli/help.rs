@@ -6,12 +6,13 @@ use clap::{Arg, Command};
 const TEMPLATE: &str = "{about-with-newline}\n{usage-heading} {usage}\n\n{before-help}{all-args}{after-help}";
 
 /// For each subcommand that has more flags than fit a screen, those that `-h` shows.
-const COMMON_FLAGS: [(&str, &[&str]); 6] = [
+const COMMON_FLAGS: [(&str, &[&str]); 7] = [
     ("run", &["upstream", "trigger", "keep-warm", "session-usd"]),
     ("enable", &["no-service", "status-line", "trigger", "upstream"]),
     ("serve", &["upstream", "listen", "trigger", "window", "config"]),
     ("check", &["config"]),
     ("compare", &["strategy", "window", "json", "html"]),
+    ("outcomes", &["by", "against", "json", "html"]),
     ("report", &["by", "during", "json", "csv"]),
 ];
 

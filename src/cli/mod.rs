@@ -10,8 +10,10 @@ mod doctor;
 mod enable;
 mod help;
 mod keys;
+mod ledger;
 mod mcp;
 mod models;
+mod outcomes;
 mod report;
 mod request_file;
 mod run;
@@ -80,6 +82,9 @@ enum Command {
     /// Replay saved conversations, to see what each strategy would have cost and lost
     #[command(before_help = compare::EXAMPLES)]
     Compare(Box<compare::CompareArguments>),
+    /// Join a benchmark's results to the ledger, to see what a solved task cost under each strategy
+    #[command(before_help = outcomes::EXAMPLES)]
+    Outcomes(Box<outcomes::OutcomesArguments>),
     /// Sum up the ledger
     #[command(before_help = report::EXAMPLES, after_help = report::FILTERS)]
     Report(Box<report::ReportArguments>),
@@ -137,6 +142,7 @@ impl Program {
             Command::Compact(arguments) => compact::run(&arguments, self.strategies),
             Command::Compare(arguments) => compare::run(&arguments, self.strategies),
             Command::Demo(arguments) => demo::run(&arguments, self.strategies),
+            Command::Outcomes(arguments) => outcomes::run(&arguments),
             Command::Report(arguments) => report::run(&arguments),
             Command::Models(arguments) => models::run(arguments),
             Command::Mcp => mcp::run(),

@@ -148,10 +148,14 @@ pub(super) fn trimmed(number: f64) -> String {
 }
 
 /// Writes each amount with as many digits as the finest of them needs.
-fn dollars(amounts: &[f64]) -> Vec<String> {
+pub(super) fn dollars(amounts: &[f64]) -> Vec<String> {
     let digits_of = |amount: &f64| trimmed(*amount).split_once('.').map_or(0, |(_, fraction)| fraction.len().max(2));
     let digits = amounts.iter().map(digits_of).max().unwrap_or(0);
     amounts.iter().map(|amount| format!("${amount:.digits$}")).collect()
+}
+
+pub(super) fn percents(shares: &[f64]) -> Vec<String> {
+    shares.iter().map(|share| trimmed(share * 100.0) + "%").collect()
 }
 
 fn tokens(count: f64) -> String {

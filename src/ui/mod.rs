@@ -11,8 +11,10 @@ mod lab;
 mod list;
 mod markup;
 mod me;
+mod outcomes;
 mod overview;
 mod plans;
+mod scatter;
 mod sentences;
 mod timeline;
 mod trip;
@@ -26,6 +28,7 @@ use pleat_wire::numbers::{counted, grouped};
 
 pub use lab::{LabConversation, LabReport};
 pub use me::Visitor;
+pub use outcomes::outcomes_page;
 
 use crate::config::{Config, Roster};
 use crate::notes::Notes;
@@ -41,13 +44,14 @@ pub const SCRIPT_PATH: &str = "/ui/live.js";
 const HTML: &str = "text/html; charset=utf-8";
 const STYLE: &str = include_str!("assets/style.css");
 const SCRIPT: &str = concat!(include_str!("assets/live.js"), include_str!("assets/copy.js"));
-const TEMPLATES: [(&str, &str); 20] = [
+const TEMPLATES: [(&str, &str); 22] = [
     ("base.html", include_str!("templates/base.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("controls.html", include_str!("templates/controls.html")),
     ("alerts.html", include_str!("templates/alerts.html")),
     ("plans.html", include_str!("templates/plans.html")),
     ("chart.html", include_str!("templates/chart.html")),
+    ("scatter.html", include_str!("templates/scatter.html")),
     ("welcome.html", include_str!("templates/welcome.html")),
     ("overview.html", include_str!("templates/overview.html")),
     ("list.html", include_str!("templates/list.html")),
@@ -62,6 +66,7 @@ const TEMPLATES: [(&str, &str); 20] = [
     ("lab.html", include_str!("templates/lab.html")),
     ("lab_cut.html", include_str!("templates/lab_cut.html")),
     ("lab_run.html", include_str!("templates/lab_run.html")),
+    ("outcomes.html", include_str!("templates/outcomes.html")),
 ];
 
 /// A page or an asset.

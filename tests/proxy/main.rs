@@ -36,6 +36,7 @@ mod me;
 mod metering;
 mod objects;
 mod ollama;
+mod outcomes;
 mod pages;
 mod plans;
 mod prices;

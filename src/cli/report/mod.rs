@@ -6,15 +6,12 @@ mod sums;
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use clap::Args;
 
+use super::ledger::{self, TimeFlags};
 use super::table::plain;
-use crate::calendar::{TimePhrases, Zone};
 use crate::config::{Config, FileFlags};
-use crate::runtime::now;
-use crate::spend::{Dimension, Ledger, LedgerRole, Selection};
-use crate::store::{self, Opener};
+use crate::spend::{Dimension, Selection};
 
 pub const FILTERS: &str =
     "Give a filter several times to match any of its names. The name \"(none)\" matches round-trips that have none.";
@@ -46,6 +43,8 @@ pub struct ReportArguments {
     #[arg(long, requires = "reprice")]
     apply: bool,
     #[command(flatten)]
+    time: TimeFlags,
+    #[command(flatten)]
     filters: Filters,
     #[command(flatten)]
     places: FileFlags,
@@ -54,18 +53,6 @@ pub struct ReportArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
 struct Filters {
-    /// A day, week, month or year (today, 2026-12-01, 2026-W49, 2026-11, last month), or an age (24h, 30 days)
-    #[arg(long, value_name = "WHEN")]
-    during: Option<String>,
-    /// From the start of one of these, or from a time (2026-12-01T09:00)
-    #[arg(long, value_name = "WHEN")]
-    since: Option<String>,
-    /// Up to the end of one of these, or to a time
-    #[arg(long, value_name = "WHEN")]
-    until: Option<String>,
-    /// The zone of days and months, such as Europe/Berlin, or local [default: that of the settings, or UTC]
-    #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE")]
-    time_zone: Option<Zone>,
     /// Only this model
     #[arg(long, value_name = "NAME")]
     model: Vec<String>,
@@ -114,9 +101,7 @@ struct Filters {
 }
 
 impl Filters {
-    fn selection(&self, zone: &Zone) -> anyhow::Result<Selection> {
-        let phrases =
-            TimePhrases { during: self.during.as_deref(), since: self.since.as_deref(), until: self.until.as_deref() };
+    fn narrow(&self, unfiltered: Selection) -> Selection {
         let names = [
             (Dimension::Model, &self.model),
             (Dimension::Client, &self.client),
@@ -134,50 +119,33 @@ impl Filters {
             (Dimension::Session, &self.session),
             (Dimension::Tool, &self.tool),
         ];
-        let unfiltered = Selection::of(phrases.range(zone, now(), ["--during", "--since", "--until"])?);
         let narrow = |selection: Selection, (dimension, names): (Dimension, &Vec<String>)| {
             selection.with(dimension, names.iter().map(String::as_str))
         };
-        Ok(names.into_iter().fold(unfiltered, narrow))
+        names.into_iter().fold(unfiltered, narrow)
     }
 }
 
 pub fn run(arguments: &ReportArguments) -> anyhow::Result<()> {
     super::start_warning();
     let config = Arc::new(Config::for_reading(arguments.places.clone())?);
-    let zone = arguments.filters.time_zone.as_ref().unwrap_or(&config.zone);
-    let selection = arguments.filters.selection(zone)?;
+    let zone = arguments.time.zone(&config);
+    let selection = arguments.filters.narrow(arguments.time.selection(&config)?);
     selection.check(&arguments.by)?;
     let repeated = arguments.by.iter().enumerate().find(|(index, it)| arguments.by[..*index].contains(it));
     if let Some((_, dimension)) = repeated {
         anyhow::bail!("--by names {} twice; leave out one", dimension.name());
     }
-    let store = Arc::new(config.store(Opener::Command)?);
-    // A mistyped folder must not pass for one in which nothing was spent.
-    ensure!(
-        store.is_shared() || config.data_dir.is_dir(),
-        "there is no ledger in {}; use `pleat run` or `pleat serve` first, or pass their --data-dir",
-        config.data_dir.display()
-    );
-    let ledger = Ledger::new(store.clone(), config.clone(), LedgerRole::Reader);
     let mut export = each::Export::new(&selection, zone, arguments.json);
-    let mut answer = async || {
-        ledger.flush_all().await?;
+    ledger::read(&config, async |store| {
         if let Some(model) = &arguments.reprice {
-            return super::print(&reprice::run(&config, &store, &selection, model.as_deref(), !arguments.apply).await?);
+            return super::print(&reprice::run(&config, store, &selection, model.as_deref(), !arguments.apply).await?);
         }
         let mut connection = store.connect().await?;
         if arguments.each {
             export.print(&mut connection).await
         } else {
             super::print(&sums::text(&mut connection, &selection, zone, arguments).await?)
-        }
-    };
-    super::block_on(async {
-        match answer().await {
-            // The damaged store has been set aside, and the second try salvages it.
-            Err(error) if matches!(error.downcast_ref(), Some(store::Error::Corrupt(_))) => answer().await,
-            outcome => outcome,
         }
     })
 }

@@ -1,0 +1,89 @@
+//! Harbor's results: a folder for each trial, with `result.json` and the agent's trajectory.
+
+use std::path::Path;
+
+use anyhow::Context;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+
+use super::trial::Trial;
+use crate::files;
+
+const RESULT_FILE: &str = "result.json";
+/// Harbor's own agents send the trial's name and this as their session.
+const SESSION_ENDING: &str = "__agent";
+
+#[derive(Deserialize)]
+struct TrialResult {
+    task_name: String,
+    trial_name: String,
+    verifier_result: Option<VerifierResult>,
+    exception_info: Option<IgnoredAny>,
+    step_results: Option<Vec<StepResult>>,
+}
+
+#[derive(Deserialize)]
+struct VerifierResult {
+    rewards: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize)]
+struct StepResult {
+    exception_info: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Trajectory {
+    session_id: String,
+}
+
+/// Whether this is a trial's folder. A job's folder has a result too, but no trial's name in it.
+pub(super) fn is_trial(folder: &Path) -> bool {
+    let has_result = || {
+        let result = files::read_text(&folder.join(RESULT_FILE)).ok();
+        result.and_then(|text| serde_json::from_str::<TrialResult>(&text).ok()).is_some()
+    };
+    folder.join("trial.log").is_file() || has_result()
+}
+
+/// The folder of the trial or job that this file is the result of, if it is one.
+pub(super) fn folder_of(file: &Path) -> Option<&Path> {
+    let folder = file.parent().filter(|_| file.ends_with(RESULT_FILE))?;
+    Some(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })
+}
+
+pub(super) fn read(folder: &Path) -> anyhow::Result<Trial> {
+    let path = folder.join(RESULT_FILE);
+    anyhow::ensure!(path.exists(), "it has not ended, as it has no {RESULT_FILE}");
+    let result: TrialResult =
+        serde_json::from_str(&files::read_text(&path)?).with_context(|| format!("its {RESULT_FILE} is damaged"))?;
+    let rewards = result.verifier_result.and_then(|it| it.rewards).unwrap_or_default();
+    let mut scores: Vec<_> = rewards.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
+    scores.sort_by_key(|(name, _)| name != "reward");
+    let has_failed_step = result.step_results.iter().flatten().any(|step| step.exception_info.is_some());
+    let mut sessions = vec![result.trial_name + SESSION_ENDING];
+    sessions.extend(sessions_in_trajectories(folder));
+    Ok(Trial {
+        place: folder.display().to_string(),
+        task: result.task_name,
+        scores,
+        has_error: result.exception_info.is_some() || has_failed_step,
+        sessions,
+        ..Trial::default()
+    })
+}
+
+/// The session of the trial that this one is a part of. Terminus adds to the name when it has summarized its history.
+pub(super) fn whole_session(session: &str) -> Option<&str> {
+    session.rfind(&format!("{SESSION_ENDING}-")).map(|start| &session[..start + SESSION_ENDING.len()])
+}
+
+/// An installed agent, such as Claude Code, names its own session. A task of several steps has a folder for each.
+fn sessions_in_trajectories(folder: &Path) -> impl Iterator<Item = String> {
+    let entries = walkdir::WalkDir::new(folder).max_depth(4).sort_by_file_name().into_iter().flatten();
+    entries.filter(|entry| entry.path().ends_with("agent/trajectory.json")).filter_map(|entry| {
+        let trajectory: Trajectory = serde_json::from_str(&files::read_text(entry.path()).ok()?).ok()?;
+        Some(trajectory.session_id)
+    })
+}

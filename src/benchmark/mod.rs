@@ -1,0 +1,16 @@
+//! Joins a benchmark's results to the ledger, to tell what a solved task cost. pleat runs no benchmark itself.
+//!
+//! [`Results::read`] gives the trials, [`join`] finds the round-trips of each, and [`Study`] compares the arms.
+
+mod comparison;
+mod harbor;
+mod inspect;
+mod joining;
+mod results;
+mod spreadsheet;
+mod study;
+mod trial;
+
+pub use joining::{ArmKey, join};
+pub use results::Results;
+pub use study::{ArmFigures, Study};

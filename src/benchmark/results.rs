@@ -1,0 +1,189 @@
+//! Finds the trials in the user's files and folders, and whether each was solved.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use pleat_wire::numbers::{counted, for_count};
+
+use super::trial::{Trial, Unjoined};
+use super::{harbor, inspect, spreadsheet};
+use crate::files;
+
+/// The label that every trial has: the CSV file, the log, or the job's folder that it comes from.
+const FILE_LABEL: &str = "file";
+
+#[derive(Default)]
+pub struct Results {
+    pub(super) trials: Vec<Trial>,
+    pub(super) unjoined: Vec<Unjoined>,
+    /// What a reader has to know of the figures, in sentences.
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Default)]
+struct TrialFinder {
+    trials: Vec<Trial>,
+    unreadable: Vec<Unjoined>,
+}
+
+impl Results {
+    /// Reads the trials, and judges each by the score of this name, or else by its first.
+    pub fn read(paths: &[PathBuf], score: Option<&str>) -> anyhow::Result<Self> {
+        let mut finder = TrialFinder::default();
+        for path in paths {
+            let before = finder.trials.len();
+            match harbor::folder_of(path).filter(|_| path.exists()).or(path.is_dir().then_some(path)) {
+                Some(folder) => finder.add_folder(folder)?,
+                None => finder.add(path, read_file(path)?),
+            }
+            let cause = finder.unreadable.last().map(|it| format!("; {}: {}", it.place, it.reason));
+            ensure!(
+                finder.trials.len() > before,
+                "{} has no trials{}",
+                path.display(),
+                cause
+                    .as_deref()
+                    .unwrap_or("; name a CSV file, a job's folder of Harbor, or a log of Inspect with its samples")
+            );
+        }
+        let mut results = Self { unjoined: finder.unreadable, ..Self::default() };
+        let trials = results.without_copies(finder.trials);
+        results.judge(trials, score)?;
+        Ok(results)
+    }
+
+    /// The names of the trials' labels.
+    pub fn labels(&self) -> BTreeSet<&str> {
+        self.trials.iter().flat_map(|trial| trial.labels.keys()).map(String::as_str).collect()
+    }
+
+    /// A file can be named twice, and Inspect copies the finished samples into the log of a retry.
+    fn without_copies(&mut self, mut trials: Vec<Trial>) -> Vec<Trial> {
+        let (all, mut seen) = (trials.len(), HashSet::new());
+        trials.retain(|it| {
+            let scores: Vec<u64> = it.scores.iter().map(|(_, score)| score.to_bits()).collect();
+            let has_no_key = it.sessions.is_empty() && it.calls.is_empty();
+            has_no_key || seen.insert((it.task.clone(), it.sessions.clone(), it.calls.clone(), scores))
+        });
+        self.note_trials(all - trials.len(), ["is listed again, and counts once", "are listed again, and count once"]);
+        trials
+    }
+
+    fn judge(&mut self, trials: Vec<Trial>, wanted: Option<&str>) -> anyhow::Result<()> {
+        // A trial that lacks its file's first score must not be judged by another.
+        let mut names: Vec<String> = Vec::new();
+        let mut first_of_file = HashMap::new();
+        for trial in &trials {
+            let own = || trial.scores.iter().map(|(name, _)| name);
+            let new: Vec<String> = own().filter(|name| !names.contains(name)).cloned().collect();
+            names.extend(new);
+            let best = first_of_file.entry(trial.labels.get(FILE_LABEL).cloned()).or_insert(usize::MAX);
+            *best = own().filter_map(|name| names.iter().position(|it| it == name)).fold(*best, usize::min);
+        }
+        if let Some(wanted) = wanted {
+            ensure!(names.iter().any(|it| it == wanted), "no trial has the score {wanted}; use {}", names.join(", "));
+        } else if let Some((first, _)) = trials.iter().find(|it| it.scores.len() > 1).and_then(|it| it.scores.first()) {
+            let all = names.join(", ");
+            self.notes.push(format!("The score {first} tells what is solved. --score names another of {all}."));
+        }
+        let (mut partly_solved, mut errors) = (0, 0);
+        for trial in trials {
+            let usual = || names.get(*first_of_file.get(&trial.labels.get(FILE_LABEL).cloned())?).map(String::as_str);
+            let name = wanted.or_else(usual);
+            match trial.scores.iter().find(|(own, _)| Some(own.as_str()) == name).map(|(_, score)| *score) {
+                _ if trial.task.is_empty() => self.unjoined.push(trial.left_out("it names no task")),
+                None if !trial.has_error => self.unjoined.push(trial.left_out("it has no score")),
+                Some(score) if score > 1.0 => anyhow::bail!(
+                    "{} has the score {score}, but a solved task has 1; name another score with --score, or use a CSV file",
+                    trial.place
+                ),
+                score => {
+                    errors += usize::from(score.is_none());
+                    partly_solved += usize::from(score.is_some_and(|score| score > 0.0 && score < 1.0));
+                    self.trials.push(Trial { is_solved: score == Some(1.0), ..trial });
+                }
+            }
+        }
+        self.note_trials(
+            errors,
+            [
+                "ended in an error with no score, and counts as not solved",
+                "ended in an error with no score, and count as not solved",
+            ],
+        );
+        self.note_trials(
+            partly_solved,
+            ["has a partial score, and counts as not solved", "have a partial score, and count as not solved"],
+        );
+        Ok(())
+    }
+
+    fn note_trials(&mut self, count: usize, [singular, plural]: [&str; 2]) {
+        let sentence = || format!("{} {}.", counted(count, "trial"), for_count(count as u64, singular, plural));
+        self.notes.extend((count > 0).then(sentence));
+    }
+}
+
+impl TrialFinder {
+    fn add(&mut self, file: &Path, trials: Vec<Trial>) {
+        for mut trial in trials {
+            trial.labels.entry(FILE_LABEL.to_owned()).or_insert_with(|| file.display().to_string());
+            self.trials.push(trial);
+        }
+    }
+
+    /// Takes Harbor's trials and Inspect's logs. A damaged one is named, and does not cost the others.
+    fn add_folder(&mut self, folder: &Path) -> anyhow::Result<()> {
+        let mut entries = walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
+        while let Some(entry) = entries.next() {
+            let entry = entry.with_context(|| format!("cannot read {}", folder.display()))?;
+            let path = entry.path();
+            let has_ending = |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
+            let (file, trials) = if entry.file_type().is_dir() && harbor::is_trial(path) {
+                entries.skip_current_dir();
+                (path.parent().unwrap_or(path), harbor::read(path).map(|trial| vec![trial]))
+            } else if has_ending("eval")
+                || (has_ending("json") && files::read_text(path).is_ok_and(|text| inspect::is_log(&text)))
+            {
+                (path, read_file(path))
+            } else {
+                continue;
+            };
+            match trials {
+                Ok(trials) => self.add(file, trials),
+                Err(error) => self.unreadable.push(Unjoined {
+                    place: path.display().to_string(),
+                    task: String::new(),
+                    reason: format!("{error:#}"),
+                }),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads a log of Inspect or a CSV file, whatever its name.
+fn read_file(path: &Path) -> anyhow::Result<Vec<Trial>> {
+    let name = path.display().to_string();
+    let trials = if is_archive(path) {
+        inspect::read_archive(&name, path)
+    } else {
+        let text = files::read_text(path)?;
+        if text.trim_start().starts_with('{') {
+            inspect::read_json(&name, &text)
+        } else {
+            spreadsheet::read(&name, &text)
+        }
+    };
+    trials.with_context(|| format!("cannot read {name}"))
+}
+
+/// Only a regular file is looked into, since reading a pipe would use up its start.
+fn is_archive(path: &Path) -> bool {
+    let mut start = [0; 4];
+    path.is_file()
+        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *b"PK\x03\x04"
+}

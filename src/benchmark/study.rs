@@ -1,0 +1,165 @@
+//! The figures of each arm, and its differences from the first.
+
+use anyhow::{Context, bail};
+use pleat_wire::numbers::{counted, for_count};
+use pleat_wire::prices::Money;
+use serde::Serialize;
+
+use super::comparison::{ArmComparison, Tasks};
+use super::joining::{Joined, JoinedTrial, MIXED};
+use super::trial::Unjoined;
+use crate::spend::{AT_API_PRICES, Figure, Totals};
+
+#[derive(Serialize)]
+pub struct Study {
+    pub arms: Vec<ArmFigures>,
+    pub unjoined: Vec<Unjoined>,
+    /// What a reader has to know of the figures, in sentences.
+    pub notes: Vec<String>,
+}
+
+/// The counts and the bill are sums over all trials.
+#[derive(Serialize)]
+pub struct ArmFigures {
+    pub name: String,
+    pub tasks: usize,
+    pub trials: usize,
+    pub solved: usize,
+    /// `None` if no round-trip has a price.
+    pub usd: Option<f64>,
+    /// `None` also if nothing was solved.
+    pub usd_per_solved: Option<f64>,
+    pub steps: u64,
+    pub cuts: u64,
+    pub fallbacks: u64,
+    pub unpriced: u64,
+    pub estimated: u64,
+    /// `None` for the first arm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paired: Option<ArmComparison>,
+}
+
+impl Study {
+    /// Compares each arm with the one that `against` names, or else with that of the first trial.
+    pub fn new(Joined { trials, unjoined, mut notes }: Joined, against: Option<&str>) -> anyhow::Result<Self> {
+        let mut arms: Vec<(&str, Vec<&JoinedTrial>)> = Vec::new();
+        for trial in &trials {
+            match arms.iter_mut().find(|(name, _)| *name == trial.arm) {
+                Some((_, own)) => own.push(trial),
+                None => arms.push((&trial.arm, vec![trial])),
+            }
+        }
+        if let (true, Some(Unjoined { place, reason, .. })) = (arms.is_empty(), unjoined.first()) {
+            bail!(
+                "no trial could be joined to the ledger; {place}: {reason}. Check that the benchmark's calls went \
+                 through pleat, and pass that pleat's --data-dir or --database"
+            );
+        }
+        if let Some(against) = against {
+            let names = || arms.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+            let position = arms.iter().position(|(name, _)| name.eq_ignore_ascii_case(against.trim()));
+            let position =
+                position.with_context(|| format!("invalid value '{against}' for --against: use {}", names()))?;
+            arms[..=position].rotate_right(1);
+        }
+        let tasks: Vec<Tasks<'_>> = arms.iter().map(|(_, trials)| by_task(trials)).collect();
+        let mut figures = Vec::new();
+        for (index, (name, trials)) in arms.iter().enumerate() {
+            let totals: Totals = trials.iter().map(|trial| trial.totals).sum();
+            let paired = (index > 0).then(|| ArmComparison::new((name, &tasks[index]), (arms[0].0, &tasks[0])));
+            notes.extend(notes_on(name, &totals));
+            notes.extend(
+                paired.as_ref().filter(|it| it.tasks > 0 && it.tasks < tasks[0].len().max(tasks[index].len())).map(
+                    |it| {
+                        format!(
+                            "{name} and {} have not tried the same tasks, and are compared on the {} in common.",
+                            it.against, it.tasks
+                        )
+                    },
+                ),
+            );
+            figures.push(ArmFigures::new(name, trials, tasks[index].len(), &totals, paired));
+        }
+        if arms.len() == 1 {
+            notes.push(
+                "All trials are in one arm, so there is nothing to compare. --by names what tells arms apart.".into(),
+            );
+        }
+        Ok(Self { arms: figures, unjoined, notes })
+    }
+
+    /// The cost and the cost per solved task of each arm, as people read them.
+    pub fn amounts(&self) -> Vec<[String; 2]> {
+        let column = |amount: fn(&ArmFigures) -> Option<f64>| -> Vec<String> {
+            let digits =
+                self.arms.iter().filter_map(amount).map(|usd| Money::from_usd(usd).digits()).max().unwrap_or(2);
+            let text = |arm: &ArmFigures| match amount(arm) {
+                Some(usd) => Money::from_usd(usd).marked_text(digits, arm.estimated + arm.unpriced > 0),
+                None if arm.usd.is_none() => "unpriced".to_owned(),
+                None => "none solved".to_owned(),
+            };
+            self.arms.iter().map(text).collect()
+        };
+        column(|arm| arm.usd).into_iter().zip(column(|arm| arm.usd_per_solved)).map(Into::into).collect()
+    }
+}
+
+impl ArmFigures {
+    fn new(name: &str, trials: &[&JoinedTrial], tasks: usize, totals: &Totals, paired: Option<ArmComparison>) -> Self {
+        let solved = trials.iter().filter(|trial| trial.is_solved).count();
+        let usd = (!totals.is_unpriced()).then(|| totals.money(Figure::Cost).usd());
+        Self {
+            name: name.to_owned(),
+            tasks,
+            trials: trials.len(),
+            solved,
+            usd,
+            usd_per_solved: usd.filter(|_| solved > 0).map(|usd| usd / solved as f64),
+            steps: trials.iter().map(|trial| trial.steps).sum(),
+            cuts: totals.count(Figure::Cuts),
+            fallbacks: totals.count(Figure::Fallbacks),
+            unpriced: totals.count(Figure::Unpriced),
+            estimated: totals.count(Figure::Estimated),
+            paired,
+        }
+    }
+
+    pub fn solved_share(&self) -> f64 {
+        self.solved as f64 / self.trials as f64
+    }
+}
+
+fn by_task<'a>(trials: &[&'a JoinedTrial]) -> Tasks<'a> {
+    let mut tasks = Tasks::new();
+    for trial in trials {
+        let sums = tasks.entry(&trial.task).or_default();
+        sums.trials += 1;
+        sums.solved += u64::from(trial.is_solved);
+        sums.usd += trial.totals.money(Figure::Cost).usd();
+        sums.has_unpriced |= trial.totals[Figure::Unpriced] > 0;
+    }
+    tasks
+}
+
+fn notes_on(arm: &str, totals: &Totals) -> impl Iterator<Item = String> {
+    let [unpriced, fallbacks] = [Figure::Unpriced, Figure::Fallbacks].map(|figure| totals.count(figure));
+    let notes = [
+        arm.contains(MIXED).then(|| {
+            format!(
+                "The trials of {arm} ran under more than one name. If runs have shared sessions, give each trial its \
+                 own, or choose one run with --during."
+            )
+        }),
+        (unpriced > 0).then(|| {
+            format!(
+                "{} of {arm} {} no price, so its cost is not compared. Set a price under [models], and run `pleat report \
+                 --reprice --apply`.",
+                counted(unpriced, "round-trip"),
+                for_count(unpriced, "has", "have")
+            )
+        }),
+        (fallbacks > 0).then(|| format!("In {} of {arm}, truncate took over.", counted(fallbacks, "cut"))),
+        totals.has_plan_cost().then(|| format!("What a plan covers of {arm} is counted {AT_API_PRICES}.")),
+    ];
+    notes.into_iter().flatten()
+}

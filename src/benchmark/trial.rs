@@ -1,0 +1,63 @@
+//! One attempt at one task, as any benchmark's results tell of it.
+
+use std::collections::BTreeMap;
+
+use pleat_wire::time::Millis;
+use serde::Serialize;
+
+#[derive(Default)]
+pub struct Trial {
+    /// Where the user finds it: its file, and its line or sample there.
+    pub place: String,
+    pub task: String,
+    /// Its scores by name, in the order of its file. A score of 1 is a solved task.
+    pub scores: Vec<(String, f64)>,
+    /// Whether it ended in an error. Without a score it then counts as not solved.
+    pub has_error: bool,
+    /// The verdict of the score that counts. It is filled in once all trials are read.
+    pub is_solved: bool,
+    pub sessions: Vec<String>,
+    pub calls: Vec<LoggedCall>,
+    /// What else `--by` can name: `file`, and the other columns of a spreadsheet.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// A call to the model, as the benchmark has logged it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct LoggedCall {
+    pub response_id: String,
+    /// Some servers give the same id to many replies. These two tell such replies apart.
+    pub at: Option<Millis>,
+    pub total_tokens: Option<u64>,
+}
+
+/// A trial that is left out of the figures.
+#[derive(Clone, Serialize)]
+pub struct Unjoined {
+    pub place: String,
+    pub task: String,
+    pub reason: String,
+}
+
+impl Trial {
+    pub fn left_out(&self, reason: impl Into<String>) -> Unjoined {
+        Unjoined { place: self.place.clone(), task: self.task.clone(), reason: reason.into() }
+    }
+}
+
+/// Reads a score as benchmarks and spreadsheets write one: a number, or a word for yes or no.
+pub(super) fn score_of(text: &str) -> Option<f64> {
+    // Inspect writes C, P, I and N for correct, partial, incorrect and no answer. A spreadsheet writes TRUE and FALSE
+    // in its user's language.
+    match text.trim().to_lowercase().as_str() {
+        "yes" | "y" | "true" | "t" | "c" | "correct" | "pass" | "passed" | "solved" | "resolved" | "success"
+        | "wahr" | "vrai" | "verdadero" | "verdadeiro" | "vero" | "waar" => Some(1.0),
+        "no" | "n" | "false" | "f" | "i" | "incorrect" | "fail" | "failed" | "unsolved" | "unresolved" | "failure"
+        | "falsch" | "faux" | "falso" | "onwaar" => Some(0.0),
+        "p" | "partial" => Some(0.5),
+        number => {
+            let (digits, scale) = number.strip_suffix('%').map_or((number, 1.0), |digits| (digits.trim_end(), 100.0));
+            digits.replace(',', ".").parse::<f64>().ok().filter(|score| score.is_finite()).map(|score| score / scale)
+        }
+    }
+}

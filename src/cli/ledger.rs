@@ -1,0 +1,67 @@
+//! What the subcommands that read the ledger share: their flags for time, and opening the store.
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use clap::Args;
+
+use crate::calendar::{TimePhrases, Zone};
+use crate::config::Config;
+use crate::runtime::now;
+use crate::spend::{Ledger, LedgerRole, Selection};
+use crate::store::{self, Opener, Store};
+
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+pub struct TimeFlags {
+    /// A day, week, month or year (today, 2026-12-01, 2026-W49, 2026-11, last month), or an age (24h, 30 days)
+    #[arg(long, value_name = "WHEN")]
+    during: Option<String>,
+    /// From the start of one of these, or from a time (2026-12-01T09:00)
+    #[arg(long, value_name = "WHEN")]
+    since: Option<String>,
+    /// Up to the end of one of these, or to a time
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    /// The zone of days and months, such as Europe/Berlin, or local [default: that of the settings, or UTC]
+    #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE")]
+    time_zone: Option<Zone>,
+}
+
+impl TimeFlags {
+    pub fn zone<'a>(&'a self, config: &'a Config) -> &'a Zone {
+        self.time_zone.as_ref().unwrap_or(&config.zone)
+    }
+
+    pub fn selection(&self, config: &Config) -> anyhow::Result<Selection> {
+        let phrases =
+            TimePhrases { during: self.during.as_deref(), since: self.since.as_deref(), until: self.until.as_deref() };
+        Ok(Selection::of(phrases.range(self.zone(config), now(), ["--during", "--since", "--until"])?))
+    }
+}
+
+/// Opens the store, books what waits in the journal, and gives what `answer` makes of the store.
+pub fn read<T>(
+    config: &Arc<Config>,
+    mut answer: impl AsyncFnMut(&Arc<Store>) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let store = Arc::new(config.store(Opener::Command)?);
+    // A mistyped folder must not pass for one in which nothing was spent.
+    ensure!(
+        store.is_shared() || config.data_dir.is_dir(),
+        "there is no ledger in {}; use `pleat run` or `pleat serve` first, or pass their --data-dir",
+        config.data_dir.display()
+    );
+    let ledger = Ledger::new(store.clone(), config.clone(), LedgerRole::Reader);
+    let mut attempt = async || {
+        ledger.flush_all().await?;
+        answer(&store).await
+    };
+    super::block_on(async {
+        match attempt().await {
+            // The damaged store has been set aside, and the second try salvages it.
+            Err(error) if matches!(error.downcast_ref(), Some(store::Error::Corrupt(_))) => attempt().await,
+            outcome => outcome,
+        }
+    })
+}
