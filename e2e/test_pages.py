@@ -1,5 +1,6 @@
 """The pages in Chromium."""
 
+import itertools
 import json
 import time
 from datetime import datetime, timedelta
@@ -72,6 +73,48 @@ def test_the_lab_page_shows_a_cut_of_the_python_example(page, tmp_path):
     assert page.locator("#steps .plot .mark.cut").count() == results[1]["cuts"]
     on_frontier = [result for result in results if result["on_frontier"]]
     assert len(page.locator("#frontier").get_attribute("points").split()) == len(on_frontier) > 0
+    assert_fits_and_is_text(page)
+
+
+def test_the_lab_page_leads_from_a_starved_step_to_what_was_cut_and_back(page, tmp_path):
+    request = list(tool_loop("Fix it.", 90, tool="shell"))[-1]
+    request["messages"][2]["content"] += "RETRY_LIMIT_MS = 2500\n"
+    request["messages"][-2]["tool_calls"][0]["function"]["arguments"] = json.dumps(
+        {"command": ["bash", "-lc", "grep -r RETRY_LIMIT_MS"]}
+    )
+    (tmp_path / "long.json").write_text(json.dumps(request))
+    request = list(tool_loop("Too much.", 3))[-1]
+    request["messages"].insert(0, {"role": "system", "content": "Mind every rule. " * 2000})
+    (tmp_path / "unfit.json").write_text(json.dumps(request))
+    flags = ["--strategy", "drop,drop,drop", "--window", "4000,3000", "--html", tmp_path / "lab.html"]
+    cuts = pleat_json("compare", tmp_path, *flags)["results"][1]["conversations"][0]["cuts"]
+
+    page.goto((tmp_path / "lab.html").as_uri())
+    page.locator("#setting").select_option(index=1)
+    expect(page.locator("#cut option")).to_have_count(cuts)
+    page.locator("#starved summary").click()
+    expect(page.locator("#step-90")).to_contain_text("shell `grep -r RETRY_LIMIT_MS`")
+    page.locator("#step-90").get_by_role("link", name="RETRY_LIMIT_MS").click()
+    expect(page.locator("#marked .removed mark")).to_be_in_viewport()
+    assert page.locator("#cut").evaluate("it => it.selectedIndex") == cuts - 1 > 12
+
+    page.locator("#conversation").select_option(label="unfit (failed)")
+    expect(page.locator("#steps")).to_contain_text("The system prompt and the tools, which are never cut")
+    expect(page.locator("#marked")).not_to_contain_text("the model got all")
+    page.go_back()
+    expect(page.locator("#conversation")).to_have_value("long")
+    expect(page.locator("#marked mark")).to_have_text("RETRY_LIMIT_MS")
+    page.go_back()
+    page.reload()
+    expect(page.locator("#step-90")).to_be_in_viewport()
+    assert page.locator("#setting").evaluate("it => it.selectedIndex") == 1
+
+    for width in (360, 1200):
+        page.set_viewport_size({"width": width, "height": 800})
+        dots = [dot.bounding_box() for dot in page.locator(".scatter .dot").all()]
+        assert len(dots) == 6
+        for one, other in itertools.combinations(dots, 2):
+            assert max(abs(one["x"] - other["x"]), abs(one["y"] - other["y"])) >= one["width"]
     assert_fits_and_is_text(page)
 
 

@@ -67,9 +67,14 @@ impl Meter {
         (self.unrecorded as f64 / self.ratio) as Tokens
     }
 
+    /// What the provider would bill for a prompt of which the file holds this much.
+    pub fn billed(self, counted: Tokens) -> Tokens {
+        self.unrecorded + self.scaled(counted)
+    }
+
     /// Estimates a step's usage where the file lacks it. The cache holds the prompt `before`, unless it has expired.
     pub fn estimate(self, counts: Counts, before: Usage, pause: Millis, cache_lifetime: Millis) -> Usage {
-        let prompt = self.unrecorded + self.scaled(counts.prompt);
+        let prompt = self.billed(counts.prompt);
         let cache_read = if pause > cache_lifetime { 0 } else { before.prompt().min(prompt) };
         Usage { cache_read, cache_write: prompt - cache_read, output: self.scaled(counts.output), ..Usage::default() }
     }

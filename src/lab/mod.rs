@@ -14,6 +14,7 @@ mod metering;
 mod models;
 mod outcome;
 mod reading;
+mod recorded_cuts;
 mod replay;
 mod score;
 mod script;

@@ -1,5 +1,7 @@
 //! What became of one step of a replay.
 
+use std::ops::Range;
+
 use pleat_strategies::Tokens;
 use pleat_wire::Usage;
 use pleat_wire::prices::Money;
@@ -17,6 +19,8 @@ pub struct StepOutcome {
     pub model: String,
     pub fate: StepStatus,
     pub makes_cut: bool,
+    /// The items of the recorded reply.
+    pub reply: Range<usize>,
     /// The size of the harness's request.
     pub received: Tokens,
     /// The sections of the prompt as it was sent. `usage` is about that prompt too.

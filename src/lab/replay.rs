@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::evidence::Missing;
 use pleat_engine::rereading;
-use pleat_strategies::{Plan, Tokens};
+use pleat_strategies::{Plan, Tokens, Trigger};
 use pleat_wire::prices::Money;
 
 use super::cache::SimulatedCache;
@@ -16,7 +16,8 @@ use super::script::ScriptStep;
 use super::{ReplayModels, Score, Script, Setting, StepOutcome, StepStatus};
 use pleat_engine::harness_compaction::HarnessCompaction;
 use pleat_engine::models::{Model, ModelSettings};
-use pleat_engine::{Answer, Compaction, Context, Engine, Need, RequestState, SummaryNeed};
+use pleat_engine::{Answer, Compaction, Context, Engine, Fallback, Need, RequestState, SummaryNeed};
+use pleat_wire::numbers::grouped;
 use pleat_wire::prompt::Prompt;
 use pleat_wire::tariff::OwnPrices;
 use pleat_wire::time::SECOND;
@@ -30,6 +31,8 @@ pub struct Run {
     pub window: Option<Tokens>,
     pub steps: Vec<StepOutcome>,
     pub cuts: Vec<CutAt>,
+    /// Why the first step that failed did not fit.
+    first_failure: Option<String>,
 }
 
 pub struct CutAt {
@@ -41,7 +44,10 @@ pub struct CutAt {
     pub received: Tokens,
     pub before: Tokens,
     pub after: Tokens,
-    pub is_fallback: bool,
+    /// Why `truncate` has made it in the strategy's place.
+    pub fallback: Option<Fallback>,
+    /// Its request did not fit even so.
+    pub has_failed: bool,
     pub plan: Plan,
 }
 
@@ -58,6 +64,26 @@ struct Replay<'a> {
     shown: VisibleText,
     is_under_fallback: bool,
     run: Run,
+}
+
+impl Run {
+    /// Why steps have failed or run under a fallback, in sentences.
+    pub fn fault_reasons(&self) -> impl Iterator<Item = String> {
+        let fallback = self.cuts.iter().find_map(|cut| {
+            let cause = match cut.fallback? {
+                Fallback::StrategyFailed => "the strategy failed",
+                Fallback::InvalidPlan => "the strategy's plan broke a rule",
+                Fallback::TooLarge => "the strategy's plan was too large",
+                Fallback::SummaryFailed
+                | Fallback::SummaryLate
+                | Fallback::SummaryBlank
+                | Fallback::SummaryUnpriced => "there was no summary",
+                Fallback::Refused | Fallback::Unknown => "the cut could not be used",
+            };
+            Some(format!("At step {}, {cause}, and truncate took over.", cut.step))
+        });
+        self.first_failure.clone().into_iter().chain(fallback)
+    }
 }
 
 impl Script {
@@ -95,10 +121,13 @@ impl<'a> Replay<'a> {
         let (mut compaction, outgoing) =
             Compaction::decide_offline(&self.engine, received, context, |need| self.meet(need, &mut summaries));
         let summary_cost = step.cost(&summaries?);
-        self.note_cut(index, step, &compaction);
-
         let usage = self.bill(step, &compaction);
-        let fits = self.run.window.is_none_or(|window| usage.prompt() + outgoing.cap.unwrap_or(0) <= window);
+        let cap = outgoing.cap.unwrap_or(0);
+        let fits = self.run.window.is_none_or(|window| usage.prompt() + cap <= window);
+        self.note_cut(index, step, &compaction, fits);
+        if !fits && step.is_own {
+            self.note_failure(index, compaction.request(), usage, cap);
+        }
         let fate = match (fits, self.is_under_fallback) {
             (false, _) => StepStatus::Failed,
             (true, true) => StepStatus::Fallback,
@@ -154,15 +183,31 @@ impl<'a> Replay<'a> {
         }
     }
 
-    fn note_cut(&mut self, index: usize, step: &ScriptStep, compaction: &Compaction) {
+    fn note_failure(&mut self, index: usize, request: &RequestState, usage: Usage, cap: Tokens) {
+        let fixed = request.sent.fixed_tokens();
+        let [prompt, cap, window] = [usage.prompt(), cap, self.run.window.unwrap_or(0)].map(grouped);
+        let cause = match self.setting.trigger {
+            Trigger::Off => " The trigger is off.".to_owned(),
+            _ if fixed * 2 > usage.prompt() => {
+                format!(" The system prompt and the tools, which are never cut, take {}.", grouped(fixed))
+            }
+            _ => String::new(),
+        };
+        self.run.first_failure.get_or_insert(format!(
+            "At step {}, a prompt of {prompt} tokens and a reply of up to {cap} did not fit the window of {window}.{cause}",
+            index + 1
+        ));
+    }
+
+    fn note_cut(&mut self, index: usize, step: &ScriptStep, compaction: &Compaction, fits: bool) {
         let RequestState { received, sent, .. } = compaction.request();
         let Some((made, plan)) = compaction.made().zip(compaction.request().plan()) else { return };
-        let is_fallback = made.fallback.is_some() && !self.setting.strategy.is_the_fallback();
-        self.is_under_fallback = is_fallback;
+        let fallback = made.fallback.filter(|_| !self.setting.strategy.is_the_fallback());
+        self.is_under_fallback = fallback.is_some();
         if !step.is_own {
             return;
         }
-        if is_fallback {
+        if fallback.is_some() {
             self.run.score.add_fallback();
         } else {
             self.run.score.add_own_cut(Reading::of(received, sent), plan.markers());
@@ -174,7 +219,8 @@ impl<'a> Replay<'a> {
             received: step.uncut.prompt(),
             before: made.before,
             after: made.after,
-            is_fallback,
+            fallback,
+            has_failed: !fits,
             plan,
         });
     }
@@ -211,6 +257,7 @@ impl<'a> Replay<'a> {
             model: step.model.name.clone(),
             fate,
             makes_cut: compaction.made().is_some(),
+            reply: items..items + step.reply_entries,
             received: step.uncut.prompt(),
             sections: sent.sections().scaled_to(usage.prompt()),
             usage,

@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::reading::Reading;
 use super::spread::{Share, Spread};
 use super::{StepOutcome, StepStatus};
+use crate::paired::{Difference, Estimate};
 use pleat_wire::prices::Money;
 
 #[derive(Debug, Clone, Default)]
@@ -58,6 +59,18 @@ pub struct Total {
     #[serde(flatten)]
     pub figures: Figures,
     pub spread: Spreads,
+    /// `None` for the first setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paired: Option<PairedFigures>,
+}
+
+/// A setting's figures less those of the first setting, with intervals from pairing each conversation with itself.
+#[derive(Clone, Copy, Serialize)]
+pub struct PairedFigures {
+    pub cost: Difference,
+    starved: Difference,
+    #[serde(skip)]
+    both_show_loss: bool,
 }
 
 #[derive(Serialize)]
@@ -163,8 +176,39 @@ impl Figures {
     }
 }
 
+impl PairedFigures {
+    /// The difference in starved steps, unless faults have made it meaningless.
+    pub fn shown_starved(self) -> Option<Difference> {
+        self.both_show_loss.then_some(self.starved)
+    }
+}
+
 impl Total {
-    pub fn of(conversations: &[&Score]) -> Self {
+    /// The total of each setting, from its score in each conversation.
+    pub fn of_each(settings: &[Vec<&Score>]) -> Vec<Self> {
+        let mut totals: Vec<Self> = settings.iter().map(|scores| Self::of(scores)).collect();
+        for index in 1..settings.len() {
+            let (own, first) = (&totals[index].figures, &totals[0].figures);
+            let difference = |share: fn(&Score) -> Share, pooled: f64| {
+                let columns = |(own, first): (&&Score, &&Score)| {
+                    [share(own).part, share(own).whole, share(first).part, share(first).whole].map(|sum| sum as f64)
+                };
+                let cases: Vec<[f64; 4]> = settings[index].iter().zip(&settings[0]).map(columns).collect();
+                let estimate = Estimate::of(&cases, |[part, whole, first_part, first_whole]| {
+                    part / whole - first_part / first_whole
+                });
+                estimate.map_or(Difference { difference: pooled, low: None, high: None }, Estimate::difference)
+            };
+            totals[index].paired = Some(PairedFigures {
+                cost: difference(|score| score.cost, own.cost - first.cost),
+                starved: difference(|score| score.starved, own.starved - first.starved),
+                both_show_loss: own.shows_loss() && first.shows_loss(),
+            });
+        }
+        totals
+    }
+
+    fn of(conversations: &[&Score]) -> Self {
         let mut sum = Score::default();
         conversations.iter().for_each(|score| sum.add(score));
         let spread = |share: fn(&Score) -> Share| Spread::of(conversations.iter().map(|score| share(score)));
@@ -175,7 +219,7 @@ impl Total {
             misquoted: spread(|score| score.misquoted),
             instructions: spread(|score| score.instructions),
         };
-        Self { figures: sum.figures(), spread }
+        Self { figures: sum.figures(), spread, paired: None }
     }
 
     /// Whether this setting has no faults, and no other faultless one is better in cost or loss while no worse in the

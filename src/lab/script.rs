@@ -8,6 +8,7 @@ use super::cache::SimulatedCache;
 use super::evidence::UsedText;
 use super::metering::{self, Counts, Meter};
 use super::models::PricedModel;
+use super::recorded_cuts::RecordedCuts;
 use super::steps::{self, TranscriptStep};
 use super::{ReplayModels, SavedConversation};
 use pleat_engine::harness_compaction::HarnessCompaction;
@@ -23,13 +24,15 @@ pub struct Script {
     pub name: String,
     pub whole: Arc<Prompt>,
     pub(super) memo: Memo,
-    /// It adds what the file leaves out.
     /// The size of the system prompt and the tools, where the transcript leaves them out.
     pub(super) unrecorded: Tokens,
     pub(super) steps: Vec<ScriptStep>,
     pub(super) evidence: UsedText,
     /// `None` for a file without usage.
     pub(super) recording: Option<RecordedConditions>,
+    /// For a conversation that was recorded behind pleat: how many of its last steps are left out, since without pleat
+    /// they would not have fitted.
+    pub steps_owed_to_pleat: Option<usize>,
 }
 
 /// The circumstances that a file's usage tells.
@@ -39,6 +42,9 @@ pub(super) struct RecordedConditions {
     pub harness_compaction: Option<HarnessCompaction>,
     /// The cache's lifetime, if the harness paid for a longer one than usual.
     pub cache_lifetime: Option<Millis>,
+    cuts: Option<RecordedCuts>,
+    /// The largest prompt that the harness could have sent by itself.
+    largest_possible: Option<Tokens>,
 }
 
 pub(super) struct ScriptStep {
@@ -47,6 +53,7 @@ pub(super) struct ScriptStep {
     pub is_own: bool,
     /// How many entries the request has.
     pub entries: usize,
+    pub reply_entries: usize,
     pub at: Millis,
     pub model: Arc<PricedModel>,
     terms: Terms,
@@ -65,12 +72,15 @@ impl Script {
         let (whole, steps) = steps::split(&transcript, &memo, &main_model.name)?;
         let counts = metering::count(&whole, &steps);
         let recording = Meter::fit(&steps, &counts)
-            .map(|meter| RecordedConditions::new(meter, &transcript, &steps, &main_model, bench));
+            .map(|meter| RecordedConditions::new(meter, &transcript, &steps, &counts, &main_model, bench));
         let times = times(&steps, recording.is_some());
         let usages = match &recording {
             Some(recording) => recording.usages(main_model.cache_lifetime(whole.api), &steps, &counts, &times),
             None => simulated_usages(&whole, &steps, &counts),
         };
+        let with_cuts = recording.as_ref().filter(|it| it.cuts.is_some());
+        let largest_possible = with_cuts.and_then(|it| it.largest_possible).unwrap_or(Tokens::MAX);
+        let possible = usages.iter().take_while(|usage| usage.prompt() <= largest_possible).count();
         let script_step = |(index, step): (usize, &TranscriptStep)| {
             let own_name = Some(&*step.recorded.model).filter(|name| !name.is_empty() && saved.has_usage());
             let own_model = || bench.model(own_name.unwrap_or(recorded_model));
@@ -79,6 +89,7 @@ impl Script {
                 key: saved.keys[index],
                 is_own: saved.owns[index],
                 entries: step.reply.start,
+                reply_entries: step.reply.len(),
                 at: times[index],
                 model: if bench.named_model.is_some() { main_model.clone() } else { own_model() },
                 terms: step.recorded.terms.clone(),
@@ -90,7 +101,8 @@ impl Script {
             name: saved.name.clone(),
             unrecorded: recording.as_ref().map_or(0, |it| it.meter.unrecorded()),
             evidence: UsedText::new(&whole, &steps, &bench.conventions)?,
-            steps: steps.iter().enumerate().map(script_step).collect(),
+            steps: steps.iter().enumerate().take(possible).map(script_step).collect(),
+            steps_owed_to_pleat: with_cuts.map(|_| saved.owns[possible..].iter().filter(|owns| **owns).count()),
             whole,
             memo,
             recording,
@@ -114,6 +126,7 @@ impl RecordedConditions {
         meter: Meter,
         transcript: &Transcript,
         steps: &[TranscriptStep],
+        counts: &[Counts],
         model: &PricedModel,
         bench: &ReplayModels,
     ) -> Self {
@@ -122,16 +135,19 @@ impl RecordedConditions {
         // A limit that the recording went past was not in force.
         let held = |limit: &Tokens| largest <= *limit;
         let own_window = transcript.window.or(model.window()).filter(held);
+        let harness_compaction = HarnessCompaction::of(transcript.harness, &model.name, "", None)
+            .filter(|own| own.limit.as_ref().is_none_or(held));
         Self {
             meter,
+            cuts: RecordedCuts::find(meter, steps, counts),
+            largest_possible: own_window.into_iter().chain(harness_compaction.and_then(|it| it.limit)).min(),
             window: if bench.named_model.is_some() { model.window() } else { own_window },
-            harness_compaction: HarnessCompaction::of(transcript.harness, &model.name, "", None)
-                .filter(|own| own.limit.as_ref().is_none_or(held)),
+            harness_compaction,
             cache_lifetime: usages().any(|usage| usage.cache_write_long > 0).then_some(HOUR),
         }
     }
 
-    /// The usage of each step, as recorded or else estimated.
+    /// The usage of each step with no proxy, as recorded or else estimated.
     fn usages(
         &self,
         usual_lifetime: Millis,
@@ -144,9 +160,11 @@ impl RecordedConditions {
         for (index, step) in steps.iter().enumerate() {
             let pause = times[index] - times[index.saturating_sub(1)];
             let before = usages.last().copied().unwrap_or_default();
-            usages.push(
-                step.recorded.usage.unwrap_or_else(|| self.meter.estimate(counts[index], before, pause, lifetime)),
-            );
+            usages.push(match (step.recorded.usage, &self.cuts) {
+                (None, _) => self.meter.estimate(counts[index], before, pause, lifetime),
+                (Some(billed), Some(cuts)) => cuts.undo(index, billed, before, pause > lifetime),
+                (Some(billed), None) => billed,
+            });
         }
         usages
     }

@@ -245,10 +245,15 @@ fn a_setting_that_failed_or_fell_back_gets_no_credit_and_says_so_everywhere() {
     let ran = home.run(&flags);
     assert_has(&ran.err, &["`droppable`", "step 999", "exec:cat plan", "task"]);
     let mut broken_rows = ran.out.lines().filter(|line| line.starts_with("exec:cat plan !"));
-    assert!(broken_rows.clone().count() == 4 && broken_rows.all(|row| !row.contains('%')), "{}", ran.out);
+    assert!(broken_rows.clone().count() == 6 && broken_rows.all(|row| !row.contains('%')), "{}", ran.out);
     for shown in [ran.out, home.contents("page.html")] {
         assert_has(&shown, &["steps failed", "steps under a fallback"]);
     }
+    assert_has(
+        &unfit["conversations"][0]["faults"][0].to_string(),
+        &["did not fit the window of 6,000", "trigger is off"],
+    );
+    assert_has(&broken["conversations"][0]["faults"][0].to_string(), &["plan broke a rule"]);
 }
 
 #[test]
@@ -306,4 +311,55 @@ fn each_setting_of_a_strategy_or_a_trigger_can_be_swept_and_served() {
         turns(&provider.last().json()).len()
     });
     assert!(results_kept[0] > results_kept[1], "{results_kept:?}");
+}
+
+#[test]
+fn pairing_shows_a_difference_that_two_overlapping_intervals_hide() {
+    let mut home = Home::new();
+    for number in 0..8 {
+        let mut agent = Agent::new(Api::Chat);
+        agent.say("Which one?").user(&format!("Number {number}."));
+        (0..20 + number * number * 3).for_each(|_| _ = agent.step(400));
+        home = home.with(&format!("all/{number}.json"), agent.request().to_string());
+    }
+    let flags = ["compare", "all", "--strategy", "drop", "--window", "12000,6000,12000"];
+    let results = home.run(&[&flags[..], &["--json"]].concat()).json()["results"].take();
+    let number = |index: usize, path: &str| results[index].pointer(path).unwrap().as_f64().unwrap();
+    assert!(number(1, "/spread/cost/interval/1") > number(0, "/spread/cost/interval/0"), "{results}");
+    let [difference, low, high] = ["difference", "low", "high"].map(|name| number(1, &format!("/paired/cost/{name}")));
+    assert!((difference - (number(1, "/cost") - number(0, "/cost"))).abs() < 1e-9);
+    assert!(low < difference && difference < high && high < 0.0, "{}", results[1]["paired"]);
+    assert!(results[0].get("paired").is_none());
+    assert_eq!(results[2]["paired"]["starved"], json!({"difference": 0.0, "low": 0.0, "high": 0.0}));
+    assert_has(&home.run(&flags).out, &["less the first", &format!("{low:+.3} to {high:+.3}")]);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_own_strategy_takes_parameters_and_is_booked_under_its_name() {
+    let script = format!("cat > question\necho '{}'", json!({"version": 2, "drop": Vec::from_iter(0..19)}));
+    let request = Agent::after(Api::Chat, 20, 300).request();
+    let provider = Strict::new(3000).start();
+    let booked = |strategy: &str| {
+        let home = Home::new().with("own.sh", &script).with("pleat.toml", "[strategies]\nmine = 'exec:sh own.sh'");
+        let pleat = Pleat::at(home, &["--upstream", &provider.url, "--strategy", strategy]);
+        pleat.ok(Api::Chat, &request);
+        let question: Value = serde_json::from_str(&pleat.home.contents("question")).unwrap();
+        (pleat.trips()[0]["strategy"].as_str().unwrap().to_owned(), question["parameters"].clone())
+    };
+    assert_eq!(booked("exec:sh own.sh"), ("exec:own.sh".into(), json!({})));
+    assert_eq!(
+        booked("mine:lines=5:mode=last"),
+        ("mine:lines=5:mode=last".into(), json!({"lines": 5, "mode": "last"}))
+    );
+    let [one, other] = ["exec:sh own.sh --key secret-1", "exec:sh own.sh --key secret-2"].map(|it| booked(it).0);
+    assert!(one.starts_with("exec:own.sh#") && one != other && !one.contains("secret"), "{one} {other}");
+
+    let home = Home::new().with("own.sh", "cat >> questions").with("task.json", request.to_string());
+    let flags =
+        "compare task.json --window 6000 --json --set share=0.25,0.5 --set markers=3 --strategy fold --strategy";
+    let results = home.run(&flags.split(' ').chain(["exec:sh own.sh"]).collect::<Vec<_>>()).json()["results"].take();
+    let names: Vec<&Value> = results.as_array().unwrap().iter().map(|it| &it["strategy"]).collect();
+    assert_eq!(names, ["fold:markers=3", "exec:sh own.sh:share=0.25", "exec:sh own.sh:share=0.5"]);
+    assert_has(&home.contents("questions"), &[r#""parameters":{"share":0.25}"#, r#""parameters":{"share":0.5}"#]);
 }

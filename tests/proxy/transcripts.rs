@@ -25,6 +25,9 @@ fn each_harness_s_file_gives_its_steps_its_bill_and_a_valid_last_request() {
         ("gemini-cli.jsonl", 2, Some(0.015)),
         ("atif.json", 2, Some(0.016)),
         ("swe-agent.traj", 2, None),
+        ("opencode.json", 2, Some(0.016)),
+        ("cline.json", 2, Some(0.015)),
+        ("qwen-code.jsonl", 2, Some(0.015)),
     ];
     for (name, steps, usd) in files {
         let saved = std::fs::read_to_string(fixture(name)).unwrap();
@@ -160,4 +163,109 @@ fn a_call_that_was_broken_off_gets_a_result() {
         let request = home.run(&["compact", "s.jsonl"]).json();
         assert_eq!((defect(&request, &turns(&request)), turns(&request).len()), (None, 4), "{request}");
     }
+}
+
+#[test]
+fn a_harness_s_own_compaction_starts_a_conversation_in_opencode_and_qwen_code() {
+    let mut export: Value = serde_json::from_str(&std::fs::read_to_string(fixture("opencode.json")).unwrap()).unwrap();
+    let said = |id: &str, text: &str, info: Value| {
+        let mut message = json!({"info": info, "parts": [{"type": "text", "text": text}]});
+        (message["info"]["id"], message["info"]["role"]) = (id.into(), "assistant".into());
+        message
+    };
+    export["messages"].as_array_mut().unwrap().extend([
+        json!({"info": {"id": "msg_4", "role": "user"}, "parts": [{"type": "text", "text": "Call it loud."}]}),
+        json!({"info": {"id": "msg_5", "role": "user"}, "parts": [{"type": "compaction", "tail_start_id": "msg_4"}]}),
+        said("msg_6", "The story so far.", json!({"parentID": "msg_5", "summary": true, "finish": "stop"})),
+        said("msg_7", "Renamed.", json!({})),
+    ]);
+    let turns = json!([
+        {"role": "user", "parts": [{"text": "The story so far."}]},
+        {"role": "model", "parts": [{"text": "Understood."}]},
+    ]);
+    let chat = [
+        json!({"uuid": "7", "parentUuid": "6", "type": "system", "systemPayload": {"compressedHistory": turns}}),
+        json!({"uuid": "8", "parentUuid": "7", "type": "user", "message": {"parts": [{"text": "Call it loud."}]}}),
+        json!({"uuid": "9", "parentUuid": "8", "type": "assistant", "message": {"parts": [{"text": "Renamed."}]}}),
+    ];
+    let chat =
+        std::fs::read_to_string(fixture("qwen-code.jsonl")).unwrap() + &chat.map(|it| format!("{it}\n")).concat();
+    let home = home().with("export.json", export.to_string()).with("chat.jsonl", chat);
+    for (name, steps) in [("export.json", [3, 1]), ("chat.jsonl", [2, 1])] {
+        assert_eq!(steps_of_each(&uncut(&home, name).json()["results"][0]), steps, "{name}");
+        let last = home.run(&["compact", name]).out;
+        assert_has(&last, &["The story so far.", "Call it loud."]);
+        assert!(!last.contains("src/flags.rs"), "{last}");
+    }
+}
+
+#[test]
+fn the_results_of_cline_s_extension_are_cut_and_the_user_s_words_are_not() {
+    let user = |texts: &[&str]| {
+        let texts = texts.iter().chain(&["<environment_details>\n# Current Mode\nACT MODE\n</environment_details>"]);
+        json!({"role": "user", "content": texts.map(|text| json!({"type": "text", "text": text})).collect::<Value>(), "ts": 1})
+    };
+    let mut history = vec![user(&["<task>\nNever touch the index.\n</task>"])];
+    for step in 0..20 {
+        let call = format!("<read_file>\n<path>src/file_{step}.rs</path>\n</read_file>");
+        history.push(
+            json!({"role": "assistant", "content": [{"type": "text", "text": call}], "modelInfo": {"modelId": "m"}}),
+        );
+        history.push(user(&[&format!("[read_file for 'src/file_{step}.rs'] Result:"), &words(step, 600)]));
+    }
+    let home = home()
+        .with("tasks/1/api_conversation_history.json", json!(history).to_string())
+        .with("tasks/2/api_conversation_history.json", json!(history[..5]).to_string().replace("index", "cache"))
+        .with("tasks/1/ui_messages.json", r#"[{"ts": 1, "type": "say"}]"#);
+    let ran = home.run(&["compare", "tasks", "--strategy", "fold", "--window", "6000", "--json"]);
+    let result = ran.json()["results"][0].take();
+    assert_eq!((steps_of_each(&result), &*ran.err), (vec![20, 2], ""));
+    assert_eq!(result["conversations"][1]["name"], "2/api_conversation_history");
+    assert!(result["cuts"].as_u64().unwrap() > 1 && result["failed"] == 0 && result["instructions"] == 1.0, "{result}");
+}
+
+#[test]
+fn a_format_that_is_not_read_is_called_that_and_only_an_unanswered_prompt_has_no_reply() {
+    let unread = [
+        json!({"messages": [{"type": "human", "text": "Hello."}, {"type": "ai", "text": "Hello."}]}),
+        json!([{"role": "user", "content": "Hello."}, {"role": "bot", "content": "Hello."}]),
+        json!({"history": [{"message": {"role": "user", "content": "Hello."}}]}),
+        json!({"type": "user", "message": {"body": "Hello."}}),
+    ];
+    for file in unread {
+        let ran = home().with("chat.json", file.to_string()).run(&["compare", "chat.json"]);
+        ran.fails_with(&["a format that pleat does not read", "OpenCode"]);
+    }
+    let unanswered = home().with("chat.json", Agent::new(Api::Chat).request().to_string());
+    unanswered.run(&["compare", "chat.json"]).fails_with(&["no reply"]);
+}
+
+#[test]
+fn a_transcript_that_was_recorded_behind_pleat_gives_the_figures_of_one_that_was_not() {
+    let session = |cuts: &[u64]| {
+        let mut session = Session::new("main", "m");
+        session.steps(20, 3000);
+        for &kept in cuts {
+            session.cut_to(kept).steps(8, 3000).pause(3600).steps(4, 3000);
+        }
+        session.file()
+    };
+    let home = home().with("plain.jsonl", session(&[u64::MAX; 2])).with("behind.jsonl", session(&[19_000; 2]));
+    let compare =
+        |home: &Home, name| home.run(&["compare", name, "--strategy", "fold", "--trigger", "cost", "--json"]).json();
+    let [plain, behind] = ["plain.jsonl", "behind.jsonl"].map(|name| compare(&home, name));
+    assert_eq!(
+        (&plain["recorded_behind_pleat"], &behind["recorded_behind_pleat"][0]["steps_left_out"]),
+        (&json!([]), &json!(0))
+    );
+    let ratio = |name: &str| behind["results"][0][name].as_f64().unwrap() / plain["results"][0][name].as_f64().unwrap();
+    assert!(ratio("recorded_usd") < 0.75, "the real bill stays");
+    for name in ["uncut_usd", "usd", "cuts"] {
+        assert!((ratio(name) - 1.0).abs() < 0.01, "{name}: {}", ratio(name));
+    }
+
+    // Without pleat, the last 14 steps would have been too large for this window.
+    let home = home.with("pleat.toml", PRICES.replace("200000", "100000"));
+    assert_eq!(compare(&home, "behind.jsonl")["results"][0]["steps"], 30);
+    assert_has(&home.run(&["compare", "behind.jsonl"]).out, &["recorded behind pleat", "Left out: 14 steps"]);
 }

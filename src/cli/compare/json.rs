@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Comparison, Findings};
+use super::{Comparison, Findings, Replayed};
 use crate::lab::{Run, SavedConversation, Setting, StepOutcome};
 use crate::runtime::timestamp;
 use pleat_wire::prices::Money;
@@ -12,7 +12,7 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
     let Findings { comparison: Comparison { corpus, settings, bench, .. }, replayed, totals, live } = findings;
     let result = |(index, setting): (usize, &Setting)| {
         let conversations = replayed.iter().map(|it| {
-            let head = json!({"name": it.saved.name, "path": it.saved.path.display().to_string()});
+            let head = json!({"name": it.saved.name, "path": it.saved.path.display().to_string(), "faults": it.fault_reasons[index]});
             joined(head, it.scores[index].figures())
         });
         let rest = json!({
@@ -32,10 +32,16 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
             "stopped_at_max_usd": live.account.is_out_of_money,
         })
     });
+    let behind_pleat = |it: &Replayed<'_>| {
+        Some(
+            json!({"name": it.saved.name, "path": it.saved.path.display().to_string(), "steps_left_out": it.steps_owed_to_pleat?}),
+        )
+    };
     let all = json!({
         "results": settings.iter().enumerate().map(result).collect::<Value>(),
         "skipped": corpus.skipped,
         "torn": corpus.torn,
+        "recorded_behind_pleat": replayed.iter().filter_map(behind_pleat).collect::<Value>(),
         "repeated_steps": corpus.repeated_steps,
         "unpriced_models": bench.unpriced_models(),
         "live": live,

@@ -63,6 +63,10 @@ struct Comparison<'a> {
 struct Replayed<'a> {
     saved: &'a SavedConversation,
     scores: Vec<Score>,
+    /// For each setting, why steps have failed or run under a fallback.
+    fault_reasons: Vec<Vec<String>>,
+    /// See [`Script::steps_owed_to_pleat`].
+    steps_owed_to_pleat: Option<usize>,
     step_lines: String,
     page: Option<LabConversation>,
 }
@@ -97,8 +101,8 @@ pub fn run(arguments: &CompareArguments, strategies: Strategies) -> anyhow::Resu
         Some(endpoint) => live::compare(&comparison, endpoint).map(|(replayed, live)| (replayed, Some(live)))?,
         None => (comparison.replay(None)?, None),
     };
-    let total = |setting: usize| Total::of(&replayed.iter().map(|it| &it.scores[setting]).collect::<Vec<_>>());
-    let totals = (0..settings.len()).map(total).collect();
+    let scores = |setting: usize| replayed.iter().map(|it| &it.scores[setting]).collect();
+    let totals = Total::of_each(&(0..settings.len()).map(scores).collect::<Vec<_>>());
     let findings = Findings { comparison: &comparison, replayed, totals, live };
     // A reader that closes the pipe early must not cost the files.
     let printed = super::print(&if arguments.json { json::results(&findings) } else { text::results(&findings) });
@@ -140,8 +144,10 @@ impl<'a> Comparison<'a> {
         let with_lines = self.settings.iter().zip(&runs).filter(|_| self.arguments.steps.is_some());
         Ok(Replayed {
             saved,
+            steps_owed_to_pleat: script.steps_owed_to_pleat,
             step_lines: with_lines.map(|(setting, run)| json::step_lines(saved, setting, run)).collect(),
             page: self.arguments.html.is_some().then(|| LabConversation::new(&script, &runs)).transpose()?,
+            fault_reasons: runs.iter().map(|run| run.fault_reasons().collect()).collect(),
             scores: runs.into_iter().map(|run| run.score).collect(),
         })
     }

@@ -10,66 +10,45 @@ use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
 const LEGEND: &str = "\
-cost: the bill over that with no proxy and no window. starved: steps whose next action used something that was cut.
-rereading: the cost if the agent took one more round-trip on each starved step, to read that again.
-95%: the interval over conversations. median: of the conversations' own figures.
-misquoted: steps that quoted a line that was cut. instructions: the user's words that stay.
-markers: pleat's notes in the median cut. forged: calls not shown as made. voiced: replies with words not the model's.
-untraced: recent changes of which nothing shows. unanswered: cuts without the reply that the user last answered.
+Cost is the bill as a share of that with no proxy and no window.
+A starved step is one whose next action used something that had been cut.
+With rereading is the cost if the agent took one more round-trip on each starved step, to read that again.
+Intervals hold 95%. To tell two settings apart, go by the interval of their difference, which pairs each conversation
+with itself. docs/lab.md explains the other columns.
 ";
 const LIVE_LEGEND: &str = "\
-agrees: the action after the cut is that with the whole history. itself: two actions with the whole history agree.
-reads again: it repeats an earlier call; uncut: so with the whole history. copies: it writes one of the strategy's markers.
+The model agrees if its action after the cut is the one that it takes with the whole history. A cut did no harm that
+shows here if it agrees as often as two actions with the whole history do.
 ";
 const NOTHING: &str = "-";
 
 pub(super) fn results(findings: &Findings<'_>) -> String {
     let rows = || findings.comparison.settings.iter().zip(&findings.totals);
-    let mut tables = vec![
+    let mut tables = vec![table(
+        "strategy|trigger|window|bill|cost|interval|with rereading|starved steps|interval|failed steps|fallbacks",
+        rows().map(|(setting, total)| cost_and_loss(setting, total)),
+    )];
+    tables.extend((findings.totals.len() > 1).then(|| {
         table(
-            &[
-                "strategy",
-                "trigger",
-                "window",
-                "bill",
-                "cost",
-                "95%",
-                "median",
-                "rereading",
-                "starved",
-                "95%",
-                "median",
-                "failed",
-                "fallbacks",
-            ],
-            rows().map(|(setting, total)| cost_and_loss(setting, total)),
-        ),
-        table(
-            &[
-                "",
-                "",
-                "",
-                "cuts",
-                "cached",
-                "misquoted",
-                "instructions",
-                "markers",
-                "forged",
-                "voiced",
-                "untraced",
-                "unanswered",
-            ],
-            rows().map(|(setting, total)| details(setting, &total.figures)),
-        ),
-    ];
+            "less the first|||cost|interval|starved steps|interval",
+            rows().filter_map(|(setting, total)| differences(setting, total)),
+        )
+    }));
+    tables.push(table(
+        "what cuts kept|||cuts|cached|user's words kept|quote lost|changes lost|question lost|calls altered|replies altered",
+        rows().map(|(setting, total)| details(setting, &total.figures)),
+    ));
     tables.extend(findings.live.as_ref().map(|live| {
         table(
-            &["live", "", "", "answered", "agrees", "95%", "itself", "95%", "reads again", "uncut", "copies"],
+            "a real model|||answered|agrees|interval|with itself|interval|reads again|also uncut|copies a marker",
             rows().zip(&live.figures).map(|((setting, total), live)| answers(setting, &total.figures, live)),
         )
     }));
-    let faults =
-        rows().filter_map(|(setting, total)| Some(format!("! {}: {}.", setting.name(), total.figures.faults()?)));
+    let faults = rows().enumerate().filter_map(|(index, (setting, total))| {
+        let first = findings.replayed.iter().find_map(|it| Some((&it.saved.name, it.fault_reasons[index].first()?)));
+        let reason = first.map(|(name, reason)| format!(" The first is in {name}. {reason}")).unwrap_or_default();
+        Some(format!("! {}: {}.{reason}", setting.name(), total.figures.faults()?))
+    });
     let notes: String = faults.chain(notes(findings)).map(|note| plain(&note) + "\n").collect();
     format!("{}\n{notes}\n{LEGEND}{}", tables.join("\n"), if findings.live.is_some() { LIVE_LEGEND } else { "" })
 }
@@ -106,6 +85,7 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             counted(figures.steps as usize, "step"),
             counted(conversations, "conversation")
         )),
+        note_on_recorded_cuts(findings),
         (!has_faults && findings.totals.iter().all(|total| total.figures.cuts == 0))
             .then(|| "No setting made a cut. To see what one does, try a smaller --window.".to_owned()),
         (corpus.repeated_steps > 0).then(|| {
@@ -119,6 +99,20 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             .map(|names| format!("No price is listed for {names}, so this uses a related model's price.")),
     ];
     notes.into_iter().flatten().chain(findings.live.iter().flat_map(|live| live_notes(live, has_faults))).collect()
+}
+
+fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
+    let owed: Vec<usize> = findings.replayed.iter().filter_map(|it| it.steps_owed_to_pleat).collect();
+    let left_out = Some(owed.iter().sum::<usize>())
+        .filter(|&steps| steps > 0)
+        .map(|steps| format!(" Left out: {} that would not have fitted without those cuts.", counted(steps, "step")));
+    (!owed.is_empty()).then(|| {
+        format!(
+            "The bills of {} show cuts, as when recorded behind pleat, so the cost without cuts is an estimate.{}",
+            counted(owed.len(), "conversation"),
+            left_out.unwrap_or_default()
+        )
+    })
 }
 
 fn live_notes(
@@ -152,8 +146,9 @@ fn live_notes(
     notes.into_iter().flatten()
 }
 
-fn table(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let titles = titles.iter().map(|title| (*title).to_owned()).collect();
+/// `titles` has a bar between those of two columns.
+fn table(titles: &str, rows: impl Iterator<Item = Vec<String>>) -> String {
+    let titles = titles.split('|').map(str::to_owned).collect();
     columns(&[titles].into_iter().chain(rows).collect::<Vec<_>>(), |column| column > 2)
 }
 
@@ -163,28 +158,36 @@ fn row(setting: &Setting, figures: &Figures, cells: impl IntoIterator<Item = Str
     [name, setting.trigger.name().to_owned(), setting.limits()].into_iter().chain(cells).collect()
 }
 
-fn cost_and_loss(setting: &Setting, Total { figures, spread }: &Total) -> Vec<String> {
+fn cost_and_loss(setting: &Setting, Total { figures, spread, .. }: &Total) -> Vec<String> {
     let ratio = |ratio: f64| format!("{ratio:.3}");
     let cells = [
         Money::from_usd(figures.usd).to_string(),
         ratio(figures.cost),
-        spread.cost.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2}-{high:.2}")),
-        spread.cost.median.map_or(NOTHING.to_owned(), ratio),
+        spread.cost.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2} to {high:.2}")),
         loss(figures, ratio(figures.cost_with_rereading)),
         loss(figures, percent(figures.starved)),
         loss(figures, interval(&spread.starved)),
-        loss(figures, share(spread.starved.median)),
         grouped(figures.failed),
         grouped(figures.fallbacks),
     ];
     row(setting, figures, cells)
 }
 
+fn differences(setting: &Setting, total: &Total) -> Option<Vec<String>> {
+    let (cost, starved) = (total.paired?.cost, total.paired?.shown_starved());
+    let cells = [
+        Some(cost.text(1.0, 3)),
+        cost.interval_text(1.0, 3),
+        starved.map(|it| it.text(100.0, 1) + " points"),
+        starved.and_then(|it| it.interval_text(100.0, 1)),
+    ];
+    Some(row(setting, &total.figures, cells.map(|cell| cell.unwrap_or(NOTHING.to_owned()))))
+}
+
 fn details(setting: &Setting, figures: &Figures) -> Vec<String> {
-    let shares = [figures.cached, figures.misquoted, figures.instructions].map(percent);
-    let faults = [figures.forged, figures.voiced, figures.untraced, figures.unanswered].map(percent);
-    let cells = [&shares[..], &[figures.markers.to_string()], &faults].concat();
-    row(setting, figures, [grouped(figures.cuts)].into_iter().chain(cells.into_iter().map(|cell| loss(figures, cell))))
+    let Figures { cached, instructions, misquoted, untraced, unanswered, forged, voiced, .. } = *figures;
+    let shares = [cached, instructions, misquoted, untraced, unanswered, forged, voiced];
+    row(setting, figures, [grouped(figures.cuts)].into_iter().chain(shares.map(|share| loss(figures, percent(share)))))
 }
 
 fn loss(figures: &Figures, cell: String) -> String {
@@ -210,5 +213,5 @@ fn share(share: Option<f64>) -> String {
 }
 
 fn interval(spread: &Spread) -> String {
-    spread.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{:.1}-{}", low * 100.0, percent(high)))
+    spread.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{:.1} to {}", low * 100.0, percent(high)))
 }

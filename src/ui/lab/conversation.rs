@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::ops::Range;
 
 use base64::Engine;
 use minijinja::{Value, context};
-use pleat_strategies::Conversation;
+use pleat_engine::recall::call_title;
+use pleat_strategies::{Conversation, Kind, Piece};
 use pleat_wire::numbers::grouped;
 use serde::Serialize;
 use serde_json::json;
@@ -16,16 +18,17 @@ use crate::ui::chart::{Bar, Chart};
 use crate::ui::{markup, render};
 use pleat_wire::tokens::Section;
 
-/// Few cuts are shown, because each one marks up the whole history.
-const MOST_CUTS_SHOWN: usize = 12;
-const MOST_STARVED_SHOWN: usize = 200;
+/// How much of a reply without calls stands for its action.
+const LONGEST_ACTION: usize = 200;
 /// Most turns look the same under all cuts, so markup is split before each and stored once.
 const TURN_START: &str = "<div class=\"turn ";
 
 #[derive(Serialize)]
 pub struct LabConversation {
     name: String,
-    pub(super) cuts: usize,
+    /// For each setting: how many cuts it has made, and a word for what went wrong, if anything did.
+    pub(super) cuts: Vec<usize>,
+    faults: Vec<&'static str>,
     /// JSON, in gzip, in base64.
     packed: String,
 }
@@ -43,59 +46,92 @@ impl LabConversation {
         let mut shown = Vec::new();
         for run in runs {
             let mut cuts = Vec::new();
-            for cut in run.cuts.iter().step_by(run.cuts.len().div_ceil(MOST_CUTS_SHOWN).max(1)) {
+            for cut in &run.cuts {
                 cuts.push(json!({"name": name_of(cut), "history": fragments.add(&history(&conversation, cut)?)}));
             }
-            shown.push(json!({"steps": steps(run, cuts.len())?, "cuts": cuts}));
+            shown.push(json!({"steps": steps(&conversation, run)?, "cuts": cuts}));
         }
         let data = json!({"runs": shown, "fragments": fragments.all, "separator": TURN_START});
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
         gzip.write_all(data.to_string().as_bytes())?;
-        let cuts = runs.iter().map(|run| run.cuts.len()).sum();
-        Ok(Self { name: script.name.clone(), cuts, packed: base64::prelude::BASE64_STANDARD.encode(gzip.finish()?) })
+        Ok(Self {
+            name: script.name.clone(),
+            cuts: runs.iter().map(|run| run.cuts.len()).collect(),
+            faults: runs.iter().map(fault_of).collect(),
+            packed: base64::prelude::BASE64_STANDARD.encode(gzip.finish()?),
+        })
+    }
+}
+
+fn fault_of(run: &Run) -> &'static str {
+    let has = |fate: StepStatus| run.steps.iter().any(|step| step.fate == fate);
+    match (has(StepStatus::Failed), has(StepStatus::Fallback)) {
+        (true, _) => "failed",
+        (false, true) => "under a fallback",
+        (false, false) => "",
     }
 }
 
 /// The chart, and the steps that were starved.
-fn steps(run: &Run, cuts_shown: usize) -> anyhow::Result<String> {
+fn steps(conversation: &Conversation<'_>, run: &Run) -> anyhow::Result<String> {
     let first = run.steps.first().map_or(1, |step| step.number);
-    let bars = run.steps.iter().map(bar).collect();
+    let cut_in_force = |step: &StepOutcome| run.cuts.iter().rposition(|cut| cut.step <= step.number);
+    let bars = run.steps.iter().map(|step| bar(step, cut_in_force(step))).collect();
     let chart = Chart::by_section("The prompt of each round-trip, by section", bars, first, run.window);
-    let starved: Vec<&StepOutcome> = run.steps.iter().filter(|step| is_starved(step)).collect();
-    let listed = starved.iter().take(MOST_STARVED_SHOWN);
+    let starved = |step: &StepOutcome| {
+        let actions = actions(conversation, step.reply.clone());
+        context! { number => step.number, missing => step.missing, cut => cut_in_force(step), actions }
+    };
     let values = context! {
         chart => chart.render()?,
         sections => Section::VARIANTS.iter().map(|section| section.name()).collect::<Vec<_>>(),
         figures => run.score.figures(),
         faults => run.score.figures().faults(),
-        starved => starved.len(),
-        listed => listed.map(|step| context! { number => step.number, missing => step.missing }).collect::<Vec<_>>(),
-        cuts_shown,
+        reasons => run.fault_reasons().collect::<Vec<_>>(),
+        starved => run.steps.iter().filter(|step| is_starved(step)).map(starved).collect::<Vec<_>>(),
     };
     render("lab_run.html", values)
+}
+
+/// The titles of a reply's calls, or else the start of its text.
+fn actions(conversation: &Conversation<'_>, reply: Range<usize>) -> Vec<String> {
+    let of_kind = |kind: Kind| conversation.parts(reply.clone()).filter(move |(_, part)| part.kind == kind);
+    let calls: Vec<String> =
+        of_kind(Kind::Call).map(|(at, _)| Piece::join(&call_title(conversation, at), conversation)).collect();
+    let start = |text: &str| text.trim().chars().take(LONGEST_ACTION).collect();
+    if calls.is_empty() { of_kind(Kind::Text).take(1).map(|(_, part)| start(&part.text)).collect() } else { calls }
 }
 
 fn is_starved(step: &StepOutcome) -> bool {
     step.fate == StepStatus::Served && !step.missing.is_empty()
 }
 
-fn bar(step: &StepOutcome) -> Bar {
+fn bar(step: &StepOutcome, cut_in_force: Option<usize>) -> Bar {
     let marks = [(step.makes_cut, "cut"), (is_starved(step), "starved"), (step.fate != StepStatus::Served, "failed")];
     let marks: Vec<&str> = marks.into_iter().filter_map(|(applies, mark)| applies.then_some(mark)).collect();
-    let remarks: String = marks.iter().map(|mark| format!(", {mark}")).collect();
+    let words = |mark: &&'static str| {
+        if step.fate == StepStatus::Fallback && *mark == "failed" { "under a fallback" } else { *mark }
+    };
+    let remarks: String = marks.iter().map(|mark| format!(", {}", words(mark))).collect();
     let title = format!("#{}: {} tokens{remarks}", step.number, grouped(step.sections.total()));
-    Bar { title, marks, ..Bar::of_sections(&step.sections) }
+    let place = if is_starved(step) { format!("step-{}", step.number) } else { "history".to_owned() };
+    let link = cut_in_force.map(|cut| format!("#cut={cut}&at={place}"));
+    Bar { title, marks, link, ..Bar::of_sections(&step.sections) }
 }
 
 fn name_of(cut: &CutAt) -> String {
-    let maker = if cut.is_fallback { ", by truncate in its place" } else { "" };
-    format!("Round-trip {}: {} to {} tokens{maker}", cut.step, grouped(cut.before), grouped(cut.after))
+    let maker = if cut.fallback.is_some() { ", by truncate in its place" } else { "" };
+    let fate = if cut.has_failed { ", which did not fit" } else { "" };
+    format!("Step {}: {} to {} tokens{maker}{fate}", cut.step, grouped(cut.before), grouped(cut.after))
 }
 
 fn history(whole: &Conversation<'_>, cut: &CutAt) -> anyhow::Result<String> {
     let then = Conversation::new(whole.items.iter().take(cut.items).copied());
     let marked = Value::from_serialize(markup::mark_up(&then, &cut.plan, 1.0));
-    render("lab_cut.html", context! { history => context! { received => cut.received, sent => cut.after, ..marked } })
+    render(
+        "lab_cut.html",
+        context! { history => context! { received => cut.received, sent => cut.after, has_failed => cut.has_failed, ..marked } },
+    )
 }
 
 impl Fragments {

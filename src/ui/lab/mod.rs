@@ -2,17 +2,20 @@
 
 mod conversation;
 
+use std::sync::Arc;
+
 use minijinja::{Value, context};
 
 pub use conversation::LabConversation;
 
-use super::chart::{axis, trimmed};
+use super::chart::{percents, trimmed};
+use super::scatter::{COLOURS, Dot, Scatter};
 use crate::lab::live::LiveFigures;
-use crate::lab::{Setting, Spread, Total};
+use crate::lab::{Setting, Total};
+use crate::paired::Difference;
 use pleat_wire::prices::Money;
 
 const SCRIPT: &str = include_str!("../assets/lab.js");
-const COLOURS: usize = 6;
 
 pub struct LabReport<'a> {
     pub settings: &'a [Setting],
@@ -22,68 +25,65 @@ pub struct LabReport<'a> {
     pub conversations: Vec<&'a LabConversation>,
 }
 
-/// One of the chart's two axes.
-struct Axis {
-    end: f64,
-    ticks: Vec<f64>,
-}
-
 impl LabReport<'_> {
     pub fn render(self) -> anyhow::Result<String> {
-        let across = Axis::reaching(self.totals.iter().map(|it| (it.figures.cost, &it.spread.cost)));
-        let up = Axis::reaching(self.totals.iter().map(|it| (it.figures.starved, &it.spread.starved)));
         // The settings of one strategy have one colour.
-        let mut families: Vec<&str> = self.settings.iter().map(family).collect();
-        families.dedup();
+        let mut strategies: Vec<_> = self.settings.iter().map(|it| &it.strategy.strategy).collect();
+        strategies.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let colour = |setting: &Setting| {
+            strategies.iter().position(|it| Arc::ptr_eq(it, &setting.strategy.strategy)).unwrap_or(0) % COLOURS
+        };
+        let all = || self.settings.iter().zip(self.totals).enumerate();
+        let dot = |(index, (setting, total)): (usize, (&Setting, &Total))| {
+            let faults = total.figures.faults();
+            let intervals = total.spread.cost.interval.zip(total.spread.starved.interval);
+            total.figures.shows_loss().then(|| Dot {
+                number: index + 1,
+                title: faults.as_ref().map_or(setting.name(), |faults| format!("{}: {faults}", setting.name())),
+                colour: colour(setting),
+                is_faulty: faults.is_some(),
+                is_on_frontier: total.is_on_frontier(self.totals),
+                position: [total.figures.cost, total.figures.starved],
+                intervals: intervals.filter(|_| faults.is_none()).map(Into::into),
+            })
+        };
+        let chart = Scatter {
+            title: "Starved steps against cost",
+            dots: all().filter_map(dot).collect(),
+            tick_texts: [|ratios| ratios.iter().copied().map(trimmed).collect(), percents],
+        };
         let row = |(index, (setting, total)): (usize, (&Setting, &Total))| {
+            let shown = |difference: Option<Difference>, scale: f64, digits: usize| {
+                difference
+                    .map(|it| context! { text => it.text(scale, digits), interval => it.interval_text(scale, digits) })
+            };
             context! {
                 name => setting.name(),
                 bill => Money::from_usd(total.figures.usd).to_string(),
                 figures => total.figures,
                 spread => total.spread,
+                cost_difference => shown(total.paired.map(|it| it.cost), 1.0, 3),
+                starved_difference => shown(total.paired.and_then(|it| it.shown_starved()), 100.0, 1),
                 live => self.live.map(|all| &all[index]),
                 faults => total.figures.faults(),
                 shows_loss => total.figures.shows_loss(),
                 is_on_frontier => total.is_on_frontier(self.totals),
-                colour => families.iter().position(|it| *it == family(setting)).unwrap_or(0) % COLOURS,
-                x => across.percent(total.figures.cost),
-                y => up.percent(total.figures.starved),
-                x_interval => total.spread.cost.interval.map(|ends| ends.map(|end| across.percent(end))),
-                y_interval => total.spread.starved.interval.map(|ends| ends.map(|end| up.percent(end))),
+                colour => colour(setting),
             }
         };
+        // The page opens on a cut, if any setting has made one.
+        let first = self.conversations.iter().position(|it| it.cuts.iter().all(|&cuts| cuts > 0));
+        let first =
+            first.or(self.conversations.iter().position(|it| it.cuts.iter().any(|&cuts| cuts > 0))).unwrap_or(0);
         let values = context! {
-            rows => self.settings.iter().zip(self.totals).enumerate().map(row).collect::<Vec<_>>(),
-            across => across.labels(1.0, ""),
-            up => up.labels(100.0, "%"),
+            chart => chart.render()?,
+            rows => all().map(row).collect::<Vec<_>>(),
             notes => self.notes,
-            first => self.conversations.iter().position(|it| it.cuts >= self.settings.len()).unwrap_or(0),
+            first,
+            first_setting => self.conversations.get(first).and_then(|it| it.cuts.iter().position(|&cuts| cuts > 0)),
             conversations => self.conversations,
             script => Value::from_safe_string(SCRIPT.to_owned()),
         };
         super::render("lab.html", values)
-    }
-}
-
-fn family(setting: &Setting) -> &str {
-    setting.strategy.built_in.unwrap_or(&setting.strategy.name)
-}
-
-impl Axis {
-    fn reaching<'a>(figures: impl Iterator<Item = (f64, &'a Spread)>) -> Self {
-        let highest = figures.map(|(pooled, spread)| spread.interval.map_or(pooled, |[_, high]| high.max(pooled)));
-        let (end, ticks) = axis(highest.fold(0.01, f64::max) * 1.05);
-        Self { end, ticks }
-    }
-
-    fn percent(&self, value: f64) -> f64 {
-        value / self.end * 100.0
-    }
-
-    fn labels(&self, factor: f64, unit: &str) -> Vec<Value> {
-        self.ticks
-            .iter()
-            .map(|tick| context! { percent => self.percent(*tick), text => trimmed(tick * factor) + unit })
-            .collect()
     }
 }

@@ -47,6 +47,14 @@ impl Session {
         self
     }
 
+    /// Bills what follows as a proxy would that has cut the history to so many tokens, if it has more.
+    pub fn cut_to(&mut self, tokens: u64) -> &mut Self {
+        if self.prompt - UNRECORDED > tokens {
+            (self.prompt, self.cached) = (UNRECORDED + tokens, self.cached.min(UNRECORDED));
+        }
+        self
+    }
+
     /// Each reads a file of so many `tokens`.
     pub fn steps(&mut self, count: usize, tokens: usize) -> &mut Self {
         for _ in 0..count {

@@ -1,0 +1,69 @@
+//! Recognises a transcript that was recorded behind pleat, and works out its usage without those cuts.
+//!
+//! The harness saves its whole history, but the provider has billed the shortened one. So at each cut the bill falls
+//! behind the text on file.
+
+use pleat_strategies::Tokens;
+use pleat_wire::Usage;
+
+use super::metering::{Counts, Meter};
+use super::steps::TranscriptStep;
+
+/// Harnesses also remove text without saving that they did. In 36 public transcripts the bill of a long history fell
+/// behind by at most 24% of it, and that of a short one by at most 19,000 tokens.
+const LEAST_SHARE_MISSING: f64 = 1.0 / 3.0;
+const CERTAIN_SHORTFALL: Tokens = 20_000;
+/// A step is taken for a cut if its bill falls further behind by this much, and by this share of the history.
+const SMALLEST_CUT: Tokens = 500;
+const SMALLEST_SHARE_CUT: f64 = 0.15;
+
+/// How many tokens the cut at each step has removed, which is 0 for most steps.
+pub(super) struct RecordedCuts {
+    removed: Vec<Tokens>,
+    unrecorded: Tokens,
+    provider_caches: bool,
+}
+
+impl RecordedCuts {
+    /// `None` if the bills match the file, as they do without a proxy.
+    pub fn find(meter: Meter, steps: &[TranscriptStep], counts: &[Counts]) -> Option<Self> {
+        let unrecorded = meter.billed(0);
+        let mut removed = vec![0; steps.len()];
+        let (mut shortfall_before, mut deep_cuts, mut is_certain) = (0.0, 0, false);
+        for (index, (step, counts)) in steps.iter().zip(counts).enumerate() {
+            let Some(usage) = step.recorded.usage else { continue };
+            let expected = meter.billed(counts.prompt);
+            let (history, shortfall) = ((expected - unrecorded) as f64, expected as f64 - usage.prompt() as f64);
+            let gone = shortfall - shortfall_before;
+            let is_cut = gone >= SMALLEST_CUT as f64 && gone >= (history - shortfall_before) * SMALLEST_SHARE_CUT;
+            shortfall_before = shortfall;
+            // No cut touches the system prompt and the tools, so they are still billed, and often still cached.
+            if is_cut && usage.prompt() >= unrecorded {
+                removed[index] = gone as Tokens;
+                if shortfall >= history * LEAST_SHARE_MISSING {
+                    deep_cuts += 1;
+                    is_certain |= shortfall >= CERTAIN_SHORTFALL as f64 || usage.cache_read * 5 >= unrecorded * 4;
+                }
+            }
+        }
+        let provider_caches = steps.iter().filter_map(|step| step.recorded.usage).any(|usage| usage.cache_read > 0);
+        (is_certain || deep_cuts > 1).then_some(Self { removed, unrecorded, provider_caches })
+    }
+
+    /// The usage that a step would have had without any cut. `before` is that of the step before it.
+    pub fn undo(&self, index: usize, billed: Usage, before: Usage, has_cache_expired: bool) -> Usage {
+        let removed: Tokens = self.removed[..=index].iter().sum();
+        let prompt = billed.prompt() + removed;
+        let billed_before = before.prompt().saturating_sub(removed);
+        let cache_read = match self.removed[index] {
+            0 if billed.cache_read * 2 > self.unrecorded + billed_before => billed.cache_read + removed,
+            1.. if self.provider_caches && !has_cache_expired => before.prompt().min(prompt),
+            _ => billed.cache_read,
+        };
+        let fresh = prompt - cache_read;
+        let input = if billed.cache_write > 0 { billed.input.min(fresh) } else { fresh };
+        let cache_write = fresh - input;
+        let cache_write_long = if billed.cache_write_long * 2 > billed.cache_write { cache_write } else { 0 };
+        if removed == 0 { billed } else { Usage { input, cache_read, cache_write, cache_write_long, ..billed } }
+    }
+}
