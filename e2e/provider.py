@@ -146,7 +146,10 @@ def chat(request, text, call, usage):
     details = {"cached_tokens": usage.cached}
     usage = {"prompt_tokens": usage.prompt, "completion_tokens": usage.output, "prompt_tokens_details": details}
     usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
-    head, reason = {"id": f"chatcmpl-{uuid.uuid4()}", "created": 0, "model": request["model"]}, "tool_calls" if call else "stop"
+    head, reason = (
+        {"id": f"chatcmpl-{uuid.uuid4()}", "created": 0, "model": request["model"]},
+        "tool_calls" if call else "stop",
+    )
     if not request.get("stream"):
         return head | {"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage}
     choices = [[{"index": 0, "delta": message}], [{"index": 0, "delta": {}, "finish_reason": reason}]]

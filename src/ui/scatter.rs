@@ -9,11 +9,13 @@ pub(super) const COLOURS: usize = 6;
 /// The room that a number takes on the narrowest screen, in percent of the chart's width and height.
 const NUMBER_SIZE: [f64; 2] = [8.0, 8.5];
 
+type TickWriter = fn(&[f64]) -> Vec<String>;
+
 pub(super) struct Scatter<'a> {
     pub title: &'a str,
     pub dots: Vec<Dot>,
     /// These write the ticks of the horizontal and of the vertical axis.
-    pub tick_texts: [fn(&[f64]) -> Vec<String>; 2],
+    pub tick_texts: [TickWriter; 2],
 }
 
 #[derive(Default)]
