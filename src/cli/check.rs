@@ -1,12 +1,15 @@
 //! `pleat check`
 
+use std::sync::Arc;
+
 use clap::ArgMatches;
 
 use super::serve;
-use crate::config::Config;
+use crate::config::{Config, Roster};
 use crate::proxy::Proxy;
+use crate::runtime::now;
 use crate::spend::Spans;
-use crate::store::{self, Opener};
+use crate::store::{self, Opener, StoredKeys};
 use crate::strategy::Strategies;
 
 pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
@@ -19,10 +22,17 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
         eprintln!("warning: pleat would start, but cannot write to {}: {error}", config.data_dir.display());
     }
     let store = config.store(Opener::Command)?;
-    match super::block_on(async { Ok(store.check_version().await) })? {
+    let read_keys = async || match store.check_version().await? {
+        true => StoredKeys::read(&mut store.connect().await?).await,
+        false => Ok(StoredKeys::default()),
+    };
+    match super::block_on(async { Ok(read_keys().await) })? {
         Err(error @ store::Error::TooNew { .. }) => return Err(error.into()),
         Err(error) => eprintln!("warning: pleat would start, but cannot open the store {}: {error}", store.name()),
-        Ok(()) => {}
+        Ok(keys) => {
+            let mismatches = Roster::new(config.clone(), Arc::new(keys)).mismatches(now());
+            mismatches.iter().for_each(|mismatch| eprintln!("warning: {mismatch}"));
+        }
     }
     super::print(&summary(config))
 }
@@ -30,6 +40,11 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
 fn summary(config: &Config) -> String {
     let source = config.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
     let upstreams: Vec<&str> = config.upstreams.iter().map(|upstream| &*upstream.name).collect();
+    let at_root = match &config.default_upstream {
+        _ if upstreams.len() < 2 => String::new(),
+        Some(upstream) => format!(", each at /NAME/v1, and {} also at /v1", upstream.name),
+        None => ", each at /NAME/v1; to have one at /v1 too, set `upstream`".to_owned(),
+    };
     let clients = match config.needs_keys {
         true => format!("{} in the settings, and those of `pleat keys`", config.clients.len()),
         false => "anyone".to_owned(),
@@ -37,7 +52,7 @@ fn summary(config: &Config) -> String {
     let teams: Vec<&str> = config.teams.keys().map(String::as_str).collect();
     let teams = if teams.is_empty() { String::new() } else { format!("  teams: {}\n", teams.join(", ")) };
     format!(
-        "The settings from {source} are valid.\n  address: {}{}\n  upstreams: {}\n{teams}  clients: {clients}\n",
+        "The settings from {source} are valid.\n  address: {}{}\n  upstreams: {}{at_root}\n{teams}  clients: {clients}\n",
         config.listen,
         if config.tls.is_some() { ", with TLS" } else { "" },
         upstreams.join(", ")

@@ -60,7 +60,8 @@ impl TeamServer {
             return Ok(Status { url: self.url.to_string(), ..own.status });
         }
         let error: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-        match error["error"]["message"].as_str().and_then(|message| message.strip_prefix("pleat: ")) {
+        let text = String::from_utf8_lossy(&body);
+        match error["error"]["message"].as_str().unwrap_or(text.trim()).strip_prefix("pleat: ") {
             Some(message) if status != http::StatusCode::NOT_FOUND => bail!("{}", super::table::plain(message)),
             _ => bail!("{origin} has answered {status} for {}; use the address of pleat's own pages", self.url.path()),
         }

@@ -39,6 +39,12 @@ impl ClientTable {
     }
 }
 
+/// A client's table. One that only sets rules is found in any letter case, so that no limit is lost to a capital.
+pub fn table_of<'a>(tables: &'a ClientTables, client: &str) -> Option<&'a Arc<ClientTable>> {
+    let is_meant = |table: &&Arc<ClientTable>| !table.names_key && table.name.to_lowercase() == client.to_lowercase();
+    tables.get(client).or_else(|| tables.values().find(is_meant))
+}
+
 /// The tables, and for each key that cannot be read, the reason.
 pub(super) fn tables(file: &File, teams: &BTreeMap<String, TeamTable>) -> anyhow::Result<(ClientTables, Vec<String>)> {
     let mut tables = ClientTables::new();

@@ -23,7 +23,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use pleat_strategies::{Conventions, Thresholds, Tokens, Trigger};
 use pleat_wire::{Billing, has_chatgpt_login};
 
-pub use clients::ClientTable;
+pub use clients::{ClientTable, table_of};
 pub use file::{File, UpstreamEntry};
 pub use flags::{FileFlags, Flags, LogFormat, Outage, ThresholdFlags, base_url};
 pub use keys::{Secret, is_client_key, is_random_token, new_client_key, random_token};

@@ -1,13 +1,13 @@
 //! Who may call, and under which rules: the settings' clients and teams, together with what `pleat keys` has stored.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use pleat_wire::prices::Money;
 use pleat_wire::time::Millis;
 
 use super::Config;
-use super::clients::ClientTable;
+use super::clients::{ClientTable, table_of};
 use super::keys::Secret;
 use super::teams::{Limits, Rules, find_team};
 use crate::store::{ClientRow, StoredKeys};
@@ -67,17 +67,20 @@ pub struct InvalidKey {
 
 impl Roster {
     pub fn new(config: Arc<Config>, stored: Arc<StoredKeys>) -> Self {
-        let grants: HashMap<(bool, &str), (Money, Millis)> =
-            stored.grants.iter().map(|it| ((it.is_team, &*it.name), (it.amount, it.expires))).collect();
+        let grants: HashMap<(bool, String), (Money, Millis)> =
+            stored.grants.iter().map(|it| (grant_key(it.is_team, &it.name), (it.amount, it.expires))).collect();
         let teams = config.teams.iter().map(|(name, table)| {
-            let budget = SpendBudget { limits: table.shared, grant: grants.get(&(true, name)).copied() };
+            let budget = SpendBudget { limits: table.shared, grant: grants.get(&grant_key(true, name)).copied() };
             (name.clone(), Arc::new(Team { name: name.clone(), budget, rules: table.of_each_member.clone() }))
         });
         let teams: BTreeMap<String, Arc<Team>> = teams.collect();
         let rows: HashMap<&str, &ClientRow> = stored.keys.iter().map(|key| (&*key.client.name, &key.client)).collect();
-        let names = config.clients.keys().map(String::as_str).chain(rows.keys().copied());
+        let in_use: HashSet<&str> =
+            rows.keys().filter_map(|name| Some(&*table_of(&config.clients, name)?.name)).collect();
+        let names =
+            config.clients.keys().map(String::as_str).filter(|name| !in_use.contains(name)).chain(rows.keys().copied());
         let resolve = |name| {
-            let grant = grants.get(&(false, name)).copied();
+            let grant = grants.get(&grant_key(false, name)).copied();
             (name, Client::resolve(name, rows.get(name).copied(), grant, &config, &teams).map(Arc::new))
         };
         let resolved: BTreeMap<&str, Result<Arc<Client>, String>> = names.map(resolve).collect();
@@ -140,6 +143,32 @@ impl Roster {
     pub fn names_clients(&self) -> bool {
         self.config.needs_keys || !self.keys.is_empty()
     }
+
+    /// Where the settings and the stored keys do not fit together, which a mistyped or a changed name causes.
+    pub fn mismatches(&self, at: Millis) -> Vec<String> {
+        let stored = || self.stored.keys.iter();
+        let with_keys: HashSet<&str> = stored().map(|key| &*key.client.name).collect();
+        let keyless = self.clients.values().filter(|client| !with_keys.contains(&*client.name));
+        let keyless = keyless.filter(|client| client.table.as_ref().is_some_and(|table| !table.names_key)).map(|client| {
+            let name = &client.name;
+            format!("[clients.{name}] applies to nobody, as {name} has no key; check the name, or run `pleat keys add {name}`")
+        });
+        let valid = stored().filter(|key| key.is_valid_at(at)).map(|key| &*key.client.name);
+        let shut_out: BTreeSet<&str> = valid.filter(|name| !self.clients.contains_key(*name)).collect();
+        let shut_out = (!shut_out.is_empty()).then(|| {
+            format!(
+                "the keys of {} open nothing, as the settings lack their team or their table; restore that, or use \
+                 `pleat keys move` or `pleat keys revoke`",
+                Vec::from_iter(shut_out).join(", ")
+            )
+        });
+        keyless.chain(shut_out).collect()
+    }
+}
+
+/// A team stays the same if the letter case of its name changes.
+fn grant_key(is_team: bool, name: &str) -> (bool, String) {
+    (is_team, if is_team { name.to_lowercase() } else { name.to_owned() })
 }
 
 impl Client {
@@ -151,7 +180,7 @@ impl Client {
         config: &Config,
         teams: &BTreeMap<String, Arc<Team>>,
     ) -> Result<Self, String> {
-        let table = config.clients.get(name).cloned();
+        let table = table_of(&config.clients, name).cloned();
         if table.is_none() && row.is_some_and(|row| row.needs_table) {
             return Err(format!("the client {name} has been removed from the settings; ask the operator"));
         }
@@ -160,7 +189,7 @@ impl Client {
             let known = find_team(&config.teams, team).and_then(|team| teams.get(team)).cloned();
             known.ok_or_else(|| {
                 format!(
-                    "the team {team} of {name} is not in the server's settings; the operator has to add it and reload"
+                    "the team {team} of {name} is not in the server's settings; the operator has to add it, or move {name} to another"
                 )
             })
         });

@@ -62,7 +62,8 @@ impl Caller<'_> {
         }
         self.refusal(
             "invalid_api_key",
-            "this proxy needs a client key from its operator, sent as the API key or in x-pleat-key",
+            "this proxy needs a client key from its operator, sent as the API key or in x-pleat-key; if you have sent \
+             one, check that it is whole",
         )
     }
 

@@ -204,6 +204,11 @@ impl Proxy {
         });
         match tokio::time::timeout(OPENING_WAIT, open).await {
             Ok(Ok(Err(error @ store::Error::TooNew { .. }))) => Err(error.into()),
+            Ok(Ok(Ok(()))) => {
+                let mismatches = self.settings().roster.mismatches(crate::runtime::now());
+                mismatches.iter().for_each(|mismatch| tracing::warn!("{mismatch}"));
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

@@ -133,6 +133,13 @@ impl LiveSettings {
         if new.config.needs_keys && new.config.teams.is_empty() && new.roster.clients().next().is_none() {
             tracing::warn!("no client is left, so every request gets 401. To serve without clients, restart pleat");
         }
+        new.roster.mismatches(now()).iter().for_each(|mismatch| tracing::warn!("{mismatch}"));
+        if let (Some(former), None) = (&old.config.default_upstream, &new.config.default_upstream) {
+            tracing::warn!(
+                "no upstream is at /v1 any more, so harnesses that use it get 404. Set upstream = \"{}\"",
+                former.name
+            );
+        }
         // This also moves the budgets to a new time zone. A failure is logged, and tried again.
         let _ = accounting.ledger.flush().await;
         if waiting.is_empty() {

@@ -69,7 +69,9 @@ impl Period {
             Self::Monthly => day().first_of_month().to_string(),
             Self::Run | Self::Session => self.session(trip).filter(|_| !is_shared)?.clone(),
         };
-        let (owner, prefix) = if is_shared { (trip.team.as_ref()?, "team_") } else { (&trip.client, "") };
+        // A team stays the same if the letter case of its name changes.
+        let (owner, prefix) =
+            if is_shared { (&trip.team.as_ref()?.to_lowercase(), "team_") } else { (&trip.client, "") };
         Some(Value::storable(&format!("{owner} {prefix}{} {which}", <&str>::from(self))))
     }
 
@@ -117,7 +119,7 @@ impl Account {
     /// Requests that can share an account have the same queue. It takes the widest of a request's accounts.
     pub(super) fn queue(&self) -> String {
         match (&self.client, &self.team) {
-            (None, Some(team)) => format!("team {team}"),
+            (None, Some(team)) => format!("team {}", team.to_lowercase()),
             (Some(client), _) if self.period.unit().is_some() => client.clone(),
             _ => self.key.clone(),
         }
@@ -240,9 +242,13 @@ pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) ->
                 let trip = RoundTrip { at, ..trip_now(name, Some(name).filter(|name| !name.is_empty())) };
                 let key = period.key(is_shared, &trip, zone);
                 // The sums count the estimate of a pending record, and the accounts do not.
-                let of_account = pending.iter().filter(|(trip, _)| period.key(is_shared, trip, zone) == key);
+                let of_account = pending
+                    .iter()
+                    .filter(|(trip, _)| owner.name_in(trip) == name && period.key(is_shared, trip, zone) == key);
                 let estimates: i64 = of_account.map(|(trip, _)| trip.cost.unwrap_or_default().0).sum();
-                changes.amounts.extend(key.map(|key| (key, group.totals[Figure::Cost] - estimates)));
+                if let Some(key) = key {
+                    *changes.amounts.entry(key).or_default() += group.totals[Figure::Cost] - estimates;
+                }
             }
         }
     }

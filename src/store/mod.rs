@@ -78,6 +78,11 @@ impl Store {
         matches!(self.pools.database.backend, Backend::Postgres(_))
     }
 
+    /// Whether it belongs in the data folder, and is not there yet.
+    pub fn is_unmade(&self) -> bool {
+        matches!(&self.pools.database.backend, Backend::Sqlite(sqlite) if !sqlite.folder.has_store())
+    }
+
     pub fn faults(&self) -> u64 {
         self.pools.health.faults()
     }
@@ -139,11 +144,12 @@ impl Store {
         connection.commit().await
     }
 
-    /// Makes sure that this version could use the store, and neither creates nor migrates it.
-    pub async fn check_version(&self) -> Result<()> {
+    /// Makes sure that this version could use the store, and neither creates nor migrates it. Returns whether it
+    /// can be read as it is.
+    pub async fn check_version(&self) -> Result<bool> {
         let check = async {
             let mut session = match &self.pools.database.backend {
-                Backend::Sqlite(sqlite) if !sqlite.folder.has_store() => return Ok(()),
+                Backend::Sqlite(sqlite) if !sqlite.folder.has_store() => return Ok(false),
                 Backend::Sqlite(sqlite) => Session::Sqlite(crate::runtime::blocking(|| sqlite.connect())?),
                 backend => backend.open().await?,
             };
@@ -157,7 +163,7 @@ impl Store {
         if let Backend::Sqlite(sqlite) = &self.pools.database.backend {
             sqlite.folder.check_writable()?;
         }
-        self.check_version().await
+        self.check_version().await.map(drop)
     }
 
     /// Counts a fault of anything that pleat stores, and logs one of each burst.

@@ -58,9 +58,11 @@ pub(super) async fn store_id(session: &mut Session) -> Result<Option<String>> {
     session.query("SELECT id FROM store_id", &[]).await?.first().map(|row| row.get(0)).transpose()
 }
 
-pub(super) async fn check(session: &mut Session, store: &str) -> Result<()> {
+/// Returns whether the schema is this version's.
+pub(super) async fn check(session: &mut Session, store: &str) -> Result<bool> {
     // A new database has no table yet.
-    refuse_newer(version(session).await.unwrap_or(0), store)
+    let found = version(session).await.unwrap_or(0);
+    refuse_newer(found, store).map(|()| found == KNOWN)
 }
 
 fn refuse_newer(found: i64, store: &str) -> Result<()> {

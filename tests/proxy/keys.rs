@@ -167,3 +167,38 @@ fn without_a_team_a_key_names_its_client_and_a_run_passes_it_on() {
     wire.request(Api::Responses.target(), &[("authorization", &ann)], ten_cents().to_string().as_bytes());
     assert_eq!((wire.read().unwrap().status(), provider.last().header("authorization")), (200, Some(&*ann)));
 }
+
+#[test]
+fn rotating_gives_no_more_time_and_a_leaked_key_is_revoked_by_itself() {
+    let pleat = Pleat::for_teams(&obliging(), "[teams.web]");
+    let [leaked, rotated] = ["ann --team web --expires 1h", "ann"].map(|words| pleat.add_key(words));
+    assert!(!pleat.keys(&format!("revoke {leaked}")).contains(&leaked));
+    eventually("the leaked key is refused", || pleat.spend(&leaked).status() == 401);
+    assert_eq!(pleat.spend(&rotated).status(), 200);
+    let unknown = pleat.try_keys(&format!("revoke pleat_{}", "0".repeat(48)));
+    assert!(unknown.err.contains("does not have that key") && !unknown.err.contains("pleat_0"), "{}", unknown.err);
+
+    pleat.home.move_clock(2 * 3600);
+    assert_has(&pleat.spend(&rotated).text(), &["expired"]);
+    pleat.try_keys("add ann").fails_with(&["has expired", "--expires never"]);
+    assert_eq!(pleat.spend(&pleat.add_key("ann --expires never")).status(), 200);
+}
+
+#[cfg(unix)]
+#[test]
+fn letter_case_loses_no_limit_and_a_name_that_fits_nobody_is_pointed_out() {
+    let pleat = Pleat::for_teams(&obliging(), "[teams.ops]\ndaily_usd = 0.05\n[teams.web]\n[teams.data]\n");
+    let [olga, dora, _] = ["olga --team ops", "dora --team web", "bob --team data"].map(|words| pleat.add_key(words));
+    pleat.keys("grant ops 0.02 --team");
+    assert_eq!([pleat.spend(&olga).status(), pleat.spend(&dora).status()], [200, 200]);
+
+    let tables = "[clients.Dora]\ndaily_usd = 0.05\n[clients.bbo]\ndaily_usd = 1\n";
+    reload(&pleat, |file| file.replace("teams.ops", "teams.Ops").replace("teams.data", "teams.ml") + tables);
+    eventually("the grant holds", || pleat.spend(&olga).text().contains("$0.0700"));
+    assert_eq!([pleat.spend(&olga).status(), pleat.spend(&dora).status()], [402, 402]);
+    pleat.try_keys("add Dora").fails_with(&["there is a client dora"]);
+    for told in [pleat.log(), pleat.home.run(&["check"]).err] {
+        assert_has(&told, &["[clients.bbo] applies to nobody", "the keys of bob open nothing"]);
+        assert!(!told.contains("Dora"), "{told}");
+    }
+}

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail, ensure};
 use pleat_wire::numbers::counted;
 use pleat_wire::prices::Money;
+use pleat_wire::time::Millis;
 
 use crate::calendar::{Unit, deadline};
 use crate::cli::table::plain;
-use crate::config::{Config, ONLY_CLIENT, Roster, Secret, existing_team, new_client_key};
+use crate::config::{Config, ONLY_CLIENT, Roster, Secret, existing_team, is_client_key, new_client_key, table_of};
 use crate::runtime::now;
 use crate::spend::{BudgetStatus, budgets, zone_of_accounts};
 use crate::store::{ClientRow, GrantRow, KeyChanges, KeyRow, Store, StoredKeys};
@@ -25,9 +26,6 @@ pub struct KeyManager<'a> {
 impl KeyManager<'_> {
     pub async fn add(&self, name: &str, team: Option<&str>, expires: Option<&str>) -> anyhow::Result<()> {
         let zone = &self.config.zone;
-        let read =
-            |text| deadline(text, zone, now()).map_err(|fix| anyhow!("invalid value '{text}' for --expires: {fix}"));
-        let expires = expires.map(read).transpose()?;
         let team = team.map(|team| self.team_for(name, team)).transpose()?;
         let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
         self.check_name(name, &changes.before)?;
@@ -36,9 +34,10 @@ impl KeyManager<'_> {
             valid < MOST_KEYS,
             "{name} has {MOST_KEYS} keys already; revoke one first, as with `pleat keys revoke {name} --older`"
         );
+        let expires = self.expiry(expires, changes.before.of_client(name).next_back())?;
         let known = changes.before.of_client(name).next().map(|key| key.client.clone());
         let earlier_team = known.as_ref().and_then(|known| known.team.clone());
-        let table = self.config.clients.get(name);
+        let table = table_of(&self.config.clients, name);
         let team = team.or(earlier_team.clone());
         let needs_table = team.is_none() && (table.is_some() || known.is_some_and(|known| known.needs_table));
         let key = new_client_key()?;
@@ -68,6 +67,15 @@ impl KeyManager<'_> {
 
     pub async fn revoke(&self, name: &str, keeps_newest: bool, id: Option<&str>) -> anyhow::Result<()> {
         let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
+        let (name, id) = match is_client_key(name.as_bytes()) {
+            true => {
+                let hash = Secret::of(name.as_bytes()).stored();
+                let key = changes.before.keys.iter().find(|key| key.hash == hash);
+                let key = key.with_context(|| format!("{} does not have that key", self.store.name()))?;
+                (&key.client.name.clone(), Some(key.id().to_owned()))
+            }
+            false => (&name.to_owned(), id.map(str::to_owned)),
+        };
         let has_key_in_settings = self.config.clients.get(name).is_some_and(|table| table.names_key);
         let in_settings = format!("the settings have a key of {name}; to revoke that, remove it from them and reload");
         if changes.before.of_client(name).next().is_none() {
@@ -85,7 +93,7 @@ impl KeyManager<'_> {
         keys.iter().for_each(|key| changes.revoke(key));
         changes.commit().await?;
         let [revoked, left] = [keys.len(), all - keys.len()].map(|count| counted(count as u64, "key"));
-        eprintln!("Revoked {revoked} of {name}, who has {left} left.");
+        eprintln!("Revoked {revoked} of {name}, who has {left} left in the store.");
         if has_key_in_settings {
             eprintln!("warning: {in_settings}.");
         }
@@ -122,10 +130,12 @@ impl KeyManager<'_> {
             let pointer = of_team.map(|team| format!("; for its team's, use `pleat keys grant {team} {usd} --team`"));
             bail!("the settings give {name} no daily or monthly limit of its own{}", pointer.unwrap_or_default());
         }
-        let earlier = changes.before.grants.iter().find(|it| it.is_team == is_team && it.name == name && usd > 0.0);
+        let name_in_store = if is_team { name.to_lowercase() } else { name.to_owned() };
+        let earlier =
+            changes.before.grants.iter().find(|it| it.is_team == is_team && it.name == name_in_store && usd > 0.0);
         let amount = Money::from_usd(usd) + earlier.map_or(Money(0), |earlier| earlier.amount);
         let expires = zone.stretch(Unit::Day, now()).end;
-        changes.put_grant(GrantRow { is_team, name: name.to_owned(), expires, amount });
+        changes.put_grant(GrantRow { is_team, name: name_in_store, expires, amount });
         changes.commit().await?;
         eprintln!("{name} may spend {amount} beyond the usual limits until {}.", zone.rfc_3339(expires));
 
@@ -139,6 +149,22 @@ impl KeyManager<'_> {
         Ok(())
     }
 
+    /// When a new key expires. Unless `typed` says otherwise, rotating gives nobody more time than they had.
+    fn expiry(&self, typed: Option<&str>, newest: Option<&KeyRow>) -> anyhow::Result<Option<Millis>> {
+        match (typed, newest.and_then(|key| Some((key.expires?, &key.client.name)))) {
+            (Some(text), _) if text.trim().eq_ignore_ascii_case("never") => Ok(None),
+            (Some(text), _) => deadline(text, &self.config.zone, now())
+                .map(Some)
+                .map_err(|fix| anyhow!("invalid value '{text}' for --expires: {fix}")),
+            (None, Some((end, name))) if end <= now() => {
+                bail!(
+                    "the last key of {name} has expired; say when the new one does, as with --expires 90d or --expires never"
+                )
+            }
+            (None, earlier) => Ok(earlier.map(|(end, _)| end)),
+        }
+    }
+
     /// The team's name as the settings spell it. Without any settings it is taken as typed.
     fn team_for(&self, name: &str, team: &str) -> anyhow::Result<String> {
         if self.config.file.is_none() {
@@ -147,7 +173,7 @@ impl KeyManager<'_> {
             return Ok(team.trim().to_owned());
         }
         let team = existing_team(&self.config.teams, team)?;
-        match self.config.clients.get(name).and_then(|table| table.team.as_ref()) {
+        match table_of(&self.config.clients, name).and_then(|table| table.team.as_ref()) {
             Some(own) if own != team => bail!("[clients.{name}] in the settings has the team {own}; change it there"),
             _ => Ok(team.clone()),
         }
@@ -162,7 +188,8 @@ impl KeyManager<'_> {
             "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{ONLY_CLIENT}'",
             plain(name)
         );
-        let is_known = self.config.clients.contains_key(name) || stored.of_client(name).next().is_some();
+        let is_known = self.config.clients.get(name).is_some_and(|table| table.names_key)
+            || stored.of_client(name).next().is_some();
         match self.in_other_case(name, stored).filter(|_| !is_known) {
             Some(other) => bail!("there is a client {other} already; use that spelling, or another name"),
             None => Ok(()),
@@ -172,7 +199,12 @@ impl KeyManager<'_> {
     fn no_such_client(&self, name: &str, stored: &StoredKeys) -> String {
         let remedy = match self.in_other_case(name, stored) {
             _ if stored.of_client(name).next().is_some() => {
-                return format!("the settings lack the team or the table of {name}; pass the server's --config");
+                return format!(
+                    "the settings lack the team or the table of {name}; pass the server's --config, or use `pleat keys move`"
+                );
+            }
+            _ if existing_team(&self.config.teams, name).is_ok() => {
+                "to grant to the team of that name, add --team".to_owned()
             }
             Some(other) => format!("did you mean {other}?"),
             None => "`pleat keys list` shows them all".to_owned(),

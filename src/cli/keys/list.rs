@@ -6,7 +6,7 @@ use pleat_wire::time::Millis;
 use serde::Serialize;
 
 use crate::cli::table::columns;
-use crate::config::{Config, Roster};
+use crate::config::{Config, Roster, table_of};
 use crate::runtime::now;
 use crate::store::{KeyRow, Store, StoredKeys};
 
@@ -30,7 +30,9 @@ pub async fn print(config: &Arc<Config>, store: &Store, as_json: bool) -> anyhow
     };
     let of_store = roster.stored.keys.iter().map(|key| ListedKey {
         client: &key.client.name,
-        team: config.clients.get(&key.client.name).and_then(|it| it.team.as_deref()).or(key.client.team.as_deref()),
+        team: table_of(&config.clients, &key.client.name)
+            .and_then(|it| it.team.as_deref())
+            .or(key.client.team.as_deref()),
         id: Some(key.id()),
         made_at: time(Some(key.made)),
         status: status(key, &roster),

@@ -39,7 +39,8 @@ enum KeysAction {
         /// The client's team, from [teams] in the settings [default: the one that it is in]
         #[arg(long)]
         team: Option<String>,
-        /// A length of time (90d), a last day (2027-03-31) or a time (2027-03-31T18:00) [default: never]
+        /// A length of time (90d), a last day (2027-03-31), a time (2027-03-31T18:00) or never [default: when the
+        /// client's last key does]
         #[arg(long, value_name = "WHEN")]
         expires: Option<String>,
     },
@@ -51,7 +52,7 @@ enum KeysAction {
     },
     /// Revoke all of a client's keys, or one of them
     Revoke {
-        /// The client
+        /// The client, or a key that has leaked
         name: String,
         /// Keep the newest key
         #[arg(long, conflicts_with = "id")]
@@ -85,11 +86,12 @@ pub fn run(arguments: KeysArguments) -> anyhow::Result<()> {
     let config = Arc::new(Config::for_managing_keys(arguments.places)?);
     let store = Arc::new(config.store(Opener::Command)?);
     // A mistyped folder must not pass for one without keys. The first key can come before the server's first start.
-    ensure!(
-        store.is_shared() || config.data_dir.is_dir() || matches!(arguments.action, KeysAction::Add { .. }),
-        "there is no store in {}; pass the server's --config, --data-dir or --database",
-        config.data_dir.display()
-    );
+    let (folder, fix) = (config.data_dir.display(), "pass the server's --config, --data-dir or --database");
+    if matches!(arguments.action, KeysAction::Add { .. }) && store.is_unmade() {
+        eprintln!("warning: this makes a new store in {folder}. If your server has started before, {fix}.");
+    } else {
+        ensure!(store.is_shared() || config.data_dir.is_dir(), "there is no store in {folder}; {fix}");
+    }
     super::block_on(async {
         // This salvages a damaged store, whose keys would otherwise be missed.
         Ledger::new(store.clone(), config.clone(), LedgerRole::Reader).flush_all().await?;
