@@ -47,7 +47,7 @@ def test_the_counts_are_inspect_s_and_the_cost_is_the_provider_s(tmp_path, page)
         assert (arm["tasks"], arm["solved"], arm["steps"]) == (20, round(accuracy * 20), calls[arm["name"]])
         assert arm["usd"] == pytest.approx(bills[arm["name"]]) and arm["cuts"] >= 20
         assert arm["usd_per_solved"] == pytest.approx(arm["usd"] / arm["solved"])
-    assert 0 < study["arms"][1]["solved"] < 20, "drop has lost some of the lines"
+    assert 0 < study["arms"][1]["solved"] < study["arms"][0]["solved"], "drop has lost some of the lines"
 
     page.goto((tmp_path / "outcomes.html").as_uri())
     assert page.locator(".plot .dot").count() == 2 and page.locator("#differences .interval").count() == 3

@@ -36,6 +36,19 @@ fn fold_keeps_the_line_that_is_needed_under_its_call_where_the_baselines_lose_it
 }
 
 #[test]
+fn fold_keeps_the_place_of_a_rare_name_for_as_long_as_the_user_s_request_for_it_is_open() {
+    let mut agent = Agent::new(Api::Chat);
+    agent.say("What for?").user("Find out what retry_limit is.");
+    agent.calls(&[(
+        json!({"path": "a.txt"}),
+        format!("{}retry_limit is 2500\n{}", words(90, 400), words(91, 400)).into(),
+    )]);
+    (0..25).for_each(|_| _ = agent.step(400));
+    let home = Home::new().with("task.json", agent.request().to_string());
+    assert_has(&home.run(&["compact", "task.json", "--window", "6000"]).out, &["retry_limit is 2500"]);
+}
+
+#[test]
 fn the_lab_makes_the_same_cuts_as_the_server_and_reads_what_it_recorded() {
     for api in APIS {
         let provider = Strict::new(5000).start();

@@ -62,6 +62,8 @@ pub(super) struct Index<'a> {
     pub passages: Vec<Passage>,
     pub terms: Vec<TermUse<'a>>,
     pub newest_step: usize,
+    /// The step of the user's latest message, which the agent is still working on.
+    pub step_of_request: usize,
     /// The oldest item within reach.
     pub first_item: usize,
     ids: FxHashMap<u64, u32>,
@@ -82,6 +84,12 @@ impl<'a> Index<'a> {
             passages: Vec::new(),
             terms: Vec::new(),
             newest_step: draft.old_steps().end,
+            step_of_request: draft
+                .outline
+                .user_words()
+                .last()
+                .and_then(|(at, _)| draft.outline.step_of(at.item))
+                .unwrap_or(0),
             first_item,
             ids: FxHashMap::default(),
         };

@@ -266,11 +266,13 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         for_age
     }
 
-    /// A name that was just spoken of, and that few results have shown: the agent is about to work on that place.
+    /// A name that was just spoken of, or that the user's latest message has, and that few results have shown: the agent
+    /// is about to work on that place.
     fn is_topic(&self, term: u32, speaker: Origin) -> bool {
         let usage = &self.index.terms[term as usize];
         let said = usage.by(speaker);
-        let is_spoken_of = said.times > 0 && said.last + TOPIC_STEPS >= self.index.newest_step;
+        let is_in_request = speaker == Origin::User && said.last == self.index.step_of_request;
+        let is_spoken_of = said.times > 0 && (is_in_request || said.last + TOPIC_STEPS >= self.index.newest_step);
         usage.term.class == Class::Name && is_spoken_of && usage.by(Origin::Output).times <= 2 && usage.passages <= 6
     }
 
