@@ -6,6 +6,10 @@ Every other file of each folder, in order of name, is fitted. The others are hel
   fit_fold.py weights FOLDER...    Writes strategies/src/fold/weights.rs
   fit_fold.py trigger FOLDER...    Replays the folders under a grid of settings, after a build with those weights
 
+The fit is a ridge-penalised Poisson regression. At up to 14 points in each conversation, a term's label is whether the
+next 35 steps' actions used it before anything showed it again. That is divided by (the number of old terms that the
+same action used)^0.8, and discounted by 2% a step.
+
 It needs numpy, and `zstd` for files that are packed with it.
 """
 
