@@ -27,8 +27,9 @@ pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
         let mut trials = Vec::new();
         for row in rows {
             let row = row?;
-            // Files that were pasted together repeat their header.
-            if row.iter().all(str::is_empty) || header_of(&row).as_ref() == Some(&header) {
+            // Files that were pasted together repeat their header, and can keep a code fence or a comment.
+            let is_remark = row.len() == 1 && row.iter().all(|cell| cell.starts_with(['`', '#']));
+            if is_remark || row.iter().all(str::is_empty) || header_of(&row).as_ref() == Some(&header) {
                 continue;
             }
             let line = line_of(&row, &text);
@@ -95,7 +96,7 @@ mod tests {
         for text in [
             "Solved;Task;Session;\r\nWAHR;one;a;\r\nFALSCH;two;b;\r\n;;;\r\n",
             "SESSION\t task \tSOLVED\ra\tone\t1,0\rb\ttwo\t0%",
-            "\"session\", \"task\", \"solved\"\n\"a\", \"one\", \"Yes\"\n\"b\", \"two\", \"no\"\nsession,task,solved\n",
+            "\"session\", \"task\", \"solved\"\n\"a\", \"one\", \"Yes\"\n\"b\", \"two\", \"no\"\nsession,task,solved\n```\n",
         ] {
             assert_eq!(rows(text), clean, "{text}");
         }
