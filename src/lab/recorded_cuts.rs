@@ -16,6 +16,8 @@ const CERTAIN_SHORTFALL: Tokens = 20_000;
 /// A step is taken for a cut if its bill falls further behind by this much, and by this share of the history.
 const SMALLEST_CUT: Tokens = 500;
 const SMALLEST_SHARE_CUT: f64 = 0.15;
+/// A harness that clears old results by itself leaves more history than this, and a cut for cost less.
+const LEAST_LEFT_BY_TRIMMING: Tokens = 30_000;
 
 /// How many tokens the cut at each step has removed, which is 0 for most steps.
 pub(super) struct RecordedCuts {
@@ -26,7 +28,7 @@ pub(super) struct RecordedCuts {
 
 impl RecordedCuts {
     /// `None` if the bills match the file, as they do without a proxy.
-    pub fn find(meter: Meter, steps: &[TranscriptStep], counts: &[Counts]) -> Option<Self> {
+    pub fn find(meter: Meter, steps: &[TranscriptStep], counts: &[Counts], harness_trims: bool) -> Option<Self> {
         let unrecorded = meter.billed(0);
         let mut removed = vec![0; steps.len()];
         let (mut shortfall_before, mut deep_cuts, mut is_certain) = (0.0, 0, false);
@@ -36,9 +38,10 @@ impl RecordedCuts {
             let (history, shortfall) = ((expected - unrecorded) as f64, expected as f64 - usage.prompt() as f64);
             let gone = shortfall - shortfall_before;
             let is_cut = gone >= SMALLEST_CUT as f64 && gone >= (history - shortfall_before) * SMALLEST_SHARE_CUT;
+            let is_harness_s_own = harness_trims && usage.prompt() > unrecorded + LEAST_LEFT_BY_TRIMMING;
             shortfall_before = shortfall;
             // No cut touches the system prompt and the tools, so they are still billed, and often still cached.
-            if is_cut && usage.prompt() >= unrecorded {
+            if is_cut && !is_harness_s_own && usage.prompt() >= unrecorded {
                 removed[index] = gone as Tokens;
                 if shortfall >= history * LEAST_SHARE_MISSING {
                     deep_cuts += 1;

@@ -31,7 +31,7 @@ pub struct Script {
     /// `None` for a file without usage.
     pub(super) recording: Option<RecordedConditions>,
     /// For a conversation that was recorded behind pleat: how many of its last steps are left out, since without pleat
-    /// they would not have fitted.
+    /// the harness would have had to shorten its history.
     pub steps_owed_to_pleat: Option<usize>,
 }
 
@@ -139,8 +139,11 @@ impl RecordedConditions {
             .filter(|own| own.limit.as_ref().is_none_or(held));
         Self {
             meter,
-            cuts: RecordedCuts::find(meter, steps, counts),
-            largest_possible: own_window.into_iter().chain(harness_compaction.and_then(|it| it.limit)).min(),
+            cuts: RecordedCuts::find(meter, steps, counts, transcript.trims_at.is_some()),
+            largest_possible: [own_window, harness_compaction.and_then(|it| it.limit), transcript.trims_at]
+                .into_iter()
+                .flatten()
+                .min(),
             window: if bench.named_model.is_some() { model.window() } else { own_window },
             harness_compaction,
             cache_lifetime: usages().any(|usage| usage.cache_write_long > 0).then_some(HOUR),

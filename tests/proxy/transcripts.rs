@@ -269,3 +269,21 @@ fn a_transcript_that_was_recorded_behind_pleat_gives_the_figures_of_one_that_was
     assert_eq!(compare(&home, "behind.jsonl")["results"][0]["steps"], 30);
     assert_has(&home.run(&["compare", "behind.jsonl"]).out, &["recorded behind pleat", "Left out: 14 steps"]);
 }
+
+#[test]
+fn what_gemini_cli_trims_by_itself_is_not_taken_for_a_cut_of_pleat_s() {
+    let is_recognised = |kept: u64| {
+        let mut messages = vec![json!({"id": "u", "type": "user", "content": TASK})];
+        for step in 0..24 {
+            let history = if step < 22 { step * 3000 } else { kept + (step - 22) * 3000 };
+            let call = json!({"name": "read_file", "args": {}, "result": words(step as usize, 3000)});
+            let tokens = json!({"input": 8000 + history, "output": 20, "cached": 8000});
+            messages.push(
+                json!({"id": step.to_string(), "type": "gemini", "model": "m", "tokens": tokens, "toolCalls": [call]}),
+            );
+        }
+        let home = home().with("chat.json", json!({"sessionId": "s", "messages": messages}).to_string());
+        uncut(&home, "chat.json").json()["recorded_behind_pleat"] != json!([])
+    };
+    assert_eq!([34_000, 19_000].map(is_recognised), [false, true]);
+}

@@ -103,9 +103,12 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
 
 fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
     let owed: Vec<usize> = findings.replayed.iter().filter_map(|it| it.steps_owed_to_pleat).collect();
-    let left_out = Some(owed.iter().sum::<usize>())
-        .filter(|&steps| steps > 0)
-        .map(|steps| format!(" Left out: {} that would not have fitted without those cuts.", counted(steps, "step")));
+    let left_out = Some(owed.iter().sum::<usize>()).filter(|&steps| steps > 0).map(|steps| {
+        format!(
+            " Left out: {} at which the harness would otherwise have shortened its history itself.",
+            counted(steps, "step")
+        )
+    });
     (!owed.is_empty()).then(|| {
         format!(
             "The bills of {} show cuts, as when recorded behind pleat, so the cost without cuts is an estimate.{}",

@@ -1,10 +1,14 @@
 //! Gemini CLI's chats: one document, or in newer versions a log of the changes to it.
 
+use pleat_strategies::Tokens;
 use serde_json::{Value, json};
 
 use super::history::History;
 use super::{RecordedReply, Transcript, count, inclusive_usage, list, text, time};
 use crate::Api;
+
+/// Version 0.72 has been seen to mask old results before its prompt reaches this.
+const TRIMS_AT: Tokens = 80_000;
 
 pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
     let is_head = |record: &Value| {
@@ -29,7 +33,10 @@ pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
             messages.push(record);
         }
     }
-    let transcript = |messages: Vec<&Value>| history(&messages).into_transcript(Api::Gemini, "gemini-cli", &[]);
+    let transcript = |messages: Vec<&Value>| Transcript {
+        trims_at: Some(TRIMS_AT),
+        ..history(&messages).into_transcript(Api::Gemini, "gemini-cli", &[])
+    };
     Some(versions.into_iter().chain([messages]).map(transcript).collect())
 }
 

@@ -56,6 +56,8 @@ pub struct Transcript {
     pub harness: &'static str,
     /// What the harness took the model's window to be.
     pub window: Option<Tokens>,
+    /// The size of history at which the harness clears old results by itself, if it does so and the file keeps them.
+    pub trims_at: Option<Tokens>,
     pub is_subagent: bool,
     /// The round-trips that led to it, in order. `None` for a mere request, in which each reply stands for one.
     pub replies: Option<Vec<RecordedReply>>,
@@ -91,7 +93,7 @@ pub fn read(records: &Records) -> anyhow::Result<Vec<Transcript>> {
 
 impl Transcript {
     fn of_body(api: Api, body: Bytes) -> Self {
-        Self { api, body, harness: "", window: None, is_subagent: false, replies: None }
+        Self { api, body, harness: "", window: None, trims_at: None, is_subagent: false, replies: None }
     }
 
     /// Whether it is understood, and ends before the model's first reply.

@@ -1,15 +1,22 @@
 //! What `opencode export` prints, written as Messages whichever provider it went to.
 
+use pleat_strategies::Tokens;
 use serde_json::{Value, json};
 
 use super::history::History;
 use super::{RecordedReply, Transcript, count, epoch_time, list, text};
 use crate::{Api, Usage};
 
+/// With `prune` on, it keeps 40,000 tokens of results, and clears the older ones once they have 20,000.
+const TRIMS_AT: Tokens = 60_000;
+
 pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
     let is_export = |record: &&Value| record["info"].is_object() && record["messages"].is_array();
     let exports: Vec<&Value> = records.iter().filter(is_export).collect();
-    let transcript = |history: History| history.into_transcript(Api::Messages, "opencode", &[]);
+    let mut parts = exports.iter().flat_map(|it| list(&it["messages"])).flat_map(|message| list(&message["parts"]));
+    let trims_at = parts.any(|part| part["state"]["time"]["compacted"].is_number()).then_some(TRIMS_AT);
+    let transcript =
+        |history: History| Transcript { trims_at, ..history.into_transcript(Api::Messages, "opencode", &[]) };
     (!exports.is_empty()).then(|| exports.into_iter().flat_map(histories).map(transcript).collect())
 }
 
