@@ -92,6 +92,8 @@ def test_the_lab_page_leads_from_a_starved_step_to_what_was_cut_and_back(page, t
     page.goto((tmp_path / "lab.html").as_uri())
     page.locator("#setting").select_option(index=1)
     expect(page.locator("#cut option")).to_have_count(cuts)
+    page.locator("#steps .plot a[href]").nth(20).click()
+    expect(page.locator("#cut")).not_to_have_js_property("selectedIndex", 0)
     page.locator("#starved summary").click()
     expect(page.locator("#step-90")).to_contain_text("shell `grep -r RETRY_LIMIT_MS`")
     page.locator("#step-90").get_by_role("link", name="RETRY_LIMIT_MS").click()

@@ -40,9 +40,8 @@ pub struct CutAt {
     pub step: usize,
     /// How many items the history had.
     pub items: usize,
-    /// The size of the harness's request, and that of the prompt under the cut before and under this one.
+    /// The size of the harness's request, and that of the prompt under this cut.
     pub received: Tokens,
-    pub before: Tokens,
     pub after: Tokens,
     /// Why `truncate` has made it in the strategy's place.
     pub fallback: Option<Fallback>,
@@ -217,7 +216,6 @@ impl<'a> Replay<'a> {
             step: index + 1,
             items,
             received: step.uncut.prompt(),
-            before: made.before,
             after: made.after,
             fallback,
             has_failed: !fits,

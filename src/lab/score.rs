@@ -201,7 +201,7 @@ impl Total {
             };
             totals[index].paired = Some(PairedFigures {
                 cost: difference(|score| score.cost, own.cost - first.cost),
-                starved: difference(|score| score.starved, own.starved - first.starved),
+                starved: difference(|score| score.starved, own.starved - first.starved).map(|it| it.clamp(-1.0, 1.0)),
                 both_show_loss: own.shows_loss() && first.shows_loss(),
             });
         }

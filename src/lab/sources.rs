@@ -64,6 +64,10 @@ pub(super) fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<Result<PathBuf, Skip
                 Ok(entry) if entry.file_type().is_file() && stem(entry.path()).is_some() => {
                     found.push(Ok(entry.into_path()));
                 }
+                Ok(entry) if entry.path().extension().is_some_and(|ending| ending == "eval") => {
+                    let error = anyhow::anyhow!("it is a log of Inspect, which `pleat outcomes` reads");
+                    found.push(Err(Skipped::new(entry.path(), &error)));
+                }
                 Ok(entry) => {
                     let error = anyhow::anyhow!(
                         "it is not a .json, .jsonl or .traj file; to read it anyway, pass its own path"

@@ -31,11 +31,11 @@ pub(super) struct Dot {
 
 impl Scatter<'_> {
     pub fn render(&self) -> anyhow::Result<Value> {
-        let axes = [0, 1].map(|direction| {
-            let reach = |dot: &Dot| dot.intervals.map_or(0.0, |it| it[direction][1]).max(dot.position[direction]);
-            axis(self.dots.iter().map(reach).fold(0.0, f64::max))
-        });
-        let percent = |direction: usize, value: f64| value / axes[direction].0 * 100.0;
+        let axes = [0, 1].map(|direction| self.ticks(direction));
+        let percent = |direction: usize, value: f64| match axes[direction][..] {
+            [start, .., end] => (value - start) / (end - start) * 100.0,
+            _ => 0.0,
+        };
         let points: Vec<[f64; 2]> =
             self.dots.iter().map(|dot| [0, 1].map(|it| percent(it, dot.position[it]))).collect();
         let dot = |((dot, point), place): ((&Dot, &[f64; 2]), [f64; 2])| {
@@ -53,12 +53,24 @@ impl Scatter<'_> {
             }
         };
         let [across, up] = [0, 1].map(|direction| {
-            let ticks = &axes[direction].1;
+            let ticks = &axes[direction];
             let tick = |(tick, text): (&f64, String)| context! { percent => percent(direction, *tick), text };
             ticks.iter().zip(self.tick_texts[direction](ticks)).map(tick).collect::<Vec<_>>()
         });
         let dots: Vec<Value> = self.dots.iter().zip(&points).zip(places_for_numbers(&points)).map(dot).collect();
         super::render("scatter.html", context! { title => self.title, dots, across, up }).map(Value::from_safe_string)
+    }
+
+    /// Round values that span the dots and their intervals. The axis starts at zero only if they come near it.
+    fn ticks(&self, direction: usize) -> Vec<f64> {
+        let of_dot =
+            |dot: &Dot| dot.intervals.into_iter().flat_map(move |it| it[direction]).chain([dot.position[direction]]);
+        let most = self.dots.iter().flat_map(of_dot).fold(0.0, f64::max);
+        let least = self.dots.iter().flat_map(of_dot).fold(most * 0.8, f64::min);
+        let (_, from_zero) = axis(most - least);
+        let step = from_zero.get(1).copied().unwrap_or(1.0);
+        let first = (least / step).floor() as u64;
+        (first..=((most / step).ceil() as u64).max(first + 1)).map(|index| index as f64 * step).collect()
     }
 }
 
@@ -70,7 +82,7 @@ fn places_for_numbers(points: &[[f64; 2]]) -> Vec<[f64; 2]> {
     };
     let mut steps: Vec<[i32; 2]> = (-12..=12).flat_map(|across| (-12..=12).map(move |up| [across, up])).collect();
     // A step across is far on a wide screen, so steps up and down come first.
-    steps.sort_by_key(|[across, up]| 9 * across * across + up * up);
+    steps.sort_by_key(|[across, up]| 50 * across * across + up * up);
     let mut places: Vec<[f64; 2]> = Vec::new();
     for (index, point) in points.iter().enumerate() {
         let is_free = |place: &[f64; 2]| {

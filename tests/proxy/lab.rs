@@ -344,7 +344,7 @@ fn pairing_shows_a_difference_that_two_overlapping_intervals_hide() {
     assert!(low < difference && difference < high && high < 0.0, "{}", results[1]["paired"]);
     assert!(results[0].get("paired").is_none());
     assert_eq!(results[2]["paired"]["starved"], json!({"difference": 0.0, "low": 0.0, "high": 0.0}));
-    assert_has(&home.run(&flags).out, &["less the first", &format!("{low:+.3} to {high:+.3}")]);
+    assert_has(&home.run(&flags).out, &["against the first row", &format!("{low:+.3} to {high:+.3}")]);
 }
 
 #[cfg(unix)]

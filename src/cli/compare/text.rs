@@ -30,7 +30,7 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
     )];
     tables.extend((findings.totals.len() > 1).then(|| {
         table(
-            "less the first|||cost|interval|starved steps|interval",
+            "against the first row|||cost|interval|starved steps|interval",
             rows().filter_map(|(setting, total)| differences(setting, total)),
         )
     }));

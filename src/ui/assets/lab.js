@@ -78,7 +78,8 @@ document.querySelector("main").onclick = (event) => {
   // Back then leads to the step whose link was followed.
   const step = link.closest("#starved tr");
   if (step) history.replaceState(null, "", addressOf({ at: step.id }));
-  const named = link.hash.includes("=") ? new URLSearchParams(link.hash.slice(1)) : [["at", link.hash.slice(1)]];
+  const target = link.getAttribute("href").slice(1);
+  const named = target.includes("=") ? new URLSearchParams(target) : [["at", target]];
   const address = addressOf(Object.fromEntries(named));
   if (address === location.hash) show();
   else location.hash = address;

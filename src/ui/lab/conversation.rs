@@ -122,7 +122,7 @@ fn bar(step: &StepOutcome, cut_in_force: Option<usize>) -> Bar {
 fn name_of(cut: &CutAt) -> String {
     let maker = if cut.fallback.is_some() { ", by truncate in its place" } else { "" };
     let fate = if cut.has_failed { ", which did not fit" } else { "" };
-    format!("Step {}: {} to {} tokens{maker}{fate}", cut.step, grouped(cut.before), grouped(cut.after))
+    format!("Step {}: cut to {} tokens{maker}{fate}", cut.step, grouped(cut.after))
 }
 
 fn history(whole: &Conversation<'_>, cut: &CutAt) -> anyhow::Result<String> {
