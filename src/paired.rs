@@ -56,11 +56,16 @@ impl Estimate {
         }
     }
 
-    /// About how many cases like these it takes to show a difference of this size.
-    pub fn cases_to_show(self, difference: f64) -> Option<u64> {
-        let errors = Normal::ppf(UPPER_QUANTILE, 0.0, 1.0) + Normal::ppf(POWER, 0.0, 1.0);
-        Some((self.variance? * self.cases as f64 * (errors / difference).powi(2)).ceil() as u64)
+    /// The variance that one case contributes.
+    pub fn variance_of_one_case(self) -> Option<f64> {
+        Some(self.variance? * self.cases as f64)
     }
+}
+
+/// About how many cases with this variance it takes to show a difference of this size.
+pub fn cases_to_show(difference: f64, variance_of_one_case: f64) -> u64 {
+    let errors = Normal::ppf(UPPER_QUANTILE, 0.0, 1.0) + Normal::ppf(POWER, 0.0, 1.0);
+    (variance_of_one_case * (errors / difference).powi(2)).ceil() as u64
 }
 
 impl Difference {
@@ -124,6 +129,6 @@ mod tests {
 
     #[test]
     fn half_a_standard_deviation_takes_32_cases() {
-        assert_eq!(mean(&[-1.0, 0.0, 1.0]).unwrap().cases_to_show(0.5), Some(32));
+        assert_eq!(cases_to_show(0.5, mean(&[-1.0, 0.0, 1.0]).unwrap().variance_of_one_case().unwrap()), 32);
     }
 }

@@ -5,10 +5,14 @@ use std::collections::BTreeMap;
 use pleat_wire::numbers::{counted, for_count, grouped};
 use serde::Serialize;
 
-use crate::paired::{Difference, Estimate};
+use crate::paired::{Difference, Estimate, cases_to_show};
 
 /// The smallest difference in the share of solved tasks for which a number of tasks is advised.
 const SMALLEST_OF_INTEREST: f64 = 0.05;
+/// Fewer tasks say little of how often outcomes flip by chance. The advice then allows for the share that
+/// rossoctl/context-guru has reported between identical runs.
+const FEW_TASKS: usize = 50;
+const USUAL_SHARE_FLIPPED: f64 = 0.23;
 
 /// The trials of one task in one arm.
 #[derive(Clone, Copy, Default)]
@@ -66,9 +70,13 @@ impl ArmComparison {
         let change = |estimate: Option<Estimate>| Some(estimate.filter(|_| is_priced)?.difference().map(f64::exp_m1));
 
         let difference = solved.map(|it| it.difference().map(|share| share.clamp(-1.0, 1.0)));
+        let is_open = |it: &Difference| {
+            !it.is_clear() && it.interval().is_some_and(|[low, high]| high.max(-low) > SMALLEST_OF_INTEREST)
+        };
         let tasks_needed =
-            solved.zip(difference).filter(|(_, it)| !it.is_clear()).and_then(|(estimate, difference)| {
-                estimate.cases_to_show(size_of_interest(difference)).filter(|&needed| needed > pairs.len() as u64)
+            difference.filter(is_open).zip(solved.and_then(Estimate::variance_of_one_case)).map(|(it, seen)| {
+                let variance = if pairs.len() < FEW_TASKS { seen.max(USUAL_SHARE_FLIPPED * one_trial) } else { seen };
+                cases_to_show(size_of_interest(it), variance).max(pairs.len() as u64 + 1)
             });
         let comparison = Self {
             against: against.to_owned(),
@@ -100,7 +108,7 @@ impl ArmComparison {
                 )
             }
             None if solved.interval().is_some() => {
-                format!("{tasks} show no difference in how many {name} and {against} solve, beyond the interval.")
+                format!("On {tasks}, {name} and {against} solve the same share to within 5 points.")
             }
             needed => {
                 let points = size_of_interest(solved) * 100.0;

@@ -40,11 +40,15 @@ struct Trajectory {
 
 /// Whether this is a trial's folder. A job's folder has a result too, but no trial's name in it.
 pub(super) fn is_trial(folder: &Path) -> bool {
-    let has_result = || {
-        let result = files::read_text(&folder.join(RESULT_FILE)).ok();
-        result.and_then(|text| serde_json::from_str::<TrialResult>(&text).ok()).is_some()
+    // The files of a trial that was broken off can be missing or torn.
+    let names_a_trial = |name: &str| {
+        let text = files::read_text(&folder.join(name)).unwrap_or_default();
+        match serde_json::from_str::<Map<String, Value>>(&text) {
+            Ok(fields) => fields.contains_key("trial_name"),
+            Err(_) => text.contains("\"task_name\"") && !text.contains("\"n_total_trials\""),
+        }
     };
-    folder.join("trial.log").is_file() || has_result()
+    folder.join("trial.log").is_file() || [RESULT_FILE, "config.json"].into_iter().any(names_a_trial)
 }
 
 /// The folder of the trial or job that this file is the result of, if it is one.
@@ -62,7 +66,7 @@ pub(super) fn read(folder: &Path) -> anyhow::Result<Trial> {
     let mut scores: Vec<_> = rewards.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?))).collect();
     scores.sort_by_key(|(name, _)| name != "reward");
     let has_failed_step = result.step_results.iter().flatten().any(|step| step.exception_info.is_some());
-    let mut sessions = vec![result.trial_name + SESSION_ENDING];
+    let mut sessions = vec![result.trial_name.clone() + SESSION_ENDING, result.trial_name];
     sessions.extend(sessions_in_trajectories(folder));
     Ok(Trial {
         place: folder.display().to_string(),

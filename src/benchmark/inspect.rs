@@ -12,7 +12,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 use zip::ZipArchive;
 
-use super::trial::{LoggedCall, Trial, score_of};
+use super::trial::{Caveat, LoggedCall, Trial, score_of};
 use crate::files;
 
 /// The log of a run that has not ended has only the second.
@@ -22,6 +22,7 @@ const SESSION_HEADER: &str = "x-pleat-session";
 #[derive(Deserialize)]
 struct EvalLog {
     eval: EvalSpec,
+    status: Option<String>,
     samples: Option<Vec<EvalSample>>,
 }
 
@@ -63,21 +64,24 @@ pub(super) fn is_log(text: &str) -> bool {
 
 pub(super) fn read_json(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
     let log: EvalLog = parse(text).context("it is JSON, but no whole log of Inspect")?;
-    Ok(log.samples.into_iter().flatten().map(|sample| sample.into_trial(file, &log.eval.task)).collect())
+    Ok(log.samples.iter().flatten().map(|sample| sample.trial(file, &log)).collect())
 }
 
 pub(super) fn read_archive(file: &str, path: &Path) -> anyhow::Result<Vec<Trial>> {
     let mut archive = ZipArchive::new(BufReader::new(std::fs::File::open(path)?))?;
     let header = HEADER_ENTRIES.iter().find_map(|name| archive.index_for_name(name));
     let header = header.context("it is a zip archive, but no log of Inspect; save a spreadsheet as CSV")?;
-    let log: EvalLog = read_entry(archive.by_index(header)?)?;
+    let mut log: EvalLog = read_entry(archive.by_index(header)?)?;
+    if archive.index_for_name(HEADER_ENTRIES[0]).is_none() {
+        log.status = Some("started".to_owned());
+    }
     let mut trials = Vec::new();
     for index in 0..archive.len() {
         let entry = archive.by_index(index)?;
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
         if name.starts_with("samples/") && name.ends_with(".json") {
             let sample: EvalSample = read_entry(entry).with_context(|| format!("its entry {name} is damaged"))?;
-            trials.push(sample.into_trial(file, &log.eval.task));
+            trials.push(sample.trial(file, &log));
         }
     }
     Ok(trials)
@@ -95,13 +99,18 @@ fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
 }
 
 impl EvalSample {
-    fn into_trial(self, file: &str, task: &str) -> Trial {
+    fn trial(&self, file: &str, log: &EvalLog) -> Trial {
         let id = self.id.as_str().map_or_else(|| self.id.to_string(), str::to_owned);
-        let attempts = || self.error_retries.iter().flatten().chain([&self]);
+        let attempts = || self.error_retries.iter().flatten().chain([self]);
         let calls = || attempts().flat_map(Self::agent_calls);
+        let caveats = [
+            (attempts().count() > 1).then_some(Caveat::Retried),
+            log.status.as_ref().filter(|status| *status != "success").map(|_| Caveat::OfUnfinishedRun),
+        ];
         Trial {
+            caveats: caveats.into_iter().flatten().collect(),
             place: format!("{file}, sample {id}, epoch {}", self.epoch),
-            task: format!("{task}/{id}"),
+            task: format!("{}/{id}", log.eval.task),
             scores: self.scores.iter().flatten().flat_map(|(name, score)| scores_in(name, &score["value"])).collect(),
             has_error: self.error.is_some(),
             sessions: calls().filter_map(EvalEvent::session).collect(),

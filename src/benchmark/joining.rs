@@ -6,16 +6,20 @@ use anyhow::bail;
 use clap::ValueEnum;
 use pleat_strategies::Tokens;
 use pleat_wire::hints::RequestKind;
+use pleat_wire::numbers::counted;
 use pleat_wire::time::{HOUR, Millis};
+use strum::VariantArray;
 
-use super::trial::{LoggedCall, Trial, Unjoined};
+use super::trial::{Caveat, FILE_LABEL, LoggedCall, Trial, Unjoined};
 use super::{Results, harbor};
 use crate::spend::trips::TripCursor;
-use crate::spend::{Dimension, Outcome, Purpose, RoundTrip, Selection, Totals};
+use crate::spend::{Dimension, Figure, Outcome, Purpose, RoundTrip, Selection, Totals};
 use crate::store::Connection;
 
 /// What stands between the names of an arm whose trials ran under several.
 pub(super) const MIXED: &str = " + ";
+/// What stands between the names of an arm if `--by` has several words.
+pub(super) const KEY_SEPARATOR: &str = " / ";
 /// A name with less than this share of a trial's prompts is that of a side job, such as a title by a small model.
 const LEAST_SHARE_OF_ARM: f64 = 0.1;
 
@@ -34,6 +38,8 @@ pub struct Joined {
 pub(super) struct JoinedTrial {
     pub task: String,
     pub arm: String,
+    pub model: String,
+    pub file: String,
     pub is_solved: bool,
     pub steps: u64,
     pub totals: Totals,
@@ -43,6 +49,8 @@ pub(super) struct JoinedTrial {
 struct Candidates {
     trips: Vec<RoundTrip>,
     owners: Vec<Option<usize>>,
+    /// The sums of all that each `pleat run` has relayed, by its id.
+    runs: HashMap<String, Totals>,
 }
 
 impl ArmKey {
@@ -112,7 +120,7 @@ pub async fn join(
     for (trip, owner) in candidates.trips.iter().zip(&candidates.owners) {
         owner.inspect(|&owner| trips_of[owner].push(trip));
     }
-    let mut joined = Vec::new();
+    let (mut joined, mut counted_trips, mut caveats) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (trial, trips)) in trials.iter().zip(trips_of).enumerate() {
         let missing_calls = trial.calls.len() - found_calls[index];
         if let Some(rival) = rivals.get(&index) {
@@ -122,7 +130,10 @@ pub async fn join(
             unjoined.push(trial.left_out(match (trial.calls.is_empty(), trial.sessions.first()) {
                 (false, _) => "the ledger has none of its replies".to_owned(),
                 (true, Some(session)) => format!("the ledger has no round-trip of the session {session}"),
-                (true, None) => "it names no session and no reply".to_owned(),
+                (true, None) if trial.has_error => "it ended in an error before the model's first reply".to_owned(),
+                (true, None) => {
+                    "it names no session, and no reply that came from a model and not from a cache".to_owned()
+                }
             }));
         } else {
             if found_calls[index] > 0 && missing_calls > 0 {
@@ -134,13 +145,22 @@ pub async fn join(
             let is_step = |trip: &&&RoundTrip| trip.purpose == Purpose::Call && trip.outcome == Outcome::Completed;
             joined.push(JoinedTrial {
                 task: trial.task.clone(),
-                arm: by.iter().map(|key| key.name_for(trial, &trips)).collect::<Vec<_>>().join(" / "),
+                arm: by.iter().map(|key| key.name_for(trial, &trips)).collect::<Vec<_>>().join(KEY_SEPARATOR),
+                model: ArmKey::Ledger(Dimension::Model).name_for(trial, &trips),
+                file: ArmKey::Label(FILE_LABEL.to_owned()).name_for(trial, &trips),
                 is_solved: trial.is_solved,
                 steps: trips.iter().filter(is_step).count() as u64,
-                totals: trips.into_iter().map(Totals::of).sum(),
+                totals: trips.iter().copied().map(Totals::of).sum(),
             });
+            counted_trips.extend(trips);
+            caveats.push(&trial.caveats);
         }
     }
+    for caveat in Caveat::VARIANTS {
+        let count = caveats.iter().filter(|all| all.contains(caveat)).count();
+        notes.extend((count > 0).then(|| caveat.note(count)));
+    }
+    notes.extend(candidates.note_on_rest_of_runs(&counted_trips));
     Ok(Joined { trials: joined, unjoined, notes })
 }
 
@@ -164,10 +184,28 @@ impl Candidates {
                 || (!ids.is_empty() && is_unlogged(trip))
         };
         let (mut cursor, mut trips) = (TripCursor::new(selection), Vec::new());
+        let mut runs: HashMap<String, Totals> = HashMap::new();
         while let Some(batch) = cursor.next(connection).await? {
+            for (run, trip) in batch.iter().filter_map(|trip| Some((trip.run.clone()?, trip))) {
+                *runs.entry(run).or_default() += Totals::of(trip);
+            }
             trips.extend(batch.into_iter().filter(is_candidate));
         }
-        Ok(Self { owners: vec![None; trips.len()], trips })
+        Ok(Self { owners: vec![None; trips.len()], trips, runs })
+    }
+
+    /// Tells what the runs that these round-trips come from have spent besides, so that no money goes missing unsaid.
+    fn note_on_rest_of_runs(&self, trips: &[&RoundTrip]) -> Option<String> {
+        let runs: HashSet<&String> = trips.iter().flat_map(|trip| &trip.run).collect();
+        let in_trials = trips.iter().filter(|trip| trip.run.is_some()).map(|trip| -Totals::of(trip));
+        let rest: Totals = runs.into_iter().filter_map(|run| self.runs.get(run).copied()).chain(in_trials).sum();
+        (rest[Figure::RoundTrips] > 0).then(|| {
+            format!(
+                "The same runs have also made {} for {}, which no arm counts: graders, retries or trials that are left out.",
+                counted(rest.count(Figure::RoundTrips), "round-trip"),
+                rest.cost_text()
+            )
+        })
     }
 
     /// Returns how many of each trial's calls it has found.

@@ -1,18 +1,14 @@
 //! Finds the trials in the user's files and folders, and whether each was solved.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use pleat_wire::numbers::{counted, for_count};
 
-use super::trial::{Trial, Unjoined};
+use super::trial::{Caveat, FILE_LABEL, Trial, Unjoined};
 use super::{harbor, inspect, spreadsheet};
 use crate::files;
-
-/// The label that every trial has: the CSV file, the log, or the job's folder that it comes from.
-const FILE_LABEL: &str = "file";
 
 #[derive(Default)]
 pub struct Results {
@@ -49,8 +45,7 @@ impl Results {
             );
         }
         let mut results = Self { unjoined: finder.unreadable, ..Self::default() };
-        let trials = results.without_copies(finder.trials);
-        results.judge(trials, score)?;
+        results.judge(Self::without_copies(finder.trials), score)?;
         Ok(results)
     }
 
@@ -60,15 +55,18 @@ impl Results {
     }
 
     /// A file can be named twice, and Inspect copies the finished samples into the log of a retry.
-    fn without_copies(&mut self, mut trials: Vec<Trial>) -> Vec<Trial> {
-        let (all, mut seen) = (trials.len(), HashSet::new());
-        trials.retain(|it| {
-            let scores: Vec<u64> = it.scores.iter().map(|(_, score)| score.to_bits()).collect();
-            let has_no_key = it.sessions.is_empty() && it.calls.is_empty();
-            has_no_key || seen.insert((it.task.clone(), it.sessions.clone(), it.calls.clone(), scores))
-        });
-        self.note_trials(all - trials.len(), ["is listed again, and counts once", "are listed again, and count once"]);
-        trials
+    fn without_copies(trials: Vec<Trial>) -> Vec<Trial> {
+        let (mut distinct, mut places) = (Vec::new(), HashMap::new());
+        for trial in trials {
+            let scores: Vec<u64> = trial.scores.iter().map(|(_, score)| score.to_bits()).collect();
+            let key = (trial.task.clone(), trial.sessions.clone(), trial.calls.clone(), scores);
+            let place = *places.entry(key).or_insert(distinct.len());
+            match distinct.get_mut(place).filter(|_| !trial.sessions.is_empty() || !trial.calls.is_empty()) {
+                Some(Trial { caveats, .. }) => caveats.push(Caveat::ListedAgain),
+                None => distinct.push(trial),
+            }
+        }
+        distinct
     }
 
     fn judge(&mut self, trials: Vec<Trial>, wanted: Option<&str>) -> anyhow::Result<()> {
@@ -85,11 +83,11 @@ impl Results {
         if let Some(wanted) = wanted {
             ensure!(names.iter().any(|it| it == wanted), "no trial has the score {wanted}; use {}", names.join(", "));
         } else if let Some((first, _)) = trials.iter().find(|it| it.scores.len() > 1).and_then(|it| it.scores.first()) {
-            let all = names.join(", ");
-            self.notes.push(format!("The score {first} tells what is solved. --score names another of {all}."));
+            let others =
+                names.iter().filter(|name| *name != first).map(String::as_str).collect::<Vec<_>>().join(" or ");
+            self.notes.push(format!("Trials are judged by the score {first}. To go by {others}, pass --score."));
         }
-        let (mut partly_solved, mut errors) = (0, 0);
-        for trial in trials {
+        for mut trial in trials {
             let usual = || names.get(*first_of_file.get(&trial.labels.get(FILE_LABEL).cloned())?).map(String::as_str);
             let name = wanted.or_else(usual);
             match trial.scores.iter().find(|(own, _)| Some(own.as_str()) == name).map(|(_, score)| *score) {
@@ -100,29 +98,14 @@ impl Results {
                     trial.place
                 ),
                 score => {
-                    errors += usize::from(score.is_none());
-                    partly_solved += usize::from(score.is_some_and(|score| score > 0.0 && score < 1.0));
+                    let is_partial = score.is_some_and(|score| score > 0.0 && score < 1.0);
+                    trial.caveats.extend(score.is_none().then_some(Caveat::ErrorWithoutScore));
+                    trial.caveats.extend(is_partial.then_some(Caveat::PartialScore));
                     self.trials.push(Trial { is_solved: score == Some(1.0), ..trial });
                 }
             }
         }
-        self.note_trials(
-            errors,
-            [
-                "ended in an error with no score, and counts as not solved",
-                "ended in an error with no score, and count as not solved",
-            ],
-        );
-        self.note_trials(
-            partly_solved,
-            ["has a partial score, and counts as not solved", "have a partial score, and count as not solved"],
-        );
         Ok(())
-    }
-
-    fn note_trials(&mut self, count: usize, [singular, plural]: [&str; 2]) {
-        let sentence = || format!("{} {}.", counted(count, "trial"), for_count(count as u64, singular, plural));
-        self.notes.extend((count > 0).then(sentence));
     }
 }
 

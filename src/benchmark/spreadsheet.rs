@@ -38,7 +38,11 @@ pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
         }
         return Ok(trials);
     }
-    bail!("it is no log of Inspect or result of Harbor, and has no header with the columns session, task and solved")
+    let first_line = text.trim_start().lines().next().unwrap_or_default().to_lowercase();
+    let titles: Vec<&str> =
+        first_line.split(SEPARATORS.map(char::from)).map(|it| it.trim_matches([' ', '"'])).collect();
+    let lacking: Vec<&str> = COLUMNS.into_iter().filter(|name| !titles.contains(name)).collect();
+    bail!("a CSV file needs the columns session, task and solved, and its first line lacks {}", lacking.join(" and "))
 }
 
 /// The titles of the columns in lower case, if this row is the header.
@@ -111,7 +115,7 @@ mod tests {
             ("session,task,solved\na,one,0,5", "line 2: it has more cells than the header"),
             ("session,task,solved\na,\"one,1\nb,two,1", "line 2: its task runs over several lines"),
             ("session,task,solved,Solved\na,one,1,0", "two columns are called solved"),
-            ("session,task,passed\na,one,1", "the columns session, task and solved"),
+            ("session,task,passed\na,one,1", "its first line lacks solved"),
         ] {
             let error = format!("{:#}", read("f", text).err().unwrap());
             assert!(error.contains(message), "{error}");

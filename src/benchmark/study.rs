@@ -1,12 +1,14 @@
 //! The figures of each arm, and its differences from the first.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
+
 use anyhow::{Context, bail};
 use pleat_wire::numbers::{counted, for_count};
 use pleat_wire::prices::Money;
 use serde::Serialize;
 
 use super::comparison::{ArmComparison, Tasks};
-use super::joining::{Joined, JoinedTrial, MIXED};
+use super::joining::{Joined, JoinedTrial, KEY_SEPARATOR, MIXED};
 use super::trial::Unjoined;
 use crate::spend::{AT_API_PRICES, Figure, Totals};
 
@@ -50,9 +52,11 @@ impl Study {
             }
         }
         if let (true, Some(Unjoined { place, reason, .. })) = (arms.is_empty(), unjoined.first()) {
+            let fix =
+                "; check the times, and pass the --data-dir or --database of the pleat that the benchmark has used";
             bail!(
-                "no trial could be joined to the ledger; {place}: {reason}. Check that the benchmark's calls went \
-                 through pleat, and pass that pleat's --data-dir or --database"
+                "no trial could be joined; {place}: {reason}{}",
+                if reason.starts_with("the ledger") { fix } else { "" }
             );
         }
         if let Some(against) = against {
@@ -68,18 +72,17 @@ impl Study {
             let totals: Totals = trials.iter().map(|trial| trial.totals).sum();
             let paired = (index > 0).then(|| ArmComparison::new((name, &tasks[index]), (arms[0].0, &tasks[0])));
             notes.extend(notes_on(name, &totals));
-            notes.extend(
-                paired.as_ref().filter(|it| it.tasks > 0 && it.tasks < tasks[0].len().max(tasks[index].len())).map(
-                    |it| {
-                        format!(
-                            "{name} and {} have not tried the same tasks, and are compared on the {} in common.",
-                            it.against, it.tasks
-                        )
-                    },
-                ),
-            );
+            notes.extend(note_on_pooled_runs(name, trials));
+            if let Some(ArmComparison { against, tasks: shared @ 1.., .. }) = &paired
+                && *shared < tasks[0].len().max(tasks[index].len())
+            {
+                notes.push(format!(
+                    "{name} and {against} have not tried the same tasks, and are compared on the {shared} in common."
+                ));
+            }
             figures.push(ArmFigures::new(name, trials, tasks[index].len(), &totals, paired));
         }
+        notes.extend(note_on_models(&arms));
         if arms.len() == 1 {
             notes.push(
                 "All trials are in one arm, so there is nothing to compare. --by names what tells arms apart.".into(),
@@ -141,13 +144,32 @@ fn by_task<'a>(trials: &[&'a JoinedTrial]) -> Tasks<'a> {
     tasks
 }
 
+/// The ledger does not know a run's budget or thresholds, so runs that differ in those fall into one arm.
+fn note_on_pooled_runs(arm: &str, trials: &[&JoinedTrial]) -> Option<String> {
+    let mut files: HashMap<&str, HashSet<&str>> = HashMap::new();
+    trials.iter().for_each(|trial| _ = files.entry(&trial.task).or_default().insert(&trial.file));
+    let runs = files.values().map(HashSet::len).max().filter(|&runs| runs > 1)?;
+    Some(format!("{arm} pools {runs} runs of the same tasks. If their settings differ, add file or tag to --by."))
+}
+
+/// Another model's price and skill would pass for the effect of a strategy.
+fn note_on_models(arms: &[(&str, Vec<&JoinedTrial>)]) -> Option<String> {
+    let trials = || arms.iter().flat_map(|(_, trials)| trials);
+    let models: BTreeSet<&str> = trials().map(|trial| &*trial.model).collect();
+    let is_told_apart = trials().all(|trial| trial.arm.split(KEY_SEPARATOR).any(|name| name == trial.model));
+    (models.len() > 1 && !is_told_apart).then(|| {
+        let models = Vec::from_iter(models).join(", ");
+        format!("The trials ran on different models ({models}), which can explain any difference. Add model to --by.")
+    })
+}
+
 fn notes_on(arm: &str, totals: &Totals) -> impl Iterator<Item = String> {
     let [unpriced, fallbacks] = [Figure::Unpriced, Figure::Fallbacks].map(|figure| totals.count(figure));
     let notes = [
         arm.contains(MIXED).then(|| {
             format!(
-                "The trials of {arm} ran under more than one name. If runs have shared sessions, give each trial its \
-                 own, or choose one run with --during."
+                "The arm {arm} has trials whose round-trips differ in what --by names. If two runs have used the same \
+                 sessions, give each trial its own, or choose one run with --during."
             )
         }),
         (unpriced > 0).then(|| {

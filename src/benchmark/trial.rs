@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use pleat_wire::numbers::counted;
 use pleat_wire::time::Millis;
 use serde::Serialize;
+
+/// The label that every trial has: the CSV file, the log, or the job's folder that it comes from.
+pub(super) const FILE_LABEL: &str = "file";
 
 #[derive(Default)]
 pub struct Trial {
@@ -14,12 +18,41 @@ pub struct Trial {
     pub scores: Vec<(String, f64)>,
     /// Whether it ended in an error. Without a score it then counts as not solved.
     pub has_error: bool,
+    pub caveats: Vec<Caveat>,
     /// The verdict of the score that counts. It is filled in once all trials are read.
     pub is_solved: bool,
     pub sessions: Vec<String>,
     pub calls: Vec<LoggedCall>,
     /// What else `--by` can name: `file`, and the other columns of a spreadsheet.
     pub labels: BTreeMap<String, String>,
+}
+
+/// What a reader of the figures has to know of a trial.
+#[derive(Clone, Copy, PartialEq, Eq, strum::VariantArray)]
+pub enum Caveat {
+    ErrorWithoutScore,
+    PartialScore,
+    Retried,
+    OfUnfinishedRun,
+    ListedAgain,
+}
+
+impl Caveat {
+    /// The note on so many trials.
+    pub fn note(self, count: usize) -> String {
+        let trials = counted(count, "trial");
+        match self {
+            Self::ErrorWithoutScore => format!("Counted as not solved: {trials} that ended in an error with no score."),
+            Self::PartialScore => format!("Counted as not solved: {trials} with a partial score."),
+            Self::Retried => format!(
+                "Inspect has retried {trials}. It logs few calls of a failed attempt, so the cost lacks the rest."
+            ),
+            Self::OfUnfinishedRun => {
+                format!("Inspect did not finish the run of {trials}, so other samples may be missing.")
+            }
+            Self::ListedAgain => format!("Counted once: {trials} that the results list more than once."),
+        }
+    }
 }
 
 /// A call to the model, as the benchmark has logged it.

@@ -70,7 +70,7 @@ fn a_csv_file_gives_each_arm_s_cost_per_solved_task_and_their_paired_difference(
 
     let by_prompt = outcomes(&pleat, "results.csv results.csv --by Prompt,strategy --json").json();
     assert_eq!(arms(&by_prompt)[..2], ["v0 / fold 6 6 6 12 120", "v0 / drop 6 6 1 6 60"]);
-    assert_has(&by_prompt.to_string(), &["no task in common", "listed again"]);
+    assert_has(&by_prompt.to_string(), &["no task in common", "more than once"]);
     assert_eq!(outcomes(&pleat, "results.csv --against DROP --json").json()["arms"][1]["paired"]["against"], "drop");
     outcomes(&pleat, "results.csv --against mask").fails_with(&["--against", "fold, drop"]);
     outcomes(&pleat, "results.csv --by colour").fails_with(&["--by", "strategy", "prompt"]);
@@ -109,7 +109,8 @@ fn harbor_s_trials_are_found_by_their_names_or_their_trajectories() {
         .with("job/result.json", r#"{"n_total_trials": 5}"#)
         .with("job/a__1/artifacts/result.json", r#"{"task_name": "x", "trial_name": "x"}"#)
         .with("job/a__2/agent/trajectory.json", r#"{"session_id": "its-own"}"#)
-        .with("job/c__1/trial.log", "");
+        .with("job/c__1/config.json", r#"{"trial_name": "c__1"}"#)
+        .with("job/c__2/result.json", r#"{"task_name": "c", "trial_na"#);
     trial("a__2", json!({"rewards": {"speed": 1, "reward": 0.5}}), Value::Null);
     trial("b__1", Value::Null, json!({"exception_type": "ContextWindowExceededError"}));
     trial("b__2", Value::Null, json!({"exception_type": "EnvironmentStartTimeoutError"}));
@@ -119,7 +120,14 @@ fn harbor_s_trials_are_found_by_their_names_or_their_trajectories() {
     for path in ["job", "job/result.json"] {
         assert_eq!(arms(&outcomes(&pleat, &format!("{path} --json")).json()), ["fold 2 3 1 4 40"]);
     }
-    let told = ["c__1: it has not ended", "the session b__2__agent", "partial score", "error with no score", "speed"];
+    let told = [
+        "c__1: it has not ended",
+        "c__2: its result.json is damaged",
+        "the session b__2__agent",
+        "partial score",
+        "1 trial that ended in an error",
+        "speed",
+    ];
     assert_has(&outcomes(&pleat, "job").out, &told);
     outcomes(&pleat, "job --score style").fails_with(&["reward, speed"]);
 }
@@ -157,4 +165,26 @@ fn inspect_s_samples_are_found_by_their_replies_even_where_all_have_one_id() {
         assert_eq!(arms(&study), ["fold 1 1 1 2 20", "drop 1 1 0 1 10"]);
         assert_eq!([&study["unjoined"][0]["place"], &study["unjoined"][1]], [&json!("logs/3.eval"), &Value::Null]);
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn pooled_runs_other_models_and_money_outside_the_trials_are_pointed_out() {
+    let (provider, mut home) = (Provider::billing(json!({"prompt_tokens": 100, "completion_tokens": 1})), Home::new());
+    for (number, model) in ["m", "gpt-5"].into_iter().enumerate() {
+        let run = Run::start(&home, &provider, &[]);
+        let mut request = Agent::new(Api::Chat).request();
+        request["model"] = model.into();
+        for session in [format!("trial-{number}"), "grader".to_owned()] {
+            let mut wire = Wire::connect(run.port).unwrap();
+            wire.request("POST /v1/chat/completions", &[("x-pleat-session", &session)], request.to_string().as_bytes());
+            assert_eq!(wire.read().unwrap().status(), 200);
+        }
+        run.end();
+        home = home.with(&format!("{number}.csv"), format!("session,task,solved\ntrial-{number},a,1"));
+    }
+    let told = ["fold pools 2 runs", "different models (gpt-5, m)", "also made 2 round-trips"];
+    assert_has(&home.run(&["outcomes", "0.csv", "1.csv"]).out, &told);
+    let apart = home.run(&["outcomes", "0.csv", "1.csv", "--by", "model"]).out;
+    assert!(!apart.contains("pools") && !apart.contains("different models"), "{apart}");
 }
