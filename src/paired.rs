@@ -65,7 +65,8 @@ impl Estimate {
 /// About how many cases with this variance it takes to show a difference of this size.
 pub fn cases_to_show(difference: f64, variance_of_one_case: f64) -> u64 {
     let errors = Normal::ppf(UPPER_QUANTILE, 0.0, 1.0) + Normal::ppf(POWER, 0.0, 1.0);
-    (variance_of_one_case * (errors / difference).powi(2)).ceil() as u64
+    // The second term allows for the t distribution, after Guenther (1981).
+    (variance_of_one_case * (errors / difference).powi(2) + 2.0).ceil() as u64
 }
 
 impl Difference {
@@ -128,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn half_a_standard_deviation_takes_32_cases() {
-        assert_eq!(cases_to_show(0.5, mean(&[-1.0, 0.0, 1.0]).unwrap().variance_of_one_case().unwrap()), 32);
+    fn half_a_standard_deviation_takes_34_cases() {
+        assert_eq!(cases_to_show(0.5, mean(&[-1.0, 0.0, 1.0]).unwrap().variance_of_one_case().unwrap()), 34);
     }
 }
