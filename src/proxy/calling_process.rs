@@ -7,6 +7,8 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 pub struct CallingProcess {
     /// The variables for base URLs that it was started with. Its other variables can hold keys, and are not kept.
     base_urls: BTreeMap<String, String>,
+    /// Whether the system has shown any variable at all.
+    pub has_variables: bool,
     /// The name of its working folder.
     pub folder_name: Option<String>,
 }
@@ -22,6 +24,7 @@ impl CallingProcess {
         let base_urls = variables.filter(|(name, _)| name.ends_with("_BASE_URL") || name.ends_with("_API_BASE"));
         Some(Self {
             base_urls: base_urls.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            has_variables: !process.environ().is_empty(),
             folder_name: process.cwd().and_then(|folder| Some(folder.file_name()?.to_string_lossy().into_owned())),
         })
     }

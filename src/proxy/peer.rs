@@ -3,9 +3,12 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use super::calling_process::CallingProcess;
 use crate::runtime::blocking;
+
+const PAUSES_BEFORE_LOOKING: [Duration; 3] = [Duration::ZERO, Duration::from_millis(10), Duration::from_millis(100)];
 
 pub struct Peer {
     address: SocketAddr,
@@ -48,7 +51,7 @@ impl Peer {
 
     /// The process at the other end, if that is one of the owner's.
     pub(super) fn process(&self) -> Option<&CallingProcess> {
-        let find = || CallingProcess::read(self.holder().filter(|_| self.is_owner())?.process_id()?);
+        let find = || self.holder().filter(|_| self.is_owner())?.process();
         self.process.get_or_init(|| blocking(find)).as_ref()
     }
 
@@ -58,19 +61,35 @@ impl Peer {
 }
 
 impl SocketHolder {
-    fn process_id(self) -> Option<u32> {
+    /// A harness's children can hold its socket too. A process shows no variables while it starts a program or exits,
+    /// so another holder is asked then, or the same one a moment later.
+    fn process(self) -> Option<CallingProcess> {
+        let mut without_variables = None;
+        for pause in PAUSES_BEFORE_LOOKING {
+            std::thread::sleep(pause);
+            for process in self.process_ids().filter_map(CallingProcess::read) {
+                if process.has_variables {
+                    return Some(process);
+                }
+                without_variables = Some(process);
+            }
+        }
+        without_variables
+    }
+
+    fn process_ids(self) -> Box<dyn Iterator<Item = u32>> {
         if cfg!(target_os = "macos") {
-            return Some(self.id);
+            return Box::new(std::iter::once(self.id));
         }
         let socket = std::path::PathBuf::from(format!("socket:[{}]", self.id));
-        let has_socket = |process: &u32| {
+        let has_socket = move |process: &u32| {
             let mut files = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
             files.any(|file| file.path().read_link().is_ok_and(|target| target == socket))
         };
-        let entries = std::fs::read_dir("/proc").ok()?.flatten();
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let processes: Vec<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         // A harness is mostly among the newest processes.
-        processes.into_iter().rfind(has_socket)
+        Box::new(processes.into_iter().rev().filter(has_socket))
     }
 }
 

@@ -132,7 +132,9 @@ fn a_harness_that_is_started_for_another_gateway_sends_its_key_only_there() {
         let body = asking(Api::Chat, model, Value::Null).to_string();
         let head = "POST /claude-anthropic/v1/chat/completions HTTP/1.1\r\nconnection: close";
         let mut harness = std::process::Command::new("bash");
-        harness.args(["-c", "exec 3<>/dev/tcp/127.0.0.1/$0; cat >&3; cat <&3", &enabled.port.to_string()]);
+        // The newest process with the socket shows no variables, like one that is starting or ending.
+        let script = "exec 3<>/dev/tcp/127.0.0.1/$0; env -i /bin/cat <&3 & cat >&3; wait";
+        harness.args(["-c", script, &enabled.port.to_string()]);
         harness.env("ANTHROPIC_BASE_URL", base_url).current_dir(enabled.home.path("shop"));
         finish(&mut harness, format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).out
     };
