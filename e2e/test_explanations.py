@@ -173,6 +173,9 @@ def test_no_link_of_a_tool_s_view_leads_to_an_error(page, tmp_path):
         waiting, seen = [page.locator("#tool td a").evaluate("link => link.href")], set()
         while waiting:
             seen.add(address := waiting.pop())
+            if "csv=" in address:
+                assert page.request.get(address).ok, address
+                continue
             assert page.goto(address).ok, address
             links = page.locator("main a[href]").evaluate_all(
                 "links => links.map((link) => new URL(link.getAttribute('href'), location).href)"
