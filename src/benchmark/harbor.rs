@@ -20,7 +20,7 @@ struct TrialResult {
     trial_name: String,
     verifier_result: Option<VerifierResult>,
     exception_info: Option<IgnoredAny>,
-    step_results: Option<Vec<StepResult>>,
+    step_results: Option<Vec<TaskStepResult>>,
 }
 
 #[derive(Deserialize)]
@@ -29,7 +29,7 @@ struct VerifierResult {
 }
 
 #[derive(Deserialize)]
-struct StepResult {
+struct TaskStepResult {
     exception_info: Option<IgnoredAny>,
 }
 

@@ -21,11 +21,11 @@ pub(super) struct InFlight {
 #[derive(Default)]
 struct OpenEstimates {
     /// The latest estimate for each call, by the call's id.
-    estimates: HashMap<String, Estimate>,
+    estimates: HashMap<String, InFlightEstimate>,
     file: Option<LockedFile>,
 }
 
-struct Estimate {
+struct InFlightEstimate {
     record_id: String,
     line: Vec<u8>,
 }
@@ -40,7 +40,7 @@ impl InFlight {
         let line = estimate.to_bytes()?;
         let mut state = self.state.lock();
         let record_id = estimate.trip.id.clone();
-        let earlier = state.estimates.insert(call.to_owned(), Estimate { record_id, line: line.clone() });
+        let earlier = state.estimates.insert(call.to_owned(), InFlightEstimate { record_id, line: line.clone() });
         // Nothing would outrank an estimate under an id that the call has given up.
         let has_new_id = earlier.is_some_and(|earlier| earlier.record_id != estimate.trip.id);
         let Some(file) = state.file.take_if(|_| !has_new_id) else { return self.rewrite(&mut state) };

@@ -32,7 +32,7 @@ use crate::{
 };
 use pleat_wire::prompt::{Digest, Memo, Prompt};
 use pleat_wire::{Refusal, Reply};
-use trial::Trial;
+use trial::RetryCheckpoint;
 
 /// How many cuts of the same request, retired or other runs', a new one steps over to find its generation.
 const MOST_RETIRED: usize = 64;
@@ -51,7 +51,7 @@ pub struct Compaction {
     /// The size at which a cut was last tried and found not worth making.
     futile_at: Option<Tokens>,
     refusals: usize,
-    trial: Option<Trial>,
+    trial: Option<RetryCheckpoint>,
 }
 
 /// What comes next. A stage that awaits something goes on with the caller's answer.

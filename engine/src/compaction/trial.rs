@@ -11,7 +11,7 @@ use crate::models::Lesson;
 use crate::{CutMade, CutReason, Fallback, OutgoingBody, cutting, refusals};
 
 /// What to go back to if the try fails.
-pub(super) struct Trial {
+pub(super) struct RetryCheckpoint {
     cut_before: Option<Arc<Cut>>,
     lessons_before: Vec<Lesson>,
 }
@@ -20,7 +20,7 @@ impl Compaction {
     /// Takes back the cut, or else pleat's own additions. Returns whether there is anything to take back.
     pub(super) fn begin_trial(&mut self, outgoing: &OutgoingBody) -> bool {
         let request = &self.request;
-        self.trial = Some(Trial { cut_before: request.cut.clone(), lessons_before: request.lessons.clone() });
+        self.trial = Some(RetryCheckpoint { cut_before: request.cut.clone(), lessons_before: request.lessons.clone() });
         let is_cut = request.cut.as_ref().is_some_and(|cut| cut.plan.covers() > 0) && request.may_edit();
         let plainest = is_cut.then(|| cutting::plainest(request, &self.memo)).flatten();
         if let Some((sent, cut)) = plainest.and_then(|cut| Some((cutting::under(request, &self.memo, &cut)?, cut))) {
@@ -34,7 +34,7 @@ impl Compaction {
     }
 
     /// A cut that has worked is stored by the next request, as one is that was made while the store was down.
-    pub(super) fn end_trial(&mut self, trial: Trial, has_worked: bool) {
+    pub(super) fn end_trial(&mut self, trial: RetryCheckpoint, has_worked: bool) {
         let is_new = |cut: &Arc<Cut>| trial.cut_before.as_ref().is_none_or(|before| !Arc::ptr_eq(before, cut));
         match self.request.cut.clone().filter(is_new) {
             Some(cut) if has_worked => {

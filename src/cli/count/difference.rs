@@ -9,7 +9,7 @@ use pleat_wire::tokens::Sections;
 const EXCERPT_CHARACTERS: usize = 50;
 
 #[derive(Serialize)]
-pub struct Difference {
+pub struct RequestDifference {
     pub added: i64,
     pub added_by_section: serde_json::Map<String, serde_json::Value>,
     /// The tokens before the first difference.
@@ -32,7 +32,7 @@ pub struct CountedRequest<'a> {
     pub prompt: &'a Prompt,
 }
 
-impl Difference {
+impl RequestDifference {
     pub fn between(before: &CountedRequest<'_>, after: &CountedRequest<'_>) -> Self {
         let (old, new) = (before.prompt, after.prompt);
         let change = |(section, tokens): (pleat_wire::tokens::Section, Tokens)| {

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::request_file::{self, RequestFile};
 use crate::config::{Config, FileFlags, values};
 use crate::registry::{catalogue_file, hub};
-use difference::{CountedRequest, Difference};
+use difference::{CountedRequest, RequestDifference};
 use pleat_engine::models::{Model, Requester};
 use pleat_wire::prompt::{Memo, Prompt};
 use pleat_wire::template::TemplateInput;
@@ -67,7 +67,7 @@ struct Count {
     tools: Vec<ToolCount>,
     largest_messages: Vec<MessageCount>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    difference: Option<Difference>,
+    difference: Option<RequestDifference>,
 }
 
 #[derive(Serialize)]
@@ -106,7 +106,7 @@ pub fn run(arguments: CountArguments) -> anyhow::Result<()> {
         let (first, first_view) = count_file(&arguments.file, &arguments, &config).await?;
         let Some(path) = &arguments.second else { return Ok(first) };
         let (mut second, second_view) = count_file(path, &arguments, &config).await?;
-        second.difference = Some(Difference::between(&first.of(&first_view), &second.of(&second_view)));
+        second.difference = Some(RequestDifference::between(&first.of(&first_view), &second.of(&second_view)));
         Ok(second)
     })?;
     super::print(&if arguments.json { serde_json::to_string_pretty(&count)? + "\n" } else { count.to_string() })

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::Count;
-use super::difference::Difference;
+use super::difference::RequestDifference;
 use crate::cli::table::{columns, percent, sections};
 use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
@@ -57,7 +57,7 @@ impl Display for Count {
     }
 }
 
-impl Display for Difference {
+impl Display for RequestDifference {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         writeln!(out, "\nThe second request, shown above, adds {:+} tokens to the first", self.added)?;
         let changes = self
