@@ -1,6 +1,5 @@
 //! Inspect's logs: an `.eval` file, which is a zip archive with an entry for each sample, or one JSON document.
 
-use std::collections::HashMap;
 use std::io::{BufReader, Read};
 use std::path::Path;
 use std::sync::LazyLock;
@@ -57,9 +56,10 @@ struct EvalEvent {
     call: Value,
 }
 
-/// Whether this JSON text is a log at all.
+/// Whether this text is a log at all, whole or torn.
 pub(super) fn is_log(text: &str) -> bool {
-    parse::<HashMap<String, IgnoredAny>>(text).is_ok_and(|fields| fields.contains_key("eval"))
+    let mut after_keys = text.split("\"eval\"").skip(1).filter_map(|rest| rest.trim_start().strip_prefix(':'));
+    after_keys.any(|value| value.trim_start().starts_with('{'))
 }
 
 pub(super) fn read_json(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {

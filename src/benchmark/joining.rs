@@ -127,14 +127,17 @@ pub async fn join(
             let place = &trials[*rival].place;
             unjoined.push(trial.left_out(format!("its session is also that of {place}; give each trial its own")));
         } else if trips.is_empty() {
-            unjoined.push(trial.left_out(match (trial.calls.is_empty(), trial.sessions.first()) {
-                (false, _) => "the ledger has none of its replies".to_owned(),
-                (true, Some(session)) => format!("the ledger has no round-trip of the session {session}"),
-                (true, None) if trial.has_error => "it ended in an error before the model's first reply".to_owned(),
-                (true, None) => {
-                    "it names no session, and no reply that came from a model and not from a cache".to_owned()
-                }
-            }));
+            unjoined.push(
+                trial.left_out(match (trial.calls.is_empty(), trial.sessions.first()) {
+                    (false, _) => "the ledger has none of its replies".to_owned(),
+                    (true, Some(session)) => format!("the ledger has no round-trip of the session {session}"),
+                    (true, None) if trial.has_error => "it ended in an error before the model's first reply".to_owned(),
+                    (true, None) => {
+                        "it has no session and no reply's id; a reply from Inspect's cache has none in the ledger"
+                            .to_owned()
+                    }
+                }),
+            );
         } else {
             if found_calls[index] > 0 && missing_calls > 0 {
                 let (place, all) = (&trial.place, trial.calls.len());

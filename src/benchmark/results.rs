@@ -127,10 +127,12 @@ impl TrialFinder {
             let (file, trials) = if entry.file_type().is_dir() && harbor::is_trial(path) {
                 entries.skip_current_dir();
                 (path.parent().unwrap_or(path), harbor::read(path).map(|trial| vec![trial]))
-            } else if has_ending("eval")
-                || (has_ending("json") && files::read_text(path).is_ok_and(|text| inspect::is_log(&text)))
-            {
+            } else if has_ending("eval") {
                 (path, read_file(path))
+            } else if has_ending("json")
+                && let Some(text) = files::read_text(path).ok().filter(|text| inspect::is_log(text))
+            {
+                (path, inspect::read_json(&path.display().to_string(), &text))
             } else {
                 continue;
             };

@@ -164,6 +164,8 @@ fn inspect_s_samples_are_found_by_their_replies_even_where_all_have_one_id() {
         let study = outcomes(&pleat, "logs --json").json();
         assert_eq!(arms(&study), ["fold 1 1 1 2 20", "drop 1 1 0 1 10"]);
         assert_eq!([&study["unjoined"][0]["place"], &study["unjoined"][1]], [&json!("logs/3.eval"), &Value::Null]);
+        pleat.home.clone().with("logs/4.json", &log.to_string()[..60]);
+        assert_has(&outcomes(&pleat, "logs").out, &["logs/4.json: it is JSON, but no whole log"]);
     }
 }
 
