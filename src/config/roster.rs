@@ -10,7 +10,7 @@ use super::Config;
 use super::clients::{ClientTable, table_of};
 use super::keys::Secret;
 use super::teams::{Limits, Rules, find_team};
-use crate::store::{ClientRow, StoredKeys};
+use crate::store::{ClientRow, GrantRow, StoredKeys};
 
 /// The name of the client that stands for every caller without a key.
 pub const ONLY_CLIENT: &str = "default";
@@ -67,10 +67,12 @@ pub struct InvalidKey {
 
 impl Roster {
     pub fn new(config: Arc<Config>, stored: Arc<StoredKeys>) -> Self {
-        let grants: HashMap<(bool, String), (Money, Millis)> =
-            stored.grants.iter().map(|it| (grant_key(it.is_team, &it.name), (it.amount, it.expires))).collect();
+        let grants: HashMap<(bool, &str), (Money, Millis)> =
+            stored.grants.iter().map(|it| ((it.is_team, &*it.name), (it.amount, it.expires))).collect();
+        let grant_of =
+            |is_team: bool, name: &str| grants.get(&(is_team, &*GrantRow::stored_name(is_team, name))).copied();
         let teams = config.teams.iter().map(|(name, table)| {
-            let budget = SpendBudget { limits: table.shared, grant: grants.get(&grant_key(true, name)).copied() };
+            let budget = SpendBudget { limits: table.shared, grant: grant_of(true, name) };
             (name.clone(), Arc::new(Team { name: name.clone(), budget, rules: table.of_each_member.clone() }))
         });
         let teams: BTreeMap<String, Arc<Team>> = teams.collect();
@@ -80,7 +82,7 @@ impl Roster {
         let names =
             config.clients.keys().map(String::as_str).filter(|name| !in_use.contains(name)).chain(rows.keys().copied());
         let resolve = |name| {
-            let grant = grants.get(&grant_key(false, name)).copied();
+            let grant = grant_of(false, name);
             (name, Client::resolve(name, rows.get(name).copied(), grant, &config, &teams).map(Arc::new))
         };
         let resolved: BTreeMap<&str, Result<Arc<Client>, String>> = names.map(resolve).collect();
@@ -164,11 +166,6 @@ impl Roster {
         });
         keyless.chain(shut_out).collect()
     }
-}
-
-/// A team stays the same if the letter case of its name changes.
-fn grant_key(is_team: bool, name: &str) -> (bool, String) {
-    (is_team, if is_team { name.to_lowercase() } else { name.to_owned() })
 }
 
 impl Client {

@@ -96,6 +96,13 @@ impl KeyRow {
     }
 }
 
+impl GrantRow {
+    /// The name under which a grant is stored. A team stays the same if the letter case of its name changes.
+    pub fn stored_name(is_team: bool, name: &str) -> String {
+        if is_team { name.to_lowercase() } else { name.to_owned() }
+    }
+}
+
 impl<'s> KeyChanges<'s> {
     pub async fn begin(mut connection: Connection<'s>) -> Result<Self> {
         connection.begin(KEYS_LOCK);

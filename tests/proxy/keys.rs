@@ -41,7 +41,8 @@ fn a_key_works_at_once_on_every_replica_and_is_rotated_and_revoked_without_a_rel
 #[test]
 fn a_key_expires() {
     let pleat = Pleat::for_teams(&obliging(), WEB);
-    let [hour, today] = ["ann --expires 1h", "bo --expires today"].map(|words| pleat.add_key(words));
+    let [hour, today] =
+        ["ann --team web --expires 1h", "bo --team web --expires today"].map(|words| pleat.add_key(words));
     for (seconds, statuses) in [(0, [200, 200]), (3700, [401, 200]), (40_000, [401, 401])] {
         pleat.home.move_clock(seconds);
         assert_eq!([&hour, &today].map(|key| pleat.spend(key).status()), statuses);
@@ -64,6 +65,7 @@ fn a_mistake_names_its_fix_and_makes_no_key() {
         ("add <b>", &["cannot be a client's name"]),
         ("add ci --team web", &["[clients.ci]", "change it there"]),
         ("add bo --expires 2020-01-01", &["--expires", "has passed"]),
+        ("add bo", &["without limits", "--team", "[clients.bo]"]),
         ("add bo --expires 3m", &["3 minutes", "3 months"]),
         ("add bo --expires soon", &["90d"]),
         ("revoke Ann", &["did you mean ann?"]),

@@ -113,8 +113,10 @@ fn a_client_is_shown_only_the_models_and_reaches_only_the_upstreams_that_it_may_
             &json!({list: (["small-1", "large"].map(|it| json!({name: format!("{prefix}{it}")}))), "more": 1}),
         );
     });
-    let config =
-        format!("[teams.web]\nmodels = ['small-*']\nupstreams = ['MAIN']\n[upstreams.other]\nurl = '{}'", provider.url);
+    let config = format!(
+        "[clients.free]\n[teams.web]\nmodels = ['small-*']\nupstreams = ['MAIN']\n[upstreams.other]\nurl = '{}'",
+        provider.url
+    );
     let pleat = Pleat::for_teams(&provider, &config);
     let [ann, free] = ["ann --team web", "free"].map(|words| pleat.add_key(words));
     for target in ["GET /v1/models", "GET /main/v1/models/", "GET /v1beta/models", "GET /api/tags"] {

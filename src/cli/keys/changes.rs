@@ -39,6 +39,12 @@ impl KeyManager<'_> {
         let earlier_team = known.as_ref().and_then(|known| known.team.clone());
         let table = table_of(&self.config.clients, name);
         let team = team.or(earlier_team.clone());
+        // A mistyped name must not become a client that no limit applies to.
+        ensure!(
+            known.is_some() || team.is_some() || table.is_some() || self.config.teams.is_empty(),
+            "{name} would be a new client without limits; check the name, or pass --team. For a client outside all \
+             teams, add [clients.{name}] to the settings"
+        );
         let needs_table = team.is_none() && (table.is_some() || known.is_some_and(|known| known.needs_table));
         let key = new_client_key()?;
         changes.put_client(ClientRow { name: name.to_owned(), team: team.clone(), needs_table });
@@ -130,7 +136,7 @@ impl KeyManager<'_> {
             let pointer = of_team.map(|team| format!("; for its team's, use `pleat keys grant {team} {usd} --team`"));
             bail!("the settings give {name} no daily or monthly limit of its own{}", pointer.unwrap_or_default());
         }
-        let name_in_store = if is_team { name.to_lowercase() } else { name.to_owned() };
+        let name_in_store = GrantRow::stored_name(is_team, name);
         let earlier =
             changes.before.grants.iter().find(|it| it.is_team == is_team && it.name == name_in_store && usd > 0.0);
         let amount = Money::from_usd(usd) + earlier.map_or(Money(0), |earlier| earlier.amount);
@@ -204,7 +210,7 @@ impl KeyManager<'_> {
                 );
             }
             _ if existing_team(&self.config.teams, name).is_ok() => {
-                "to grant to the team of that name, add --team".to_owned()
+                "that is a team, and only `pleat keys grant --team` takes one".to_owned()
             }
             Some(other) => format!("did you mean {other}?"),
             None => "`pleat keys list` shows them all".to_owned(),
