@@ -12,9 +12,9 @@ use pleat_wire::transcript::{self, Records};
 
 const BUDGET: (u64, u64) = (19_000, 150_000);
 /// A shorter history is seldom cut.
-const SHORTEST_HISTORY: u64 = 25_000;
+const MIN_HISTORY: u64 = 25_000;
 const STEPS_BETWEEN_POINTS: usize = 8;
-const MOST_POINTS: usize = 14;
+const MAX_POINTS: usize = 14;
 /// Nearly all terms are never needed, so only one in so many of those is written.
 const THINNING: usize = 16;
 
@@ -28,10 +28,10 @@ fn main() -> anyhow::Result<()> {
         let prompt = memo.read(memo.scan(transcript.api, transcript.body)?, &Counter::for_model(transcript.api, ""));
         let whole = prompt.conversation();
         let is_reply = |item: usize| whole.items[item].role == Role::Assistant;
-        let is_long = |item: usize| prompt.tokens_from(0) - prompt.tokens_from(item) >= SHORTEST_HISTORY;
+        let is_long = |item: usize| prompt.tokens_from(0) - prompt.tokens_from(item) >= MIN_HISTORY;
         let points: Vec<usize> =
             (1..whole.items.len()).filter(|&it| is_reply(it) && !is_reply(it - 1) && is_long(it)).collect();
-        for &items in points.iter().step_by(STEPS_BETWEEN_POINTS.max(points.len().div_ceil(MOST_POINTS))) {
+        for &items in points.iter().step_by(STEPS_BETWEEN_POINTS.max(points.len().div_ceil(MAX_POINTS))) {
             let samples = fitting::samples(&whole, items, Budget::new(BUDGET.0, BUDGET.1)).into_iter().enumerate();
             for (_, sample) in samples.filter(|(number, sample)| sample.need > 0.0 || (number + items) % THINNING == 0)
             {

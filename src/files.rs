@@ -1,12 +1,12 @@
-//! Reads files as people really save them: compressed, with a byte-order mark, or in UTF-16.
+//! File helpers. Reading accepts files as people really save them: compressed, with a byte-order mark, or in UTF-16.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-/// A compressed file may not unpack to more.
-const LARGEST_FILE: u64 = 1 << 30;
+/// The most that a compressed file may unpack to.
+const MAX_UNPACKED_BYTES: u64 = 1 << 30;
 
 /// A file's text, with U+FFFD for what is not valid Unicode.
 pub struct LossyText {
@@ -32,18 +32,19 @@ pub fn read_lossy(path: &Path) -> anyhow::Result<LossyText> {
         .with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The text that a program has printed or a server has sent.
+/// Decodes the text that a program has printed or a server has sent.
 pub fn text_of(bytes: &[u8]) -> anyhow::Result<String> {
     let output = LossyText::new(bytes);
     output.check().map(|()| output.text)
 }
 
-/// The number of the line that has the byte at `offset`, counted from 1.
+/// The number of the line that contains the byte at `offset`, counted from 1.
 pub fn line_at(text: &str, offset: usize) -> usize {
     text[..text.floor_char_boundary(offset)].matches('\n').count() + 1
 }
 
-/// Whether a command could start with this word. Other systems add endings to a name, so they get the benefit of the doubt.
+/// Whether `name` is a program that can be run. Outside Unix this is always true, because those systems add extensions
+/// to the name.
 pub fn is_program(name: &str) -> bool {
     !cfg!(unix) || on_path(name).is_some() || Path::new(name).is_file()
 }
@@ -59,7 +60,7 @@ impl LossyText {
         Self { text: text.into_owned(), is_damaged }
     }
 
-    /// A saved file may be compressed.
+    /// Decodes a file's bytes, which may be compressed with gzip or zstd.
     pub fn of_file(bytes: &[u8]) -> anyhow::Result<Self> {
         let unpacked = match bytes {
             [0x1f, 0x8b, ..] => Some(unpack(flate2::read::MultiGzDecoder::new(bytes), "gzip")?),
@@ -69,7 +70,7 @@ impl LossyText {
         Ok(Self::new(unpacked.as_deref().unwrap_or(bytes)))
     }
 
-    /// Fails if anything had to be replaced.
+    /// Fails if the bytes were not valid text.
     pub fn check(&self) -> anyhow::Result<()> {
         let line = || line_at(&self.text, self.text.find(char::REPLACEMENT_CHARACTER).unwrap_or_default());
         anyhow::ensure!(!self.is_damaged, "line {} is not UTF-8 text; save the file as UTF-8", line());
@@ -77,18 +78,18 @@ impl LossyText {
     }
 }
 
-/// Reads all that a decoder gives, up to a limit.
+/// Reads a decompressor to its end, up to `MAX_UNPACKED_BYTES`.
 pub fn unpack(reader: impl Read, format: &str) -> anyhow::Result<Vec<u8>> {
     let mut unpacked = Vec::new();
     reader
-        .take(LARGEST_FILE + 1)
+        .take(MAX_UNPACKED_BYTES + 1)
         .read_to_end(&mut unpacked)
         .with_context(|| format!("the {format} data is damaged"))?;
-    anyhow::ensure!(unpacked.len() as u64 <= LARGEST_FILE, "it unpacks to more than 1 GiB");
+    anyhow::ensure!(unpacked.len() as u64 <= MAX_UNPACKED_BYTES, "it unpacks to more than 1 GiB");
     Ok(unpacked)
 }
 
-/// Writes the whole file or leaves the old one, so that no reader ever sees half.
+/// Replaces a file atomically, so that no reader ever sees half of it.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
     let write = || -> std::io::Result<()> {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -100,12 +101,13 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A nameless file in this folder, or in the nearest one above it that exists. It shows whether pleat could write there.
+/// Creates a nameless temporary file in this folder, or in its nearest ancestor that exists, to test that pleat could
+/// write there.
 pub fn trial_file_in(folder: &Path) -> std::io::Result<std::fs::File> {
     tempfile::tempfile_in(folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new(".")))
 }
 
-/// What pleat keeps includes summaries of the user's work, which are not for other users of the machine.
+/// Creates a folder that only its owner can open. pleat's data includes summaries of the user's work.
 pub fn create_private_folder(path: &Path) -> std::io::Result<()> {
     let mut builder = std::fs::DirBuilder::new();
     #[cfg(unix)]
@@ -113,7 +115,7 @@ pub fn create_private_folder(path: &Path) -> std::io::Result<()> {
     builder.recursive(true).create(path)
 }
 
-/// A file that is created with these is for its owner alone, whatever its folder allows.
+/// Options that create a file which only its owner can open, whatever its folder allows.
 pub fn private_options() -> std::fs::OpenOptions {
     let mut options = std::fs::File::options();
     #[cfg(unix)]
@@ -121,7 +123,7 @@ pub fn private_options() -> std::fs::OpenOptions {
     options
 }
 
-/// Closes a file to other users, if it exists and is this user's to change. It does not open the file.
+/// Takes away other users' access to a file, if it exists and this user may change it. The file is not opened.
 pub fn make_private(path: &Path) {
     #[cfg(unix)]
     if !is_private(path) && !path.is_symlink() {
@@ -129,7 +131,7 @@ pub fn make_private(path: &Path) {
     }
 }
 
-/// Whether a file is this user's, and closed to all others.
+/// Whether the file belongs to this user, and no other user has access to it.
 pub fn is_private(path: &Path) -> bool {
     #[cfg(unix)]
     return path.metadata().is_ok_and(|file| {
@@ -140,7 +142,7 @@ pub fn is_private(path: &Path) -> bool {
     path.exists()
 }
 
-/// Whether a living process holds this file's lock.
+/// Whether a running process holds this file's lock.
 pub fn is_locked(path: &Path) -> bool {
     let is_held = |file: std::fs::File| matches!(file.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock));
     std::fs::File::open(path).is_ok_and(is_held)

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 /// The quantile at the upper end of a 95% interval.
 const UPPER_QUANTILE: f64 = 0.975;
-/// The chance with which a study of the advised size shows a difference that is really there.
+/// The statistical power of a study of the advised size: its chance of detecting a real difference.
 const POWER: f64 = 0.8;
 
 /// A difference with its 95% interval. The interval is `None` where there are too few cases for one.
@@ -19,7 +19,7 @@ pub struct Difference {
     pub high: Option<f64>,
 }
 
-/// A statistic, and how much it would vary from one set of cases to another.
+/// A statistic and its sampling variance.
 #[derive(Debug, Clone, Copy)]
 pub struct Estimate {
     value: f64,
@@ -28,7 +28,8 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Estimates a statistic of the sums of the cases' columns. `None` if it is not a finite number.
+    /// Estimates a statistic that is computed from the column sums of `cases`. Returns `None` if it is not a finite
+    /// number.
     pub fn of<const N: usize>(cases: &[[f64; N]], statistic: impl Fn([f64; N]) -> f64) -> Option<Self> {
         let sums: [f64; N] = std::array::from_fn(|column| cases.iter().map(|case| case[column]).sum());
         let without = |case: &[f64; N]| statistic(std::array::from_fn(|column| sums[column] - case[column]));
@@ -40,7 +41,7 @@ impl Estimate {
         Some(Self { value: statistic(sums), variance, cases: cases.len() }).filter(|it| it.value.is_finite())
     }
 
-    /// Allows for variation that so few cases may not have shown.
+    /// Adds variance that a small number of cases may have failed to show.
     #[must_use]
     pub fn widened_by(self, variance: f64) -> Self {
         Self { variance: self.variance.map(|own| own + variance), ..self }
@@ -62,7 +63,7 @@ impl Estimate {
     }
 }
 
-/// About how many cases with this variance it takes to show a difference of this size.
+/// Estimates how many cases with this variance are needed to detect a difference of this size.
 pub fn cases_to_show(difference: f64, variance_of_one_case: f64) -> u64 {
     let errors = Normal::ppf(UPPER_QUANTILE, 0.0, 1.0) + Normal::ppf(POWER, 0.0, 1.0);
     // The second term allows for the t distribution, after Guenther (1981).
@@ -70,7 +71,7 @@ pub fn cases_to_show(difference: f64, variance_of_one_case: f64) -> u64 {
 }
 
 impl Difference {
-    /// Applies a function that never decreases to the difference and to both ends.
+    /// Applies a non-decreasing function to the difference and to both ends of its interval.
     #[must_use]
     pub fn map(self, change: impl Fn(f64) -> f64) -> Self {
         Self { difference: change(self.difference), low: self.low.map(&change), high: self.high.map(&change) }
@@ -80,23 +81,23 @@ impl Difference {
         Some([self.low?, self.high?])
     }
 
-    /// Whether the interval leaves out zero.
+    /// Whether the interval excludes zero.
     pub fn is_clear(self) -> bool {
         self.interval().is_some_and(|[low, high]| low > 0.0 || high < 0.0)
     }
 
-    /// The difference as a signed number with these digits, after multiplying it by `scale`.
+    /// Formats the difference, multiplied by `scale`, with a sign and `digits` decimals.
     pub fn text(self, scale: f64, digits: usize) -> String {
         signed(self.difference * scale, digits)
     }
 
-    /// The interval in the same form: "-1.0 to +2.6".
+    /// Formats the interval in the same way, as in "-1.0 to +2.6".
     pub fn interval_text(self, scale: f64, digits: usize) -> Option<String> {
         self.interval().map(|ends| ends.map(|end| signed(end * scale, digits)).join(" to "))
     }
 }
 
-/// A number that rounds to zero has no sign.
+/// Formats a number with its sign, unless it rounds to zero.
 fn signed(number: f64, digits: usize) -> String {
     let text = format!("{number:+.digits$}");
     if text.contains(|digit| ('1'..='9').contains(&digit)) { text } else { text[1..].to_owned() }

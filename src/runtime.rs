@@ -19,7 +19,7 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    /// Does nothing once the runtime has shut down.
+    /// Spawns the task. It does nothing once the runtime has shut down.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             self.tracker.spawn_on(self.cancellation.clone().run_until_cancelled_owned(task), &runtime);
@@ -42,12 +42,13 @@ pub fn now() -> Millis {
     jiff::Timestamp::now().as_millisecond().saturating_add(offset.unwrap_or(0))
 }
 
-/// Runs `work` here, after handing this thread's other tasks to another. Outside a runtime it just runs it.
+/// Runs slow `work` on this thread, after moving the thread's other tasks to another one. Outside a runtime it simply
+/// runs `work`.
 pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     tokio::task::block_in_place(work)
 }
 
-/// The hand-over costs more than a little work does.
+/// Like [`blocking`], but only if the work is slow, because moving the other tasks costs more than quick work does.
 pub fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
     if is_slow { blocking(work) } else { work() }
 }
@@ -65,7 +66,7 @@ pub fn timestamp(at: Millis) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(at).unwrap_or_default()
 }
 
-/// Runs a future that does slow work between its waits, each stretch of it as [`blocking`] work.
+/// Runs a future that does slow work between its `await`s, polling it as [`blocking`] work.
 pub async fn off_io_thread<T>(work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
     std::future::poll_fn(|context| blocking(|| work.as_mut().poll(context))).await

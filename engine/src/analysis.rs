@@ -1,4 +1,5 @@
-//! What a reply shows: the true size of the prompt, whether the cache hit, and what it would have cost otherwise.
+//! Analyses a reply: the true size of the prompt, whether the cache hit, and what the request would have cost without
+//! pleat.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use crate::calibration::Anchor;
 use crate::lineage::{opening_items, reply_hash};
 use crate::memory::{CachedState, Memory};
 use crate::models::{Lesson, LessonEvidence, Observation, Subject, is_plausible, ratio_of};
-use crate::stall::{Measurement, SMALLEST_WINDOW, UsageStall};
+use crate::stall::{MIN_WINDOW, Measurement, UsageStall};
 use crate::state::ConversationState;
 use crate::tail::TailHashes;
 use crate::tool_changes::{self, ToolChanges};
@@ -18,37 +19,39 @@ use pleat_wire::time::{MINUTE, Millis};
 use pleat_wire::tokens::{Section, Sections};
 use pleat_wire::{Reply, Usage};
 
-/// Providers cache nothing shorter, and round what they cache down to blocks.
-const SMALLEST_CACHED: Tokens = 1024;
+/// Providers do not cache prompts shorter than this, and they round the cached part down to whole blocks.
+const MIN_CACHED_TOKENS: Tokens = 1024;
 
 #[derive(Default)]
 pub struct ReplyAnalysis {
-    /// They add up to the size of what was sent.
+    /// The tokens of each section. They add up to the size of the prompt that was sent.
     pub sections: Sections,
     pub received: Tokens,
-    /// The size of the system prompt and the tools, and that of all that the request before it had sent too.
+    /// `fixed` is the size of the system prompt and the tools. `repeated` is the size of the prefix that the previous
+    /// request also sent.
     pub fixed: Tokens,
     pub repeated: Tokens,
     pub window: Option<Tokens>,
-    /// Each tool that the request starts with, and its tokens.
+    /// The name and token count of each tool that the request defines.
     pub tools: Vec<(Arc<str>, Tokens)>,
-    /// What the provider has most likely read from its cache, in case it does not say.
+    /// An estimate of the tokens that the provider read from its cache, for providers that do not report them.
     pub likely_cached: Tokens,
-    /// Why the cache missed, and on how many tokens.
+    /// Why the cache missed, and how many tokens missed it.
     pub miss: Option<(MissReason, Tokens)>,
-    /// The pause since the request before, and the tools that have changed, each where that explains the miss.
+    /// The pause since the previous request, and the tools that changed. Each is set only if it explains the cache
+    /// miss.
     pub pause: Option<Millis>,
     pub tool_changes: Option<ToolChanges>,
     pub alternatives: Alternatives,
-    /// The keys and the body of the conversation's new state, for the store.
+    /// The keys and the JSON of the conversation's new state, to be saved in the store.
     pub state: Option<(Vec<String>, String)>,
-    /// The key and body of the run's opening, for the store.
+    /// The key and the JSON of the run's [`Opening`](crate::Opening), to be saved in the store.
     pub opening: Option<(String, String)>,
     pub cached_prompt: Option<CachedPrompt>,
 }
 
 impl ReplyAnalysis {
-    /// The sizes, which are known as soon as the request is sent.
+    /// Returns an analysis with only the sizes, which are known as soon as the request is sent.
     pub fn before_reply(request: &RequestState) -> Self {
         let size = request.size();
         let cached = request.continued().filter(|last| last.is_cached);
@@ -64,16 +67,16 @@ impl ReplyAnalysis {
     }
 }
 
-/// What a reply says of the prompt's size and of the model.
+/// What a reply reveals about the prompt's size and the model's limits.
 #[derive(Default)]
 pub(crate) struct Evidence {
-    /// The provider has answered, and not with a refusal. A client that hangs up early shows nothing.
+    /// The provider answered without refusing. This is false if the client hung up before that was clear.
     pub is_accepted: bool,
-    /// The provider's figure for the prompt, if that is about what pleat sent.
+    /// The prompt size that the provider reported, if it applies to the prompt that pleat sent.
     billed: Option<Tokens>,
-    /// The provider's figure beside pleat's own count, if the figure is plausible.
+    /// The provider's count together with pleat's own, if the provider's is plausible.
     pub measured: Option<Anchor>,
-    /// What the conversation's next request goes by.
+    /// The anchor from which the conversation's next request is estimated.
     next_anchor: Option<Anchor>,
     stall: UsageStall,
     pub lesson: Option<Lesson>,
@@ -109,10 +112,7 @@ pub(crate) fn read(request: &RequestState, reply: Option<&Reply>) -> Evidence {
         evidence.measured = Some(Anchor { billed, counted });
         evidence.next_anchor = evidence.measured;
     }
-    if reply.filled_window
-        && evidence.is_accepted
-        && evidence.measured.is_some()
-        && billed + usage.output >= SMALLEST_WINDOW
+    if reply.filled_window && evidence.is_accepted && evidence.measured.is_some() && billed + usage.output >= MIN_WINDOW
     {
         let lesson =
             request.lesson(Subject::Window, billed + usage.output, LessonEvidence::FullWindow, counted + usage.output);
@@ -121,7 +121,7 @@ pub(crate) fn read(request: &RequestState, reply: Option<&Reply>) -> Evidence {
     evidence
 }
 
-/// How much of each subject the provider took.
+/// Returns how much the provider accepted of everything that it might limit, such as tokens, bytes and images.
 pub(crate) fn accepted(
     request: &RequestState,
     outgoing: &OutgoingBody,
@@ -131,7 +131,8 @@ pub(crate) fn accepted(
     if !evidence.is_accepted {
         return Vec::new();
     }
-    // The newest reply follows every edit, and only in the request that makes a cut is it older than the edit.
+    // An accepted request proves that reasoning may follow an edit only if it made the cut. In later requests, the
+    // newest reasoning was written after the edit.
     let newest_reply = || request.sent.items().iter().rfind(|it| it.role == Role::Assistant);
     let has_reasoning_after_edit = has_cut && newest_reply().is_some_and(|reply| reply.has_reasoning);
     vec![
@@ -147,7 +148,8 @@ pub(crate) fn accepted(
     ]
 }
 
-/// The conversation's lessons after this round-trip, in which there were so many `refusals`.
+/// Returns the conversation's lessons after this round-trip: disproved ones are dropped, and new ones are confirmed if
+/// the retry worked. `refusals` is the number of attempts that the provider refused.
 pub(crate) fn reviewed_lessons(
     request: &RequestState,
     evidence: &Evidence,
@@ -155,20 +157,21 @@ pub(crate) fn reviewed_lessons(
     refusals: usize,
 ) -> Vec<Lesson> {
     // If smaller requests were refused too, the refusals were not about size.
-    let was_futile = refusals > 1 && !evidence.is_accepted;
+    let retries_failed = refusals > 1 && !evidence.is_accepted;
     let review = |lesson: &Lesson| {
         let is_disproved =
             accepted.iter().any(|&(subject, amount)| subject == lesson.subject && lesson.is_disproved_by(amount));
-        let is_mistaken = was_futile && request.is_new(lesson);
+        let is_mistaken = retries_failed && request.is_new(lesson);
         let is_confirmed = lesson.is_confirmed || (request.is_new(lesson) && evidence.is_accepted);
         (!is_disproved && !is_mistaken).then(|| Lesson { is_confirmed, ..lesson.clone() })
     };
     request.lessons.iter().filter_map(review).collect()
 }
 
-pub(crate) fn tell_model(request: &RequestState, evidence: &Evidence, accepted: &[(Subject, u64)]) {
+pub(crate) fn report_to_model(request: &RequestState, evidence: &Evidence, accepted: &[(Subject, u64)]) {
     let context = &request.context;
-    // Where the server holds the history, each retry of the harness would pass for one more conversation.
+    // If the server holds the history, each retry by the harness looks like a new conversation, so an unconfirmed
+    // lesson would be counted many times.
     let is_evidence = |lesson: &&Lesson| lesson.is_confirmed || !request.received.options.server_holds_history();
     let lessons: Vec<Lesson> =
         request.lessons.iter().filter(|it| request.is_new(it)).filter(is_evidence).cloned().collect();
@@ -179,7 +182,7 @@ pub(crate) fn tell_model(request: &RequestState, evidence: &Evidence, accepted: 
             context.model.key.escape_debug()
         );
     }
-    // An attachment's price is a guess that says nothing about the tokenizer.
+    // An attachment's token count is a guess, so a prompt that is largely attachments says nothing about the tokenizer.
     let is_mostly_text = |anchor: &Anchor| request.sent.sections()[Section::Attachments] * 10 < anchor.counted;
     let ratio = evidence.measured.filter(is_mostly_text).and_then(|anchor| ratio_of(anchor.billed, anchor.counted));
     context.model.observe(&Observation {
@@ -225,14 +228,15 @@ pub(crate) fn next_state(
     state.session = Some(request.session as u64);
     state.agent = request.agent as u64;
     let is_first = !request.continues || (state.is_opening && state.items == items);
-    // A history that needs a cut has been resumed.
+    // A first request that already needs a cut is a resumed conversation, not a new one.
     state.is_opening = is_first && request.cut.is_none();
     state.first_reply = reply.filter(|_| opening_items(&request.received) == items).map(reply_hash);
     state.tail = TailHashes::of(&request.received);
     state.first_item = request.received.chain(1).unwrap_or(0) as u32;
     state.replies = request.received.items().last().map_or(0, |entry| entry.replies);
     state.rewrites = request.rewrites.clone();
-    // A request that pleat may not edit does not carry another model's cut over, and leaves that to a later one.
+    // If pleat may not edit this request, the previous cut stays in the state, so that a later request can carry it
+    // over to its model.
     state.cut = request.cut_key().or(state.cut.filter(|_| !request.may_edit()));
     state.was_not_taken = reply.is_none();
     state.items = items;
@@ -263,8 +267,8 @@ pub(crate) fn next_state(
     }
 }
 
-/// Why the cache missed, and on how many tokens. `usage` is `None` if the provider gives no figure for its cache; a
-/// changed prefix counts as a miss even then.
+/// Returns why the cache missed, and how many tokens missed it. `usage` is `None` if the provider does not report on
+/// its cache; a changed prefix counts as a miss even then.
 fn miss(request: &RequestState, memory: &Memory, has_cut: bool, usage: Option<Usage>) -> Option<(MissReason, Tokens)> {
     let rewritten = rewritten(request, memory);
     let last = rewritten.as_ref().map(|latest| &latest.state).or(request.last_state())?;
@@ -273,28 +277,29 @@ fn miss(request: &RequestState, memory: &Memory, has_cut: bool, usage: Option<Us
     }
     let expected = last.sent_tokens.min(request.size());
     let missed = usage.map(|usage| expected.saturating_sub(usage.cache_read));
-    let is_felt = missed.is_some_and(|missed| expected >= SMALLEST_CACHED && missed > (expected / 10).max(256));
+    let is_significant =
+        missed.is_some_and(|missed| expected >= MIN_CACHED_TOKENS && missed > (expected / 10).max(256));
     let reason = match request.harness_change(last) {
-        // The harness has gone back to a model or a system prompt that it had a moment ago.
-        Some(_) if !is_felt && usage.is_some_and(|usage| usage.cache_read * 2 > expected) => return None,
+        // The harness returned to a model or system prompt that it used a moment ago, and which was still cached.
+        Some(_) if !is_significant && usage.is_some_and(|usage| usage.cache_read * 2 > expected) => return None,
         Some(reason) => reason,
         None if rewritten.is_some() && !has_cut => MissReason::HistoryRewritten,
         None if !last.is_extended_by(&request.sent) => MissReason::Cut,
-        None if !is_felt || !last.is_cached => return None,
+        None if !is_significant || !last.is_cached => return None,
         None if request.idle_time() > request.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
         None => MissReason::Unexplained,
     };
-    // A fork or a rewind looks like a rewrite, but costs nothing.
-    (reason != MissReason::HistoryRewritten || is_felt).then_some((reason, missed.unwrap_or(0)))
+    // A fork or a rewind looks like a rewritten history, but still hits the cache.
+    (reason != MissReason::HistoryRewritten || is_significant).then_some((reason, missed.unwrap_or(0)))
 }
 
-/// The conversation's latest request, if this one does not extend it.
+/// Returns the conversation's latest state, if this request does not extend it.
 fn rewritten(request: &RequestState, memory: &Memory) -> Option<Arc<CachedState>> {
     let latest = memory.latest.get(&request.root()).filter(|_| request.received.items().len() > 1);
-    let is_passed_over = |latest: &Arc<CachedState>| {
+    let is_skipped = |latest: &Arc<CachedState>| {
         latest.state.conversation == request.conversation
             && request.last_state().is_none_or(|last| last.at < latest.state.at)
     };
     let in_part = request.before.as_ref().filter(|before| !before.is_extended());
-    latest.filter(is_passed_over).or(in_part.map(|before| before.cached.clone()))
+    latest.filter(is_skipped).or(in_part.map(|before| before.cached.clone()))
 }

@@ -1,4 +1,5 @@
-//! Whether what pleat has had the provider cache was read again.
+//! Tracks whether the cache entries that pleat's own marks created were ever read, so that it can stop paying for ones
+//! that are not.
 
 use pleat_strategies::Tokens;
 use pleat_wire::Usage;
@@ -6,51 +7,55 @@ use pleat_wire::prompt::Digest;
 use pleat_wire::time::Millis;
 use serde::{Deserialize, Serialize};
 
-/// After so many writes in a row that were not read, so many requests go without marks before the next try.
-const MOST_UNREAD: u8 = 3;
+/// After `MAX_UNREAD` cache writes in a row that were never read, pleat adds no marks to the next `PAUSE_REQUESTS`
+/// requests. Then it tries again.
+const MAX_UNREAD: u8 = 3;
 const PAUSE_REQUESTS: u8 = 30;
-/// A write costs a quarter more than plain input and a read saves nine tenths, so one read in four requests pays.
+/// A mask of the last four requests. A cache write costs 25% more than plain input and a read saves 90%, so marks pay
+/// if one request in four reads the cache.
 const LAST_FOUR: u8 = 0b1111;
-const MOST_SETUPS: usize = 3;
+const MAX_SETUPS: usize = 3;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CacheWrites {
-    /// What the last request has left in the cache.
+    /// The tokens that the previous request left in the cache.
     cached: Tokens,
     unread: u8,
     unmarked: u8,
 }
 
-/// How a conversation's history has fared in the cache.
+/// How well caching has worked for a conversation's history.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MarkHistory {
-    /// A bit for each recent request that could have read what the one before it wrote, the newest lowest.
+    /// One bit for each recent request, with the newest in the lowest bit. It is set if that request could have read
+    /// what the request before it cached.
     reusable: u8,
     pub(crate) writes: CacheWrites,
 }
 
-/// The last few models, tools and system prompts under which a history was sent, newest last. A harness may take turns
-/// between them, and each has its own entry in the provider's cache.
+/// The last few setups with which a history was sent, newest last. A setup is a model with its tools and system prompt.
+/// A harness may alternate between setups, and each has its own entry in the provider's cache.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct RecentSetups(Vec<Setup>);
 
-/// Its hash, when it was last sent, and whether it has been sent more than once.
+/// A setup's hash, the time it was last sent, and whether it has been sent more than once.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct Setup(u32, Millis, bool);
 
-/// How a system prompt and tools have fared in requests whose history was not marked.
+/// How well caching has worked for a system prompt and tools, in requests whose history had no mark.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PreambleUse {
     pub seen_at: Option<Millis>,
     pub writes: CacheWrites,
-    /// How many replies have been taken in. Requests that ran side by side could not read each other's writes.
+    /// The number of replies seen so far. It shows which requests ran concurrently, and so could not read each other's
+    /// cache writes.
     pub replies: u64,
 }
 
-/// The parts of a request that are worth a mark.
+/// How much of a request is worth caching.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum MarkedPart {
     #[default]
@@ -63,34 +68,32 @@ pub(crate) enum MarkedPart {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct MarkPlan {
     pub part: MarkedPart,
-    /// The conversation's history with this request, but without its reply.
+    /// The conversation's [`MarkHistory`], updated for this request but not yet for its reply.
     pub history: MarkHistory,
-    /// The key and the record of its preamble, or else of its tools, if that was seen within the cache's lifetime.
+    /// The key and the record of the request's preamble or, failing that, of its tools. It is set only if they were
+    /// seen within the cache's lifetime.
     pub preamble: Option<(Digest, PreambleUse)>,
 }
 
 impl CacheWrites {
     pub(crate) fn are_worth_trying(self) -> bool {
-        self.unread < MOST_UNREAD || self.unmarked >= PAUSE_REQUESTS
+        self.unread < MAX_UNREAD || self.unmarked >= PAUSE_REQUESTS
     }
 
-    /// Takes in the `usage` of a request with marks, which should have read what the last one cached if `was_readable`.
+    /// Updates the record with the `usage` of a request that had marks. If `was_readable`, that request should have
+    /// read what the previous one cached.
     pub(crate) fn after_marked(self, usage: Usage, was_readable: bool) -> Self {
         let unread = match self.cached {
             1.. if was_readable && usage.cache_read * 4 >= self.cached => 0,
             1.. if was_readable => self.unread.saturating_add(1),
-            // After a pause, one more write that is not read is enough.
-            _ => self.unread.min(MOST_UNREAD - 1),
+            // When marks resume after a pause, a single unread write pauses them again.
+            _ => self.unread.min(MAX_UNREAD - 1),
         };
         Self { cached: usage.cache_read + usage.cache_write, unread, unmarked: 0 }
     }
 
     pub(crate) fn after_unmarked(self) -> Self {
-        Self {
-            cached: 0,
-            unmarked: if self.unread < MOST_UNREAD { 0 } else { self.unmarked.saturating_add(1) },
-            ..self
-        }
+        Self { cached: 0, unmarked: if self.unread < MAX_UNREAD { 0 } else { self.unmarked.saturating_add(1) }, ..self }
     }
 }
 
@@ -99,14 +102,14 @@ impl RecentSetups {
         let has_recurred = self.sent_at(hash).is_some();
         self.0.retain(|setup| setup.0 != hash);
         self.0.push(Setup(hash, at, has_recurred));
-        self.0.drain(..self.0.len().saturating_sub(MOST_SETUPS));
+        self.0.drain(..self.0.len().saturating_sub(MAX_SETUPS));
     }
 
     pub(crate) fn sent_at(&self, hash: u32) -> Option<Millis> {
         self.0.iter().find(|setup| setup.0 == hash).map(|setup| setup.1)
     }
 
-    /// Whether the setup is new, and the last new one was never sent again.
+    /// Whether this setup will probably not be sent again: it is new, and an earlier new setup never recurred.
     pub(crate) fn is_likely_one_off(&self, hash: u32) -> bool {
         self.sent_at(hash).is_none() && self.0.iter().any(|setup| !setup.2)
     }

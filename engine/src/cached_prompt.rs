@@ -1,4 +1,4 @@
-//! What a request has left in the provider's cache, for one who would keep it there.
+//! A prompt that a request has left in the provider's cache, and that pings can keep there.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,8 +17,8 @@ pub struct CachedPrompt {
 }
 
 impl CachedPrompt {
-    /// What the request has left in the cache. `None` where no ping can pay. A first request without tools is a side
-    /// job, such as a title, which nothing follows.
+    /// Returns the prompt that the request left in the cache, or `None` if pinging it cannot pay. A first request
+    /// without tools is treated as a side job, such as writing a title, which no later request continues.
     pub(crate) fn of(request: &RequestState, reply: &Reply, remembered: &Arc<CachedState>) -> Option<Self> {
         let usage = reply.usage?;
         let may_go_on = request.continues || remembered.state.tools != 0;
@@ -32,13 +32,13 @@ impl CachedPrompt {
         Some(Self { pause, remembered: remembered.clone() })
     }
 
-    /// A ping that began then has found the prompt in the cache.
+    /// Notes that a ping sent at the time `at` found the prompt still cached.
     pub fn renew(&self, at: Millis) {
         self.remembered.warmed_at.store(at, Relaxed);
     }
 }
 
-/// The trigger may take an expired cache for the time to cut.
+/// Estimates the next request's size if the cache has expired by then. The trigger may use that moment to cut.
 fn size_after_expiry(request: &RequestState) -> Tokens {
     let mut pressure = request.pressure(request.size());
     pressure.cache_expired = true;

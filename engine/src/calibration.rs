@@ -1,4 +1,4 @@
-//! Turns pleat's own counts into the provider's.
+//! Converts pleat's own token counts into estimates of the provider's counts.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ pub struct Anchor {
 
 pub(crate) struct Calibration {
     pub ratio: f64,
-    /// The truth about a prefix of what is being sent.
+    /// The provider's own count for a prefix of the prompt that is being sent.
     pub anchor: Option<Anchor>,
 }
 
@@ -25,7 +25,7 @@ impl Calibration {
         (billed as f64 / self.ratio) as Tokens
     }
 
-    /// Only what was added since the anchor is estimated.
+    /// Estimates the provider's count. With an anchor, only the tokens added since then are estimated.
     pub fn estimate(&self, counted: Tokens) -> Tokens {
         match self.anchor {
             Some(anchor) => (anchor.billed + self.scaled(counted)).saturating_sub(self.scaled(anchor.counted)),

@@ -10,47 +10,47 @@ use crate::NamedStrategy;
 use crate::harness_compaction::HarnessCompaction;
 use crate::models::{Lesson, Model, Requester};
 
-/// What is known of a request besides its body.
+/// Everything that is known about a request besides its body.
 pub struct Context {
     pub client: String,
     pub session: Option<String>,
     pub hints: Hints,
     /// The id that the conversation gets if it is a new one.
     pub fresh_id: String,
-    /// The size of the history that the server holds for it, if pleat has seen that.
+    /// The size of the history that the provider holds for this request, if pleat has seen it.
     pub held_tokens: Option<Tokens>,
     pub model: Arc<Model>,
     pub betas: String,
-    /// The window that the request asks for.
+    /// The context window that the request itself asks for.
     pub window: Option<Tokens>,
-    /// The upstream caches only what a request marks.
+    /// The upstream caches a prompt only if the request has cache marks.
     pub caches_on_request: bool,
     pub strategy: NamedStrategy,
-    /// The strategy's name if the request chose it, or its arm of a split. Runs of one task under two strategies then
-    /// share no cuts.
+    /// The strategy's name if the request chose it, or else the request's arm of a split. This keeps runs of one task
+    /// under two strategies from sharing cuts.
     pub experiment: Option<Arc<str>>,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
-    /// `--budget`
+    /// The operator's limit on a prompt's size, from `--budget`.
     pub budget: Option<Tokens>,
-    /// `None` if the harness is not known to compact by itself.
+    /// How the harness compacts by itself, or `None` if it is not known to.
     pub harness_compaction: Option<HarnessCompaction>,
     pub conventions: Arc<Conventions>,
-    /// The summariser cannot run beside this conversation, as both would share one small context.
+    /// The request must wait for its summary, because the summariser and the conversation share one small context.
     pub summarizes_in_turn: bool,
-    /// Markers carry handles, and the recall tool's placeholders are filled.
+    /// Recall is on: markers carry handles, and pleat fills in the recall tool's placeholder results.
     pub recalls: bool,
-    /// The caller pings the cache during a pause.
+    /// The caller will ping the provider's cache while the conversation pauses.
     pub keeps_warm: bool,
-    /// The pages show text, so the conversation's latest request is kept in memory for them.
+    /// The pages show prompt text, so the conversation's latest request is kept in memory for them.
     pub keeps_text: bool,
-    /// The request only asks for a count, so a cut that is due is shown but not made.
+    /// The request only asks for a token count, so a cut that is due is applied but not stored.
     pub is_preview: bool,
     pub now: Millis,
 }
 
 impl Context {
-    /// The context of a request that no client sent, at a time that stands still.
+    /// Returns a context for use outside the server: it has no client, and its clock stays at zero.
     pub fn offline(model: Arc<Model>, strategy: NamedStrategy, trigger: Trigger) -> Self {
         Self {
             client: String::new(),
@@ -78,7 +78,8 @@ impl Context {
         }
     }
 
-    /// The most that a prompt may have, whatever the window.
+    /// The limit on a prompt's size that applies whatever the window: the smaller of `--budget` and the harness's own
+    /// limit.
     pub fn prompt_limit(&self) -> Option<Tokens> {
         self.harness_compaction.and_then(|own| own.limit).into_iter().chain(self.budget).min()
     }

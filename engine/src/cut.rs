@@ -1,4 +1,4 @@
-//! A plan that is in force for a history, in the form in which it is stored.
+//! A cut: a plan that is in force for a history, in the form in which it is stored.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,42 +14,43 @@ use pleat_wire::json::Span;
 use pleat_wire::prompt::{Digest, Entry, Prompt, link};
 use pleat_wire::time::{DAY, Millis};
 
-/// The store rewrites the cuts of earlier formats when it migrates.
+/// The version of the stored form. The store's migration rewrites cuts of earlier versions.
 const FORMAT: u32 = 3;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cut {
     pub(crate) format: u32,
     pub conversation: String,
-    /// The strategy whose plan it is, and when it was made. The cuts of earlier releases say neither.
+    /// The strategy that made the plan, and when. Cuts from earlier releases have neither.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) strategy: Option<Arc<str>>,
     #[serde(default)]
     pub(crate) made_at: Millis,
-    /// The hash of the replies in the request that made it, which tells the branches of a fork apart.
+    /// The hash of the model's replies in the request that made the cut. It tells the branches of a fork apart.
     #[serde(default)]
     pub(crate) replies: u32,
-    /// The key of the whole request that made it.
+    /// The key of the whole request that made the cut.
     pub(crate) origin: Digest,
     pub generation: i64,
-    /// How many items it depends on, and their key.
+    /// The number of leading items that the cut depends on, and the key of those items.
     pub covers: usize,
     pub(crate) prefix: Digest,
-    /// The window or budget that it was made for, if one was known.
+    /// The window or budget that the cut was made for, if one was known.
     pub(crate) ceiling: Option<Tokens>,
-    /// That window came from a lesson, so the cut goes when the lesson does, even if no other window is known.
+    /// `ceiling` came from a lesson. The cut stops applying when that lesson is voided, even if no other window is
+    /// known.
     #[serde(default)]
     pub(crate) is_for_lesson: bool,
     pub plan: Plan,
-    /// The items whose reasoning is left out, for good.
+    /// The items whose reasoning is left out. Later cuts never restore it.
     pub unreasoned: Vec<Range<usize>>,
-    /// The items whose citations are, since their sources may have gone or moved.
+    /// The items whose citations are left out, because the cited sources may have been removed or moved.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub uncited: Vec<Range<usize>>,
-    /// The edits of the plan that give text back.
+    /// The plan's edits that answer a call of the recall tool.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fills: Vec<Fill>,
-    /// The summary in the plan, for the next one to build on.
+    /// The summary in the plan. The next summary builds on it.
     pub summary: Option<Summary>,
     #[serde(skip)]
     pub(crate) rendered: Mutex<Option<Arc<RenderedItems>>>,
@@ -57,21 +58,21 @@ pub struct Cut {
     pub(crate) saved_at: AtomicI64,
 }
 
-/// A cut's items as they were last rendered, so that the next request decodes none of them.
+/// A cut's items as they were last rendered, so that the next request need not decode them again.
 pub(crate) struct RenderedItems {
-    /// The spelling of the history that they were rendered from.
+    /// The hash of the bytes of the history that these items were rendered from.
     pub spelling: u64,
-    /// To be joined by commas.
+    /// The items of the JSON array, to be joined with commas.
     pub items: Vec<RenderedItem>,
 }
 
 pub(crate) enum RenderedItem {
-    /// These bytes of the request, counted from the start of its first item.
+    /// A span of the received request, relative to the start of its first item.
     Kept(Span),
     Written(Bytes),
 }
 
-/// What a new cut consists of.
+/// The parts from which a new cut is made.
 #[derive(Clone, Default)]
 pub(crate) struct CutContent {
     pub strategy: Option<Arc<str>>,
@@ -94,20 +95,20 @@ pub struct CutRow {
     pub body: String,
 }
 
-/// A key as the store spells it.
+/// Formats a key as the store writes it.
 pub fn hex(key: Digest) -> String {
     format!("{key:032x}")
 }
 
 impl Cut {
-    /// A cut in today's format that leaves out nothing.
+    /// Returns a cut in the current format that leaves out nothing.
     pub(crate) fn blank() -> Self {
         Self { format: FORMAT, ..Self::default() }
     }
 
     pub fn parse(body: &str) -> Option<Self> {
         let cut: Self = serde_json::from_str(body).ok().filter(|cut: &Self| cut.format == FORMAT)?;
-        // It is in the store, but its use has yet to be noted there.
+        // A very old time: the cut is in the store, but its next use must renew it there.
         cut.saved_at.store(1, Relaxed);
         Some(cut)
     }
@@ -116,12 +117,13 @@ impl Cut {
         link(self.origin, self.generation as Digest)
     }
 
-    /// How many items it changes. Reasoning and citations may be left out beyond those that it depends on.
+    /// The number of leading items that the cut changes. This can exceed `covers`, because reasoning and citations are
+    /// also left out of later items.
     pub(crate) fn reach(&self) -> usize {
         self.unreasoned.iter().chain(&self.uncited).map(|items| items.end).fold(self.covers, usize::max)
     }
 
-    /// Whether it was made in this scope, for a history that the prompt begins with.
+    /// Whether the cut was made in this scope, for a history that `prompt` starts with.
     pub(crate) fn is_for(&self, scope: Digest, prompt: &Prompt) -> bool {
         prompt.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
     }
@@ -146,7 +148,8 @@ impl Cut {
             && self.ceiling == other.ceiling
     }
 
-    /// Stored cuts expire when they go unused, and the store may have been down when this one was made.
+    /// Whether to write the cut to the store again. Stored cuts expire when they go unused, and the store may have been
+    /// down when this one was made.
     pub(crate) fn needs_saving(&self, now: Millis) -> bool {
         now - self.saved_at.load(Relaxed) > DAY
     }
@@ -160,7 +163,7 @@ impl Cut {
         CutRow { origin, generation, prefix, ceiling, body: serde_json::to_string(self).unwrap_or_default() }
     }
 
-    /// The cut's size in memory, roughly, once it has been rendered.
+    /// The approximate size of the cut in memory, including its rendered items.
     pub(crate) fn memory_bytes(&self) -> usize {
         let pieces =
             self.plan.gaps.iter().map(|gap| gap.note.len()).chain(self.plan.edits.iter().map(|edit| edit.text.len()));
@@ -175,7 +178,7 @@ impl Cut {
 }
 
 impl CutContent {
-    /// Leaves out all reasoning that the history has from `first` on. Returns whether that is a change.
+    /// Leaves out all reasoning from the item `first` on. Returns true if any of it was still being sent.
     pub fn void_reasoning(&mut self, prompt: &Prompt, first: usize) -> bool {
         void(&mut self.unreasoned, prompt, first, |entry| entry.has_reasoning)
     }
@@ -185,7 +188,8 @@ impl CutContent {
     }
 }
 
-/// Widens `voided` from `first` to the last item that still `has` the thing. Returns whether there is one.
+/// Extends `voided` to cover the items from `first` to the last one for which `has` is true. Returns false if all such
+/// items were covered already.
 fn void(voided: &mut Vec<Range<usize>>, prompt: &Prompt, first: usize, has: fn(&Entry) -> bool) -> bool {
     let is_sent = |index: &usize| has(&prompt.items()[*index]) && !voided.iter().any(|items| items.contains(index));
     let Some(last) = (first..prompt.items().len()).rfind(is_sent) else { return false };

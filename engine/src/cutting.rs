@@ -1,4 +1,4 @@
-//! Whether a cut is due, and which cut to make.
+//! Decides whether a cut is due, and builds it.
 
 use std::sync::Arc;
 
@@ -13,28 +13,29 @@ use crate::{CutReason, Fallback, RequestState, filling};
 use pleat_wire::panics::survive;
 use pleat_wire::prompt::{Memo, Prompt};
 
-/// A summary is asked for when the history would be due for a cut with this much more.
+/// A summary is requested early: when a cut would be due if the history were this much larger.
 const SUMMARY_LEAD_PERCENT: Tokens = 25;
-/// Estimates of shortened text can be off, so a plan that is over the limit is made again, tighter.
-const TIGHTER_TRIES: usize = 4;
-/// Attachments are shed from the first share of their limit down to the second.
+/// The size of shortened text is an estimate, so a plan can come out over the limit. It is then made again with a
+/// smaller budget, up to this many times.
+const MAX_REPLANS: usize = 4;
+/// When attachments reach `SHED_AT_PERCENT` of their limit, the oldest are removed down to `SHED_TO_PERCENT`.
 const SHED_AT_PERCENT: u64 = 90;
 const SHED_TO_PERCENT: u64 = 40;
 
-/// All that a strategy needs for a plan, so that it can run anywhere.
+/// Everything that a strategy needs to make a plan, so that it can run on any thread.
 pub struct PlanJob {
     strategy: Arc<dyn Strategy>,
-    /// The built-in strategies do.
+    /// The strategy validates its own plans, as the built-in ones do.
     validates_itself: bool,
     prompt: Arc<Prompt>,
-    /// How many of its items the strategy sees.
+    /// The number of leading items that the strategy sees.
     items: usize,
     reasoning: Reasoning,
     summary: Option<Summary>,
     conventions: Arc<Conventions>,
     tuning: Tuning,
     parameters: Arc<[(String, String)]>,
-    /// The budget in pleat's own count, and not the provider's.
+    /// The budget, converted from the provider's token count to pleat's.
     budget: Budget,
 }
 
@@ -51,32 +52,32 @@ pub(crate) struct DueCut {
     pub follows_refusal: bool,
 }
 
-/// A cut that is to be stored and put in force.
+/// A cut that is about to be stored and put in force.
 pub(crate) struct Proposal {
     pub cut: Cut,
     pub change: Change,
     pub fallback: Option<Fallback>,
 }
 
-/// The smallest cut that a plan has led to.
+/// A planned cut, with the size that the request would have under it.
 pub(crate) struct MeasuredCut {
     cut: Cut,
-    /// The size of the request under it.
+    /// The request's size under the cut.
     size: Tokens,
     fallback: Option<Fallback>,
 }
 
-/// What a proposal does. Only the first counts as a cut.
+/// What a proposal changes. Only the first variant is reported as a cut.
 #[derive(Clone, Copy)]
 pub(crate) enum Change {
     Cut(CutReason),
     Fill,
-    /// It leaves out for this model what the cut in force left out for another.
+    /// Copies the cut that was in force for another model.
     CarryOver,
 }
 
 impl PlanJob {
-    /// The job of the strategy that the request is under.
+    /// Prepares a job for the request's strategy.
     pub(crate) fn new(request: &RequestState, summary: Option<Summary>, budget: Budget) -> Self {
         let unscaled = |tokens| request.calibration.unscaled(tokens);
         let limit = unscaled(budget.limit).saturating_sub(filling::carried_tokens(request));
@@ -99,7 +100,7 @@ impl PlanJob {
         }
     }
 
-    /// Runs the strategy, which is slow work. The plan that it returns is valid.
+    /// Runs the strategy, which is slow, and validates its plan.
     pub fn run(&self) -> Result<Plan, PlanFault> {
         let invalid = |rule: &InvalidPlan| PlanFault {
             fallback: Fallback::InvalidPlan,
@@ -137,8 +138,9 @@ impl PlanFault {
     }
 }
 
-/// A cut that depended on items which the harness rewrites would last for one request. So those stay whole, with the
-/// calls that they answer, unless they would take over half of the limit.
+/// Returns how many leading items the strategy may change. A cut that depended on items which the harness rewrites
+/// would last for only one request. So those items, and the calls that they answer, are left whole unless they would
+/// take over half of the limit.
 fn plannable_items(request: &RequestState, budget: Budget) -> usize {
     let items = request.received.items();
     let continues_step = |index: usize| match items.get(index) {
@@ -150,18 +152,18 @@ fn plannable_items(request: &RequestState, budget: Budget) -> usize {
     boundary.filter(|&first| request.received.tokens_from(first) <= budget.limit / 2).unwrap_or(items.len())
 }
 
-/// The cut that was in force for another model, for this one.
+/// Proposes another model's cut for this request's model.
 pub(crate) fn carried_over(request: &RequestState, other: &Cut) -> Proposal {
     Proposal { cut: next_cut(request, other.content()), change: Change::CarryOver, fallback: None }
 }
 
-/// Whether a cut or its summary may be due, by an upper bound on the size. Most requests are clearly far from that, and
-/// go out before they are counted.
+/// Whether a cut or its summary may be due, judged by an upper bound on the size. Most requests are clearly too small
+/// for that, and are sent before they are counted.
 pub(crate) fn may_be_near(request: &RequestState) -> bool {
     has_too_many_attachments(request) || is_near_at(request, request.size_at_most())
 }
 
-/// Whether a cut or its summary is due, by the counted size.
+/// Whether a cut or its summary is due, judged by the counted size.
 pub(crate) fn is_near(request: &RequestState) -> bool {
     has_too_many_attachments(request) || is_near_at(request, request.size())
 }
@@ -172,15 +174,16 @@ fn is_near_at(request: &RequestState, size: Tokens) -> bool {
     request.due(size + history * lead / 100).is_some()
 }
 
-/// The cut in force, with these results filled. They have not been sent yet, so the provider's cache stays whole.
+/// Proposes the current cut with these recall results filled in. They have not been sent yet, so the provider's cache
+/// stays valid.
 pub(crate) fn for_fills(request: &RequestState, candidates: &[At]) -> Option<Proposal> {
     let mut content = content_in_force(request);
     let has_filled = filling::fill(request, candidates, &mut content);
     has_filled.then(|| Proposal { cut: next_cut(request, content), change: Change::Fill, fallback: None })
 }
 
-/// The budget of a cut that is due. A history that was `futile_at` some size is left alone until it has grown, or no
-/// longer fits.
+/// Returns the budget for a cut, if one is due. After a cut was discarded at the size `futile_at`, no other is
+/// tried until the history has grown or no longer fits.
 pub(crate) fn due_budget(request: &RequestState, futile_at: Option<Tokens>) -> Option<Budget> {
     let size = request.size();
     let budget = request.with_limit(request.due(size)?);
@@ -188,7 +191,7 @@ pub(crate) fn due_budget(request: &RequestState, futile_at: Option<Tokens>) -> O
     (has_grown || !request.fits(size, budget)).then_some(budget)
 }
 
-/// The cut that the strategy's plan makes, or else `truncate`'s.
+/// Builds and measures the cut for the strategy's plan. If that plan is invalid or too large, `truncate` makes another.
 pub(crate) fn for_size(
     request: &RequestState,
     memo: &Memo,
@@ -199,7 +202,7 @@ pub(crate) fn for_size(
     let mut own_plan = Some(plan);
     let mut smallest: Option<(Cut, Tokens)> = None;
     let mut asked = budget;
-    for attempt in 0..=TIGHTER_TRIES {
+    for attempt in 0..=MAX_REPLANS {
         let by_truncate =
             || PlanJob { strategy: Arc::new(Truncate), ..PlanJob::new(request, summary.clone(), asked) }.run();
         let plan = own_plan.take().unwrap_or_else(by_truncate);
@@ -234,13 +237,13 @@ pub(crate) fn for_size(
 }
 
 impl MeasuredCut {
-    /// What it keeps of the steps before the newest.
+    /// The tokens that the cut keeps of the steps before the newest.
     pub fn older_history(&self, request: &RequestState) -> Tokens {
         self.size.saturating_sub(request.fixed_size() + request.newest_step_size())
     }
 
-    /// `None` if it is not worth making. The request has to know by now what stays, so that a cut for cost is weighed
-    /// by what it really frees.
+    /// Returns `None` if the cut is not worth making. The caller must have set `found_to_stay`, so that a cut for cost
+    /// is judged by what it really frees.
     pub fn into_proposal(self, request: &RequestState, due: &DueCut) -> Option<Proposal> {
         let Self { cut, size: after, fallback } = self;
         let (before, budget) = (request.size(), due.budget);
@@ -263,7 +266,7 @@ fn warn_of_fallback(request: &RequestState, cause: &str) {
     tracing::warn!("the strategy {name} failed in the conversation {conversation} ({cause}), so truncate takes over");
 }
 
-/// The cut in force without its older attachments, if there are too many.
+/// Proposes the current cut with older attachments removed, if the request has too many.
 pub(crate) fn for_attachments(request: &RequestState) -> Option<Proposal> {
     if !has_too_many_attachments(request) {
         return None;
@@ -280,7 +283,8 @@ pub(crate) fn for_attachments(request: &RequestState) -> Option<Proposal> {
     })
 }
 
-/// Removes the reasoning that follows pleat's first edit. If there is none, something else voided it, so all goes.
+/// Proposes removing the reasoning that follows pleat's first edit. If there is none, something else invalidated the
+/// reasoning, so all of it is removed.
 pub(crate) fn for_stale_reasoning(request: &RequestState) -> Option<Proposal> {
     let mut content = content_in_force(request);
     let first_edit = content.plan.first_difference(&Plan::default());
@@ -297,9 +301,9 @@ pub(crate) fn for_stale_reasoning(request: &RequestState) -> Option<Proposal> {
     None
 }
 
-/// What is least likely to upset a provider: the original if it fits, or else its oldest steps dropped whole. `None` if
-/// that is in force already.
-pub(crate) fn plainest(request: &RequestState, memo: &Memo) -> Option<Cut> {
+/// Returns the cut that a provider is least likely to refuse: no cut if the original fits, or else one that drops the
+/// oldest steps whole. Returns `None` if that cut is already in force.
+pub(crate) fn safest_cut(request: &RequestState, memo: &Memo) -> Option<Cut> {
     let budget = request.with_limit(Budget::new(request.size().saturating_sub(request.fixed_size()), 0));
     let plan = if request.fits(request.received_size(), budget) {
         Plan::default()
@@ -308,32 +312,34 @@ pub(crate) fn plainest(request: &RequestState, memo: &Memo) -> Option<Cut> {
         PlanJob { strategy: Arc::new(DropOldest), ..PlanJob::new(request, None, budget) }.run().ok()?
     };
     let (mut cut, _) = measured(request, memo, content_of(request, plan, None)).ok()?;
-    // The original has all its sources in their places.
+    // Nothing is left out, so every cited source is still in place.
     if cut.plan.covers() == 0 {
         cut.uncited.clear();
     }
     Some(cut).filter(|cut| request.cut.as_ref().is_some_and(|in_force| in_force.plan != cut.plan))
 }
 
-/// The request as `cut` makes it. What is sent is read like any request, so it is counted and not guessed at.
+/// Renders the request under `cut` and parses the result like any other request, so that its size is counted and not
+/// estimated.
 pub(crate) fn under(request: &RequestState, memo: &Memo, cut: &Cut) -> Option<Arc<Prompt>> {
     let scan = memo.scan(request.received.api, render(&request.received, cut)).ok()?;
     Some(memo.read(scan, &request.facts.counter))
 }
 
-/// A cut rewrites the provider's cache, so it has to free a real share of the prompt.
+/// The fewest tokens that a cut must free. A cut invalidates the provider's cache, so a small saving does not pay.
 pub(crate) fn worthwhile_saving(request: &RequestState, budget: Budget) -> Tokens {
     (budget.target / 3).max(request.fixed_size() / 16).max(1)
 }
 
-/// A new plan within the limit on attachments. What is void stays so, and nothing is filled.
+/// Wraps a new plan, within the limit on attachments. Reasoning and citations that were left out stay out, and earlier
+/// fills are dropped.
 fn content_of(request: &RequestState, mut plan: Plan, summary: Option<Summary>) -> CutContent {
     shed(request, &mut plan);
     let strategy = Some(request.context.strategy.name.clone());
     CutContent { strategy, plan, summary, fills: Vec::new(), ..content_in_force(request) }
 }
 
-/// The cut, and the size of the request under it.
+/// Builds the cut, and returns it with the request's size under it.
 fn measured(request: &RequestState, memo: &Memo, content: CutContent) -> Result<(Cut, Tokens), PlanFault> {
     let cut = next_cut(request, content);
     let unrendered = || PlanFault { fallback: Fallback::InvalidPlan, cause: "its plan does not render".to_owned() };
@@ -341,7 +347,8 @@ fn measured(request: &RequestState, memo: &Memo, content: CutContent) -> Result<
     Ok((cut, request.calibration.scaled(sent.tokens())))
 }
 
-/// The citations that follow the first change are void, and so is reasoning that is signed with its prefix.
+/// Builds the cut that follows the current one. After the first item that differs, citations become invalid, and so
+/// does reasoning whose signature covers the prefix. Both are left out.
 fn next_cut(request: &RequestState, mut content: CutContent) -> Cut {
     let first_change = content.plan.first_difference(request.plan().unwrap_or(&Plan::default()));
     if let Some(first) = first_change {

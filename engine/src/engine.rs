@@ -9,11 +9,11 @@ use pleat_wire::prompt::{Memo, Prompt, Unreadable};
 use crate::Context;
 use crate::memory::Memory;
 
-/// What outlives a request.
+/// The engine's caches, which outlive any one request.
 pub struct Engine {
     pub memo: Memo,
     pub(crate) memory: Memory,
-    /// Other replicas serve the same conversations, so what this one remembers may be out of date.
+    /// Other replicas serve the same conversations, so this process's memory may be out of date.
     pub(crate) has_peers: bool,
 }
 
@@ -22,12 +22,12 @@ impl Engine {
         Self { memo: Memo::new(memory_bytes / 2), memory: Memory::new(memory_bytes / 2), has_peers }
     }
 
-    /// One that knows no conversation yet, but need not read again what this memo holds.
+    /// Returns an engine that knows no conversations, but shares `memo` and so need not parse its histories again.
     pub fn sharing(memo: &Memo, memory_bytes: u64) -> Self {
         Self { memo: memo.clone(), memory: Memory::new(memory_bytes), has_peers: false }
     }
 
-    /// Parses a request, for counting as its model does.
+    /// Parses a request, with the token counter of the context's model.
     pub fn read(&self, api: Api, body: Bytes, context: &Context) -> Result<Arc<Prompt>, Unreadable> {
         let memo = self.memo.of(&context.client);
         Ok(memo.read(memo.scan(api, body)?, &context.model.counter(api)))

@@ -1,4 +1,4 @@
-//! The part of a cut that gives text back.
+//! Connects recall to cuts. A fill is an edit that replaces the recall tool's placeholder result with the omitted text.
 
 use pleat_strategies::Plan;
 use pleat_strategies::{At, Tokens};
@@ -7,7 +7,7 @@ use crate::RequestState;
 use crate::cut::CutContent;
 use crate::recall::{self, Fill, Filler};
 
-/// The new results that may need filling. Finding them takes no counting of the history.
+/// Finds the new tool results that may need a fill. This does not count the history's tokens.
 pub(crate) fn candidates(request: &RequestState) -> Vec<At> {
     if !request.context.recalls && request.cut.is_none() {
         return Vec::new();
@@ -25,13 +25,13 @@ fn first_new_item(request: &RequestState) -> usize {
     request.followed().and(request.before.as_ref()).map_or(0, |before| before.shared)
 }
 
-/// Fills those of the candidates that need it. Returns whether any did.
+/// Fills the candidates that need it. Returns true if any did.
 pub(crate) fn fill(request: &RequestState, candidates: &[At], content: &mut CutContent) -> bool {
     filler(request).fill(candidates, &mut content.plan, &mut content.fills);
     content.fills.len() > fills_in_force(request).len()
 }
 
-/// Gives a strategy's new plan its handles, and the fills that outlast the cut in force.
+/// Adds recall handles to a strategy's new plan, and carries over the fills of the current cut that are still needed.
 pub(crate) fn complete(request: &RequestState, content: &mut CutContent) {
     add_handles(request, content);
     let uncut = Plan::default();
@@ -45,7 +45,7 @@ pub(crate) fn add_handles(request: &RequestState, content: &mut CutContent) {
     }
 }
 
-/// What a new plan has to leave room for.
+/// The tokens of the fills that a new plan must leave room for.
 pub(crate) fn carried_tokens(request: &RequestState) -> Tokens {
     filler(request).fresh(fills_in_force(request)).iter().map(|fill| fill.tokens).sum()
 }

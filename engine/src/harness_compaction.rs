@@ -1,42 +1,43 @@
-//! How harnesses compact their history by themselves. pleat has to cut before that, or it never gets to, and a saving is
-//! measured against it. `e2e/test_savings.py` checks these facts against Claude Code and Codex.
+//! When each harness compacts its history by itself. pleat must cut before that point to have any effect, and savings
+//! are measured against it. `e2e/test_savings.py` checks these figures against Claude Code and Codex.
 
 use pleat_strategies::Tokens;
 
 use pleat_wire::tokens::claude_version;
 
-/// By the start of a model's name, as Codex 0.177 lists them. It takes any other model for 272,000.
+/// The windows that Codex 0.177 assumes, by the prefix of a model's name. Other models get `USUAL_CODEX_WINDOW`.
 const CODEX_WINDOWS: [(&str, Tokens); 3] =
     [("gpt-6.1-", 500_000), ("gpt-6.2-sol", 500_000), ("gpt-daybreak-red", 372_000)];
 const USUAL_CODEX_WINDOW: Tokens = 272_000;
-/// Half of its window.
+/// Gemini CLI compacts at half of its window.
 const GEMINI_CLI_COMPACTS_AT: Tokens = 524_288;
-/// These compact near the model's own window.
+/// These harnesses compact near the model's own window.
 const OTHER_COMPACTING_HARNESSES: [&str; 5] = ["cline", "copilot", "opencode", "pi", "qwen-code"];
 
-/// Claude Code takes models up to 4.6 for the first, unless it asks for more.
+/// Claude Code assumes the small window for models up to version 4.6, unless it sends the beta flag for the large one.
 pub const CLAUDE_CODE_SMALL_WINDOW: Tokens = 200_000;
 const CLAUDE_CODE_LARGE_WINDOW: Tokens = 1_000_000;
-/// It keeps this much free for its summary and as a margin.
+/// Claude Code keeps this many tokens free for its summary and as a margin.
 const CLAUDE_CODE_RESERVE: Tokens = 33_000;
-/// What it adds to a prompt to ask for the summary.
+/// The tokens of Claude Code's instructions for writing the summary.
 const CLAUDE_CODE_INSTRUCTIONS: Tokens = 1400;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct HarnessCompaction {
-    /// The size of a prompt that pleat has to stay under, where that can be less than the model's window.
+    /// The prompt size that pleat must stay under, where that can be less than the model's window.
     pub limit: Option<Tokens>,
-    /// The size at which the harness compacts, unless the model's window ends first.
+    /// The prompt size at which the harness compacts, unless it reaches the model's window first.
     pub at: Option<Tokens>,
-    /// What it adds to a prompt to ask for the summary.
+    /// The tokens that the harness adds to a prompt to ask for the summary.
     pub instructions: Tokens,
-    /// The newest step stays out of the summary, and follows it whole.
+    /// The harness leaves the newest step out of the summary and sends it whole afterwards.
     pub keeps_newest_step: bool,
 }
 
 impl HarnessCompaction {
-    /// `None` for a harness that is not known to compact. `set` is the size at which its user has told it to.
-    pub fn of(harness: &str, model: &str, betas: &str, set: Option<Tokens>) -> Option<Self> {
+    /// Returns `None` for a harness that is not known to compact. `configured` is the size at which its user has told
+    /// it to.
+    pub fn of(harness: &str, model: &str, betas: &str, configured: Option<Tokens>) -> Option<Self> {
         let at = |size| Self { limit: Some(size), at: Some(size), ..Self::default() };
         let usual = match harness {
             "codex" => {
@@ -48,14 +49,14 @@ impl HarnessCompaction {
             "gemini-cli" => Some(at(GEMINI_CLI_COMPACTS_AT)),
             _ => OTHER_COMPACTING_HARNESSES.contains(&harness).then(Self::default),
         };
-        set.map(|size| Self { limit: Some(size), at: Some(size), ..usual.unwrap_or_default() }).or(usual)
+        configured.map(|size| Self { limit: Some(size), at: Some(size), ..usual.unwrap_or_default() }).or(usual)
     }
 
     fn of_claude_code(model: &str, betas: &str) -> Self {
         let early = of_claude_code(CLAUDE_CODE_SMALL_WINDOW);
         let (limit, at) = match claude_version(model).filter(|_| !betas.contains("context-1m")) {
             Some((4, 6)) => (Some(early), early),
-            // 2.1.358 waits until the provider refuses, and earlier releases do not.
+            // Claude Code 2.1.358 waits until the provider refuses, but earlier releases compact sooner.
             Some(version) if version < (4, 6) => (Some(early), CLAUDE_CODE_SMALL_WINDOW),
             _ => (None, of_claude_code(CLAUDE_CODE_LARGE_WINDOW)),
         };
@@ -63,7 +64,7 @@ impl HarnessCompaction {
     }
 }
 
-/// The prompt size at which Codex compacts, if it takes the model to have this window.
+/// The prompt size at which Codex compacts, given the window that it assumes for the model.
 pub fn of_codex(window: Tokens) -> Tokens {
     window / 10 * 9
 }

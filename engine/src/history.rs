@@ -1,4 +1,4 @@
-//! A history as it is being written, which keeps the order of roles valid around a plan's gaps.
+//! Writes the items of a cut history, keeping the order of roles valid around the plan's gaps.
 
 use bytes::Bytes;
 use pleat_strategies::Role;
@@ -10,13 +10,13 @@ use pleat_wire::{Dialect, Splice};
 pub(crate) struct CutHistory<'a> {
     dialect: &'static dyn Dialect,
     written: Vec<Bytes>,
-    /// The last item on the user's side, to which more can still be added.
+    /// The last user turn or tool result, which stays open so that notes and later turns can be joined to it.
     open: Option<OpenTurn>,
-    /// A system turn may stand only before a reply, so these wait for the user's side to be complete.
-    waiting: Vec<Bytes>,
-    /// What the assistant says next, and an item to model a turn of its own on.
-    speech: Option<(String, Json<'a>)>,
-    /// There has been a gap since the last reply, so user turns are joined.
+    /// System turns that wait for the user's side to be complete, because they are valid only directly before a reply.
+    system_turns: Vec<Bytes>,
+    /// Text that goes into the next assistant turn, and an item to copy the shape of if it needs a turn of its own.
+    assistant_text: Option<(String, Json<'a>)>,
+    /// A gap has occurred since the last reply, so consecutive user turns are joined.
     is_after_gap: bool,
 }
 
@@ -28,26 +28,36 @@ struct OpenTurn {
 
 impl<'a> CutHistory<'a> {
     pub fn new(dialect: &'static dyn Dialect) -> Self {
-        Self { dialect, written: Vec::new(), open: None, waiting: Vec::new(), speech: None, is_after_gap: false }
+        Self {
+            dialect,
+            written: Vec::new(),
+            open: None,
+            system_turns: Vec::new(),
+            assistant_text: None,
+            is_after_gap: false,
+        }
     }
 
     pub fn push(&mut self, role: Role, item: Bytes) {
         match role {
             Role::Assistant => {
                 self.close();
-                // Two assistant turns may not meet, so there they become one.
-                let speech = self.speech.take();
-                self.written.push(speech.map_or(item.clone(), |(text, _)| self.dialect.with_opening(&item, &text)));
+                // Two assistant turns may not follow each other, so the pending text is prepended to this one.
+                let assistant_text = self.assistant_text.take();
+                self.written
+                    .push(assistant_text.map_or(item.clone(), |(text, _)| self.dialect.with_opening(&item, &text)));
                 self.is_after_gap = false;
             }
-            Role::System if self.dialect.profile().has_turns && self.speech.is_none() => self.waiting.push(item),
+            Role::System if self.dialect.profile().has_turns && self.assistant_text.is_none() => {
+                self.system_turns.push(item)
+            }
             Role::System => {
-                self.end_speech();
+                self.flush_assistant_text();
                 self.close();
                 self.written.push(item);
             }
             Role::User | Role::Tool => {
-                self.end_speech();
+                self.flush_assistant_text();
                 match &mut self.open {
                     Some(open)
                         if self.is_after_gap
@@ -62,13 +72,13 @@ impl<'a> CutHistory<'a> {
         }
     }
 
-    /// Marks a gap, and says `note`, if there is one, in the result or the user's turn before it.
+    /// Records a gap. A `note` that is not empty is appended to the preceding tool result or user turn.
     pub fn note(&mut self, note: String) {
         self.is_after_gap = true;
         if note.is_empty() {
             return;
         }
-        self.end_speech();
+        self.flush_assistant_text();
         if let Some(open) = &mut self.open {
             let is_result = open.role == Role::Tool && open.additions.is_empty();
             if let Some(splice) = is_result.then(|| self.dialect.note_in_result(Json::new(&open.item), &note)).flatten()
@@ -82,18 +92,18 @@ impl<'a> CutHistory<'a> {
         self.start(Role::User, self.dialect.user_turn(&note));
     }
 
-    /// Has the assistant say `text`.
+    /// Inserts `text` on the assistant's side.
     pub fn speak(&mut self, text: String, template: Json<'a>) {
-        self.end_speech();
+        self.flush_assistant_text();
         self.close();
-        self.speech = Some((text, template));
+        self.assistant_text = Some((text, template));
     }
 
     pub fn follows_user(&self) -> bool {
         self.open.is_some()
     }
 
-    /// Moves a client's cache mark from what is removed to the last item kept, which leaves the marks in their order.
+    /// Moves a client's cache mark from a removed item to the last item that is kept, so that the marks stay in order.
     pub fn keep_mark(&mut self, mark: Option<&String>) {
         let last = match &mut self.open {
             Some(open) => {
@@ -111,7 +121,7 @@ impl<'a> CutHistory<'a> {
     }
 
     pub fn finish(mut self) -> Vec<Bytes> {
-        self.end_speech();
+        self.flush_assistant_text();
         self.close();
         self.written
     }
@@ -119,18 +129,18 @@ impl<'a> CutHistory<'a> {
     fn start(&mut self, role: Role, item: Bytes) {
         self.close_turn();
         if !self.is_after_gap {
-            self.written.append(&mut self.waiting);
+            self.written.append(&mut self.system_turns);
         }
         self.open = Some(OpenTurn { role, item, additions: Vec::new() });
     }
 
-    fn end_speech(&mut self) {
-        self.written.extend(self.speech.take().map(|(text, template)| self.dialect.reply(&text, template)));
+    fn flush_assistant_text(&mut self) {
+        self.written.extend(self.assistant_text.take().map(|(text, template)| self.dialect.reply(&text, template)));
     }
 
     fn close(&mut self) {
         self.close_turn();
-        self.written.append(&mut self.waiting);
+        self.written.append(&mut self.system_turns);
     }
 
     fn close_turn(&mut self) {

@@ -1,4 +1,5 @@
-//! Which conversation a request belongs to. Histories alone cannot tell, since two runs of one task open alike.
+//! Decides which conversation a request belongs to. The history alone is not enough, because two runs of one task start
+//! with the same messages.
 
 use std::sync::Arc;
 
@@ -10,30 +11,31 @@ use crate::{Context, Lookup, RequestState, hex};
 use pleat_wire::Reply;
 use pleat_wire::prompt::{Digest, Prompt, digest, link};
 
-/// How many runs that opened alike are told apart.
-pub const MOST_OPENINGS: usize = 64;
+/// The number of runs with the same first request that can be told apart.
+pub const MAX_OPENINGS: usize = 64;
 
-/// Whether the request begins a run, although `before` matches it. One that the provider did not take is only retried.
+/// Whether the request starts a new run, although the state `before` matches it. Repeating a request that the provider
+/// did not accept is a retry, not a new run.
 pub(crate) fn begins_run(request: &RequestState, before: &ConversationState) -> bool {
     let is_repeated_opening = before.is_opening && before.items == request.received.items().len();
     let is_retry = before.was_not_taken && request.is_from(before);
     (is_repeated_opening || opening_items(&request.received) == request.received.items().len()) && !is_retry
 }
 
-/// The id of the request's conversation, as far as its predecessor or its session tells it.
+/// Returns the conversation's id, if the request's predecessor or its session determines it.
 pub(crate) fn conversation(request: &RequestState, memory: &Memory) -> Option<String> {
     let Some(before) = request.last_state() else { return by_session(request) };
     before.is_opening.then(|| by_opening(request, memory, before)).flatten().or_else(|| by_state(request, before))
 }
 
-/// The key of the openings that the store must be asked for, before the request's conversation can be told.
+/// Returns the key of the openings that must be read from the store before the conversation can be identified.
 pub(crate) fn wanted_openings(request: &RequestState, memory: &Memory, has_peers: bool) -> Option<Digest> {
     let before = request.last_state()?;
     let is_second = before.is_opening && before.items < request.received.items().len();
     opening_key(request, before).filter(|key| is_second && (has_peers || !memory.openings.contains_key(key)))
 }
 
-/// Adds these to the runs that opened alike, or brings them up to date.
+/// Adds these openings to the runs that share a first request, or updates the ones that are known.
 pub(crate) fn remember_openings(memory: &Memory, key: Digest, openings: Vec<Opening>) {
     let runs = memory.openings.get_with(key, Arc::default);
     let mut runs = runs.lock();
@@ -44,12 +46,12 @@ pub(crate) fn remember_openings(memory: &Memory, key: Digest, openings: Vec<Open
         }
     }
     runs.sort_by_key(|run| run.at);
-    let excess = runs.len().saturating_sub(MOST_OPENINGS);
+    let excess = runs.len().saturating_sub(MAX_OPENINGS);
     runs.drain(..excess);
 }
 
-/// Runs that open alike share one state, which names only the latest of them, so each also has an opening of its own.
-/// Returns the key and the body of the one that this reply has made or changed.
+/// Creates or updates the run's [`Opening`], and returns its key and JSON for the store. Runs with the same first
+/// request share one state, which names only the latest of them, so each run needs this record of its own.
 pub(crate) fn note_run(
     request: &RequestState,
     memory: &Memory,
@@ -75,8 +77,8 @@ fn by_state(request: &RequestState, before: &ConversationState) -> Option<String
     if request.is_from(before) { Some(before.conversation.clone()) } else { by_session(request) }
 }
 
-/// Every replica comes to the same id, whichever states it knows. A side job, such as a title, may open with the
-/// agent's own first message, but it has no tools and a system prompt of its own.
+/// Derives the id from the session, so that every replica computes the same one. A side job, such as writing a title,
+/// may start with the agent's first message; it gets another id through its own system prompt.
 fn by_session(request: &RequestState) -> Option<String> {
     request.context.session.as_ref()?;
     let opening = request.received.chain(opening_items(&request.received).max(1))?;
@@ -85,8 +87,8 @@ fn by_session(request: &RequestState) -> Option<String> {
     Some(format!("{:012x}", link(request.root() ^ Digest::from(job), opening) as u64 >> 16))
 }
 
-/// The latest run whose first reply the request repeats, or else of the same harness. Of several, one that has not
-/// gone on yet.
+/// Picks among the runs that share a first request. It prefers a run whose first reply this request contains, then one
+/// with the same tools and system prompt, then one that has had no second request yet.
 fn by_opening(request: &RequestState, memory: &Memory, opening: &ConversationState) -> Option<String> {
     let runs = memory.openings.get(&opening_key(request, opening)?)?;
     let runs = runs.lock();
@@ -105,13 +107,13 @@ fn by_opening(request: &RequestState, memory: &Memory, opening: &ConversationSta
     likeliest.filter(|_| !repeated.is_empty()).map(|run| run.conversation.clone())
 }
 
-/// A run with a session needs none.
+/// Returns `None` for a run with a session, which is identified by that.
 fn opening_key(request: &RequestState, opening: &ConversationState) -> Option<Digest> {
     Some(request.client_scope ^ request.received.chain(opening.items)?).filter(|_| request.context.session.is_none())
 }
 
-/// A key that is equal for all requests which belong in one arm of a split: a session with its subagents, or else
-/// conversations that open alike.
+/// Returns a key that is equal for all requests that must be in the same arm of a split: those of one session and its
+/// subagents or, without a session, those that start with the same messages.
 pub fn arm_key(context: &Context, request: &Prompt) -> Digest {
     let own = match context.session.as_deref() {
         None => request.chain(opening_items(request)).unwrap_or_default(),
@@ -120,7 +122,8 @@ pub fn arm_key(context: &Context, request: &Prompt) -> Digest {
     link(digest(blake3::hash(context.client.as_bytes())), own)
 }
 
-/// Asks for the states that a request follows, if it was in this arm. `None` for the first request of a run.
+/// Builds a lookup for the states that the request would follow if it were in this arm. Returns `None` for a run's
+/// first request.
 pub fn lookup_in_arm(context: &Context, request: &Prompt, arm: &str) -> Option<Lookup> {
     let scope = scope(&context.client, request.api, &[], arm);
     let state_keys = [Vec::new(), request.items().iter().map(|entry| scope ^ entry.chain).collect()];

@@ -1,8 +1,8 @@
-//! From a request to the bytes that are sent, and from its reply to what is remembered.
+//! The engine decides what is sent for a request, and what is remembered from its reply.
 //!
-//! The engine has no I/O, no async runtime and no clock. It is handed the time, and returns what it needs from outside
-//! as a [`Need`]. So the server, the lab and the tests all run the very same code. `compaction/mod.rs` has the order of its
-//! steps. This crate is internal to pleat, and its items are not a public API.
+//! It has no I/O, no async runtime and no clock. The caller passes in the time, and the engine returns what it needs
+//! from outside as a [`Need`]. That lets the server, the lab and the tests run the same code. `compaction/mod.rs` lists
+//! the steps in order. This crate is internal to pleat, and its items are not a public API.
 
 mod alternatives;
 mod analysis;
@@ -47,7 +47,7 @@ pub use compaction::{Compaction, StepResult};
 pub use context::Context;
 pub use cut::{Cut, CutRow, hex};
 pub use engine::Engine;
-pub use identity::{MOST_OPENINGS, arm_key, lookup_in_arm};
+pub use identity::{MAX_OPENINGS, arm_key, lookup_in_arm};
 pub use named_strategy::NamedStrategy;
 pub use need::{Answer, Lookup, Need, Stored};
 pub use outgoing::{Additions, OutgoingBody};

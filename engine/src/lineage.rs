@@ -1,8 +1,12 @@
-//! Which earlier request this one follows: the one whose history it shares longest, even where the last items differ.
+//! Finds the earlier request that a request follows: the one with which it shares the longest prefix, even if their
+//! last items differ.
 //!
-//! A state is saved under several keys, each made of a prefix of its history. Its own key is of the whole history and
-//! the sender, so that twins keep their states apart. A checkpoint lies before the items that may be rewritten, and
-//! finds the state for any sender of the same client. The latest state of a session is also saved under that alone.
+//! Each request leaves a state, which is saved under several keys:
+//!
+//! - Its own key hashes the whole history and the sender, so that twins (runs with equal histories) stay apart.
+//! - A checkpoint key hashes a prefix that ends before the items that a harness may rewrite. Any sender of the same
+//!   client can find the state by it.
+//! - A session's latest state is also saved under the session alone.
 
 use std::sync::Arc;
 
@@ -15,19 +19,21 @@ use crate::RequestState;
 use crate::memory::{CachedState, Memory, Predecessor};
 use crate::state::ConversationState;
 
-/// A checkpoint lies at least so many items before the end, and so many before the deepest rewrite that has been seen.
+/// A checkpoint is at least `CHECKPOINT_DISTANCE` items before the end of the history, and at least `CHECKPOINT_MARGIN`
+/// items before the deepest rewrite seen so far.
 const CHECKPOINT_DISTANCE: usize = 12;
 const CHECKPOINT_MARGIN: usize = 4;
-/// Checkpoints fall on multiples of this, so that several requests share one.
+/// Checkpoints fall on multiples of this many items, so that several requests share one.
 const CHECKPOINT_SPACING: usize = 4;
-/// A request looks for its sender's own keys so far back. A checkpoint finds what lies before.
+/// A request looks up its sender's own keys for this many of its last items. Older states are found by checkpoint.
 const OWN_KEY_REACH: usize = 64;
-/// A state that shares no more than so many items fewer than the closest one may be the better match by its sender.
+/// A state that shares up to this many items fewer than the closest one still wins if its sender matches better.
 const CLOSE_ITEMS: usize = 16;
-/// A request that differs from the only one of a conversation is taken for its second for this long.
+/// For this long after a conversation's first request, a request that rewrites part of it can count as its second.
 const SECOND_REQUEST_WAIT: Millis = HOUR;
 
-/// The keys under which a request's state is saved, its own first. Only requests of its own sort can follow a side job.
+/// Returns the keys under which the request's state is saved, its own key first. A side job is saved only under its own
+/// key, so that the main conversation never follows it.
 pub(crate) fn keys_to_save(request: &RequestState, state: &ConversationState) -> Vec<Digest> {
     let prompt = &request.received;
     let (items, opening) = (prompt.items().len(), opening_items(prompt));
@@ -46,8 +52,8 @@ pub(crate) fn keys_to_save(request: &RequestState, state: &ConversationState) ->
     own.into_iter().chain(shared).chain(by_reply).chain(by_replies).chain(session_key(request)).collect()
 }
 
-/// The keys of the states that a request may follow, from those of so many items on, shortest first. The first list
-/// has its sender's own keys.
+/// Returns the keys of the states that the request may follow, for prefixes of about `from_items` items and longer,
+/// shortest first. The first list has the sender's own keys, and the second has the checkpoint keys.
 pub(crate) fn keys_to_find(request: &RequestState, from_items: usize) -> [Vec<Digest>; 2] {
     let items = request.received.items();
     let own_scope = own_scope(request);
@@ -58,7 +64,7 @@ pub(crate) fn keys_to_find(request: &RequestState, from_items: usize) -> [Vec<Di
     [own.collect(), keys(request.client_scope, before_checkpoint).collect()]
 }
 
-/// The states in this process's memory that the request may follow.
+/// Returns the states in this process's memory that the request may follow.
 pub(crate) fn remembered(request: &RequestState, memory: &Memory) -> Vec<Arc<CachedState>> {
     let items = request.received.items();
     let own_scope = own_scope(request);
@@ -70,7 +76,7 @@ pub(crate) fn remembered(request: &RequestState, memory: &Memory) -> Vec<Arc<Cac
         let own = (back < OWN_KEY_REACH).then(|| memory.states.get(&(own_scope ^ entry.chain))).flatten();
         let own = own.map(CachedState::or_awaiting_twin);
         let length = items.len() - back;
-        // Nearly every request extends the one that got its last reply, and then no other can be closer.
+        // Nearly every request extends the one that produced its last reply, and then no other state can be closer.
         if own.is_some() && before_last_reply == Some(length - 1) {
             return found.into_iter().chain(own).collect();
         }
@@ -85,16 +91,17 @@ pub(crate) fn remembered(request: &RequestState, memory: &Memory) -> Vec<Arc<Cac
     found
 }
 
-/// Picks the conversation by who sent its requests, and within that the request that is closest. Of two copies of one
-/// state, the earlier in `states` is taken.
+/// Picks the request's predecessor among `states`: first the conversation whose sender matches best, then the closest
+/// request within it. If a state appears twice, the earlier copy wins.
 pub(crate) fn predecessor(request: &RequestState, states: Vec<Arc<CachedState>>) -> Option<Predecessor> {
     let items = request.received.items().len();
     let mut related: Vec<Predecessor> = states.into_iter().rev().filter_map(|it| relation(request, it)).collect();
     let is_repeated = |it: &Predecessor| it.is_extended() && it.shared == items;
-    // This very request was another run's if it came before the one that leads up to it, or if that still waits.
-    let leading_up = related.iter().filter(|it| it.goes_on).max_by_key(|it| (it.reach, it.state().at));
+    // An identical earlier request is normally a retry. It belongs to another run if it is older than the request that
+    // leads up to this one, or if that request is still waiting for its successor.
+    let leading_up = related.iter().filter(|it| it.advances).max_by_key(|it| (it.reach, it.state().at));
     if let Some(led_up_at) = leading_up.map(|it| if it.cached.is_awaiting() { Millis::MAX } else { it.state().at }) {
-        related.retain(|it| it.goes_on || (is_repeated(it) && it.state().at >= led_up_at));
+        related.retain(|it| it.advances || (is_repeated(it) && it.state().at >= led_up_at));
     } else if related.iter().any(is_repeated) {
         related.retain(is_repeated);
     }
@@ -109,17 +116,17 @@ pub(crate) fn predecessor(request: &RequestState, states: Vec<Arc<CachedState>>)
     own.max_by_key(|it| (it.reach, it.state().at, it.state().items))
 }
 
-/// How many items stand before the model's first reply.
+/// The number of items before the model's first reply.
 pub(crate) fn opening_items(prompt: &Prompt) -> usize {
     prompt.items().iter().take_while(|entry| entry.role != Role::Assistant).count()
 }
 
-/// The hash by which a reply is known again in the next request.
+/// The hash by which a reply is recognised in the next request.
 pub(crate) fn reply_hash(reply: &Reply) -> u64 {
     text_hash(if reply.first_call_id.is_empty() { &reply.text } else { &reply.first_call_id })
 }
 
-/// The hashes that the reply which stands after so many items may have had.
+/// Returns the values that [`reply_hash`] may have had for the reply that follows the first `items` items.
 pub(crate) fn hashes_of_reply_after(prompt: &Prompt, items: usize) -> Vec<u64> {
     let reply = prompt.items().iter().skip(items).take_while(|entry| entry.role == Role::Assistant);
     let blocks: Vec<&Block> = reply.flat_map(|entry| &prompt.message(entry).blocks).collect();
@@ -132,11 +139,14 @@ pub(crate) fn text_hash(text: &str) -> u64 {
     digest(blake3::hash(text.trim().as_bytes())) as u64
 }
 
-/// Many harnesses open every conversation with the same made-up turns. So a history that differs has to share more than
-/// the conversation began with, unless its harness is known to rewrite that much, or has had no chance to show it.
+/// Returns how the request relates to a state, or `None` if it belongs to another conversation.
 ///
-/// A history may also have been rewritten from end to end, as Claude Code does for another family of models. It is then
-/// known by the model's replies, and by its session or its first item.
+/// Many harnesses start every conversation with the same canned turns. So a history that differs from the state's must
+/// share more than the conversation's first request did. The exceptions are a harness that is known to rewrite that
+/// deep, and a conversation that is too new to have shown how deep it rewrites.
+///
+/// A harness may also rewrite the whole history, as Claude Code does when it changes to another family of models. Such
+/// a history is recognised by the model's replies, together with its session or its first item.
 fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predecessor> {
     let (prompt, state) = (&request.received, &cached.state);
     let shared = state.tail.shared_with(state.items, prompt);
@@ -155,12 +165,13 @@ fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predeces
     } else {
         shared > state.first_items
     };
-    let (reach, goes_on) = (by_replies.unwrap_or(0).max(shared), is_longer || by_replies.is_some());
+    let (reach, advances) = (by_replies.unwrap_or(0).max(shared), is_longer || by_replies.is_some());
     let is_ancestor = shared == state.items || by_replies.is_some();
-    is_related.then_some(Predecessor { cached, shared, reach, goes_on, is_ancestor })
+    is_related.then_some(Predecessor { cached, shared, reach, advances, is_ancestor })
 }
 
-/// After how many items the prompt has had all the replies that the state's history had, if one more follows.
+/// If the prompt contains all the replies of the state's history and at least one more, returns the number of items up
+/// to the last of the state's replies.
 fn end_of_replies(prompt: &Prompt, state: &ConversationState) -> Option<usize> {
     let items = prompt.items();
     let mut latest = items.iter().enumerate().rev().take(OWN_KEY_REACH);
@@ -168,34 +179,37 @@ fn end_of_replies(prompt: &Prompt, state: &ConversationState) -> Option<usize> {
     (items.last()?.replies != state.replies).then_some(last + 1)
 }
 
-/// A request that the provider did not take has left no word of its harness.
+/// Whether the tools and the system prompt match. A request that the provider did not accept recorded neither, and so
+/// matches any.
 fn has_same_harness(request: &RequestState, state: &ConversationState) -> bool {
     state.sent_tokens == 0 || [state.tools, state.system] == request.harness()
 }
 
-/// A session tells twins apart, and failing that the system prompt. The tools tell an agent from its side jobs.
+/// The scope of the sender's own keys. The session or, without one, the system prompt tells twins apart. The tools tell
+/// an agent from its side jobs.
 fn own_scope(request: &RequestState) -> Digest {
     let [tools, system] = request.harness().map(Digest::from);
     let sender = if request.context.session.is_some() { request.sender() } else { request.sender() ^ system };
     request.client_scope ^ link(sender, tools << 1 | Digest::from(request.is_said_to_be_side_job()))
 }
 
-/// The keys that hold no prefix. A second request may have rewritten all of the first, and is then known only by the
-/// reply that it repeats.
+/// The keys that are not hashes of a prefix: the session's key, and the keys of the first reply. A second request may
+/// have rewritten all of the first, and can then be recognised only by that reply.
 fn other_keys(request: &RequestState, own_scope: Digest) -> impl Iterator<Item = Digest> {
     let replies = first_replies(&request.received).into_iter();
     session_key(request).into_iter().chain(replies.map(move |reply| reply_key(own_scope, reply)))
 }
 
-/// The keys of the history's replies: of all, and of all but the last. No later request has the whole of a history whose
-/// end gets rewritten, and its checkpoint may be that of another branch too.
+/// The keys that hash only the model's replies: all of them, and all but the last. They are needed when a harness
+/// rewrites the end of its history, because then no later request contains the whole history, and the checkpoint may be
+/// shared with another branch.
 fn replies_keys(request: &RequestState, own_scope: Digest) -> impl Iterator<Item = Digest> {
     let items = request.received.items();
     let replies = items.chunk_by(|a, b| a.role == b.role).rev().filter(|run| run[0].role == Role::Assistant);
     replies.take(2).filter_map(move |run| Some(own_scope ^ link(items[0].chain, run.last()?.replies.into())))
 }
 
-/// The key of the latest history with replies in the request's session.
+/// The key of the session's latest state. Requests without a reply in their history do not use it.
 fn session_key(request: &RequestState) -> Option<Digest> {
     let has_replies = request.received.items().last().is_some_and(|entry| entry.replies != 0);
     request.context.session.as_ref().filter(|_| has_replies).map(|_| request.client_scope ^ request.sender())
@@ -205,7 +219,7 @@ fn reply_key(own_scope: Digest, reply: u64) -> Digest {
     own_scope ^ link(reply.into(), 0)
 }
 
-/// The hashes of the history's reply, if it has just one.
+/// The possible hashes of the history's reply, if it has exactly one.
 fn first_replies(prompt: &Prompt) -> Vec<u64> {
     let opening = opening_items(prompt);
     let mut after_reply = prompt.items()[opening..].iter().skip_while(|entry| entry.role == Role::Assistant);

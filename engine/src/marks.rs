@@ -1,5 +1,5 @@
-//! pleat's own cache marks, for a harness that sets none. A write costs more than plain input, so only what has stayed
-//! still, and so may be read again, is marked.
+//! Adds cache marks for a harness that sets none. A cache write costs more than plain input, so pleat marks only the
+//! parts that have stayed the same between requests and are likely to be read again.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::RequestState;
 use crate::cache_use::{MarkHistory, MarkPlan, MarkedPart, PreambleUse};
 use crate::memory::Memory;
 
-/// Decides what to mark, and notes that the request's tools and system prompt have been seen.
+/// Decides what to mark, and records that the request's tools and system prompt have been seen.
 pub(crate) fn plan(request: &RequestState, memory: &Memory) -> MarkPlan {
     if !may_mark(request) {
         return MarkPlan::default();
@@ -47,12 +47,12 @@ pub(crate) fn splices(request: &RequestState) -> Vec<Splice> {
         _ if !may_mark(request) => return Vec::new(),
         MarkedPart::Nothing => return Vec::new(),
         MarkedPart::Tools => return Vec::from_iter(dialect.mark_tools(&sent.object(), CACHE_MARK)),
-        // Requests that follow no other may still share their first items, such as examples.
+        // Unrelated requests may still share their first items, such as few-shot examples.
         MarkedPart::Preamble if !request.continues && request.cut.is_none() => vec![sent.repeated.max(sent.lead)],
         MarkedPart::Preamble => Vec::new(),
         MarkedPart::History => ends_in_history(request),
     };
-    // Where the last of these entries can hold no mark, the one before it does.
+    // If the last of these entries cannot carry a mark, the one before it is marked.
     let mark = |entries: usize| {
         let mut last_two = sent.entries().get(..entries)?.iter().rev().take(2);
         last_two.find_map(|entry| dialect.mark_item(sent.json(entry), CACHE_MARK))
@@ -65,7 +65,7 @@ pub(crate) fn splices(request: &RequestState) -> Vec<Splice> {
     marks
 }
 
-/// Takes in the usage of a request that was sent with marks or without, and returns its conversation's new history.
+/// Learns from a request's usage whether marks are paying off. Returns the conversation's updated [`MarkHistory`].
 pub(crate) fn observe(request: &RequestState, memory: &Memory, has_marks: bool, usage: Usage) -> MarkHistory {
     let MarkPlan { part, mut history, preamble } = request.marks;
     let has_marked_history = has_marks && part == MarkedPart::History;
@@ -87,26 +87,27 @@ pub(crate) fn observe(request: &RequestState, memory: &Memory, has_marks: bool, 
 
 fn may_mark(request: &RequestState) -> bool {
     let RequestState { context, facts, received, .. } = request;
-    let is_wanted = context.caches_on_request && facts.takes_cache_marks && context.trigger != Trigger::Off;
+    let is_wanted = context.caches_on_request && facts.accepts_cache_marks && context.trigger != Trigger::Off;
     is_wanted && !received.options.has_cache_mark && received.load().marks == 0
 }
 
-/// The keys of the tools, and of the tools with the system prompt.
+/// Returns two keys: one for the tools, and one for the tools together with the system prompt.
 fn preamble_keys(request: &RequestState) -> [Digest; 2] {
     let [tools, system] = request.harness().map(Digest::from);
     [tools, link(tools, system)].map(|hash| request.scope ^ hash)
 }
 
-/// After how many entries the history is marked: before the items that the harness rewrites, and at its end.
+/// Returns the positions at which the history is marked, as numbers of entries: before the items that the harness
+/// rewrites, and at the end.
 fn ends_in_history(request: &RequestState) -> Vec<usize> {
     let sent = &request.sent;
     let end = sent.entries().len();
     let blocks_since =
         |entries: usize| sent.entries().iter().skip(entries).map(|it| sent.message(it).wire_blocks()).sum::<usize>();
-    // The provider looks only so far back from a mark for what it has cached.
+    // The provider searches only `LOOK_BACK_BLOCKS` blocks before a mark for a cached prefix.
     let last_end =
         || request.continued().map(|last| sent.lead + last.sent.0).filter(|&it| blocks_since(it) > LOOK_BACK_BLOCKS);
-    // Nothing will read what a side job adds, so its mark only finds what the conversation has cached.
+    // No later request reads what a side job adds, so only the prefix that it shares with the conversation is marked.
     if let Some(before) = request.before.as_ref().filter(|_| request.is_side_job()) {
         return Vec::from_iter(end.checked_sub(request.received.items().len() - before.shared));
     }
@@ -114,5 +115,5 @@ fn ends_in_history(request: &RequestState) -> Vec<usize> {
         0 => last_end(),
         depth => end.checked_sub(depth),
     };
-    earlier.into_iter().chain((!request.rewrites.are_the_rule()).then_some(end)).collect()
+    earlier.into_iter().chain((!request.rewrites.are_frequent()).then_some(end)).collect()
 }

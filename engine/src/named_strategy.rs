@@ -8,12 +8,12 @@ use pleat_strategies::{DropOldest, Fold, Mask, Strategy, Summarize, Truncate, Tu
 pub struct NamedStrategy {
     pub name: Arc<str>,
     pub strategy: Arc<dyn Strategy>,
-    /// Whether it may ask for a summary, which has to be written ahead of the cut.
+    /// Whether the strategy may ask for a summary, which has to be written ahead of the cut.
     pub may_summarize: bool,
-    /// The original name, if it is one of pleat's own strategies.
+    /// The name of the built-in strategy that this one is based on, if any.
     pub built_in: Option<&'static str>,
     pub tuning: Tuning,
-    /// What the user has set for a strategy of their own.
+    /// The parameters that the user has set for their own strategy.
     pub parameters: Arc<[(String, String)]>,
 }
 
@@ -44,7 +44,7 @@ impl NamedStrategy {
         self.built_in == Some("summarize")
     }
 
-    /// Whether this is the strategy that takes over where another fails.
+    /// Whether this is `truncate`, which takes over when another strategy fails.
     pub fn is_the_fallback(&self) -> bool {
         self.built_in == Some("truncate")
     }

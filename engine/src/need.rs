@@ -1,4 +1,4 @@
-//! What the engine asks of its caller, and what it gets back.
+//! The requests that the engine makes of its caller, and their answers.
 
 use pleat_strategies::{Plan, Tokens};
 
@@ -11,33 +11,34 @@ use pleat_wire::prompt::Digest;
 pub enum Need {
     /// Answered by [`Answer::Stored`].
     Lookup(Lookup),
-    /// The runs whose first request has this key. Answered by [`Answer::Openings`].
+    /// Asks for the runs whose first request has this key. Answered by [`Answer::Openings`].
     Openings(Digest),
     /// Answered by [`Answer::Saved`].
     Save(CutRow),
-    /// A strategy is to run, which may be another program. Answered by [`Answer::Plan`].
+    /// Asks the caller to run a strategy, which may be an external program. Answered by [`Answer::Plan`].
     Plan(PlanJob),
-    /// The outcome goes to the pending summary itself, since it can outlive the request.
+    /// Asks for a summary. The result goes to the [`PendingSummary`](crate::PendingSummary) and not into an answer,
+    /// because it can arrive after the request has ended.
     Summary(SummaryNeed),
 }
 
 pub enum Answer {
-    /// There was no need yet, or it could not be met. The engine does without.
+    /// Nothing was asked, or the need could not be met. The engine continues without it.
     Nothing,
     Stored(Box<Stored>),
     Openings(Vec<Opening>),
-    /// The body of the cut that holds the row's place, which is another's if that came first.
+    /// The JSON of the cut that is now stored under the row's key. It is another cut if that one was stored first.
     Saved(String),
     Plan(Result<Plan, PlanFault>),
 }
 
-/// Asks for what is stored under the last of these keys, in each list by itself.
+/// A query for stored cuts and states. In each list of keys, the last keys have priority.
 #[derive(Default)]
 pub struct Lookup {
-    /// Of two cuts under one key, the later generation comes first, and then the one that was made first.
+    /// Among cuts with the same key, the highest generation comes first, and then the oldest.
     pub cut_keys: Vec<Digest>,
     pub state_keys: [Vec<Digest>; 2],
-    /// Cuts that were made for a smaller window than this are retired.
+    /// Cuts that were made for a window smaller than this are skipped.
     pub ceiling: Tokens,
 }
 
@@ -48,13 +49,13 @@ pub struct Stored {
 }
 
 impl Lookup {
-    /// The answer has at most so many cuts, and so many states for each list of keys.
-    pub const MOST_CUTS: usize = 4;
-    pub const MOST_STATES: [usize; 2] = [4, 6];
+    /// The most cuts in an answer, and the most states for each list of keys.
+    pub const MAX_CUTS: usize = 4;
+    pub const MAX_STATES: [usize; 2] = [4, 6];
 }
 
 impl Need {
-    /// Meets the need without a store or a model, as the lab and the tests do.
+    /// Answers the need without a store or a model, as the lab and the tests do.
     pub fn meet_offline(self) -> Answer {
         match self {
             Self::Lookup(_) | Self::Openings(_) | Self::Save(_) => Answer::Nothing,

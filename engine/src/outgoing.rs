@@ -1,4 +1,4 @@
-//! The last touches to a body: a lower output cap, a request for usage, and cache marks.
+//! The final edits to a request body: lowering the output cap, asking for usage, and adding cache marks.
 
 use bytes::Bytes;
 use pleat_strategies::Tokens;
@@ -16,10 +16,10 @@ pub struct Additions {
 
 #[derive(Clone, Default)]
 pub struct OutgoingBody {
-    /// They share the memory of the request.
+    /// The body, in pieces that share the request's buffer.
     pub pieces: Vec<Bytes>,
     pub is_untouched: bool,
-    /// The client did not ask for the usage chunk.
+    /// pleat asked for the usage chunk and the client did not, so it must be removed from the reply.
     pub hides_usage: bool,
     /// pleat has added cache marks.
     pub has_own_marks: bool,
@@ -32,7 +32,7 @@ impl OutgoingBody {
         let dialect = sent.api.dialect();
         let fields = sent.object();
         let marks = if extras.cache_marks { marks::splices(request) } else { Vec::new() };
-        let wants_usage = extras.stream_usage && sent.options.stream && request.facts.takes_usage_option;
+        let wants_usage = extras.stream_usage && sent.options.stream && request.facts.accepts_usage_option;
         let usage_option = wants_usage.then(|| dialect.ask_for_usage(&fields, Json::new(&sent.body).span())).flatten();
         let lower = lower_cap(request);
         let caps = sent.options.cap.iter().zip(lower).flat_map(|(cap, tokens)| dialect.lower_cap(&fields, cap, tokens));
@@ -61,7 +61,7 @@ impl OutgoingBody {
     }
 }
 
-/// What is left of the window, if that is less than the cap asks for.
+/// Returns a lower output cap if the requested one does not fit in what is left of the window.
 fn lower_cap(request: &RequestState) -> Option<Tokens> {
     let cap = request.sent.options.cap.as_ref()?.tokens;
     let window = request.facts.window()? + request.facts.room_for_reply();
@@ -69,7 +69,7 @@ fn lower_cap(request: &RequestState) -> Option<Tokens> {
         return None;
     }
     let left = window.checked_sub(request.size()).filter(|&left| left > 0)?;
-    // A refusal costs a round-trip, so there is a wide margin on what the provider has not counted yet.
+    // A refusal costs a round-trip, so leave a wide margin on the part whose size is only estimated.
     let guessed = request.size().saturating_sub(request.calibration.anchor.map_or(0, |anchor| anchor.billed));
     Some(left - (guessed / 4 + request.size() / 50).min(left / 2))
 }

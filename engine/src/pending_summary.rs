@@ -1,4 +1,4 @@
-//! A summary that has been asked for, and that may be written after the request which asked for it has ended.
+//! A summary that has been requested. It may be finished after the request that asked for it has ended.
 
 use std::sync::{Arc, OnceLock};
 
@@ -20,9 +20,9 @@ pub struct PendingSummary {
 
 pub struct SummaryNeed {
     pub pending: Arc<PendingSummary>,
-    /// The summary is new, and this is what to ask a model for.
+    /// What to ask a model for, if the summary is not already being written.
     pub request: Option<SummaryRequest>,
-    /// The request cannot go without it. The caller waits, and finishes it as late if it does not come.
+    /// The request does not fit without the summary. The caller must wait for it, and finish it as late on a timeout.
     pub must_wait: bool,
 }
 
@@ -31,7 +31,7 @@ impl PendingSummary {
         Self { covers, prefix, asked_at, outcome: OnceLock::new(), finishing: Event::new() }
     }
 
-    /// The first outcome stands.
+    /// Sets the outcome. Only the first call has an effect.
     pub fn finish(&self, outcome: Result<String, Fallback>) {
         self.outcome.get_or_init(|| outcome);
         self.finishing.notify(usize::MAX);

@@ -1,4 +1,5 @@
-//! Why things happened. The names reach records, metrics and logs. `Unknown` stands for a newer release's reason.
+//! The reasons for cuts, fallbacks and cache misses. Their names appear in records, metrics and logs. `Unknown` stands
+//! for a reason that a newer release has recorded.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
@@ -22,14 +23,14 @@ pub enum CutReason {
     Attachments,
     Refusal,
     Reasoning,
-    /// The harness has rewritten its history for another model, so the cut in force had to be made again.
+    /// The harness rewrote its history for another model, so the previous cut no longer matched and was made again.
     ModelChanged,
     #[default]
     #[serde(other)]
     Unknown,
 }
 
-/// Why a plainer strategy took over.
+/// Why a simpler strategy took over from the configured one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -41,7 +42,7 @@ pub enum Fallback {
     SummaryLate,
     SummaryBlank,
     SummaryUnpriced,
-    /// The provider refused the cut, and took a plainer one.
+    /// The provider refused the cut, but accepted a simpler one.
     Refused,
     #[serde(other)]
     Unknown,

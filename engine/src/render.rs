@@ -1,4 +1,4 @@
-//! Writes the body that a cut makes of a request. What the plan does not touch keeps its bytes.
+//! Renders a request body under a cut. Items that the plan does not touch keep their exact bytes.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use pleat_wire::prompt::{Entry, LITTLE_WORK, Prompt};
 
 const NO_IMAGE: &str = "[pleat: no image]";
 
-/// Whether the covered items of a large request have to be written anew.
+/// Whether rendering is slow: the request is large, and the cut's rendered items are not cached.
 pub(crate) fn is_slow_to_render(prompt: &Prompt, cut: &Cut) -> bool {
     prompt.body.len() > LITTLE_WORK && covered(prompt, cut).last().is_some_and(|last| remembered(cut, last).is_none())
 }
@@ -22,7 +22,7 @@ pub(crate) fn render(prompt: &Prompt, cut: &Cut) -> Bytes {
     let covered @ ([first, .., last] | [first @ last]) = covered(prompt, cut) else { return prompt.to_bytes() };
     let (opening, history) = prompt.body.split_at(first.span().start);
     let rendered = remembered(cut, last).unwrap_or_else(|| {
-        // Most items go as they came, and of those only the place is kept.
+        // Most items are sent unchanged, and for those only the position in the request is cached.
         let by_place = |item: Bytes| match item.as_ptr().addr().checked_sub(history.as_ptr().addr()) {
             Some(start) if start + item.len() <= history.len() => RenderedItem::Kept(start..start + item.len()),
             _ => RenderedItem::Written(item),
@@ -66,7 +66,7 @@ impl<'a> Renderer<'a> {
             let message = self.prompt.message(entry);
             let ended = gaps.next_if(|gap| gap.to == index);
             if let Some(gap) = ended {
-                self.bridge(gap);
+                self.write_gap(gap);
             }
             let is_in_gap = message.role != Role::System && gaps.peek().is_some_and(|gap| gap.from <= index);
             let loses_results = ended.is_some() && message.role != Role::Assistant;
@@ -82,8 +82,8 @@ impl<'a> Renderer<'a> {
         self.history.finish()
     }
 
-    /// Writes what stands in the place of a gap.
-    fn bridge(&mut self, gap: &Gap) {
+    /// Writes the note, and the summary if there is one, that replace a gap.
+    fn write_gap(&mut self, gap: &Gap) {
         let plan = &self.cut.plan;
         let prompt = self.prompt;
         let note = Piece::join(&gap.note, &self.conversation);
@@ -101,7 +101,7 @@ impl<'a> Renderer<'a> {
         Some(Json::at(&self.prompt.body[entry.span()], span))
     }
 
-    /// The item with the plan's edits applied. `None` if nothing is left of the item.
+    /// Returns the item with the plan's edits applied, or `None` if nothing is left of it.
     fn edited(&mut self, index: usize, entry: &Entry, loses_results: bool) -> Option<Bytes> {
         let plan = &self.cut.plan;
         let message = self.prompt.message(entry);

@@ -1,5 +1,5 @@
-//! Where a request stands: its conversation, the cut in force, its size and its room. The other files of the engine
-//! read this, and only [`Compaction`](crate::Compaction) changes it.
+//! The state of one request: its conversation, the cut in force, its size and its room. The rest of the engine reads
+//! it, and only [`Compaction`](crate::Compaction) changes it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,49 +19,51 @@ use pleat_wire::hints::RequestKind;
 use pleat_wire::prompt::{Digest, Prompt, digest, link};
 use pleat_wire::time::{Millis, SECOND};
 
-/// The reply's share of the window when the request has no cap.
-const USUAL_REPLY: Tokens = 4096;
-/// With less room than this, the system prompt and tools have filled the window by themselves.
-const SMALLEST_ROOM: Tokens = 64;
-/// A harness's own compaction leaves little and comes late. Cuts that kept more than this share of the history at which
-/// it comes would cost more than it does.
+/// The tokens that are reserved for the reply when the request has no output cap.
+const DEFAULT_REPLY_TOKENS: Tokens = 4096;
+/// With less room than this, the system prompt and the tools alone fill the window.
+const MIN_ROOM: Tokens = 64;
+/// A harness's own compaction comes late and keeps little. A cut for cost may keep at most this share of the history at
+/// which the harness would compact, or it would cost more than that compaction.
 const SHARE_OF_HARNESS_ROOM_PERCENT: Tokens = 20;
-/// In a shorter prompt, what a provider adds of its own distorts the ratio of its count to pleat's.
-const FEWEST_TOKENS_FOR_A_RATIO: Tokens = 5000;
+/// In a shorter prompt, the provider's own formatting tokens distort the ratio of its count to pleat's.
+const MIN_TOKENS_FOR_A_RATIO: Tokens = 5000;
 
 pub struct RequestState {
     pub context: Context,
     pub facts: ModelFacts,
     pub conversation: String,
     pub received: Arc<Prompt>,
-    /// The request under the cut in force.
+    /// The request as it would be sent under the cut in force.
     pub sent: Arc<Prompt>,
-    /// States are the client's; cuts are the client's for one model at one upstream.
+    /// These are mixed into keys. States are separate for each client, and cuts for each client, model and upstream.
     pub(crate) client_scope: Digest,
     pub(crate) scope: Digest,
     pub(crate) cut: Option<Arc<Cut>>,
     /// The request that this one follows.
     pub(crate) before: Option<Predecessor>,
-    /// Whether it follows a request or found a cut.
+    /// The request continues a conversation: it follows a known request, or a stored cut matches it.
     pub(crate) continues: bool,
-    /// The conversation whose cut it has found, if it is the first of its own.
+    /// If this is a conversation's first request and it uses another conversation's cut: that conversation's id.
     pub inherited_from: Option<String>,
-    /// What the conversation's recent requests have rewritten, this one included.
+    /// How deep the conversation's recent requests, including this one, rewrote their history.
     pub(crate) rewrites: Rewrites,
     pub(crate) marks: MarkPlan,
-    /// The size of the last prompt, if that had a cut which does not match the history as it is written for this model.
+    /// Set if the model has changed and the previous cut does not match the rewritten history. It holds the size of the
+    /// previous prompt, to which a new cut should return.
     pub(crate) size_under_lost_cut: Option<Tokens>,
-    /// What a cut for cost has turned out to keep, apart from the newest step, if this request has planned one.
+    /// If this request has planned a cut for cost: the tokens that the cut keeps, apart from the newest step.
     pub(crate) found_to_stay: Option<Tokens>,
-    /// The hashes of its session and of its subagent.
+    /// The hashes of the session and of the subagent.
     pub(crate) session: Digest,
     pub(crate) agent: Digest,
     pub(crate) calibration: Calibration,
-    /// What this conversation has seen of the model for itself.
+    /// The lessons that this conversation has learned about the model.
     pub(crate) lessons: Vec<Lesson>,
 }
 
-/// What keeps one client's states and cuts from another's. For cuts, the `target` is the model's key.
+/// Returns the hash that keeps one client's states and cuts apart from another's. For cuts, `target` is the model's
+/// key.
 pub(crate) fn scope(client: &str, api: Api, target: &[&str], experiment: &str) -> Digest {
     digest(blake3::hash([&[client, api.name()], target, &[experiment]].concat().join("\0").as_bytes()))
 }
@@ -98,12 +100,13 @@ impl RequestState {
         self.cut.as_ref().map(|cut| &cut.plan)
     }
 
-    /// The next cut of this conversation.
+    /// Builds this conversation's next cut from its content.
     pub(crate) fn cut_of(&self, content: CutContent) -> Cut {
         let CutContent { strategy, plan, unreasoned, uncited, fills, summary } = content;
         let prompt = &self.received;
         let previous = self.cut.as_deref();
-        // A cut that covered less than the one before it would lose to it on the next request.
+        // The new cut must cover at least as many items as the previous one, or the next request would choose the old
+        // cut.
         let voided = unreasoned.iter().chain(&uncited).map(|items| items.end.min(self.stable_items().max(1)));
         let ends = voided.chain(previous.map(|cut| cut.covers));
         let ends = ends.chain(summary.as_ref().map(|it| it.covers)).chain(first_reply_after_gaps(&plan, prompt));
@@ -130,7 +133,7 @@ impl RequestState {
         }
     }
 
-    /// Whether the cut matches this history, and was not made for a smaller window than today's.
+    /// Whether the cut matches this history, and was not made for a smaller window than the current one.
     pub(crate) fn is_matched_by(&self, cut: &Cut) -> bool {
         let is_retired = cut.ceiling.zip(self.ceiling()).map_or(cut.is_for_lesson, |(then, now)| then < now);
         !is_retired && cut.is_for(self.scope, &self.received)
@@ -151,13 +154,13 @@ impl RequestState {
         self.ceiling().is_some_and(|ceiling| self.fixed_size() >= ceiling)
     }
 
-    /// The strategy whose cut is in force, which may not be the one that the request is under.
+    /// The strategy that made the cut in force. It can differ from the request's own strategy.
     pub fn strategy_in_force(&self) -> Option<&str> {
         self.cut.as_ref().filter(|_| self.may_edit())?.strategy.as_deref()
     }
 
-    /// Whether its conversation will go on without it. Where the harness does not say, an agent's history without the
-    /// agent's tools is taken for such a request.
+    /// Whether this is a side job, such as writing a title: a request that its conversation does not continue from. If
+    /// the harness does not say, a request with an agent's history but without its tools counts as one.
     pub fn is_side_job(&self) -> bool {
         let lacks_tools = |last: &ConversationState| last.tools != 0 && self.received.fixed_digest(true) == 0;
         let is_guessed = |last| self.context.hints.kind.is_none() && lacks_tools(last);
@@ -168,7 +171,7 @@ impl RequestState {
         self.context.hints.kind.is_some_and(RequestKind::is_side_job)
     }
 
-    /// How many items at the start the next request will most likely have too.
+    /// The number of leading items that the next request will most likely repeat unchanged.
     pub(crate) fn stable_items(&self) -> usize {
         self.received.items().len().saturating_sub(self.rewrites.depth())
     }
@@ -182,40 +185,42 @@ impl RequestState {
         self.before.as_ref().map(Predecessor::state)
     }
 
-    /// The last request's state, if it went to the same model.
+    /// The previous request's state, if it went to the same model.
     pub(crate) fn last(&self) -> Option<&ConversationState> {
         self.last_state().filter(|last| last.scope == self.scope as u64)
     }
 
-    /// The last request's state, if all that was sent then is sent again now.
+    /// The previous request's state, if this request's prompt starts with everything that was sent then.
     pub(crate) fn continued(&self) -> Option<&ConversationState> {
         self.last().filter(|last| last.is_extended_by(&self.sent))
     }
 
-    /// The last request's state, if pleat has changed nothing that was sent then. The harness may have rewritten the end.
+    /// The previous request's state, if pleat has not changed the cut since then. Unlike [`Self::continued`], this
+    /// allows for the harness having rewritten the end.
     pub(crate) fn followed(&self) -> Option<&ConversationState> {
-        let is_rewritten = self.before.as_ref().is_some_and(|before| before.goes_on && !before.is_extended());
+        let is_rewritten = self.before.as_ref().is_some_and(|before| before.advances && !before.is_extended());
         self.continued().or(self.last().filter(|last| is_rewritten && last.cut == self.cut_key()))
     }
 
-    /// How much of the history as it came last time has come again, by the provider's count.
+    /// The size of the prefix that this request shares with the previous one as received, by the provider's count.
     pub(crate) fn repeated_size(&self) -> Tokens {
         let Some(before) = &self.before else { return 0 };
         let new = || self.calibration.scaled(self.received.tokens_from(before.shared));
         if before.is_extended() { before.state().received_tokens } else { self.received_size().saturating_sub(new()) }
     }
 
-    /// A key that is equal for the requests of one sender that open alike, however their histories differ after that.
+    /// A key that is equal for all requests of one sender with the same first item, however their histories differ
+    /// later.
     pub(crate) fn root(&self) -> Digest {
         self.client_scope ^ self.sender() ^ self.received.chain(1).unwrap_or_default()
     }
 
-    /// The hash of its session and its subagent.
+    /// The hash of the session and the subagent together.
     pub(crate) fn sender(&self) -> Digest {
         if self.agent == 0 { self.session } else { link(self.session, self.agent) }
     }
 
-    /// Whether the state is of the same session and subagent.
+    /// Whether the state comes from the same session and subagent.
     pub(crate) fn is_from(&self, state: &ConversationState) -> bool {
         state.session.is_none_or(|session| session == self.session as u64) && state.agent == self.agent as u64
     }
@@ -231,12 +236,12 @@ impl RequestState {
         (self.scope as u64 ^ tools ^ system.rotate_left(1)) as u32
     }
 
-    /// Whether this very request has taught it.
+    /// Whether the lesson was learned during this request.
     pub(crate) fn is_new(&self, lesson: &Lesson) -> bool {
         lesson.at == self.context.now
     }
 
-    /// A lesson of this request, which nothing has confirmed yet.
+    /// Creates an unconfirmed lesson from this request.
     pub(crate) fn lesson(&self, subject: Subject, limit: u64, sign: LessonEvidence, sent: u64) -> Lesson {
         Lesson {
             subject,
@@ -253,12 +258,12 @@ impl RequestState {
         }
     }
 
-    /// Whether the sizes below are slow to work out for the first time.
+    /// Whether counting the request, which the size methods below do on first use, is slow.
     pub fn is_slow_to_count(&self) -> bool {
         self.sent.is_slow_to_count() || self.received.is_slow_to_count()
     }
 
-    /// Counts the request as it came and as it is sent, so that every size is quick to get afterwards.
+    /// Counts the request both as received and as sent, so that the size methods are quick afterwards.
     pub fn count(&self) {
         self.sent.sections();
         self.received.sections();
@@ -269,8 +274,8 @@ impl RequestState {
         self.calibration.estimate(self.sent.tokens())
     }
 
-    /// The size of the request as it came, by the provider's count. The provider has counted what a cut leaves out while
-    /// that was still sent, so the size goes on from the last one wherever it can.
+    /// The size of the request as it was received, by the provider's count. Where possible it builds on the previous
+    /// request's figure, because the provider counted the omitted text exactly while it was still being sent.
     pub fn received_size(&self) -> Tokens {
         if Arc::ptr_eq(&self.received, &self.sent) {
             return self.size();
@@ -285,8 +290,8 @@ impl RequestState {
             Some(last) if self.harness_change(last).is_none() => {
                 last.received_tokens + scaled(self.received.tokens_from(last.items))
             }
-            // This model has seen nothing of what is left out, so that goes by what it has counted of the rest.
-            _ if self.last().is_none() && self.sent.tokens() >= FEWEST_TOKENS_FOR_A_RATIO => {
+            // This model never saw the omitted text, so scale it by the ratio that the model showed for the rest.
+            _ if self.last().is_none() && self.sent.tokens() >= MIN_TOKENS_FOR_A_RATIO => {
                 self.received.tokens().saturating_mul(self.size()) / self.sent.tokens()
             }
             _ => (self.size() + scaled(self.received.tokens())).saturating_sub(scaled(self.sent.tokens())),
@@ -319,12 +324,13 @@ impl RequestState {
         self.found_to_stay.map_or(pressure, |stays| pressure.knowing_what_stays(stays))
     }
 
-    /// The size of a prompt at which the harness alone would compact its history.
+    /// The prompt size at which the harness would compact its history without pleat.
     pub(crate) fn harness_compacts_at(&self) -> Option<Tokens> {
         self.context.harness_compaction?.at.into_iter().chain(self.facts.window()).min()
     }
 
-    /// The size of the last reply, which may be several items, and of all that follows it. It is 0 before any reply.
+    /// The size of the last reply, which may be several items, and of everything after it. It is 0 before the first
+    /// reply.
     pub(crate) fn newest_step_size(&self) -> Tokens {
         let items = self.received.items();
         let Some(last_reply) = items.iter().rposition(|entry| entry.role == Role::Assistant) else { return 0 };
@@ -332,7 +338,8 @@ impl RequestState {
         self.calibration.scaled(self.received.tokens_from(before_reply.map_or(0, |index| index + 1)))
     }
 
-    /// The budget of a cut that is due at this size: the trigger's, or that of a lost cut, which is made again.
+    /// Returns the budget of the cut that is due at this size, if any. A cut is due if the trigger says so, or if a
+    /// change of model lost the previous cut.
     pub(crate) fn due(&self, size: Tokens) -> Option<Budget> {
         let (trigger, pressure) = (self.context.trigger, self.pressure(size));
         let lost =
@@ -341,12 +348,13 @@ impl RequestState {
         again.map(|(history, usual)| Budget::new(usual.target.min(history), usual.limit)).or(trigger.due(&pressure))
     }
 
-    /// The trigger's budget with the true limit. Without a cap the reserve is only a guess, and not worth the user's
-    /// words. Where nothing can fit, they are left alone, too, and the provider has the last word.
+    /// Returns the trigger's budget with the hard limit filled in. If the request has no output cap, the reserve for
+    /// the reply is a guess, and only a quarter of it is enforced so that the user's words are not shortened for it. If
+    /// nothing can fit, there is no limit, and the provider decides.
     pub(crate) fn with_limit(&self, budget: Budget) -> Budget {
         let has_cap = self.received.options.cap.is_some();
         match self.room(|reserve| if has_cap { reserve } else { reserve / 4 }) {
-            Some(room) if room >= SMALLEST_ROOM => Budget::new(budget.target, room - room / 100),
+            Some(room) if room >= MIN_ROOM => Budget::new(budget.target, room - room / 100),
             _ => Budget::new(budget.target, Tokens::from(u32::MAX)),
         }
     }
@@ -355,10 +363,10 @@ impl RequestState {
         let fixed = self.fixed_size();
         let in_window = self.facts.window().map(|window| {
             let free = window.saturating_sub(fixed);
-            let cap = self.received.options.cap.as_ref().map_or(USUAL_REPLY, |cap| cap.tokens);
+            let cap = self.received.options.cap.as_ref().map_or(DEFAULT_REPLY_TOKENS, |cap| cap.tokens);
             free - reserved(cap.saturating_sub(self.facts.room_for_reply()).min(window / 4).min(free / 2))
         });
-        let others = [self.context.prompt_limit(), self.facts.most_bytes.map(|bytes| bytes / WIRE_BYTES_PER_TOKEN)];
+        let others = [self.context.prompt_limit(), self.facts.max_bytes.map(|bytes| bytes / WIRE_BYTES_PER_TOKEN)];
         others.into_iter().flatten().map(|tokens| tokens.saturating_sub(fixed)).chain(in_window).min()
     }
 
@@ -366,7 +374,7 @@ impl RequestState {
         size.saturating_sub(self.fixed_size()) <= budget.limit
     }
 
-    /// What the harness has changed since `last`, such that no cache can hit.
+    /// Returns what the harness has changed since `last` that invalidates the whole cache, if anything.
     pub(crate) fn harness_change(&self, last: &ConversationState) -> Option<MissReason> {
         let changes = [
             (last.scope != self.scope as u64, MissReason::ModelChanged),
@@ -376,14 +384,14 @@ impl RequestState {
         changes.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
     }
 
-    /// Whether the provider can read little or none of the history from its cache, although it has been sent before.
+    /// Whether the provider's cache holds little or none of this history, although it has been sent before.
     pub(crate) fn is_cache_cold(&self) -> bool {
         let has_changed = |last: &ConversationState| {
             let is_warm =
                 last.setups.sent_at(self.setup()).is_some_and(|at| self.context.now - at <= self.cache_lifetime());
             last.sent_tokens > 0 && self.harness_change(last).is_some() && !is_warm
         };
-        let is_rewritten = |before: &Predecessor| before.goes_on && before.shared * 2 < before.reach;
+        let is_rewritten = |before: &Predecessor| before.advances && before.shared * 2 < before.reach;
         self.cache_has_expired()
             || self.last_state().is_some_and(has_changed)
             || self.before.as_ref().is_some_and(is_rewritten)
@@ -393,12 +401,12 @@ impl RequestState {
         self.last().is_some() && self.idle_time() > self.cache_lifetime()
     }
 
-    /// Whether the cache would have expired but for pings.
+    /// Whether the cache would have expired without pings.
     pub(crate) fn was_kept_warm(&self) -> bool {
         !self.cache_has_expired() && self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime())
     }
 
-    /// Since the request that this one follows, or its last ping.
+    /// The time since the previous request, or since its last ping.
     pub(crate) fn idle_time(&self) -> Millis {
         self.before
             .as_ref()
@@ -413,7 +421,8 @@ impl RequestState {
     }
 }
 
-/// A gap rearranges the user's side up to the next reply, so the cut depends on all of that.
+/// Returns the index of the first reply after the plan's last gap. A gap rearranges the user's side up to that reply,
+/// so the cut depends on those items too.
 fn first_reply_after_gaps(plan: &Plan, prompt: &Prompt) -> Option<usize> {
     let gap = plan.gaps.last()?;
     let reply = prompt.items().get(gap.to..)?.iter().position(|entry| entry.role == Role::Assistant)?;

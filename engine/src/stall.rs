@@ -1,25 +1,26 @@
-//! Watches for usage that stops growing while the history grows, which is how a server shows that it cuts silently.
+//! Detects a server that silently truncates prompts: the usage that it reports stops growing while the history grows.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
 use crate::models::is_plausible;
 
-/// Less growth than this says nothing.
-const SMALLEST_GROWTH: Tokens = 32;
-/// No model has less, so no reply can show it.
-pub(crate) const SMALLEST_WINDOW: Tokens = 1024;
-/// A server that cuts keeps the prompt close to its window. After a deeper fall it has compacted, or counts oddly.
+/// A history that has grown by fewer tokens than this proves nothing.
+const MIN_GROWTH: Tokens = 32;
+/// No model has a smaller window, so a smaller figure is never learned.
+pub(crate) const MIN_WINDOW: Tokens = 1024;
+/// A server that truncates keeps the prompt close to its window. If the usage falls below this percentage of its peak,
+/// the server has compacted the history instead, or counts in another way.
 const DEEPEST_FALL_PERCENT: Tokens = 60;
 
-/// One prompt, as it was billed and as it was sent.
+/// One prompt's size, as billed and as counted by pleat.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Measurement {
     pub billed: Tokens,
-    /// The count without reasoning and attachments, which a provider may leave out or price in its own way.
+    /// pleat's count without reasoning and attachments, which a provider may leave out or count in its own way.
     pub text: Tokens,
-    /// The reasoning since the user last spoke, which is all that most providers bill.
+    /// The reasoning since the user last spoke. Most providers bill only that part of the reasoning.
     pub open_reasoning: Tokens,
 }
 
@@ -31,7 +32,7 @@ pub struct UsageStall {
     peak: Tokens,
     times: u32,
     lost: Tokens,
-    /// The usage has been seen to grow with the history, so it is a count of it.
+    /// The usage has been seen to grow with the history, so it really is a count of the prompt.
     has_tracked: bool,
 }
 
@@ -46,7 +47,7 @@ impl UsageStall {
         }
         let grown = next.text.saturating_sub(self.last.text);
         let gained = next.billed.saturating_sub(self.last.billed);
-        let has_grown = grown >= SMALLEST_GROWTH;
+        let has_grown = grown >= MIN_GROWTH;
         if has_grown && gained * 4 < grown {
             let lost = self.lost + (grown + self.last.billed).saturating_sub(next.billed);
             return Self { last: next, peak: self.peak.max(next.billed), times: self.times + 1, lost, ..self };
@@ -61,9 +62,9 @@ impl UsageStall {
         self.times > before.times
     }
 
-    /// The window that the server seems to cut to. One stall proves nothing.
+    /// The window to which the server seems to truncate. This needs at least two stalls.
     pub fn window(self, is_known_to_cut: bool) -> Option<Tokens> {
         let is_clear = self.times >= 2 && self.lost >= (self.peak / 10).max(256);
-        (is_clear && self.peak >= SMALLEST_WINDOW && (self.has_tracked || is_known_to_cut)).then_some(self.peak)
+        (is_clear && self.peak >= MIN_WINDOW && (self.has_tracked || is_known_to_cut)).then_some(self.peak)
     }
 }

@@ -1,4 +1,4 @@
-//! Where a request left its conversation.
+//! The state that a request leaves for the next one of its conversation.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
@@ -12,20 +12,20 @@ use pleat_wire::Usage;
 use pleat_wire::prompt::{Digest, Prompt, digest};
 use pleat_wire::time::Millis;
 
-/// What the next request of a conversation needs to know of the last. It is stored as JSON, so new fields need
+/// What a conversation's next request needs to know about the previous one. It is stored as JSON, so new fields need
 /// defaults.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ConversationState {
     pub conversation: String,
-    /// The hash of the harness's session, or 0 for none. The first release did not keep it.
+    /// The hash of the harness's session, or 0 for none. It is `None` in states from the first release.
     pub session: Option<u64>,
     /// The hash of the subagent's id, or 0 for none.
     pub agent: u64,
-    /// When the conversation's first request came, and how many items that had.
+    /// The time of the conversation's first request, and its number of items.
     pub started_at: Millis,
     pub first_items: usize,
-    /// The hash of the reply, if the history had none before it.
+    /// The hash of the reply, if it was the conversation's first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_reply: Option<u64>,
     /// The request was the first of its run.
@@ -36,7 +36,7 @@ pub struct ConversationState {
     pub was_not_taken: bool,
     pub scope: u64,
     pub at: Millis,
-    /// How many requests in a row have followed the one before.
+    /// The number of consecutive requests that each followed the previous one.
     pub streak: u32,
     pub items: usize,
     pub tail: TailHashes,
@@ -46,7 +46,7 @@ pub struct ConversationState {
     pub rewrites: Rewrites,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cut: Option<CutKey>,
-    /// The conversation whose cut this one found when it arrived.
+    /// The conversation from which this one inherited a cut at its first request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inherited_from: Option<String>,
     #[serde(skip_serializing_if = "MarkHistory::is_blank")]
@@ -54,9 +54,9 @@ pub struct ConversationState {
     pub setups: RecentSetups,
     pub system: u64,
     pub tools: u64,
-    /// How many items were sent, and their hash.
+    /// The number of items that were sent, and their hash.
     pub sent: (usize, u64),
-    /// The sizes of the prompt as it was sent and as it came, by the provider's count.
+    /// The prompt's size as sent and as received, by the provider's count.
     pub sent_tokens: Tokens,
     pub received_tokens: Tokens,
     pub anchor: Option<Anchor>,
@@ -64,20 +64,20 @@ pub struct ConversationState {
     pub carried: Tokens,
     /// See [`Pressure::stays`](pleat_strategies::Pressure::stays).
     pub stays: Tokens,
-    /// What the harness alone would have taken off the prompt by now, by compacting it.
+    /// The tokens that the harness's own compactions would have removed by now without pleat.
     pub compacted: Tokens,
     #[serde(rename = "shadow", skip_serializing_if = "CostSimulation::is_blank")]
     pub simulation: CostSimulation,
     pub futile_at: Option<Tokens>,
     /// The provider has read from its cache in this conversation, or written to it.
     pub is_cached: bool,
-    /// What this conversation has seen of its model for itself, and the scope of that model.
+    /// The lessons that this conversation has learned, and the scope of the model that they are about.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub lessons: Vec<Lesson>,
     pub lessons_scope: u64,
 }
 
-/// What it takes to find the cut that was in force, even for a request to another model.
+/// Identifies the cut that was in force, so that even a request to another model can find it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CutKey {
     pub(crate) id: Digest,
@@ -93,17 +93,18 @@ pub struct Opening {
     pub(crate) at: Millis,
     /// The hashes of the tools and of the system prompt.
     pub(crate) harness: [u64; 2],
-    /// The hash of the reply's first call's id, or else of its text. The run's next request repeats that.
+    /// The hash of the id of the reply's first tool call, or else of its text. The run's next request contains that
+    /// reply.
     pub(crate) reply: u64,
     pub(crate) has_gone_on: bool,
 }
 
-/// Where a conversation would stand under the cost trigger.
+/// The state of a conversation's simulation under the cost trigger.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CostSimulation {
-    /// What its cuts would have taken off the prompt as it comes. It is negative where the harness's own compaction has
-    /// left less than they would have.
+    /// The tokens that the simulated cuts would have removed from the received prompt. It is negative if the harness's
+    /// own compaction has removed more than they would have.
     pub(crate) removed: i64,
     pub(crate) carried: Tokens,
     pub(crate) stays: Tokens,
@@ -115,12 +116,12 @@ impl CostSimulation {
     }
 }
 
-/// A request near the harness's own limit whose reply has no call. If the session goes on with a short history, that
-/// reply was the harness's summary.
+/// A request near the harness's own limit whose reply has no tool call. If the session continues with a short history,
+/// that reply was the harness's summary.
 #[derive(Clone, Copy)]
 pub(crate) struct PossibleSummary {
     pub received: Tokens,
-    /// The rest is as it would have been under the cost trigger.
+    /// This field and those below are simulated values under the cost trigger.
     pub size: Tokens,
     pub repeated: Tokens,
     pub usage: Usage,
@@ -137,7 +138,7 @@ impl ConversationState {
         self.session.is_none_or(|own| own == name_digest(session) as u64)
     }
 
-    /// Whether `sent` begins with all that was sent last time.
+    /// Whether `sent` starts with everything that was sent last time.
     pub fn is_extended_by(&self, sent: &Prompt) -> bool {
         sent.chain(self.sent.0).is_some_and(|chain| chain as u64 == self.sent.1)
     }

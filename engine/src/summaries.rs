@@ -1,4 +1,4 @@
-//! Decides when to ask for a summary, and which earlier one can still be used. Writing them is the caller's job.
+//! Decides when to ask for a summary, and whether an earlier one can still be used. The caller writes the summaries.
 
 use std::sync::Arc;
 
@@ -9,12 +9,13 @@ use crate::memory::Memory;
 use crate::{PendingSummary, RequestState, SummaryNeed};
 use pleat_wire::time::{MINUTE, Millis};
 
-/// After this many requests that each followed the last, the harness is taken to keep its history.
+/// After this many consecutive requests that each followed the previous one, the harness is assumed not to rewrite its
+/// history.
 const APPENDING_STREAK: u32 = 3;
-/// For this long, a summary that was never used stands in the way of another.
+/// For this long, a summary that was never used prevents another from being requested.
 const UNUSED_LIFETIME: Millis = 30 * MINUTE;
 
-/// Notes that the summary of the cut in force has served a later request.
+/// Records that a later request has used the summary of the cut in force.
 pub(crate) fn note_use(request: &RequestState, memory: &Memory) {
     let Some(summary) = summary_in_force(request) else { return };
     if memory.unused_summaries.get(&request.root()).is_some_and(|unused| unused.covers <= summary.covers) {
@@ -23,7 +24,7 @@ pub(crate) fn note_use(request: &RequestState, memory: &Memory) {
 }
 
 /// Asks for a summary if the strategy wants one, and keeps it in `own`. While it is being written, a cut that is `due`
-/// is put off, and only a request that would not fit waits.
+/// is postponed, and only a request that would not fit waits for it.
 pub(crate) fn need(
     request: &RequestState,
     memory: &Memory,
@@ -47,7 +48,7 @@ pub(crate) fn need(
     if let Some(pending) = own {
         return (!pending.is_finished()).then(|| SummaryNeed { pending: pending.clone(), request: None, must_wait });
     }
-    // A harness that rewrites its history would have pleat pay for a summary on every request.
+    // Without this check, a harness that rewrites its history would make pleat pay for a new summary on every request.
     if unused.is_some() && request.last().is_none_or(|last| last.streak < APPENDING_STREAK) {
         return None;
     }

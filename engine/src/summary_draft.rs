@@ -1,4 +1,5 @@
-//! What a model is asked for a summary: the transcript is folded into the notes, one chunk at a time.
+//! Builds the prompts that ask a model for a summary. The transcript is sent one chunk at a time, and each reply
+//! updates the running notes.
 
 use std::collections::VecDeque;
 
@@ -9,12 +10,12 @@ use crate::Fallback;
 use crate::models::ModelFacts;
 use pleat_wire::{Api, OneOff, Options};
 
-const MOST_OVERFLOWS: u32 = 4;
-/// Bounds the cost of one summary. Of a longer history the oldest part is left out.
-const MOST_CHUNKS: usize = 24;
+const MAX_OVERFLOWS: u32 = 4;
+/// This bounds the cost of one summary. If the history needs more chunks, its oldest part is left out.
+const MAX_CHUNKS: usize = 24;
 const ASSUMED_WINDOW: Tokens = 32_768;
 /// Models read long prompts less well, and providers charge more for them.
-const LARGEST_CHUNK: Tokens = 100_000;
+const MAX_CHUNK_TOKENS: Tokens = 100_000;
 const PROMPT_TOKENS: Tokens = 200;
 const REASONING_TOKENS: Tokens = 2048;
 
@@ -27,7 +28,7 @@ pub struct SummaryDraft {
     notes: String,
     left: VecDeque<String>,
     tokens: Tokens,
-    /// The summariser's, where that is known better than from its facts.
+    /// The summarising model's window, if a refusal or the caller has given a better figure than its facts.
     window: Option<Tokens>,
     overflows: u32,
 }
@@ -35,7 +36,7 @@ pub struct SummaryDraft {
 pub struct SummaryPrompt {
     prompt: String,
     chunk: String,
-    /// The size that the notes may have.
+    /// The most tokens that the notes may have.
     notes: Tokens,
     pub cap: Tokens,
 }
@@ -46,7 +47,7 @@ impl SummaryDraft {
         Self { notes, left: request.transcript.into(), tokens: request.tokens, window, overflows: 0 }
     }
 
-    /// The prompt for the next part of the transcript. `None` once all of the transcript is in the notes.
+    /// Returns the prompt for the next chunk of the transcript, or `None` when all of it has been summarised.
     pub fn next_question(&mut self, facts: &ModelFacts) -> Option<SummaryPrompt> {
         self.left.front()?;
         let window = self.window.or(facts.window()).unwrap_or(ASSUMED_WINDOW);
@@ -54,7 +55,7 @@ impl SummaryDraft {
         let cap = (2 * notes + REASONING_TOKENS).min(window / 12).max(notes);
         let cap = facts.max_output.map_or(cap, |(most, _)| cap.min(most));
         let room = (window.saturating_sub(cap) as f64 * 0.85 / facts.ratio) as Tokens;
-        let room = room.min(LARGEST_CHUNK) >> self.overflows;
+        let room = room.min(MAX_CHUNK_TOKENS) >> self.overflows;
         let room = room.saturating_sub(PROMPT_TOKENS + facts.counter.text(&self.notes)).max(64);
         let chunk = next_chunk(&mut self.left, room, facts);
         let earlier = match &*self.notes {
@@ -67,20 +68,21 @@ impl SummaryDraft {
         Some(SummaryPrompt { prompt, chunk, notes, cap })
     }
 
-    pub fn take_answer(&mut self, question: &SummaryPrompt, answer: &str) -> Result<(), Fallback> {
-        // Open models served without a reasoning parser think aloud.
+    pub fn handle_answer(&mut self, question: &SummaryPrompt, answer: &str) -> Result<(), Fallback> {
+        // Open models that are served without a reasoning parser put their reasoning in the reply.
         let text = answer.rsplit("</think>").next().unwrap_or_default().trim();
-        // A model that runs on may not take the room that the cut is meant to free.
+        // Truncate a reply that is too long, so that it does not fill the room that the cut should free.
         text[..text.floor_char_boundary(question.notes as usize * 6)].clone_into(&mut self.notes);
         if text.is_empty() { Err(Fallback::SummaryBlank) } else { Ok(()) }
     }
 
-    /// The window is smaller than was thought. The refusal may name it.
-    pub fn take_overflow(&mut self, question: SummaryPrompt, window: Option<Tokens>) -> Result<(), Fallback> {
+    /// Handles a refusal for length by retrying the chunk in smaller pieces. `window` is the limit that the refusal
+    /// gave.
+    pub fn handle_overflow(&mut self, question: SummaryPrompt, window: Option<Tokens>) -> Result<(), Fallback> {
         self.window = window.or(self.window);
         self.overflows += 1;
         self.left.push_front(question.chunk);
-        if self.overflows > MOST_OVERFLOWS { Err(Fallback::SummaryFailed) } else { Ok(()) }
+        if self.overflows > MAX_OVERFLOWS { Err(Fallback::SummaryFailed) } else { Ok(()) }
     }
 
     pub fn finish(self) -> Result<String, Fallback> {
@@ -100,7 +102,7 @@ impl SummaryPrompt {
 
 /// Takes about `room` tokens off the front of the transcript.
 fn next_chunk(left: &mut VecDeque<String>, room: Tokens, facts: &ModelFacts) -> String {
-    let mut excess = left.iter().map(String::len).sum::<usize>().saturating_sub(MOST_CHUNKS * room as usize * 4);
+    let mut excess = left.iter().map(String::len).sum::<usize>().saturating_sub(MAX_CHUNKS * room as usize * 4);
     while let Some(oldest) = left.front_mut().filter(|_| excess > 0) {
         let skipped = oldest.drain(..oldest.ceil_char_boundary(excess.min(oldest.len()))).as_str().len();
         excess = excess.saturating_sub(skipped);
@@ -111,7 +113,7 @@ fn next_chunk(left: &mut VecDeque<String>, room: Tokens, facts: &ModelFacts) -> 
     while let Some(mut entry) = left.pop_front() {
         let tokens = facts.counter.text(&entry);
         if tokens > free {
-            // An entry that fits a chunk of its own is not torn.
+            // An entry that would fit in a chunk of its own is not split.
             let share = if tokens <= room { 0 } else { entry.len() * free as usize / tokens as usize };
             left.push_front(entry.split_off(entry.ceil_char_boundary(share.max(chunk.is_empty().into()))));
             return chunk + &entry;

@@ -1,5 +1,5 @@
-//! Which tools have changed between two requests. A conversation's state has only a hash of them, so this is known only
-//! to the process that has served both.
+//! Finds which tools changed between two requests. A conversation's state holds only a hash of the tools, so only a
+//! process that served both requests can tell.
 
 use std::sync::Arc;
 
@@ -10,22 +10,22 @@ use serde::{Deserialize, Serialize};
 use crate::RequestState;
 use crate::memory::Memory;
 
-/// Clients name the tools, and these names reach records.
-const MOST_NAMED: usize = 3;
-const LONGEST_NAME: usize = 100;
+/// Tool names come from clients and end up in records, so their number and length are bounded.
+const MAX_NAMED: usize = 3;
+const MAX_NAME_BYTES: usize = 100;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ToolChanges {
     pub added: Vec<String>,
     pub removed: Vec<String>,
-    /// Their descriptions have another length.
+    /// The tools whose definition has changed in length.
     pub rewritten: Vec<String>,
-    /// How many more have changed than are named here.
+    /// The number of changed tools that are not listed above.
     pub unnamed: usize,
 }
 
-/// Remembers the request's `tools`, and returns how they differ from those of the request before it.
+/// Remembers the request's `tools`, and returns how they differ from the previous request's.
 pub(crate) fn observe(request: &RequestState, memory: &Memory, tools: &[(Arc<str>, Tokens)]) -> Option<ToolChanges> {
     let key = |digest: u64| request.client_scope ^ Digest::from(digest);
     let digest = request.sent.fixed_digest(true);
@@ -38,8 +38,8 @@ pub(crate) fn observe(request: &RequestState, memory: &Memory, tools: &[(Arc<str
     let mut unnamed = 0;
     let mut names = |set: &[(Arc<str>, Tokens)], has_changed: &dyn Fn(&str, Tokens) -> bool| {
         let changed: Vec<&str> = set.iter().filter(|tool| has_changed(&tool.0, tool.1)).map(|tool| &*tool.0).collect();
-        unnamed += changed.len().saturating_sub(MOST_NAMED);
-        changed.iter().take(MOST_NAMED).map(|name| name[..name.floor_char_boundary(LONGEST_NAME)].to_owned()).collect()
+        unnamed += changed.len().saturating_sub(MAX_NAMED);
+        changed.iter().take(MAX_NAMED).map(|name| name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned()).collect()
     };
     let added = names(tools, &|name, _| tokens_in(&before, name).is_none());
     let removed = names(&before, &|name, _| tokens_in(tools, name).is_none());

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::paired::{Difference, Estimate, cases_to_show};
 
 /// The smallest difference in the share of solved tasks for which a number of tasks is advised.
-const SMALLEST_OF_INTEREST: f64 = 0.05;
+const MIN_OF_INTEREST: f64 = 0.05;
 /// Fewer tasks say little of how often outcomes flip by chance. The advice then allows for the share that
 /// rossoctl/context-guru has reported between identical runs.
 const FEW_TASKS: usize = 50;
@@ -71,7 +71,7 @@ impl ArmComparison {
 
         let difference = solved.map(|it| it.difference().map(|share| share.clamp(-1.0, 1.0)));
         let is_open = |it: &Difference| {
-            !it.is_clear() && it.interval().is_some_and(|[low, high]| high.max(-low) > SMALLEST_OF_INTEREST)
+            !it.is_clear() && it.interval().is_some_and(|[low, high]| high.max(-low) > MIN_OF_INTEREST)
         };
         let tasks_needed =
             difference.filter(is_open).zip(solved.and_then(Estimate::variance_of_one_case)).map(|(it, seen)| {
@@ -137,7 +137,7 @@ impl ArmComparison {
 }
 
 fn size_of_interest(solved: Difference) -> f64 {
-    solved.difference.abs().max(SMALLEST_OF_INTEREST)
+    solved.difference.abs().max(MIN_OF_INTEREST)
 }
 
 /// Rounds up, since more digits would claim too much.

@@ -21,7 +21,7 @@ pub(super) const MIXED: &str = " + ";
 /// What stands between the names of an arm if `--by` has several words.
 pub(super) const KEY_SEPARATOR: &str = " / ";
 /// A name with less than this share of a trial's prompts is that of a side job, such as a title by a small model.
-const LEAST_SHARE_OF_ARM: f64 = 0.1;
+const MIN_SHARE_OF_ARM: f64 = 0.1;
 
 /// One of the things that tell arms apart.
 pub enum ArmKey {
@@ -94,7 +94,7 @@ impl ArmKey {
         for trip in trips.iter().filter(|trip| is_main(trip) || !has_main) {
             *prompts.entry(dimension.name_in(trip)).or_default() += trip.received.max(1);
         }
-        let least = prompts.values().copied().max().unwrap_or(0) as f64 * LEAST_SHARE_OF_ARM;
+        let least = prompts.values().copied().max().unwrap_or(0) as f64 * MIN_SHARE_OF_ARM;
         let names = prompts.into_iter().filter(|(_, tokens)| *tokens as f64 >= least).map(|(name, _)| match name {
             "" if dimension == Dimension::Strategy => "off",
             name => Selection::shown(name),

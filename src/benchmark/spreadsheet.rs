@@ -8,7 +8,7 @@ use super::trial::{Trial, score_of};
 const COLUMNS: [&str; 3] = ["session", "task", "solved"];
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// A title or Excel's `sep=` can stand above the header.
-const MOST_ROWS_TO_HEADER: usize = 10;
+const MAX_ROWS_TO_HEADER: usize = 10;
 
 /// Reads a trial from each row. `file` is the name by which messages call the file.
 pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
@@ -18,7 +18,7 @@ pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
         let mut builder = ReaderBuilder::new();
         builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
         let mut rows = builder.from_reader(text.as_bytes()).into_records();
-        let Some(header) = rows.by_ref().take(MOST_ROWS_TO_HEADER).flatten().find_map(|row| header_of(&row)) else {
+        let Some(header) = rows.by_ref().take(MAX_ROWS_TO_HEADER).flatten().find_map(|row| header_of(&row)) else {
             continue;
         };
         if let Some(name) = COLUMNS.iter().find(|name| header.iter().filter(|title| title == name).count() > 1) {

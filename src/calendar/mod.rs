@@ -13,7 +13,8 @@ pub use phrases::{TimePhrases, deadline};
 use crate::runtime::timestamp;
 use pleat_wire::time::{HOUR, MINUTE, Millis};
 
-/// Every zone's hours begin on one, so sums that are kept by it can answer for any zone.
+/// In every time zone, hours begin on a quarter of a UTC hour. So sums that are kept by quarter hour can be grouped for
+/// any zone.
 pub const QUARTER_HOUR: Millis = 15 * MINUTE;
 pub const ALL_TIME: Range<Millis> = 0..Millis::MAX / 2;
 
@@ -58,7 +59,7 @@ impl Zone {
         self.0.to_offset(timestamp(at)).seconds()
     }
 
-    /// The hour, day or the like that `at` lies in.
+    /// The hour, day, week or month that contains `at`.
     pub fn stretch(&self, unit: Unit, at: Millis) -> Range<Millis> {
         let date = self.zoned(at).date();
         match unit {
@@ -73,7 +74,7 @@ impl Zone {
         }
     }
 
-    /// The ISO 8601 name of the stretch that `at` lies in.
+    /// The ISO 8601 name of the period that contains `at`.
     pub fn label(&self, unit: Unit, at: Millis) -> String {
         let pattern = match unit {
             // The offset tells apart the two hours that share a name when summer time ends.
@@ -85,7 +86,7 @@ impl Zone {
         self.format(self.stretch(unit, at).start, pattern)
     }
 
-    /// Writes a time in this zone, by a `pattern` of `strftime`.
+    /// Formats a time in this zone, with a `strftime` pattern.
     pub fn format(&self, at: Millis, pattern: &str) -> String {
         self.zoned(at).strftime(pattern).to_string()
     }
@@ -96,7 +97,7 @@ impl Zone {
 
     /// The time from the start of the day `first` to the end of the day `last`.
     fn days(&self, first: Date, last: Date) -> Range<Millis> {
-        // Where a change of the clocks skips midnight, this gives the day's first moment.
+        // If a change of the clocks skips midnight, this gives the day's first moment.
         let start_of =
             |date: Date| self.0.to_timestamp(DateTime::from(date)).map_or(ALL_TIME.end, |at| at.as_millisecond());
         start_of(first)..start_of(last.saturating_add(1.day()))
@@ -107,7 +108,7 @@ impl Zone {
     }
 }
 
-/// The date on a clock that is this far ahead of UTC.
+/// The date at the time `at`, in a zone that is `offset_secs` ahead of UTC.
 pub fn date_at(at: Millis, offset_secs: i32) -> Date {
     Offset::from_seconds(offset_secs).unwrap_or(Offset::UTC).to_datetime(timestamp(at)).date()
 }

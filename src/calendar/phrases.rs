@@ -1,4 +1,4 @@
-//! Reads times as people type them.
+//! Parses dates, ranges and ages as people type them.
 
 use std::ops::Range;
 
@@ -11,11 +11,11 @@ use pleat_wire::time::{DAY, HOUR, MINUTE, Millis};
 
 const FORMS: &str = "use a day (2026-12-01, today, yesterday), a week or month (2026-W49, 2026-11, last month), a time \
                      (2026-12-01T09:00) or an age (24h, 7d, 30 days)";
-/// The forms of a date, once its commas are removed. Numeric forms that end with the year are read separately.
+/// The formats of a date, once its commas are removed. Numeric dates that end with the year are parsed separately.
 const DAY_PATTERNS: [&str; 8] =
     ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y"];
 
-/// A range as it was typed. Both reports and pages go by this.
+/// A time range as it was typed. Reports and pages both use it.
 #[derive(Default, Clone, Copy)]
 pub struct TimePhrases<'a> {
     pub during: Option<&'a str>,
@@ -26,14 +26,15 @@ pub struct TimePhrases<'a> {
 enum Meaning {
     Stretch(Range<Millis>),
     Moment(Millis),
-    /// The moment so long ago.
+    /// A moment that was given as an age, such as `7d`.
     Age(Millis),
 }
 
 type Read<T> = Result<T, String>;
 
 impl TimePhrases<'_> {
-    /// The range that the phrases describe, rounded to quarters of an hour. An error calls the phrases by `names`.
+    /// Returns the range that the phrases describe, rounded to quarter hours. `names` are the three flags or fields,
+    /// for use in errors.
     pub fn range(self, zone: &Zone, now: Millis, names: [&str; 3]) -> anyhow::Result<Range<Millis>> {
         let [during_name, since_name, until_name] = names;
         let read = |name: &str, text: Option<&str>| {
@@ -55,13 +56,13 @@ impl TimePhrases<'_> {
     }
 }
 
-/// A time to come: after a length of time such as `90d`, at a moment, or at the end of a day or a month.
+/// Parses a future time: a duration from now such as `90d`, an exact time, or the end of a day or a month.
 pub fn deadline(text: &str, zone: &Zone, now: Millis) -> Result<Millis, String> {
     const FUTURE_FORMS: &str = "use a length of time (12h, 90d, 6 months), a last day with its year (2027-03-31) or a time \
                          (2027-03-31T18:00)";
     let after = |span: jiff::Span| Some(zone.zoned(now).checked_add(span).ok()?.timestamp().as_millisecond());
     let at = match (text.trim().to_lowercase().parse().ok(), meaning(text, zone, now)) {
-        // An age such as `3m` has two readings.
+        // Pass on a specific error, such as that `3m` is ambiguous.
         (_, Err(fault)) if fault != FORMS => return Err(fault),
         (Some(span), _) => after(span),
         (None, Ok(Meaning::Stretch(range))) => Some(range.end).filter(|end| *end < ALL_TIME.end),
@@ -70,7 +71,7 @@ pub fn deadline(text: &str, zone: &Zone, now: Millis) -> Result<Millis, String> 
     };
     match at {
         Some(at) if at > now => Ok(at),
-        Some(_) => Err(format!("that has passed; {FUTURE_FORMS}")),
+        Some(_) => Err(format!("that is in the past; {FUTURE_FORMS}")),
         None => Err(FUTURE_FORMS.to_owned()),
     }
 }
@@ -98,7 +99,7 @@ fn meaning(text: &str, zone: &Zone, now: Millis) -> Read<Meaning> {
     if let Some(range) = relative(&text, zone, now).or_else(|| named(&text, zone)) {
         return Ok(Meaning::Stretch(range));
     }
-    if let Some(meaning) = as_pages_write_it(&text, zone, now)? {
+    if let Some(meaning) = with_month_name(&text, zone, now)? {
         return Ok(meaning);
     }
     if let Some(date) = numbers_before_year(&text)? {
@@ -127,7 +128,7 @@ fn relative(text: &str, zone: &Zone, now: Millis) -> Option<Range<Millis>> {
     Some(if is_previous { zone.stretch(unit, current.start - 1) } else { current })
 }
 
-/// A day, week, month, quarter or year by its name.
+/// Parses a day, week, month, quarter or year, such as `2026-W49`.
 fn named(text: &str, zone: &Zone) -> Option<Range<Millis>> {
     let is_number = text.bytes().all(|byte| byte.is_ascii_digit());
     let day = || named_day(text).filter(|_| !is_number || text.len() == 8).map(|day| (day, day));
@@ -151,15 +152,15 @@ fn named(text: &str, zone: &Zone) -> Option<Range<Millis>> {
     day().or_else(week).or_else(quarter).or_else(month).or_else(year).map(|(first, last)| zone.days(first, last))
 }
 
-/// Reads `dec 28`, `28 december` and `dec 28 2025`, each with or without a time of day. A day without a year is the latest
-/// one that has begun.
-fn as_pages_write_it(text: &str, zone: &Zone, now: Millis) -> Read<Option<Meaning>> {
-    /// A 29th of February can be this many years back.
-    const MOST_YEARS_BACK: i16 = 8;
+/// Parses `dec 28`, `28 december` and `dec 28 2025`, each with or without a time of day. A date without a year means
+/// its most recent occurrence.
+fn with_month_name(text: &str, zone: &Zone, now: Millis) -> Read<Option<Meaning>> {
+    /// The latest 29 February can be this many years back.
+    const MAX_YEARS_BACK: i16 = 8;
     let (day, clock) = text.rsplit_once(' ').filter(|(_, clock)| clock.contains(':')).unwrap_or((text, ""));
     let today = zone.zoned(now).date();
     let in_year = |year| named_day(&format!("{day} {year}")).filter(|date| *date <= today);
-    let dated = named_day(day).or_else(|| (today.year() - MOST_YEARS_BACK..=today.year()).rev().find_map(in_year));
+    let dated = named_day(day).or_else(|| (today.year() - MAX_YEARS_BACK..=today.year()).rev().find_map(in_year));
     match dated.filter(|_| day.contains(char::is_alphabetic)) {
         Some(date) if clock.is_empty() => Ok(Some(Meaning::Stretch(zone.days(date, date)))),
         Some(date) => time(&format!("{date}T{clock:0>5}"), zone).map(|at| Some(Meaning::Moment(at))),
@@ -171,7 +172,7 @@ fn named_day(text: &str) -> Option<Date> {
     DAY_PATTERNS.iter().filter_map(|pattern| Date::strptime(pattern, text).ok()).find(|date| date.year() >= 1970)
 }
 
-/// Reads a date that ends with its year. `24.12.2026` and `12/24/2026` have one reading, and `12/01/2026` has two.
+/// Parses a date that ends with its year. `24.12.2026` and `12/24/2026` are clear, but `12/01/2026` is ambiguous.
 fn numbers_before_year(text: &str) -> Read<Option<Date>> {
     let numbers: Option<Vec<i16>> = text.split(['/', '.', '-']).map(|number| number.parse().ok()).collect();
     let Some(&[one, other, year]) = numbers.as_deref() else { return Ok(None) };
@@ -221,7 +222,7 @@ fn time(text: &str, zone: &Zone) -> Read<Millis> {
     let on_the_clock: DateTime = text.parse().map_err(|_| FORMS)?;
     let at = zone.0.to_ambiguous_timestamp(on_the_clock).unambiguous().map_err(|_| {
         format!(
-            "the clocks change then in {}, so that is ambiguous or skipped; add an offset such as +01:00",
+            "that time is skipped or repeated in {}, because the clocks change; add an offset such as +01:00",
             zone.name()
         )
     })?;

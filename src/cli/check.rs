@@ -1,4 +1,4 @@
-//! `pleat check`
+//! `pleat check`: validates the settings without starting a server.
 
 use std::sync::Arc;
 
@@ -13,10 +13,10 @@ use crate::store::{self, Opener, StoredKeys};
 use crate::strategy::Strategies;
 
 pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = &Proxy::check(serve::starting_config(&arguments.places, matches)?, strategies)?;
     serve::warn_of_exposed_secrets(matches);
-    // This warns of variables that it cannot follow.
+    // This is called only for its warnings about OpenTelemetry variables that pleat does not support.
     drop(Spans::from_environment());
     if let Err(error) = crate::files::trial_file_in(&config.data_dir) {
         eprintln!("warning: pleat would start, but cannot write to {}: {error}", config.data_dir.display());

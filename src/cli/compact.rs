@@ -1,4 +1,4 @@
-//! `pleat compact`
+//! `pleat compact`: cuts one saved request, and prints the result.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -18,13 +18,18 @@ use pleat_engine::NamedStrategy;
 use pleat_engine::{Compaction, Context, Engine, Need};
 use pleat_wire::Api;
 
+pub const EXAMPLES: &str = "\
+Examples:
+  pleat compact request.json --window 32k                  Print the request as pleat would send it
+  pleat compact request.json --budget 8k --strategy drop   The same with another strategy";
+
 const MEMORY_BYTES: u64 = 512 << 20;
 
-// There are no earlier requests to weigh, so the cost trigger's flags do not apply.
+// A single request has no earlier ones to compare with, so the cost trigger's flags do not apply.
 #[derive(Args)]
 #[command(mut_arg("keep", |flag| flag.hide(true)), mut_arg("patience", |flag| flag.hide(true)))]
 pub struct CompactArguments {
-    /// A request as JSON, or a transcript for its last request; - reads standard input
+    /// A request as JSON, or a transcript, of which the last request is used; - reads standard input
     #[arg(default_value = "-")]
     file: PathBuf,
     /// fold, truncate, mask, drop, a name from the config, or exec:COMMAND [default: as for `serve`]
@@ -39,10 +44,10 @@ pub struct CompactArguments {
     /// The request's API [default: detected]
     #[arg(long, ignore_case = true)]
     api: Option<Api>,
-    /// Go by this model instead of the request's
+    /// Use this model instead of the one that the request names
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
-    /// The time that an exec: strategy has for a plan [default: 10s]
+    /// How long an exec: strategy may take to make a plan [default: 10s]
     #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = values::duration)]
     strategy_timeout: Option<std::time::Duration>,
     #[command(flatten)]
@@ -52,7 +57,7 @@ pub struct CompactArguments {
 }
 
 pub fn run(arguments: &CompactArguments, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Config::for_reading(arguments.places.clone())?;
     let strategy = strategy(arguments, &config, strategies)?;
     let thresholds = arguments.thresholds.over(config.thresholds)?;
@@ -78,7 +83,7 @@ pub fn run(arguments: &CompactArguments, strategies: Strategies) -> anyhow::Resu
     let line_end = if std::io::stdout().is_terminal() { "\n" } else { "" };
     super::print(&(String::from_utf8_lossy(&outgoing.pieces.concat()) + line_end))?;
     if unrecorded > 0 {
-        eprintln!("note: the transcript leaves out the system prompt or the tools, and no room is kept for them");
+        eprintln!("note: the transcript leaves out the system prompt or the tools, so the cut leaves no room for them");
     }
     eprintln!("{}", outcome(&compaction)?);
     Ok(())
@@ -100,7 +105,7 @@ fn strategy(
     Ok(strategy)
 }
 
-/// Says what was done to the request. It fails if the request still does not fit.
+/// Describes what was done to the request. It fails if the request still does not fit.
 fn outcome(compaction: &Compaction) -> anyhow::Result<String> {
     let request = compaction.request();
     let size = grouped(request.size());

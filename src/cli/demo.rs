@@ -1,4 +1,4 @@
-//! `pleat demo`
+//! `pleat demo`: fills a temporary ledger with made-up teams, and runs a sample agent through the proxy.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -23,7 +23,7 @@ use crate::strategy::Strategies;
 const TASK: &str = "Port the compiler to the new API, and never touch the vendor folder.";
 /// Enough for two cuts.
 const STEPS: usize = 150;
-/// The sample agent's team, and how much of its limit for today that is shown to have spent.
+/// The sample agent's team, and the share of its daily limit that it will appear to have spent.
 const TEAM: &str = "platform";
 const SHARE_SPENT: f64 = 0.9;
 
@@ -82,20 +82,22 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
         let (limit, spent) = tighten_budget(&proxy, &demo, &places, strategies).await?;
         let refusal = run_into_limit(&origin, &demo.runaway_key).await?;
         print(&format!(
-            "The team {TEAM} has spent {spent} of its {limit} for today. A runaway script was stopped with status 402:\n  {refusal}\n"
+            "Team '{TEAM}' has spent {spent} of its daily limit of {limit}. A runaway script was stopped with status 402:\n  {refusal}\n"
         ))?;
         if stays {
             let cut = proxy.page_address(&origin, "/ui/conversation", &[("id", &conversation)]);
             let week = proxy.page_address(&origin, "/", &[("range", "7d")]);
             print(&format!(
-                "  Read its cut:  {cut}#change-1\n  See the week:  {week}\n  \
-                 Its own page:  {origin}{ME_PATH}, with the key {}\n\
+                "  The sample agent's cut:   {cut}#change-1\n  The teams' week:          {week}\n  \
+                 The sample agent's page:  {origin}{ME_PATH}, with the key {}\n\
                  The pages stay up until you press Ctrl-C. Nothing is kept.\n",
                 demo.agent_key
             ))?;
             stops.next().await;
         } else {
-            print("To read its cut and see the week, run `pleat demo` in a terminal: the pages then stay up.\n")?;
+            print(
+                "To see the sample agent's cut and the teams' week, run `pleat demo` in a terminal: the pages then stay up.\n",
+            )?;
         }
         drop(ended);
         Ok(server.await.map(drop)?)
@@ -103,7 +105,7 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
 }
 
 impl Demo {
-    /// `limit` is what the sample agent's team may spend today.
+    /// Builds the demo's settings. `limit` is the daily limit of the sample agent's team.
     fn settings(&self, limit: Option<Money>) -> anyhow::Result<File> {
         let Self { listen, upstream, agent_key, runaway_key } = self;
         let limit = limit.map(|limit| format!("daily_usd = {}", limit.usd())).unwrap_or_default();
@@ -120,7 +122,8 @@ impl Demo {
     }
 }
 
-/// What a team has spent today depends on the time of day, so its limit is set afterwards. Returns both.
+/// Sets the team's limit a little above what it has spent today, which depends on the time of day. Returns the limit
+/// and the amount spent.
 async fn tighten_budget(
     proxy: &Proxy,
     demo: &Demo,
@@ -146,7 +149,7 @@ fn seed_week(proxy: &Proxy) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What the headers of an agent's last reply say.
+/// The figures in the headers of an agent's last reply.
 #[derive(Default)]
 struct LastReply {
     conversation: String,
@@ -170,7 +173,7 @@ async fn run_agent(origin: &str, key: &str) -> anyhow::Result<LastReply> {
     Ok(last_reply)
 }
 
-/// Calls until pleat refuses, and returns what it has said.
+/// Sends requests until pleat denies one, and returns the denial's message.
 async fn run_into_limit(origin: &str, key: &str) -> anyhow::Result<String> {
     let request = requests(origin, key, "retry-script")?;
     let mut agent = DemoAgent::new(MODEL, "Run the flaky test until it passes.", false);
@@ -184,7 +187,7 @@ async fn run_into_limit(origin: &str, key: &str) -> anyhow::Result<String> {
     anyhow::bail!("the demo's script has not reached its limit")
 }
 
-/// Makes the requests of one harness, each still without its body.
+/// Returns a function that builds one harness's requests, without their bodies.
 fn requests(origin: &str, key: &str, harness: &str) -> anyhow::Result<impl Fn() -> reqwest::RequestBuilder> {
     let client = crate::upstream::client_builder().no_proxy().tls_certs_only([]).user_agent(harness).build()?;
     Ok(move || client.post(format!("{origin}/v1/chat/completions")).bearer_auth(key))

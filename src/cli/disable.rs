@@ -1,4 +1,4 @@
-//! `pleat disable`. It needs neither a running pleat, nor its settings, nor its store.
+//! `pleat disable`: undoes `pleat enable`. It works without a running pleat, its settings or its store.
 
 use super::print;
 use crate::enable::service_manager::ServiceManager;
@@ -25,16 +25,16 @@ pub fn run() -> anyhow::Result<()> {
             let (title, path) = (harness.title(), file.path.display());
             report += &match settings_file::read(&file.path).ok().flatten() {
                 Some(text) if text.contains(&address) => {
-                    format!("{title}: {path} still names {address} where you have changed it; put the upstream back there by hand: {routes}.\n")
+                    format!("{title}: {path} still has {address} in a setting that you have edited; restore the provider's address there by hand: {routes}.\n")
                 }
-                Some(_) => format!("{title}: took pleat's changes out of {path}.\n"),
-                None => format!("{title}: removed {path}, which had nothing else.\n"),
+                Some(_) => format!("{title}: removed pleat's changes from {path}.\n"),
+                None => format!("{title}: removed {path}, which held only pleat's changes.\n"),
             };
             false
         });
     }
     if !faults.is_empty() {
-        // A harness that still points at pleat needs it to go on running.
+        // Keep the service running for any harness that still points at it.
         enablement.harnesses.retain(|_, own| !own.files.is_empty());
         enablement.save()?;
         print(&report)?;

@@ -1,4 +1,4 @@
-//! `pleat doctor`. It calls no model.
+//! `pleat doctor`: checks the service, its store and each harness's settings. It calls no model.
 
 use std::io::Write;
 use std::path::Path;
@@ -32,11 +32,11 @@ pub struct DoctorArguments {
 struct Check {
     name: String,
     ok: bool,
-    /// What was found. For a fault, it ends with the remedy.
+    /// The result of the check. For a fault, it ends with the remedy.
     message: String,
 }
 
-/// What was found, or else the fault with its remedy.
+/// The result of a check, or a fault with its remedy.
 type Finding = anyhow::Result<String>;
 
 pub fn run(arguments: &DoctorArguments) -> anyhow::Result<ExitCode> {
@@ -77,7 +77,9 @@ fn examine(enablement: &Enablement) -> anyhow::Result<Vec<(String, Finding)>> {
     for harness in Harness::ALL {
         let finding = match enablement.harnesses.get(&harness) {
             Some(own) => destination(enablement, harness, own),
-            None if harness.is_installed() => Ok(format!("{} is not enabled, and goes direct", harness.title())),
+            None if harness.is_installed() => {
+                Ok(format!("{} is not enabled, so it calls its provider directly", harness.title()))
+            }
             None => continue,
         };
         findings.push((harness.to_string(), finding));
@@ -97,8 +99,8 @@ fn service(enablement: &Enablement, holder: &PortHolder) -> Finding {
             anyhow::bail!("pleat does not start; see {}, and then run `pleat enable`", manager.how_to_read_log())
         }
         (_, Some(stranger)) => anyhow::bail!(
-            "{stranger} holds the port {address}, and gets your harnesses' calls; stop it, or run `pleat disable` and \
-             then `pleat enable --listen` with another port"
+            "{stranger} is listening on {address}, and receives your harnesses' calls; stop it, or run `pleat disable` \
+             and then `pleat enable --listen` with another port"
         ),
         (_, None) => anyhow::bail!(
             "pleat is not running on {address}, so the harnesses fail; start it with {}, or run `pleat disable`",
@@ -113,7 +115,7 @@ fn version(enablement: &Enablement, about: Option<&About>) -> Finding {
     anyhow::ensure!(installed.is_some(), "the service's program {program} is gone; run `pleat enable`");
     if let Some(about) = about.filter(|about| about.build != installed) {
         anyhow::bail!(
-            "an old binary of version {} is still running, as {program} has been replaced; restart it with {}",
+            "an old binary of version {} is still running, although {program} has been replaced; restart it with {}",
             about.version,
             how_to_start(enablement)
         );
@@ -134,7 +136,7 @@ fn store(enablement: &Enablement, config: &Config, about: Option<&About>) -> Fin
         file.sync_all()
     };
     let remedy =
-        "make room and give your account the right to write there, or name another --data-dir in `pleat enable`";
+        "free some disk space or give your account write access there, or pass another --data-dir to `pleat enable`";
     if let Err(error) = write_to_folder() {
         anyhow::bail!("the store's folder {} cannot be written: {}; {remedy}", config.data_dir.display(), error.kind());
     }
@@ -143,16 +145,19 @@ fn store(enablement: &Enablement, config: &Config, about: Option<&About>) -> Fin
     }
     anyhow::ensure!(
         !about.is_some_and(|about| about.store_is_failing),
-        "the service's last use of the store {} failed; put right what its log names, and run this again",
+        "the service's last use of the store {} failed; fix the error in its log, and run this again",
         store.name()
     );
     if let Some(other) = about.map(|about| &about.destinations.store).filter(|other| **other != store.name()) {
-        anyhow::bail!("the running pleat still books in {other}; restart it with {}", how_to_start(enablement));
+        anyhow::bail!(
+            "the running pleat still writes to the store {other}; restart it with {}",
+            how_to_start(enablement)
+        );
     }
     Ok(format!("{} can be written", store.name()))
 }
 
-/// Where the harness's calls go if it is started from this shell and this folder.
+/// Checks where the harness's calls would go if it were started from this shell and this folder.
 fn destination(enablement: &Enablement, harness: Harness, own: &EnabledHarness) -> Finding {
     let (title, origin) = (harness.title(), enablement.origin());
     let variables = harness.overriding_variables();
@@ -163,12 +168,12 @@ fn destination(enablement: &Enablement, harness: Harness, own: &EnabledHarness) 
     let file = harness.settings_file();
     anyhow::ensure!(
         file == own.settings_file,
-        "{condition}{title} reads {}, and goes direct; {remedy}",
+        "{condition}{title} reads {}, and so bypasses pleat; {remedy}",
         file.display()
     );
 
     let wiring = enablement.wiring(harness, own.upstream.as_deref())?;
-    // The service follows a variable that its setting outranks.
+    // A base URL variable is fine if pleat's setting overrides it, because the service then forwards to that URL.
     let is_followed = |route: &String| {
         let (now, then) = (wiring.outranked.get(route), own.outranked.get(route));
         now.zip(then).is_some_and(|(now, then)| now.name == then.name && now.known_value.is_some())
@@ -186,7 +191,7 @@ fn destination(enablement: &Enablement, harness: Harness, own: &EnabledHarness) 
                  127.0.0.1 to NO_PROXY, or run `pleat enable {harness}`"
             );
         }
-        // An upstream of the user's own turns some features off, which the next check explains.
+        // A custom upstream turns some features off. The next check reports that, with a better message.
         if wanted == real || edit.value.as_str().is_some_and(|url| leads_to(url, &origin)) {
             anyhow::bail!(
                 "{condition}{title} needs {name} = {} in {path}, which has {}; {remedy}",
@@ -206,7 +211,7 @@ fn destination(enablement: &Enablement, harness: Harness, own: &EnabledHarness) 
         let reasons = launch.bypasses.join(", and ");
         anyhow::ensure!(reasons.is_empty(), "{condition}{title} does not go through pleat from this folder: {reasons}");
         let cause = match launch.warnings.join(", and ") {
-            warnings if warnings.is_empty() => "a project's settings outrank yours".to_owned(),
+            warnings if warnings.is_empty() => "a project's settings override yours".to_owned(),
             warnings => warnings,
         };
         anyhow::bail!(

@@ -1,4 +1,4 @@
-//! What the subcommands that read the ledger share: their flags for time, and opening the store.
+//! Shared by the subcommands that read the ledger: the flags for a time range, and opening the store.
 
 use std::sync::Arc;
 
@@ -17,13 +17,13 @@ pub struct TimeFlags {
     /// A day, week, month or year (today, 2026-12-01, 2026-W49, 2026-11, last month), or an age (24h, 30 days)
     #[arg(long, value_name = "WHEN")]
     during: Option<String>,
-    /// From the start of one of these, or from a time (2026-12-01T09:00)
+    /// From this time (2026-12-01T09:00), or from the start of a period as for --during
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// Up to the end of one of these, or to a time
+    /// Up to this time, or to the end of a period as for --during
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
-    /// The zone of days and months, such as Europe/Berlin, or local [default: that of the settings, or UTC]
+    /// The time zone for days and months, such as Europe/Berlin, or local [default: the one in the settings, or UTC]
     #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE")]
     time_zone: Option<Zone>,
 }
@@ -40,13 +40,13 @@ impl TimeFlags {
     }
 }
 
-/// Opens the store, books what waits in the journal, and gives what `answer` makes of the store.
+/// Opens the store, books the records that wait in the journal, and runs `answer` on the store.
 pub fn read<T>(
     config: &Arc<Config>,
     mut answer: impl AsyncFnMut(&Arc<Store>) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let store = Arc::new(config.store(Opener::Command)?);
-    // A mistyped folder must not pass for one in which nothing was spent.
+    // Fail on a mistyped folder, which would look like one in which nothing was spent.
     ensure!(
         store.is_shared() || config.data_dir.is_dir(),
         "there is no ledger in {}; use `pleat run` or `pleat serve` first, or pass their --data-dir",

@@ -1,4 +1,5 @@
-//! `pleat mcp`: the recall tool. It holds nothing, and answers with a placeholder that the proxy fills.
+//! `pleat mcp`: an MCP server with the recall tool. It has no state, and only returns a placeholder that the proxy
+//! fills in.
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
@@ -57,7 +58,7 @@ impl ServerHandler for RecallServer {
         let arguments = request.arguments.unwrap_or_default();
         let given = |name: &str| arguments.get(name).and_then(text_of).filter(|text| !text.trim().is_empty());
         let words = given("words");
-        // Models fill in every field, if need be with a made-up handle.
+        // Models tend to fill in every field, even with a made-up handle, so words win over an invalid handle.
         let handle = given("handle").filter(|handle| words.is_none() || Handle::parse(handle).is_some());
         let result = match handle.map(Query::Handle).or(words.map(Query::Words)) {
             Some(query) => {
@@ -70,7 +71,7 @@ impl ServerHandler for RecallServer {
     }
 }
 
-/// Models pass a handle of digits as a number, and words as a list.
+/// Reads an argument as text. Models sometimes pass a handle of digits as a number, and words as a list.
 fn text_of(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),

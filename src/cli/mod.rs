@@ -1,4 +1,4 @@
-//! The command line: one file to a subcommand.
+//! The command line. Each subcommand has its own file or folder.
 
 mod check;
 mod compact;
@@ -47,7 +47,7 @@ pub struct Program {
 
 /// Keeps an AI agent's history inside the model's window, and shows what each round-trip cost.
 #[derive(Parser)]
-#[command(name = "pleat", version, max_term_width = 110)]
+#[command(name = "pleat", version, max_term_width = 110, before_help = help::EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -60,37 +60,39 @@ enum Command {
     Serve(serve::ServerArguments),
     /// Check the settings as `serve` would, without listening
     Check(serve::ServeArguments),
-    /// Make, list and revoke the keys of a server's clients, and grant them more for today
-    #[command(after_help = keys::EXAMPLES)]
+    /// Manage the keys of a server's clients, and raise their limits for today
+    #[command(before_help = keys::EXAMPLES)]
     Keys(keys::KeysArguments),
-    /// Run a harness through a proxy of its own
+    /// Run a harness through a temporary proxy
     #[command(before_help = run::EXAMPLES, after_help = run::HARNESSES)]
     Run(run::RunArguments),
-    /// Send your harnesses through pleat from now on, in the terminal and the editor
+    /// Send your harnesses through pleat from now on
     #[command(before_help = enable::EXAMPLES)]
     Enable(enable::EnableArguments),
     /// Undo what `enable` has changed
     Disable,
-    /// Check the service, the store, and where each harness really points
+    /// Check the service, the store and each harness's settings
     Doctor(doctor::DoctorArguments),
-    /// Print one line on the current session or run, for a status bar
+    /// Print a one-line summary of the current session, for a status bar
     Status(status::StatusArguments),
     /// Show where the tokens of a request go
+    #[command(before_help = count::EXAMPLES)]
     Count(count::CountArguments),
     /// Print what would be sent for one request
+    #[command(before_help = compact::EXAMPLES)]
     Compact(compact::CompactArguments),
-    /// Replay saved conversations, to see what each strategy would have cost and lost
+    /// Replay saved conversations, to compare the strategies' cost and loss
     #[command(before_help = compare::EXAMPLES)]
     Compare(Box<compare::CompareArguments>),
-    /// Join a benchmark's results to the ledger, to see what a solved task cost under each strategy
+    /// Show what a benchmark's solved tasks cost under each strategy
     #[command(before_help = outcomes::EXAMPLES)]
     Outcomes(Box<outcomes::OutcomesArguments>),
-    /// Sum up the ledger
+    /// Show what was spent, by day, model, client and more
     #[command(before_help = report::EXAMPLES, after_help = report::FILTERS)]
     Report(Box<report::ReportArguments>),
-    /// Show what pleat believes about a model, forget what it has learned, or refresh the catalogue
+    /// Show a model's window and prices, or update the catalogue
     Models(models::ModelsArguments),
-    /// Try pleat without a key: a week of two made-up teams, and a cut to read
+    /// Try pleat without a key, on made-up data
     Demo(demo::DemoArguments),
     /// Serve the recall tool to a harness, over standard input and output
     Mcp,
@@ -116,7 +118,7 @@ impl Program {
         let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let own = matches.subcommand().map_or(&matches, |(_, own)| own);
         self.dispatch(cli.command, own).unwrap_or_else(|error| {
-            // `pleat report | head` is no fault.
+            // A closed pipe, as in `pleat report | head`, is not an error.
             if error
                 .downcast_ref::<std::io::Error>()
                 .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
@@ -161,13 +163,13 @@ fn print(text: &str) -> anyhow::Result<()> {
     Ok(std::io::Write::write_all(&mut std::io::stdout().lock(), text.as_bytes())?)
 }
 
-/// Starts the log of a subcommand that logs only warnings.
-fn start_warning() {
+/// Sets up logging for a subcommand that logs only warnings.
+fn log_only_warnings() {
     start_logging("warn", LogFormat::Text, None);
 }
 
-/// Logs to `file`, or else to standard error. `PLEAT_LOG` sets the level, for pleat's own lines only: libraries log
-/// headers and bodies.
+/// Logs to `file`, or else to standard error. `PLEAT_LOG` sets the level, but only for pleat's own lines, because
+/// libraries would log headers and bodies.
 fn start_logging(usual_level: &str, format: LogFormat, file: Option<std::fs::File>) {
     let level =
         std::env::var("PLEAT_LOG").ok().filter(|level| level.parse::<tracing::level_filters::LevelFilter>().is_ok());
@@ -184,10 +186,10 @@ fn start_logging(usual_level: &str, format: LogFormat, file: Option<std::fs::Fil
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    // One I/O thread; see `proxy/runtimes.rs`. It takes the multi-threaded scheduler to move heavy work off it.
+    // There is one I/O thread; see `proxy/runtimes.rs`. Only the multi-threaded scheduler can move slow work off it.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(work);
-    // A strategy may still be at work for a client that has left.
+    // A strategy may still be running for a client that has left, so do not wait long.
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }

@@ -1,4 +1,4 @@
-//! `pleat models`
+//! `pleat models`: shows what pleat knows about a model, and updates the catalogue.
 
 use std::fmt::Write;
 
@@ -19,6 +19,7 @@ use pleat_wire::Api;
 use pleat_wire::tariff::Extras;
 
 const PRICE_NAMES: [&str; 5] = ["input", "output", "cache_read", "cache_write", "cache_write_long"];
+const PRICE_TITLES: [&str; 5] = ["input", "output", "cache read", "cache write", "1-hour cache write"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -45,11 +46,11 @@ enum ModelsCommand {
         #[command(flatten)]
         places: FileFlags,
     },
-    /// Forget what replies have taught about a model
+    /// Forget the limits that pleat has learned from the provider's replies
     Forget {
         /// The model, as a request names it
         name: String,
-        /// Forget only the lessons on this [default: all]
+        /// Forget only this kind of limit [default: all]
         #[arg(ignore_case = true)]
         subject: Option<Subject>,
         #[command(flatten)]
@@ -58,7 +59,7 @@ enum ModelsCommand {
 }
 
 pub fn run(arguments: ModelsArguments) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     match arguments.action {
         Some(ModelsCommand::Forget { name, subject, places }) => {
             super::block_on(forget(&name, subject, &Config::for_reading(places)?))
@@ -80,7 +81,7 @@ async fn update(source: &str, config: &Config) -> anyhow::Result<()> {
     ))
 }
 
-/// The model at each upstream that has served it, with that upstream's address.
+/// Loads the model for each upstream that has served it, with that upstream's address.
 async fn served(
     name: &str,
     config: &Config,
@@ -113,10 +114,11 @@ async fn forget(name: &str, subject: Option<Subject>, config: &Config) -> anyhow
         forgotten += before.saturating_sub(model.lessons(now()).len());
         store.sync_model(&model, now()).await?;
     }
-    super::print(&format!("Lessons forgotten: {forgotten}. A running proxy follows within a second.\n"))
+    super::print(&format!("Lessons forgotten: {forgotten}. A running proxy applies this within a second.\n"))
 }
 
-/// Shows the model once for each upstream that has served it, or else as it would start out at the default one.
+/// Shows the model once for each upstream that has served it. If none has, shows what the default upstream would start
+/// with.
 async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> {
     let catalogue = catalogue_file::load(&config.data_dir);
     let mut models = served(name, config, &config.store(Opener::Command)?, &catalogue).await.unwrap_or_default();
@@ -136,22 +138,25 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
                 catalogue.names().filter(|other| other.contains(&name.to_ascii_lowercase())).take(8).collect();
             let hint =
                 if similar.is_empty() { String::new() } else { format!(". Similar names: {}", similar.join(", ")) };
-            anyhow::bail!("{name} is unpriced, and its window is unknown; {PRICE_REMEDY}{hint}");
+            anyhow::bail!("pleat knows no price and no window for the model '{name}'; {PRICE_REMEDY}{hint}");
         }
         let origin = |source: Source| match source {
             Source::Catalogue => {
                 format!("the catalogue of {}, as {}", catalogue.date(), model.catalogued_as().unwrap_or(name))
             }
-            Source::Relative => format!("its relative {}, as an estimate", model.catalogued_as().unwrap_or(name)),
+            Source::Relative => format!("the related model {}, as an estimate", model.catalogued_as().unwrap_or(name)),
             Source::Request => "the request".to_owned(),
             Source::Config => "the config".to_owned(),
             Source::Refusal => "what the upstream refused or cut".to_owned(),
             Source::ModelList => "the upstream's model list".to_owned(),
         };
         let _ = writeln!(text, "{name}{}", address.map(|address| format!(" at {address}")).unwrap_or_default());
-        text += &beliefs(model, &facts, origin);
+        text += &facts_text(model, &facts, origin);
         for (client, ratio) in model.ratios(&facts.counter).into_iter().filter(|(_, it)| (it - 1.0).abs() > 0.005) {
-            let _ = writeln!(text, "    times {ratio:.2} for the client {client}, as the upstream's usage shows");
+            let _ = writeln!(
+                text,
+                "    multiplied by {ratio:.2} for client '{client}', to match the usage that the upstream reports"
+            );
         }
         text.extend(lessons.iter().map(|(lesson, reach)| lesson_text(lesson, *reach)));
         described.push(json_of(name, address, &facts, &lessons));
@@ -159,7 +164,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
     super::print(&if as_json { format!("{:#}\n", Value::from(described)) } else { text })
 }
 
-fn beliefs(model: &Model, facts: &ModelFacts, origin: impl Fn(Source) -> String) -> String {
+fn facts_text(model: &Model, facts: &ModelFacts, origin: impl Fn(Source) -> String) -> String {
     let discount = model.settings.prices.discount;
     let line = |label: &str, fact: Option<(String, Source)>, otherwise: &str| {
         let (value, from) = fact.map_or((otherwise.to_owned(), String::new()), |(value, source)| {
@@ -175,8 +180,7 @@ fn beliefs(model: &Model, facts: &ModelFacts, origin: impl Fn(Source) -> String)
         line("output limit", tokens(facts.max_output), "unknown"),
         line("prices", facts.pricing.as_ref().map(|it| (format!("per million tokens{less}"), it.source)), "unpriced"),
     ];
-    let mut prices =
-        vec![["    tier"].into_iter().chain(PRICE_NAMES).map(|name| name.replace('_', " ")).collect::<Vec<_>>()];
+    let mut prices = vec![["    tier"].into_iter().chain(PRICE_TITLES).map(str::to_owned).collect::<Vec<_>>()];
     let whole = model.pricing().map(|pricing| pricing.tariff);
     let upcoming = whole.iter().flat_map(|tariff| &tariff.tiers).filter(|tier| tier.since > now());
     for tier in facts.pricing.iter().flat_map(|pricing| &pricing.tariff.tiers).chain(upcoming) {
@@ -206,7 +210,7 @@ fn extras_text(extras: &Extras) -> String {
 fn lesson_text(lesson: &Lesson, reach: LessonScope) -> String {
     let mut evidence = format!("seen {:.0}", timestamp(lesson.at));
     if lesson.sign != LessonEvidence::Unrecorded {
-        let _ = write!(evidence, " in conversation {} of the client {}", lesson.conversation, lesson.client);
+        let _ = write!(evidence, " in conversation {} of client '{}'", lesson.conversation, lesson.client);
     }
     let proof = match (lesson.is_void, lesson.is_confirmed) {
         (true, _) => "disproved since",
@@ -218,7 +222,7 @@ fn lesson_text(lesson: &Lesson, reach: LessonScope) -> String {
         LessonScope::Client => "that client",
         LessonScope::Everyone => "everyone",
     };
-    format!("  lesson on {}: {lesson}\n    {evidence}, {proof}; holds for {holds_for}\n", <&str>::from(lesson.subject))
+    format!("  lesson on {}: {lesson}\n    {evidence}, {proof}; applies to {holds_for}\n", <&str>::from(lesson.subject))
 }
 
 fn json_of(name: &str, upstream: Option<&str>, facts: &ModelFacts, lessons: &[(Lesson, LessonScope)]) -> Value {

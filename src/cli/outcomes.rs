@@ -1,4 +1,4 @@
-//! `pleat outcomes`
+//! `pleat outcomes`: joins a benchmark's results to the ledger, and compares its arms.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,22 +13,22 @@ use crate::config::{Config, FileFlags};
 
 pub const EXAMPLES: &str = "\
 Examples:
-  pleat outcomes results.csv                         A CSV file with the columns session, task and solved
-  pleat outcomes logs/ --html outcomes.html          Inspect's logs, and a page with a chart
+  pleat outcomes results.csv                         Columns: session, task, solved
+  pleat outcomes logs/ --html outcomes.html          Inspect's logs, with a chart
   pleat outcomes jobs/first jobs/second --by model   Two of Harbor's jobs";
 
-const MOST_UNJOINED_SHOWN: usize = 20;
+const MAX_UNJOINED_SHOWN: usize = 20;
 
 #[derive(Args)]
 pub struct OutcomesArguments {
     /// CSV files, Inspect's logs or their folder, or Harbor's job folders
     #[arg(required = true, value_name = "FILE")]
     paths: Vec<PathBuf>,
-    /// What tells the arms apart: strategy, model, tag, harness, upstream, client, team, project, file, or a column of
-    /// the CSV file; separate several with commas
+    /// Group the trials into arms by: strategy, model, tag, harness, upstream, client, team, project, file, or a column
+    /// of the CSV file; separate several with commas
     #[arg(long, default_value = "strategy", value_delimiter = ',', value_name = "WHAT")]
     by: Vec<String>,
-    /// The arm that the others are compared with [default: that of the first trial]
+    /// The arm that the others are compared with [default: the first trial's arm]
     #[arg(long, value_name = "ARM")]
     against: Option<String>,
     /// The scorer or reward that tells whether a task is solved [default: the first]
@@ -37,7 +37,7 @@ pub struct OutcomesArguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also write one self-contained page with a chart
+    /// Also write a self-contained web page with a chart
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
@@ -47,7 +47,7 @@ pub struct OutcomesArguments {
 }
 
 pub fn run(arguments: &OutcomesArguments) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Arc::new(Config::for_reading(arguments.places.clone())?);
     let selection = arguments.time.selection(&config)?;
     let results = Results::read(&arguments.paths, arguments.score.as_deref())?;
@@ -56,7 +56,7 @@ pub fn run(arguments: &OutcomesArguments) -> anyhow::Result<()> {
         benchmark::join(&mut store.connect().await?, &selection, &results, &by).await
     })?;
     let study = Study::new(joined, arguments.against.as_deref())?;
-    // A reader that closes the pipe early must not cost the page.
+    // Write the page even if printing fails, as it does when a reader closes the pipe early.
     let printed = super::print(&if arguments.json {
         serde_json::to_string_pretty(&study)? + "\n"
     } else {
@@ -110,12 +110,12 @@ fn unjoined(study: &Study) -> String {
     if all.is_empty() {
         return String::new();
     }
-    let mut text = format!("{} could not be joined:\n", counted(all.len(), "trial"));
-    for trial in all.iter().take(MOST_UNJOINED_SHOWN) {
+    let mut text = format!("{} could not be matched to the ledger:\n", counted(all.len(), "trial"));
+    for trial in all.iter().take(MAX_UNJOINED_SHOWN) {
         text += &(plain(&format!("  {}: {}", trial.place, trial.reason)) + "\n");
     }
-    if all.len() > MOST_UNJOINED_SHOWN {
-        text += &format!("  and {} more, which --json lists\n", all.len() - MOST_UNJOINED_SHOWN);
+    if all.len() > MAX_UNJOINED_SHOWN {
+        text += &format!("  and {} more, which --json lists\n", all.len() - MAX_UNJOINED_SHOWN);
     }
     text
 }

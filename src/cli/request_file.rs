@@ -1,4 +1,4 @@
-//! The one request that a file stands for, for `pleat count` and `pleat compact`.
+//! Reads one request from a file, for `pleat count` and `pleat compact`.
 
 use std::path::Path;
 
@@ -14,9 +14,9 @@ const TORN_LINES_SHOWN: usize = 5;
 
 pub struct RequestFile {
     pub scan: Scan,
-    /// The size of the system prompt and the tools, where a transcript leaves them out.
+    /// The size of the system prompt and the tools, if a transcript leaves them out.
     pub unrecorded: Tokens,
-    /// The size of the prompt, where a transcript has its usage.
+    /// The prompt's billed size, if a transcript records its usage.
     pub billed: Option<Tokens>,
 }
 
@@ -32,11 +32,11 @@ pub fn read(path: &Path, api: Option<Api>, memo: &Memo) -> anyhow::Result<Reques
     let text = file.text.clone();
     let (request, is_detected) = match sources::parse(file) {
         Ok(saved) => {
-            tell_of_torn(&path.display().to_string(), &saved.torn_lines);
+            warn_of_torn_lines(&path.display().to_string(), &saved.torn_lines);
             let last = LastRequest::of(&saved.transcripts);
             (last.with_context(|| format!("{} holds no request that a model has answered", path.display()))?, true)
         }
-        // Reading it as a request tells best what is wrong with it.
+        // The format was not recognised. Parsing the file as a plain request gives the most useful error.
         Err(_) => {
             encoding.with_context(|| format!("cannot read {}", path.display()))?;
             (LastRequest { api: Api::Chat, body: text.into(), unrecorded: 0, billed: None }, false)
@@ -61,7 +61,7 @@ pub fn check_roles(path: &Path, request: &Prompt) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn tell_of_torn(path: &str, lines: &[usize]) {
+pub fn warn_of_torn_lines(path: &str, lines: &[usize]) {
     let shown: Vec<String> = lines.iter().take(TORN_LINES_SHOWN).map(usize::to_string).collect();
     let which = match lines.len() {
         0 => return,
@@ -69,5 +69,5 @@ pub fn tell_of_torn(path: &str, lines: &[usize]) {
         all if all > shown.len() => format!("lines {} and {} more", shown.join(", "), all - shown.len()),
         _ => format!("lines {}", shown.join(", ")),
     };
-    eprintln!("note: left out {which} of {}: not whole JSON", plain(path));
+    eprintln!("note: skipped {which} of {}: not complete JSON", plain(path));
 }

@@ -1,4 +1,4 @@
-//! `pleat run`
+//! `pleat run`: starts a temporary proxy, runs a harness through it, and prints what that cost.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -26,7 +26,7 @@ use crate::strategy::Strategies;
 
 pub const EXAMPLES: &str = "\
 Examples:
-  pleat run -- claude                                  Cut only near the window
+  pleat run -- claude                                  Cut only when the context is nearly full
   pleat run --trigger cost --keep-warm on -- claude    Spend less
   pleat run --session-usd 5 -- codex exec 'fix it'     Stop a runaway loop
   pleat run --upstream ollama -- python my_agent.py    Use a local model";
@@ -35,15 +35,15 @@ pub const HARNESSES: &str = "\
 pleat knows claude, codex, opencode, gemini, qwen, copilot, pi, cline and aider. Any other command gets the base URL \
 variables of the OpenAI, Anthropic, Azure, Google and Ollama SDKs, and of LiteLLM.
 
-`pleat status` prints one line on the run, for a status bar.";
+`pleat status` prints a one-line summary of the run, for a status bar.";
 
 const LOG_NAME: &str = "run.log";
-const LONGEST_LOG: u64 = 10 << 20;
-/// Once the command has ended, nobody waits for its replies.
-const DRAIN: Duration = Duration::from_secs(1);
-/// A busy run writes its status no more often.
+const MAX_LOG_BYTES: u64 = 10 << 20;
+/// Replies in flight get only this long to finish, because the command that waited for them has ended.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// The minimum time between two writes of the status file.
 const STATUS_INTERVAL: Duration = Duration::from_millis(100);
-const CARRY_OVER_INTERVAL: Duration = Duration::from_secs(1);
+const SETTINGS_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct RunArguments {
@@ -73,7 +73,7 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
     serve::refuse_tls(matches)?;
     file.is_personal = true;
     file.drop_unused_upstreams();
-    file.flags.drain_timeout.get_or_insert(DRAIN);
+    file.flags.drain_timeout.get_or_insert(DRAIN_TIMEOUT);
     super::block_on(async {
         let listener = proxy::bind(*file.flags.listen.get_or_insert(([127, 0, 0, 1], 0).into()))?;
         let program = arguments.command.remove(0);
@@ -89,21 +89,25 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
         if let Some(reason) = launch.bypasses.first().filter(|_| config.has_limits()) {
             anyhow::bail!("a spending limit is set, but calls would not pass through pleat: {reason}");
         }
-        // The terminal belongs to the command.
+        // Log to a file, because the harness is using the terminal.
         let log = open_log(&config);
         super::start_logging(if log.is_some() { "info" } else { "off" }, config.log_format, log);
         serve::warn_of_exposed_secrets(matches);
-        let folder = RunFolder::create(&config.data_dir).inspect_err(|error| tracing::warn!("no status: {error}")).ok();
+        let folder = RunFolder::create(&config.data_dir)
+            .inspect_err(|error| {
+                tracing::warn!("cannot create the run's folder, so `pleat status` will not work: {error}")
+            })
+            .ok();
         let run = RunLabels { id: short_id(), harness: launch.name.clone(), project: project(), tag: arguments.tag };
         if config.retention.is_some_and(|retention| retention.days.is_some()) {
             eprintln!(
-                "pleat: --retention-days applies to the whole store from now on, unless a server has set its own; \
-                 to keep everything again, pass --retention-days off"
+                "pleat: from now on --retention-days deletes the old records of all runs in this store, unless `pleat \
+                 serve` has set its own retention; to keep everything again, pass --retention-days off"
             );
         }
         let proxy = Arc::new(Proxy::new(config, strategies, Some(run), blocking(Spans::from_environment))?);
         proxy.open_store().await?;
-        if !launch.is_housekeeping {
+        if !launch.calls_no_model {
             launch.bypasses.iter().for_each(|reason| eprintln!("pleat: calls will not pass through pleat: {reason}"));
             launch.warnings.iter().for_each(|warning| eprintln!("pleat: {warning}"));
             eprintln!("pleat: watch this run at {} or with `pleat status`", proxy.page_address(&origin, "/", &[]));
@@ -122,23 +126,23 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
         let status = tokio::select! {
             status = supervise(&launch) => status,
             never = keep_status(folder.as_ref(), &mut tally, status_of) => match never {},
-            never = keep_carrying_over(settings_copy.as_mut()) => match never {},
+            never = keep_syncing_settings(settings_copy.as_mut()) => match never {},
         };
         if let Some(Err(error)) = settings_copy.map(SettingsCopy::finish) {
             eprintln!("pleat: {error:#}");
         }
         drop(ended);
-        let lost = server.await?;
+        let lost_records = server.await?;
         let has_called = tally.borrow().totals[Figure::RoundTrips] > 0 || tally.borrow().denied > 0;
         match status {
-            Ok(status) if launch.is_housekeeping && !has_called => Ok(exit_code(status)),
+            Ok(status) if launch.calls_no_model && !has_called => Ok(exit_code(status)),
             Ok(status) => {
                 let mut summary = summary::of(
                     &proxy.accounting,
                     &proxy.notes,
                     Some(&proxy.settings().config.data_dir.join(LOG_NAME)),
                 );
-                summary.extend(lost.map(|lost| format!("{lost}.\n")));
+                summary.extend(lost_records.map(|lost_records| format!("{lost_records}.\n")));
                 let resuming = tally.borrow().latest_session.as_deref().and_then(|session| launch.resuming(session));
                 summary.extend(resuming.and_then(|words| how_to_resume(&typed_flags, &words)));
                 let _ = std::io::Write::write_all(&mut std::io::stderr(), summary.as_bytes());
@@ -152,7 +156,8 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
     })
 }
 
-/// The words between `pleat` and the harness's command, which has so many words. With a secret, they are only `run`.
+/// Returns pleat's own arguments, for the hint on how to resume. `command_words` is the length of the harness's
+/// command. If an argument holds a secret, only `run` is returned.
 fn typed_flags(matches: &ArgMatches, command_words: usize) -> Vec<String> {
     let mut words: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let has_secret = serve::exposed_secrets(matches).next().is_some();
@@ -161,7 +166,7 @@ fn typed_flags(matches: &ArgMatches, command_words: usize) -> Vec<String> {
     words
 }
 
-/// The line that a harness prints for this would go round the run's pleat.
+/// Builds the command that resumes the session. The harness's own hint would bypass pleat.
 fn how_to_resume(typed_flags: &[String], command: &[String]) -> Option<String> {
     let words = ["pleat"].into_iter().chain(typed_flags.iter().map(String::as_str)).chain(["--"]);
     let line = shlex::try_join(words.chain(command.iter().map(String::as_str))).ok()?;
@@ -184,7 +189,7 @@ async fn supervise(launch: &Launch) -> anyhow::Result<ExitStatus> {
     })?;
     let id = child.id();
     if let Some(Err(error)) = id.map(|id| watchdog.watch(id)) {
-        tracing::warn!("the command will go on if pleat is killed, as its watchdog has failed: {error}");
+        tracing::warn!("the watchdog failed, so the command will keep running if pleat is killed: {error}");
     }
     let status = tokio::select! {
         status = child.wait() => status?,
@@ -194,11 +199,12 @@ async fn supervise(launch: &Launch) -> anyhow::Result<ExitStatus> {
     Ok(status)
 }
 
-/// A failure is reported at the end of the run if it lasts, since the harness may be half way through a save.
-async fn keep_carrying_over(mut copy: Option<&mut SettingsCopy>) -> Infallible {
+/// Periodically copies the changes that the harness makes in its temporary settings back to the user's own. Errors are
+/// ignored until the run ends, because the file may be half written.
+async fn keep_syncing_settings(mut copy: Option<&mut SettingsCopy>) -> Infallible {
     while let Some(copy) = &mut copy {
-        tokio::time::sleep(CARRY_OVER_INTERVAL).await;
-        let _ = copy.carry_over_changes();
+        tokio::time::sleep(SETTINGS_SYNC_INTERVAL).await;
+        let _ = copy.copy_changes_back();
     }
     std::future::pending().await
 }
@@ -229,7 +235,7 @@ fn exit_code(status: ExitStatus) -> ExitCode {
 fn open_log(config: &Config) -> Option<std::fs::File> {
     let path = config.data_dir.join(LOG_NAME);
     crate::files::create_private_folder(&config.data_dir).ok()?;
-    if path.metadata().is_ok_and(|log| log.len() > LONGEST_LOG) {
+    if path.metadata().is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         let _ = std::fs::rename(&path, path.with_extension("log.old"));
     }
     for existing in [path.clone(), path.with_extension("log.old")] {

@@ -1,4 +1,4 @@
-//! Where a run leaves its status for `pleat status`, which so needs neither the store nor a port.
+//! The folder in which a run keeps its status, so that `pleat status` needs neither the store nor a port.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -7,12 +7,12 @@ use tempfile::TempDir;
 
 use crate::files::{create_private_folder, is_locked, private_options, write_whole};
 
-/// Names the folder of the run that a command belongs to.
+/// The variable that gives a command the folder of its run.
 pub const VARIABLE: &str = "PLEAT_RUN";
 const RUNS: &str = "runs";
-/// The run holds it until it ends, however that comes.
+/// The run holds this file's lock until its process ends.
 const LOCK: &str = "lock";
-/// It is first written once the lock is held.
+/// This file is first written only after the lock is held.
 const STATUS: &str = "status.v1.json";
 
 /// The folder that holds a run's status. It is deleted when this is dropped.
@@ -22,7 +22,7 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    /// Creates this run's folder, and deletes those that killed runs have left.
+    /// Creates this run's folder, and deletes the folders that killed runs left behind.
     pub fn create(data_dir: &Path) -> anyhow::Result<Self> {
         for leftover in folders(data_dir).filter(|folder| !is_running(folder)) {
             let _ = std::fs::remove_dir_all(leftover);
@@ -44,7 +44,7 @@ impl RunFolder {
     }
 }
 
-/// The folders of the live runs. The one whose status changed last comes first.
+/// The folders of the runs that are still going, most recently active first.
 pub fn live(data_dir: &Path) -> Vec<PathBuf> {
     let changed_at = |folder: &PathBuf| folder.join(STATUS).metadata().and_then(|status| status.modified()).ok();
     let mut live: Vec<PathBuf> = folders(data_dir).filter(|folder| is_running(folder)).collect();

@@ -1,4 +1,4 @@
-//! `pleat serve`
+//! `pleat serve`: runs the proxy until it is stopped, and reloads its settings on SIGHUP.
 
 use std::fmt::Write;
 use std::net::SocketAddr;
@@ -30,7 +30,7 @@ const SERVICE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct ServerArguments {
-    /// Serve the harnesses that `pleat enable` has pointed here, with the address, files and flags that it has saved
+    /// Run as the service for the harnesses of `pleat enable`, with the address and flags that it saved
     #[arg(long)]
     enabled: bool,
     #[command(flatten)]
@@ -46,7 +46,7 @@ pub struct ServeArguments {
     pub places: FileFlags,
 }
 
-/// Other users of the machine can read the command line of any process.
+/// Warns of secrets on the command line, which other users of the machine can read.
 pub fn warn_of_exposed_secrets(matches: &ArgMatches) {
     for name in exposed_secrets(matches) {
         tracing::warn!(
@@ -66,20 +66,21 @@ pub fn exposed_secrets(matches: &ArgMatches) -> impl Iterator<Item = &'static st
     })
 }
 
-/// A harness that pleat points at itself speaks plain HTTP. A variable is passed over, as it may be meant for a server.
+/// Rejects the TLS flags, because the harnesses that pleat configures use plain HTTP. The variables are ignored, since
+/// they may be meant for a server.
 pub fn refuse_tls(matches: &ArgMatches) -> anyhow::Result<()> {
     let has_tls = ["tls_cert", "tls_key"].iter().any(|name| matches.value_source(name) == Some(CommandLine));
     anyhow::ensure!(!has_tls, "only `pleat serve` speaks TLS; leave out --tls-cert and --tls-key");
     Ok(())
 }
 
-/// Lays the flags and variables over the file's settings.
+/// Applies the flags and variables over the file's settings.
 pub fn overlay(file: &mut File, matches: &ArgMatches) -> anyhow::Result<()> {
     Ok(file.flags.update_from_arg_matches(matches)?)
 }
 
-/// Reads the settings that `serve` starts with. A server must not run without its clients and limits by mistake, so it
-/// stops at a file that other commands would ignore.
+/// Reads the settings that `serve` starts with. Other commands ignore a `pleat.toml` in the working folder, but here
+/// that is an error, so that a server never runs without its clients and limits by mistake.
 pub fn starting_config(places: &FileFlags, matches: &ArgMatches) -> anyhow::Result<Config> {
     anyhow::ensure!(
         !File::ignores_local_file(places.config.as_deref()),
@@ -95,17 +96,17 @@ fn read_file(places: &FileFlags, matches: &ArgMatches) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// The settings of the user's own service, which a flag on the command line still outranks.
+/// Reads the settings of the user's own service. Flags on the command line still override them.
 fn read_service_file(matches: &ArgMatches) -> anyhow::Result<File> {
     let mut file = Enablement::read()?.context("pleat is not enabled; run `pleat enable` first")?.settings()?;
     let address = file.flags.listen;
     overlay(&mut file, matches)?;
-    // The harnesses' settings name the address, and each has its own upstream.
+    // These two cannot be overridden: the harnesses' settings contain the address, and each has its own upstream.
     (file.flags.listen, file.flags.upstream) = (address, None);
     Ok(file)
 }
 
-/// Ends once `pleat enable` has saved something new, or a harness's own window has changed.
+/// Completes when `pleat enable` has saved new settings, or a harness's own window has changed.
 async fn next_change_of_service(known: &mut Option<(Enablement, Service)>) {
     loop {
         tokio::time::sleep(SERVICE_CHECK_INTERVAL).await;
@@ -131,7 +132,7 @@ pub fn run(arguments: ServerArguments, matches: &ArgMatches, strategies: Strateg
         (Config::resolve(FileFlags::default(), read_service_file(matches)?)?, FileFlags::default())
     } else {
         let config = starting_config(&arguments.places, matches)?;
-        // If the file goes missing, a reload must not fall back on another.
+        // Pin the path, so that a reload does not fall back to another file if this one goes missing.
         let places = FileFlags { config: config.file.clone(), ..arguments.places };
         (config, places)
     };
@@ -181,7 +182,7 @@ fn greeting(proxy: &Proxy, address: SocketAddr) -> String {
     let origin = origin(address);
     let origin = if config.tls.is_some() { origin.replacen("http", "https", 1) } else { origin };
     if config.service.is_some() {
-        // A service's output goes to a log that others may read, and its owner needs no token.
+        // Print no token: a service's output goes to a log that others may read, and its owner needs none.
         return format!("pleat is listening on {origin}, where it also shows its pages.\n");
     }
     let pages = proxy.page_address(&origin, "/", &[]);
@@ -194,7 +195,7 @@ fn greeting(proxy: &Proxy, address: SocketAddr) -> String {
     if config.needs_keys {
         let _ = writeln!(
             text,
-            "Each request needs a client's key, with which {origin}{ME_PATH} shows what is left to spend."
+            "Each request needs a client's key. With that key, {origin}{ME_PATH} shows what is left to spend."
         );
     }
     text

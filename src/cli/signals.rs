@@ -10,7 +10,7 @@ mod platform {
     use rustix::process::{Pid, Signal, getpgrp, kill_process};
     use tokio::signal::unix::{self, SignalKind};
 
-    /// SIGTERM and Ctrl-C, from the moment that this is made.
+    /// Receives SIGTERM and Ctrl-C, from the moment that it is created.
     pub struct Stops(tokio::sync::Mutex<Listener>);
 
     pub struct Hangups(Listener);
@@ -65,7 +65,7 @@ mod platform {
         pub async fn forward_to(&mut self, child: Option<u32>) -> Infallible {
             loop {
                 let signal = self.0.next().await;
-                // The terminal sends its keys' signals to the child as well, and a second Ctrl-C would end a harness.
+                // The terminal already sends Ctrl-C to the child, and a second one would make a harness exit.
                 let is_shared = (signal == Signal::INT || signal == Signal::QUIT) && is_in_foreground();
                 if let Some(child) = child.and_then(|id| Pid::from_raw(id as i32)).filter(|_| !is_shared) {
                     let _ = kill_process(child, signal);
@@ -79,13 +79,13 @@ mod platform {
     }
 }
 
-/// The console sends Ctrl-C to every process in it, so it only has to be outlived.
+/// Elsewhere, the console sends Ctrl-C to all its processes, so pleat only has to survive it.
 #[cfg(not(unix))]
 mod platform {
     pub struct Stops;
     pub type Forwarder = Stops;
 
-    /// There is no such signal here.
+    /// This platform has no SIGHUP.
     pub struct Hangups;
 
     impl Hangups {

@@ -1,4 +1,4 @@
-//! `pleat status`
+//! `pleat status`: one line about the current session, for a status bar.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -25,42 +25,44 @@ use crate::upstream::{BaseUrl, leads_to};
 use pleat_wire::prices::Money;
 use pleat_wire::time::{DAY, HOUR, MINUTE, Millis};
 
-/// Claude Code writes its input at once. Other callers may leave theirs open and write nothing.
+/// How long to wait for JSON on standard input. Claude Code writes it at once, but other callers may leave it open and
+/// write nothing.
 const INPUT_WAIT: Duration = Duration::from_millis(500);
 const NO_RUN: &str = "no run";
-const NOT_THROUGH_PLEAT: &str = "off, as this session does not pass through pleat";
+const NOT_THROUGH_PLEAT: &str = "off; this session does not pass through pleat";
 
 #[derive(Args)]
 pub struct StatusArguments {
     /// Print JSON, which is null where there are no figures to show
     #[arg(long)]
     json: bool,
-    /// Show what is left of your limits on this team's server, by the key in PLEAT_KEY [default: where your harness's
-    /// variables send a key of `pleat keys`]
+    /// The team's server on which to look up your limits, with the key in PLEAT_KEY [default: the server in your
+    /// harness's base URL variable, if its key is from `pleat keys`]
     #[arg(long, env = "PLEAT_SERVER", value_name = "URL")]
     server: Option<String>,
     #[command(flatten)]
     places: FileFlags,
 }
 
-/// The figures, or why there are none.
+/// The status, or the reason why there is none.
 type StatusOrReason = Result<Status, &'static str>;
 
 pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
     let session = session_that_asks();
     let named = arguments.server.as_deref().map(TeamServer::at).transpose()?;
-    // Under a run, the harness's variables name the run's own proxy.
+    // Under `pleat run`, the harness's variables point at the run's own proxy, not at a team's server.
     let server =
         named.or_else(|| TeamServer::of_environment().filter(|_| std::env::var_os(run_folder::VARIABLE).is_none()));
     let own = own_status(arguments, session.clone())?.map_err(str::to_owned);
     let session = session.as_deref().filter(|session| !session.is_empty());
     let answer = match (own, server.map(|server| block_on(async { server.status(session).await }))) {
-        // A pleat on this machine can stand before the team's. If it is the team's, its owner is shown every client's calls.
+        // If a local pleat stands in front of the team's, show its figures with the team's limit. If the local pleat is
+        // the team's, use only the team's answer, because the owner's view has every client's calls.
         (Ok(own), Some(Ok(of_team))) if own.round_trips > 0 && !leads_to(&of_team.url, &own.url) => {
             Ok(Status { limit: of_team.limit, ..own })
         }
         (_, Some(Ok(of_team))) => Ok(of_team),
-        // A status bar shows only what is printed, and a script needs to see a failure.
+        // A script needs to see a failure. A status bar only shows standard output, so it gets the error there.
         (_, Some(Err(error))) if arguments.server.is_some() && session.is_none() => return Err(error),
         (Err(_), Some(Err(error))) => Err(format!("{error:#}")),
         (own, _) => own,
@@ -72,7 +74,7 @@ pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
     })
 }
 
-/// The status by a run or the service on this machine.
+/// Gets the status from a run or from the service on this machine.
 fn own_status(arguments: &StatusArguments, session: Option<String>) -> anyhow::Result<StatusOrReason> {
     let enablement = Enablement::read().ok().flatten();
     let service = enablement.as_ref().map(Enablement::origin);
@@ -89,7 +91,7 @@ fn own_status(arguments: &StatusArguments, session: Option<String>) -> anyhow::R
         Ok(folders.iter().filter_map(|folder| run_folder::read_status(folder)).collect())
     };
     Ok(match (session, base_url_of_parent()) {
-        (Some(session), _) if session.is_empty() => Err("no figures, as the input has no session_id"),
+        (Some(session), _) if session.is_empty() => Err("no figures, because the input has no session_id"),
         (Some(session), Some(base_url)) => {
             let own = own_run.iter().filter_map(|folder| run_folder::read_status::<Status>(folder)).map(|run| run.url);
             let known: Vec<String> = own.chain(service).collect();
@@ -109,7 +111,8 @@ fn own_status(arguments: &StatusArguments, session: Option<String>) -> anyhow::R
     })
 }
 
-/// The session's id in what Claude Code hands the command of its status line. It is empty if that JSON has none.
+/// Reads the session's id from the JSON that Claude Code passes to its status line command. The id is empty if that
+/// JSON has none.
 fn session_that_asks() -> Option<String> {
     if std::io::stdin().is_terminal() {
         return None;
@@ -121,7 +124,8 @@ fn session_that_asks() -> Option<String> {
     Some(input["session_id"].as_str().unwrap_or_default().trim().to_owned())
 }
 
-/// The status of a session that sends its calls to `base_url`. `known` are the origins at which a pleat should answer.
+/// Gets the status of a session that sends its calls to `base_url`. `known` are the origins where a pleat should be
+/// running.
 async fn of_session_at(base_url: &str, session: &str, known: &[String]) -> StatusOrReason {
     let is_local = base_url.parse::<BaseUrl>().is_ok_and(|url| url.is_loopback());
     let url = reqwest::Url::parse(base_url).ok().filter(|_| is_local).ok_or(NOT_THROUGH_PLEAT)?;
@@ -141,7 +145,7 @@ async fn of_session_at_any(origins: &[String], session: &str) -> StatusOrReason 
     Err(NOT_THROUGH_PLEAT)
 }
 
-/// Whichever was active last: the run, or a session of the service at `origin`.
+/// Returns the status of whichever was active last: the run, or a session of the service at `origin`.
 async fn latest_of(run: Option<Status>, origin: &str) -> StatusOrReason {
     let served = ask(origin, None).await.map(|report| report.status).map_err(|failure| trouble(&failure));
     let is_later =
@@ -160,13 +164,13 @@ async fn ask(origin: &str, session: Option<&str>) -> Result<SessionReport, NoAns
 fn trouble(failure: &NoAnswer) -> &'static str {
     match failure {
         NoAnswer::NothingListens => "not running; see `pleat doctor`",
-        NoAnswer::Failing => "no figures, as its store or service is failing; see `pleat doctor`",
-        NoAnswer::NotPleat => "another program has its port; see `pleat doctor`",
+        NoAnswer::Failing => "no figures, because its store or service is failing; see `pleat doctor`",
+        NoAnswer::NotPleat => "another program is using its port; see `pleat doctor`",
     }
 }
 
 fn line(status: &Status, now: Millis) -> String {
-    let denied = (status.denied > 0).then(|| format!("{} refused by the spending limit", status.denied));
+    let denied = (status.denied > 0).then(|| format!("{} denied by the spending limit", status.denied));
     let left = status.limit.as_ref().map(what_is_left);
     if status.round_trips == 0 {
         let is_unlimited = status.session.is_none() && status.url.ends_with(ME_PATH);
@@ -178,7 +182,7 @@ fn line(status: &Status, now: Millis) -> String {
     let cost = cost.map_or("unpriced".to_owned(), |cost| cost.marked_text(cost.digits(), status.cost_is_estimated));
     let window = status.window.map(|window| format!("/{}", short(window))).unwrap_or_default();
     let cut = |cut: &LastCut| format!("cut {} to {} {}", short(cut.before), short(cut.after), ago(now - cut.at_ms));
-    // The fullest window is the one that will stop the work.
+    // Show the subscription's fullest window, which is the one that will stop the work first.
     let current = status.plan_windows.iter().filter(|window| window.resets_at_ms > now);
     let fullest = current.max_by(|one, other| one.used.total_cmp(&other.used));
     let parts = [
@@ -187,7 +191,7 @@ fn line(status: &Status, now: Millis) -> String {
         fullest.map(|window| plan_window(window, now)),
         status.prompt_tokens.map(|tokens| format!("{}{window} tokens", short(tokens))),
         Some(format!("{:.0}% cached", status.cache_share * 100.0)),
-        // A cut that only takes out old reasoning changes no size that a reader could see.
+        // Skip a cut that barely changed the size, such as one that only removed old reasoning.
         status.last_cut.as_ref().filter(|cut| cut.after < cut.before - cut.before / 20).map(cut),
         (status.failed > 0).then(|| format!("{} failed", status.failed)),
         denied,
@@ -199,7 +203,8 @@ fn line(status: &Status, now: Millis) -> String {
 fn what_is_left(limit: &BudgetFigures) -> String {
     let whose = if limit.client.is_none() { "the team's" } else { "your" };
     let [left, whole] = [limit.left_usd, limit.limit_usd].map(Money::from_usd);
-    format!("{} left of {whose} {} {whole}", left.text(whole.digits()), plain(&limit.period))
+    let [left, whole] = [left, whole].map(|amount| amount.text(whole.digits_of_limit()));
+    format!("{left} left of {whose} {} {whole}", plain(&limit.period))
 }
 
 fn plan_window(window: &PlanWindowStatus, now: Millis) -> String {
@@ -224,7 +229,7 @@ fn ago(age: Millis) -> String {
     }
 }
 
-/// A length of time such as `1h10m`, rounded to the `smallest` unit.
+/// Formats a duration such as `1h10m`, rounded to the `smallest` unit.
 fn duration(length: Millis, smallest: Unit, mode: RoundMode) -> String {
     let rounding = SpanRound::new().largest(Unit::Day).smallest(smallest).mode(mode).days_are_24_hours();
     let span = Span::try_from(SignedDuration::from_millis(length)).and_then(|span| span.round(rounding));

@@ -1,4 +1,4 @@
-//! The few lines that end a run: what it cost, what was saved, and what could have been.
+//! The summary that is printed when a run ends: what it cost, what pleat saved, and what else could be saved.
 
 use std::path::Path;
 
@@ -11,11 +11,11 @@ use pleat_wire::numbers::{counted, for_count};
 use pleat_wire::prices::Money;
 use pleat_wire::tokens::Section;
 
-/// The log has them all.
-const MOST_NOTES: usize = 3;
-const MOST_NAMES: usize = 3;
-/// A short run says nothing of which tools are needed.
-const FEWEST_TRIPS_TO_JUDGE_TOOLS: u64 = 10;
+/// The summary shows only this many notes. The log has all of them.
+const MAX_NOTES: usize = 3;
+const MAX_NAMES: usize = 3;
+/// A shorter run does not show which tools are needed.
+const MIN_TRIPS_TO_JUDGE_TOOLS: u64 = 10;
 const NO_ROUND_TRIPS: &str = "If the command did call a model, it bypassed pleat, because its own settings or code name the \
                               provider's address. Start `pleat serve`, and put pleat's address there instead.";
 
@@ -35,7 +35,7 @@ pub fn of(accounting: &Accounting, notes: &Notes, log: Option<&Path>) -> String 
     lines.extend(saving(totals));
     lines.extend(totals.advice_on_trigger().map(|advice| format!("--trigger cost {advice}")));
     lines.extend(avoidable(&tally, config));
-    lines.extend(notes.said().iter().take(MOST_NOTES).map(|note| format!("Note: {note}.")));
+    lines.extend(notes.said().iter().take(MAX_NOTES).map(|note| format!("Note: {note}.")));
     lines.extend(accounting.store().migration_notice().map(|notice| format!("Note: pleat {notice}.")));
     if accounting.store().faults() > 0 {
         lines.push(format!("The store failed during this run{see_log}"));
@@ -62,12 +62,12 @@ fn bill(totals: &Totals) -> String {
 
 fn tokens(tally: &Tally) -> String {
     let Tally { totals, sections, .. } = tally;
-    // These two mean nothing to a reader who has not seen `pleat count`.
+    // Leave out these two sections, whose names mean nothing to a reader who has not seen `pleat count`.
     let is_plain = |section| !matches!(section, Section::Framing | Section::Newest);
     let percents = sections.iter().map(|(section, tokens)| (section, tokens * 100 / sections.total().max(1)));
     let mut largest: Vec<_> = percents.filter(|&(section, percent)| percent > 0 && is_plain(section)).collect();
     largest.sort_by_key(|(_, percent)| std::cmp::Reverse(*percent));
-    let shares = largest.iter().take(MOST_NAMES).map(|(section, percent)| format!(", {percent}% {}", section.label()));
+    let shares = largest.iter().take(MAX_NAMES).map(|(section, percent)| format!(", {percent}% {}", section.label()));
     let about = if totals[Figure::Estimated] > 0 { "~" } else { "" };
     format!(
         "{about}{} in ({:.0}% cached{}), {about}{} out",
@@ -80,7 +80,7 @@ fn tokens(tally: &Tally) -> String {
 
 fn denials(tally: &Tally) -> Option<String> {
     let reason = plain(tally.latest_denial.as_ref()?);
-    Some(format!("pleat refused {}: {reason}.", counted(tally.denied, "request")))
+    Some(format!("pleat denied {}: {reason}.", counted(tally.denied, "request")))
 }
 
 fn failures(tally: &Tally) -> Option<String> {
@@ -118,7 +118,8 @@ fn saving(totals: &Totals) -> Option<String> {
     }
 }
 
-/// The largest cost that the user can do something about. A subscriber is told its share, and is promised no money.
+/// Describes the largest cost that the user can avoid. A subscriber is told its share of their usage, because they
+/// would save no money.
 fn avoidable(tally: &Tally, config: &Config) -> Option<String> {
     let totals = &tally.totals;
     let misses = tally.miss_costs.iter().filter_map(|(&reason, &cost)| {
@@ -134,12 +135,12 @@ fn avoidable(tally: &Tally, config: &Config) -> Option<String> {
 
 fn unused_tools(tally: &Tally) -> Option<(Money, String)> {
     let unused = tally.unused_tools();
-    if unused.is_empty() || tally.totals.count(Figure::RoundTrips) < FEWEST_TRIPS_TO_JUDGE_TOOLS {
+    if unused.is_empty() || tally.totals.count(Figure::RoundTrips) < MIN_TRIPS_TO_JUDGE_TOOLS {
         return None;
     }
     let cost = Money(unused.iter().map(|(_, cost)| cost.0).sum());
-    let names: Vec<String> = unused.iter().take(MOST_NAMES).map(|(name, _)| plain(name)).collect();
-    let more = if unused.len() > MOST_NAMES { ", ..." } else { "" };
+    let names: Vec<String> = unused.iter().take(MAX_NAMES).map(|(name, _)| plain(name)).collect();
+    let more = if unused.len() > MAX_NAMES { ", ..." } else { "" };
     let tools = counted(unused.len() as u64, "unused tool");
     Some((cost, format!("for sending {tools} ({}{more}); turn off what you never need", names.join(", "))))
 }

@@ -7,7 +7,7 @@ use pleat_wire::tokens::Sections;
 
 const BAR_WIDTH: u64 = 32;
 
-/// The columns in `numeric` are aligned to the right.
+/// Formats rows as a table. The columns for which `numeric` is true are aligned to the right.
 pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String {
     let width = |column: usize| rows.iter().filter_map(|row| Some(plain(row.get(column)?).width())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
@@ -22,12 +22,12 @@ pub fn columns(rows: &[Vec<String>], numeric: impl Fn(usize) -> bool) -> String 
     rows.iter().map(line).collect()
 }
 
-/// Names come from clients and files, and must not drive the terminal.
+/// Replaces control characters with spaces. Names come from clients and files, and must not control the terminal.
 pub fn plain(name: &str) -> String {
     name.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
 }
 
-/// A line with a bar for each section that has tokens.
+/// Formats one line with a bar for each section that has tokens.
 pub fn sections(sections: &Sections) -> String {
     let total = sections.total().max(1);
     let rows = sections.iter().filter(|(_, tokens)| *tokens > 0).map(|(section, tokens)| {

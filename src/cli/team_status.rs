@@ -11,23 +11,23 @@ use crate::spend::status::Status;
 use crate::upstream::{BaseUrl, client_builder, describe, read_body};
 
 const KEY_VARIABLE: &str = "PLEAT_KEY";
-/// The variable for a harness's base URL, and those for the key that it sends there.
+/// Each harness's base URL variable, with the variables for the key that it sends there.
 const HARNESS_VARIABLES: [(&str, &[&str]); 3] = [
     ("ANTHROPIC_BASE_URL", &["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"]),
     ("OPENAI_BASE_URL", &["OPENAI_API_KEY"]),
     ("GOOGLE_GEMINI_BASE_URL", &["GEMINI_API_KEY"]),
 ];
 const WAIT: Duration = Duration::from_secs(5);
-const LONGEST_ANSWER: usize = 1 << 20;
+const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 pub struct TeamServer {
-    /// The URL of its `/me`.
+    /// The URL of the server's `/me`.
     url: Url,
     key: String,
 }
 
 impl TeamServer {
-    /// The server whose pages lie at `address`. A provider's key is never sent there.
+    /// The server at `address`. Only a pleat key is ever sent there, never a provider's.
     pub fn at(address: &str) -> anyhow::Result<Self> {
         let address = address.trim().trim_end_matches('/').trim_end_matches("/v1").trim_end_matches(ME_PATH);
         let url = Url::parse(&format!("{address}{ME_PATH}")).ok().filter(|url| url.scheme().starts_with("http"));
@@ -37,14 +37,14 @@ impl TeamServer {
         Ok(Self { url, key: key.with_context(|| format!("--server needs your key for it; set {KEY_VARIABLE}"))? })
     }
 
-    /// The server to which a harness in this environment sends a key of `pleat keys`.
+    /// The server in this environment's base URL variables, if the key that goes with it is from `pleat keys`.
     pub fn of_environment() -> Option<Self> {
         HARNESS_VARIABLES.iter().find_map(|(base_url, keys)| {
             Some(Self { url: Url::parse(&variable(base_url)?).ok()?.join(ME_PATH).ok()?, key: client_key_in(keys)? })
         })
     }
 
-    /// With a `session`, the status has its figures too.
+    /// Fetches the status. Given a `session`, it includes that session's figures.
     pub async fn status(&self, session: Option<&str>) -> anyhow::Result<Status> {
         let origin = self.url.origin().ascii_serialization();
         let mut url = self.url.clone();
@@ -55,7 +55,7 @@ impl TeamServer {
         }
         let request = builder.build()?.get(url).header("accept", "application/json").bearer_auth(&self.key);
         let answer = request.send().await.map_err(|error| anyhow!("no answer from {origin}: {}", describe(error)))?;
-        let (status, body) = (answer.status(), read_body(answer, LONGEST_ANSWER).await?);
+        let (status, body) = (answer.status(), read_body(answer, MAX_ANSWER_BYTES).await?);
         if let Ok(own) = serde_json::from_slice::<OwnStatus>(&body) {
             return Ok(Status { url: self.url.to_string(), ..own.status });
         }
@@ -63,7 +63,7 @@ impl TeamServer {
         let text = String::from_utf8_lossy(&body);
         match error["error"]["message"].as_str().unwrap_or(text.trim()).strip_prefix("pleat: ") {
             Some(message) if status != http::StatusCode::NOT_FOUND => bail!("{}", super::table::plain(message)),
-            _ => bail!("{origin} has answered {status} for {}; use the address of pleat's own pages", self.url.path()),
+            _ => bail!("{origin} answered {status} for {}; use the address of pleat's own pages", self.url.path()),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Ends a run's harness if pleat is killed. The harness would otherwise go on editing files and retrying its calls, and
-//! send its key to whoever takes the port next.
+//! Ends a run's harness if pleat is killed. The harness would otherwise keep editing files and retrying its calls, and
+//! would send its key to whoever takes the port next.
 //!
 //! The watchdog is pleat's own program in a second process. It reads the harness's process id from a pipe, and acts
 //! when the pipe closes.
@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, Signal, System, UpdateKind};
 
-/// It is set for the watchdog's process alone.
+/// This variable is set only in the watchdog's process.
 const VARIABLE: &str = "PLEAT_IS_WATCHDOG";
-/// The harness and all that it starts have the watchdog's process id in this variable.
+/// The harness and everything that it starts have the watchdog's process id in this variable.
 const MARK: &str = "PLEAT_WATCHDOG_ID";
-/// `pkill pleat` must not match it.
+/// The watchdog's name in process lists, which `pkill pleat` must not match.
 #[cfg(unix)]
 const PROCESS_NAME: &str = "run-watchdog";
 /// The time between SIGTERM and SIGKILL, in which a harness saves its session and restores the terminal.
@@ -29,7 +29,7 @@ impl Watchdog {
     pub fn start() -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.env(VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        // In a process group of its own, it gets none of the terminal's signals.
+        // Its own process group keeps the terminal's signals away from it.
         #[cfg(unix)]
         {
             use std::os::unix::process::CommandExt;
@@ -38,7 +38,7 @@ impl Watchdog {
         command.spawn().map(Self)
     }
 
-    /// The variable that the harness has to be started with.
+    /// The environment variable to start the harness with.
     pub fn mark(&self) -> (&'static str, String) {
         (MARK, self.0.id().to_string())
     }
@@ -47,7 +47,7 @@ impl Watchdog {
         self.0.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(process.to_string().as_bytes())
     }
 
-    /// The harness has ended by itself.
+    /// Stops the watchdog, because the harness has ended by itself.
     pub fn dismiss(mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -58,11 +58,11 @@ pub fn is_this_process() -> bool {
     std::env::var_os(VARIABLE).is_some()
 }
 
-/// The watchdog's own work.
+/// The watchdog's main function: waits for pleat to die, and then ends the harness.
 pub fn run() {
     #[cfg(target_os = "linux")]
     let _ = std::fs::write("/proc/self/comm", PROCESS_NAME);
-    // pleat may be killed before it has told the id.
+    // pleat may be killed before it has written the id.
     let harness = io::read_to_string(io::stdin()).ok().and_then(|id| id.parse().ok());
     let Some(mut tree) = ProcessTree::of(harness) else { return };
     tree.send(Signal::Term);
@@ -74,16 +74,16 @@ pub fn run() {
     tree.send(Signal::Kill);
 }
 
-/// A process and all that descend from it. Harnesses are often started through a wrapper, which may end first.
+/// A process and all its descendants. Harnesses are often started through a wrapper, which may exit first.
 struct ProcessTree {
     system: System,
-    /// Each with the time of its start, since an id can be given out again.
+    /// Each process id with its start time, because ids are reused.
     members: HashMap<Pid, u64>,
 }
 
 impl ProcessTree {
-    /// The harness may have ended already, on losing its connection. What it has left behind is known by its mark. A
-    /// daemon has left the terminal's session on purpose, and is spared.
+    /// Finds the harness's processes. The harness itself may already have exited on losing its connection, so its
+    /// orphans are found by the variable `MARK`. A daemon has left the terminal's session on purpose, and is spared.
     fn of(harness: Option<Pid>) -> Option<Self> {
         let mut system = System::new().ok()?;
         let with_variables = ProcessRefreshKind::nothing().without_tasks().with_environ(UpdateKind::Always);

@@ -1,20 +1,20 @@
-//! The paths that a client may reach with a held key, beyond what is its own.
+//! The paths that an operator allows a client to call with pleat's key, in addition to the client's own objects.
 
 use http::Method;
 
 use pleat_wire::is_below;
 
-/// A path with all that lies below it, for one method or for all.
+/// A path and everything below it, for one method or for all.
 pub struct AllowedPath {
     method: Option<Method>,
-    /// What follows `/v1`.
+    /// The path after `/v1`.
     root: String,
 }
 
 impl AllowedPath {
-    /// Takes `/v1/files`, `/files/*` and `GET /v1/files`.
+    /// Accepts `/v1/files`, `/files/*` and `GET /v1/files`.
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let fix = || "use a path such as \"/v1/files\", with a method before it if only that is meant".to_owned();
+        let fix = || "use a path such as \"/v1/files\", or \"GET /v1/files\" for one method".to_owned();
         let (method, path) = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [path] => (None, path),
             [method, path] => {

@@ -1,4 +1,4 @@
-//! The clients that the settings name, each in a table of its own.
+//! The clients in the settings, each under `[clients.NAME]`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -12,11 +12,11 @@ use super::keys::{self, Secret};
 use super::teams::{Limits, Rules, TeamTable, existing_team};
 
 /// A shorter key can be guessed.
-const SHORTEST_KEY: usize = 12;
+const MIN_KEY_LENGTH: usize = 12;
 
 pub struct ClientTable {
     pub name: String,
-    /// `None` if its keys are in the store, or if its key cannot be read.
+    /// `None` if the client's keys are in the store, or if its key cannot be read.
     pub key: Option<Secret>,
     pub names_key: bool,
     pub team: Option<String>,
@@ -28,7 +28,8 @@ pub struct ClientTable {
 pub type ClientTables = BTreeMap<String, Arc<ClientTable>>;
 
 impl ClientTable {
-    /// Whether a newer version of the settings gives it the same key. Without one, only its key file can tell.
+    /// Whether a newer version of the settings still gives the client the same key. If that version cannot be read,
+    /// only the client's key file can tell.
     pub fn still_has_key(&self, newer: Option<&File>) -> bool {
         let key = match (newer, &self.key_file) {
             (Some(file), _) => file.clients.get(&self.name).and_then(|entry| key_of("", entry, &file.folder).ok()?),
@@ -39,13 +40,14 @@ impl ClientTable {
     }
 }
 
-/// A client's table. One that only sets rules is found in any letter case, so that no limit is lost to a capital.
+/// Finds a client's table. A table without a key matches the name in any letter case, so that a stray capital cannot
+/// disable a limit.
 pub fn table_of<'a>(tables: &'a ClientTables, client: &str) -> Option<&'a Arc<ClientTable>> {
     let is_meant = |table: &&Arc<ClientTable>| !table.names_key && table.name.to_lowercase() == client.to_lowercase();
     tables.get(client).or_else(|| tables.values().find(is_meant))
 }
 
-/// The tables, and for each key that cannot be read, the reason.
+/// Reads the clients' tables. Also returns an error message for each key that cannot be read.
 pub(super) fn tables(file: &File, teams: &BTreeMap<String, TeamTable>) -> anyhow::Result<(ClientTables, Vec<String>)> {
     let mut tables = ClientTables::new();
     let mut owners: HashMap<Secret, &str> = HashMap::new();
@@ -81,8 +83,8 @@ pub(super) fn tables(file: &File, teams: &BTreeMap<String, TeamTable>) -> anyhow
 fn key_of(setting: &str, entry: &ClientEntry, folder: &Path) -> anyhow::Result<Option<Secret>> {
     let key = keys::read(setting, entry.key.as_deref(), entry.key_env.as_deref(), entry.key_file.as_deref(), folder)?;
     ensure!(
-        key.as_ref().is_none_or(|key| key.len() >= SHORTEST_KEY),
-        "{setting}: the key has fewer than {SHORTEST_KEY} characters, so it could be guessed (`pleat keys add` makes a \
+        key.as_ref().is_none_or(|key| key.len() >= MIN_KEY_LENGTH),
+        "{setting}: the key has fewer than {MIN_KEY_LENGTH} characters, so it could be guessed (`pleat keys add` makes a \
          random one)"
     );
     Ok(key.map(|key| Secret::of(key.as_bytes())))

@@ -1,4 +1,4 @@
-//! Reads `pleat.toml`. Its top-level keys go through the parser of the flags, so both take and refuse the same values.
+//! Reads `pleat.toml`. Its top-level keys go through the flags' parser, so both accept and reject the same values.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ pub struct File {
     pub places: FileFlags,
     pub flags: Flags,
     pub upstreams: BTreeMap<String, UpstreamEntry>,
-    /// The upstreams that a run has replaced. Their discounts and billing still hold for their URLs.
+    /// The upstreams that a run has replaced. Their discounts and billing still apply to their URLs.
     pub replaced_upstreams: Vec<UpstreamEntry>,
     pub models: BTreeMap<String, ModelEntry>,
     pub teams: BTreeMap<String, TeamEntry>,
@@ -33,7 +33,7 @@ pub struct File {
     pub split: Vec<(String, f64)>,
     pub conventions: Conventions,
     pub service: Option<Service>,
-    /// The settings are for a run or the user's own service, which serve one person's harnesses.
+    /// The settings are for a run or the user's own service, both of which serve one person's harnesses.
     pub is_personal: bool,
     pub path: Option<PathBuf>,
     /// Relative paths in the file start here.
@@ -131,13 +131,13 @@ impl UpstreamEntry {
 }
 
 impl File {
-    /// Adds an upstream whose caller brings the key.
+    /// Adds an upstream for which callers send their own key.
     pub fn add_upstream(&mut self, name: &str, url: &str) {
         let entry = UpstreamEntry { url: url.to_owned(), ..UpstreamEntry::default() };
         self.replaced_upstreams.extend(self.upstreams.insert(name.to_owned(), entry));
     }
 
-    /// Leaves out what describes the user's server, and not the way that their own harnesses should go.
+    /// Removes the settings that describe a server and should not apply to the user's own harnesses.
     pub fn drop_server_settings(&mut self) {
         (self.flags.upstream, self.flags.listen) = (None, None);
         self.clients.clear();
@@ -145,7 +145,7 @@ impl File {
         self.is_personal = true;
     }
 
-    /// Leaves out each upstream that has a key, unless the settings send requests or summaries there.
+    /// Removes each upstream that has a key, unless the settings send requests or summaries there.
     pub fn drop_unused_upstreams(&mut self) {
         let used = [&self.flags.upstream, &self.flags.summary_upstream];
         let is_unused = |name: &String, entry: &mut UpstreamEntry| {
@@ -154,7 +154,7 @@ impl File {
         self.replaced_upstreams.extend(self.upstreams.extract_if(.., is_unused).map(|(_, entry)| entry));
     }
 
-    /// The address of the upstream that is set. An invalid one is reported later, when the settings are resolved.
+    /// The address of the default upstream. An invalid one is reported later, when the settings are resolved.
     pub fn upstream_address(&self) -> Option<String> {
         let given = self.flags.upstream.as_ref()?;
         let named = self.upstreams.iter().find(|(name, _)| name.eq_ignore_ascii_case(given));
@@ -162,8 +162,8 @@ impl File {
         Some(url.parse::<BaseUrl>().map(|url| url.address()).unwrap_or_default())
     }
 
-    /// Reads the named file, or else the one in the user's config folder. The working folder may be somebody else's
-    /// project, whose file could redirect the user's key or name a command to run, so it is never searched.
+    /// Reads the named file, or else the one in the user's config folder. The working folder is never searched: it may
+    /// be someone else's project, whose file could redirect the user's key or name a command to run.
     pub fn find(named: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = named.map(Path::to_owned).or_else(users_file) else { return Ok(Self::default()) };
         let text = crate::files::read_text(&path)?;
@@ -172,7 +172,7 @@ impl File {
         Ok(Self { path: Some(path), ..file })
     }
 
-    /// As [`File::find`], and tells the user of a file in the working folder that they may have expected it to read.
+    /// Like [`File::find`], but warns if the working folder has a file that the user may have expected pleat to read.
     pub fn find_and_warn(named: Option<&Path>) -> anyhow::Result<Self> {
         if Self::ignores_local_file(named) {
             eprintln!("note: pleat ignores the {FILE_NAME} in this folder. If it is yours, pass --config {FILE_NAME}.");
@@ -180,14 +180,15 @@ impl File {
         Self::find(named)
     }
 
-    /// Whether the working folder has a settings file that [`File::find`] passes over.
+    /// Whether the working folder has a settings file that [`File::find`] ignores.
     pub fn ignores_local_file(named: Option<&Path>) -> bool {
         let is_the_users =
             || users_file().is_some_and(|path| same_file::is_same_file(path, FILE_NAME).unwrap_or(false));
         named.is_none() && Path::new(FILE_NAME).exists() && !is_the_users()
     }
 
-    /// The clients' keys alone, from a file that is refused for some other fault. `None` if it is not even TOML.
+    /// Reads only the clients' keys, from a file that is invalid for some other reason. Returns `None` if it is not
+    /// even TOML.
     pub fn with_only_keys(path: &Path) -> Option<Self> {
         let mut table = parse_table(&crate::files::read_text(path).ok()?).ok()?;
         for (_, client) in table.get_mut("clients").and_then(Value::as_table_mut).into_iter().flatten() {
@@ -229,6 +230,9 @@ impl File {
         let keys: Vec<&str> =
             parser.get_arguments().map(|flag| flag.get_id().as_str()).filter(|&id| id != "config").collect();
         if !keys.contains(&key) {
+            if let Some(similar) = most_similar(key, keys.iter().copied().chain(TABLES)) {
+                bail!("there is no setting `{key}`; did you mean `{similar}`?");
+            }
             bail!("there is no setting `{key}`; use one of {}, or a table of {}", keys.join(", "), TABLES.join(", "));
         }
         let text = scalar(value).ok_or_else(|| anyhow!("`{key}` takes one value, not a list or a table"))?;
@@ -247,10 +251,17 @@ impl File {
     }
 }
 
+/// The known name that `typed` is most likely a typo of, if any.
+fn most_similar<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    const MAX_TYPOS: usize = 2;
+    let distances = known.map(|name| (strsim::damerau_levenshtein(typed, name), name));
+    distances.filter(|(distance, _)| *distance <= MAX_TYPOS).min().map(|(_, name)| name)
+}
+
 fn parse_table(text: &str) -> anyhow::Result<Table> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
-        // The parser's own message quotes the line, which can hold a key.
+        // The parser's full message is not used, because it quotes the line, which can contain an API key.
         let line = crate::files::line_at(&text, error.span().map_or(0, |span| span.start));
         anyhow!("line {line} is not valid TOML: {}", error.message())
     })?;
@@ -268,7 +279,7 @@ pub fn resolve(folder: &Path, path: &Path) -> PathBuf {
     }
 }
 
-/// Takes `Data-Dir` for `data_dir`.
+/// Normalises the table's keys, so that `Data-Dir` means `data_dir`.
 fn with_normal_keys(table: Table) -> anyhow::Result<Table> {
     let mut plain = Table::new();
     for (key, value) in table {
@@ -278,7 +289,7 @@ fn with_normal_keys(table: Table) -> anyhow::Result<Table> {
     Ok(plain)
 }
 
-/// The entries of a table of tables. A bare string stands for an entry with only the `main` field.
+/// Reads the entries of a table of tables. A bare string is short for an entry with only the `main` field.
 fn entries<T: DeserializeOwned>(
     file: &mut Table,
     table: &str,
@@ -306,7 +317,7 @@ fn entries<T: DeserializeOwned>(
     entries.into_iter().map(entry).collect()
 }
 
-/// The arms' names and weights.
+/// Reads the names and weights of the arms in `[split]`.
 fn split(file: &mut Table) -> anyhow::Result<Vec<(String, f64)>> {
     let arms = match file.remove("split") {
         Some(Value::Table(arms)) => arms,
@@ -366,7 +377,7 @@ fn price<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<f64>, D::E
     parsed(input, values::price)
 }
 
-/// Takes a list of names, or one string with commas between them.
+/// Accepts a list of names, or one string with commas between them.
 fn names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
     let value = Value::deserialize(input)?;
     let texts = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice).iter().map(Value::as_str);

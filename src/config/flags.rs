@@ -1,6 +1,6 @@
 //! Every setting, defined once: as a flag, a `PLEAT_*` variable and a key of `pleat.toml`.
 //!
-//! None has a default in clap's sense, which would hide the file's value; `Config::resolve` applies them.
+//! No flag has a clap default, because that would override the file's value. `Config::resolve` applies the defaults.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,13 +13,13 @@ use pleat_strategies::{Thresholds, Tokens, Trigger};
 use regex::Regex;
 
 use super::values::{
-    CatalogueSource, Retention, address, catalogue_source, dollars, duration, patience, percent, positive, retention,
-    tokens, trigger, wording,
+    CatalogueSource, Retention, address, catalogue_source, dollars, duration, error_pattern, patience, percent,
+    positive, retention, tokens, trigger,
 };
 use crate::calendar::Zone;
 use crate::upstream::BaseUrl;
 
-// Where pleat keeps things. (A doc comment here would replace each subcommand's own in its help.)
+// Where pleat keeps its files. (A doc comment here would replace each subcommand's description in its help.)
 #[derive(Args, Default, Clone)]
 #[command(next_help_heading = "Files")]
 pub struct FileFlags {
@@ -37,7 +37,7 @@ pub struct FileFlags {
 }
 
 impl FileFlags {
-    /// The data folder that these name, or else `weaker`, or else the platform's.
+    /// The data folder from these flags, or else from `weaker`, or else the platform's default.
     pub fn data_dir_or(&self, weaker: &Self) -> anyhow::Result<PathBuf> {
         let named = self.data_dir.clone().or(weaker.data_dir.clone());
         let folder = named.or_else(|| Some(super::project_folders()?.data_local_dir().to_owned()));
@@ -68,11 +68,11 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_IDLE_TIMEOUT", value_name = "TIME", value_parser = duration)]
     pub idle_timeout: Option<Duration>,
 
-    /// On SIGTERM, wait this long for replies in flight [default: 2m]
+    /// On SIGTERM, wait this long for replies in flight [default: 2m; 1s under `run`]
     #[arg(long, env = "PLEAT_DRAIN_TIMEOUT", value_name = "TIME", value_parser = duration)]
     pub drain_timeout: Option<Duration>,
 
-    /// Ask for usage on Chat streams, and hide the extra chunk from a client that did not [default: on]
+    /// Ask for usage on Chat streams, and hide the extra chunk from a client that did not ask for it [default: on]
     #[arg(long, env = "PLEAT_STREAM_USAGE", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub stream_usage: Option<bool>,
 
@@ -80,19 +80,19 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_CACHE_MARKS", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub cache_marks: Option<bool>,
 
-    /// Keep the provider's cache alive during pauses, while that pays [default: off]
+    /// Keep the provider's cache alive during pauses, as long as that saves money [default: off]
     #[arg(long, env = "PLEAT_KEEP_WARM", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub keep_warm: Option<bool>,
 
-    /// The model's window in tokens [default: asked of the upstream]
+    /// The model's window in tokens [default: as the provider reports it]
     #[arg(long, env = "PLEAT_WINDOW", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub window: Option<Tokens>,
 
-    /// Hold prompts under this many tokens, whatever the window
+    /// Keep prompts under this many tokens, whatever the window
     #[arg(long, env = "PLEAT_BUDGET", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub budget: Option<Tokens>,
 
-    /// The prompt size at which the harness would compact by itself, which pleat then keeps under [default: known for
+    /// The prompt size at which the harness would compact by itself; pleat keeps prompts below it [default: known for
     /// Codex, Claude Code and Gemini CLI]
     #[arg(long, env = "PLEAT_HARNESS_WINDOW", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub harness_window: Option<Tokens>,
@@ -101,7 +101,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME", help_heading = "Compaction")]
     pub strategy: Option<String>,
 
-    /// window: cut near the window; cost: also to save money; off: never [default: window]
+    /// When to cut: near the window, also to save cost, or never [default: window]
     #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
     pub trigger: Option<Trigger>,
 
@@ -112,11 +112,12 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_RECALL", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Compaction")]
     pub recall: Option<bool>,
 
-    /// A regular expression for the upstream's way of saying that a prompt is too long, if pleat does not know it
-    #[arg(long, env = "PLEAT_OVERFLOW_PATTERN", value_name = "REGEX", value_parser = wording, help_heading = "Compaction")]
+    /// A regular expression that matches the provider's error for a prompt that is too long, if pleat does not
+    /// recognise it
+    #[arg(long, env = "PLEAT_OVERFLOW_PATTERN", value_name = "REGEX", value_parser = error_pattern, help_heading = "Compaction")]
     pub overflow_pattern: Option<Regex>,
 
-    /// How long an exec: strategy may take for a plan [default: 10s]
+    /// How long an exec: strategy may take to make a plan [default: 10s]
     #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
     pub strategy_timeout: Option<Duration>,
 
@@ -124,11 +125,11 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_SUMMARY_MODEL", value_name = "NAME", help_heading = "Compaction")]
     pub summary_model: Option<String>,
 
-    /// The name from [upstreams] that serves that model [default: the caller's, with the caller's key]
+    /// The name from [upstreams] that serves the summary model [default: the caller's upstream and key]
     #[arg(long, env = "PLEAT_SUMMARY_UPSTREAM", value_name = "NAME", help_heading = "Compaction")]
     pub summary_upstream: Option<String>,
 
-    /// How long a request waits for a summary without which it would not fit [default: 30s; 5m on llama.cpp]
+    /// How long a request that does not fit waits for its summary [default: 30s; 5m on llama.cpp]
     #[arg(long, env = "PLEAT_SUMMARY_WAIT", value_name = "TIME", value_parser = duration, help_heading = "Compaction")]
     pub summary_wait: Option<Duration>,
 
@@ -140,7 +141,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_RECORD", value_name = "DIR", help_heading = "Operation")]
     pub record: Option<PathBuf>,
 
-    /// The zone whose days and months the spending limits and pages go by, such as Europe/Berlin, or local [default: UTC]
+    /// The time zone for daily and monthly limits and for the pages, such as Europe/Berlin, or local [default: UTC]
     #[arg(long, env = "PLEAT_TIME_ZONE", value_name = "ZONE", help_heading = "Operation")]
     pub time_zone: Option<Zone>,
 
@@ -155,20 +156,22 @@ pub struct Flags {
     )]
     pub log_format: Option<LogFormat>,
 
-    /// Delete each round-trip after this many days, and keep only its share of the sums. The store remembers this until
-    /// it is set again [default: off]
+    /// Delete each round-trip's record after this many days; totals are kept. The store remembers this until it is set
+    /// again [default: off]
     #[arg(long, env = "PLEAT_RETENTION_DAYS", value_name = "N|off", value_parser = retention, help_heading = "Operation")]
     pub retention_days: Option<Retention>,
 
-    /// The memory for remembered requests, in MiB [default: a sixteenth of the machine's, or a quarter of a memory limit]
+    /// The size of the cache of recent requests, in MiB [default: 1/16 of the machine's memory, or 1/4 of a container's
+    /// limit]
     #[arg(long, env = "PLEAT_MEMO_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub memo_mib: Option<u64>,
 
-    /// The most MiB of request bodies in flight at once; more get status 503 [default: 512, or a sixteenth of a memory limit]
+    /// The most MiB of request bodies in flight at once; further requests get status 503 [default: 512, or 1/16 of a
+    /// container's limit]
     #[arg(long, env = "PLEAT_IN_FLIGHT_MIB", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub in_flight_mib: Option<u64>,
 
-    /// The most client connections open at once; more get status 503 [default: 8192]
+    /// The most client connections open at once; further ones get status 503 [default: 8192]
     #[arg(long, env = "PLEAT_MAX_CONNECTIONS", value_name = "N", value_parser = positive, help_heading = "Operation")]
     pub max_connections: Option<u64>,
 
@@ -186,10 +189,10 @@ pub struct Flags {
     pub show_text: Option<bool>,
 
     /// The most that one run, harness session or conversation may spend, in dollars
-    #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, help_heading = "Operation")]
+    #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, allow_negative_numbers = true, help_heading = "Operation")]
     pub session_usd: Option<f64>,
 
-    /// Post to this webhook, such as Slack's, when 80% of a limit is spent and when it first refuses a request
+    /// Post to this webhook, such as Slack's, when 80% of a limit is spent and when the limit first denies a request
     #[arg(long, env = "PLEAT_NOTIFY", value_name = "URL", hide_env_values = true, help_heading = "Operation")]
     pub notify: Option<String>,
 
@@ -197,7 +200,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_REFRESH_CATALOGUE", value_name = "on|off|URL", value_parser = catalogue_source, help_heading = "Operation")]
     pub refresh_catalogue: Option<CatalogueSource>,
 
-    /// What happens to requests under a spending limit, or with a key of `pleat keys`, while the store is down [default: admit]
+    /// Whether to admit requests while the store is down and their limits or keys cannot be checked [default: admit]
     #[arg(
         long,
         env = "PLEAT_STORE_OUTAGE",
@@ -227,21 +230,22 @@ pub struct ThresholdFlags {
     #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub keep: Option<Tokens>,
 
-    /// With --trigger cost, cut once the old history has cost this share of what a cut would. Higher values cut less often [default: 420]
+    /// With --trigger cost, how long to wait before a cut. Higher values cut less often [default: 420]
     #[arg(long, env = "PLEAT_PATIENCE", value_name = "PERCENT", value_parser = patience, help_heading = "Compaction")]
     pub patience: Option<u64>,
 
-    /// Cut when the history fills this share of what the window has left for it [default: 80]
+    /// Cut when the history fills this percentage of the space available for it [default: 80]
     #[arg(long, env = "PLEAT_CUT_AT", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
     pub cut_at: Option<u64>,
 
-    /// Cut the history down to this share of the same [default: 40, or half of --cut-at if that is less, and at most 40,000 tokens]
+    /// Cut the history down to this percentage of the space available for it [default: 40, or half of --cut-at if that
+    /// is less, and at most 40,000 tokens]
     #[arg(long, env = "PLEAT_CUT_TO", value_name = "PERCENT", value_parser = percent, help_heading = "Compaction")]
     pub cut_to: Option<u64>,
 }
 
 impl ThresholdFlags {
-    /// What is not given stays as it is in `thresholds`.
+    /// Applies these flags to `thresholds`. A flag that is not given keeps its value from there.
     pub fn over(self, mut thresholds: Thresholds) -> anyhow::Result<Thresholds> {
         let usual_cut_to = self.cut_at.map_or(thresholds.cut_to, |cut_at| Thresholds::default().cut_to.min(cut_at / 2));
         thresholds.keep = self.keep.unwrap_or(thresholds.keep);
@@ -249,11 +253,12 @@ impl ThresholdFlags {
         thresholds.cut_at = self.cut_at.unwrap_or(thresholds.cut_at);
         thresholds.cut_to = self.cut_to.unwrap_or(usual_cut_to);
         thresholds.most_kept = thresholds.most_kept.filter(|_| self.cut_to.is_none());
-        // A cut has to free a third of what it keeps to be worth making.
+        // A cut is worth making only if it frees at least a third as much as it keeps.
         let highest = thresholds.cut_at * 3 / 4;
         anyhow::ensure!(
             thresholds.cut_to <= highest,
-            "invalid value '{}' for --cut-to: such a cut would free too little; use at most {highest}, or raise --cut-at from {}",
+            "invalid value '{}' for --cut-to: it must be at most {highest} when --cut-at is {}, or a cut would free \
+             too little",
             thresholds.cut_to,
             thresholds.cut_at
         );

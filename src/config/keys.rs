@@ -1,4 +1,4 @@
-//! The keys and tokens that the config names, and the form of those that pleat makes.
+//! Reads the keys and tokens that the config names, and generates pleat's own.
 
 use std::path::Path;
 
@@ -7,12 +7,12 @@ use anyhow::{Context, bail, ensure};
 use super::file::{UpstreamEntry, resolve};
 use crate::upstream::{AwsKey, HeldKey, KeyCommand};
 
-/// A secret scanner finds a key by this.
+/// This prefix lets secret scanners recognise a key.
 const KEY_PREFIX: &str = "pleat_";
-/// Twice as many hex digits make a token.
+/// A token has two hex digits for each of these bytes.
 const RANDOM_BYTES: usize = 24;
 
-/// Held as a hash, whose comparison takes the same time whatever is compared.
+/// A secret, held only as its hash. Comparing two takes constant time.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Secret(blake3::Hash);
 
@@ -34,13 +34,13 @@ impl Secret {
         hex.parse().ok().map(Self)
     }
 
-    /// Another secret, in hex, for this purpose alone. It does not give this one away.
+    /// Derives another secret, in hex, for one purpose. It does not reveal this one.
     pub fn derive(&self, purpose: &str) -> String {
         blake3::Hash::from(blake3::derive_key(purpose, self.0.as_bytes())).to_string()
     }
 }
 
-/// A secret that nobody can guess, in hex.
+/// Generates a random secret, in hex.
 pub fn random_token() -> anyhow::Result<String> {
     let mut random = [0; RANDOM_BYTES];
     getrandom::fill(&mut random).context("the system has no randomness for a secret")?;
@@ -55,7 +55,7 @@ pub fn new_client_key() -> anyhow::Result<String> {
     Ok(format!("{KEY_PREFIX}{}", random_token()?))
 }
 
-/// Whether it has the form of the keys that `pleat keys` makes.
+/// Whether the text has the form of a key from `pleat keys add`.
 pub fn is_client_key(text: &[u8]) -> bool {
     text.strip_prefix(KEY_PREFIX.as_bytes()).is_some_and(is_random_token)
 }

@@ -1,4 +1,5 @@
-//! Settings, resolved into types before anything listens. A flag outranks its variable, and that the file.
+//! The settings, checked and converted to types before anything listens. A flag overrides its variable, and a variable
+//! overrides the file.
 
 mod allowed_paths;
 mod clients;
@@ -37,7 +38,7 @@ use crate::upstream::{AwsKey, Upstream};
 use pleat_engine::models::{Catalogue, Model};
 use pleat_wire::prices::Money;
 
-pub const USUAL_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8787);
+pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8787);
 const DEFAULT_UPSTREAM: &str = "default";
 /// A run's route to the Gemini API has this name, whatever its URL.
 const GEMINI_UNDER_RUN: &str = "via-gemini";
@@ -57,7 +58,7 @@ pub struct Config {
     /// The URL from which a newer catalogue may be fetched.
     pub catalogue_source: Option<String>,
     pub strategy: String,
-    /// Names and what they stand for.
+    /// The entries of `[strategies]`: each name with its definition.
     pub strategies: Vec<(String, String)>,
     /// The names and weights of the arms that conversations are split among.
     pub split: Vec<(String, f64)>,
@@ -84,31 +85,33 @@ pub struct Config {
     pub record: Option<PathBuf>,
     pub zone: Zone,
     pub log_format: LogFormat,
-    /// `None` leaves the store's own setting as it is.
+    /// `None` keeps the retention that the store already has.
     pub retention: Option<Retention>,
     pub memo_bytes: u64,
     pub in_flight_bytes: u64,
     pub max_connections: u64,
     pub teams: BTreeMap<String, teams::TeamTable>,
     pub clients: clients::ClientTables,
-    /// Whether every request needs a client's key. That is so once the settings have named a client or a team.
+    /// Whether every request needs a client's key, which is so once the settings have named a client or a team.
     pub needs_keys: bool,
-    /// Whether the keys of `pleat keys` count. One person's proxy passes them on, as they are meant for a team's server.
-    pub takes_stored_keys: bool,
-    /// The limit for a session of a client that has none of its own.
+    /// Whether keys from `pleat keys` are checked. One person's proxy forwards them instead, since they are meant for a
+    /// team's server.
+    pub uses_stored_keys: bool,
+    /// The session limit for clients that do not have their own.
     session_limit: Option<Money>,
     pub webhook: Option<reqwest::Url>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
-    /// Why the keys of some clients cannot be read. That stops a start, and on a reload it shuts them out.
+    /// An error for each client key that cannot be read. That prevents a start, and on a reload it locks the client
+    /// out.
     pub unreadable_keys: Vec<String>,
-    /// The one that the operator has set.
+    /// The admin token, if the operator has set one.
     pub admin_token: Option<Secret>,
     show_text: Option<bool>,
     pub store_outage: Outage,
 }
 
 impl Config {
-    /// The settings for a subcommand that only reads: it needs no keys, and takes no flags of the proxy.
+    /// Loads the settings for a subcommand that only reads. It needs no keys, and has none of the proxy's flags.
     pub fn for_reading(places: FileFlags) -> anyhow::Result<Self> {
         let mut file = File::find_and_warn(places.config.as_deref())?;
         file.clients.clear();
@@ -116,7 +119,7 @@ impl Config {
         Self::without_secrets(places, file)
     }
 
-    /// The same with the clients and teams.
+    /// Like [`Self::for_reading`], but with the clients and teams.
     pub fn for_managing_keys(places: FileFlags) -> anyhow::Result<Self> {
         let file = File::find_and_warn(places.config.as_deref())?;
         Self::without_secrets(places, file)
@@ -133,7 +136,7 @@ impl Config {
         Self::resolve(places, file)
     }
 
-    /// Checks the settings and applies the defaults. `file.flags` must hold the command line's flags by now.
+    /// Checks the settings and applies the defaults. The command line's flags must already be in `file.flags`.
     pub fn resolve(places: FileFlags, file: File) -> anyhow::Result<Self> {
         let flags = &file.flags;
         let data_dir = places.data_dir_or(&file.places)?;
@@ -142,7 +145,8 @@ impl Config {
                 .map_err(|fix| anyhow!("invalid value '{}' for --database: {fix}", without_password(&url)))
         });
         let (upstreams, default_upstream) = upstreams(&file)?;
-        // Each harness has a route of its own there, and a key must not go to the only one by default.
+        // The service has no default upstream: each harness has its own route, and a key must never go to the wrong
+        // one.
         let default_upstream = default_upstream.filter(|_| file.service.is_none());
         let summary_upstream = flags.summary_upstream.as_ref().map(|name| {
             let upstream = upstreams.iter().find(|upstream| upstream.name.eq_ignore_ascii_case(name)).cloned();
@@ -152,10 +156,10 @@ impl Config {
         let teams = teams::teams(&file)?;
         let (clients, unreadable_keys) = clients::tables(&file, &teams)?;
         let needs_keys = !(clients.is_empty() && teams.is_empty());
-        // A harness that pleat has pointed at itself speaks plain HTTP, on loopback.
+        // The harnesses that pleat configures use plain HTTP on loopback.
         let tls = if file.is_personal { None } else { tls::read(flags.tls_cert.as_deref(), flags.tls_key.as_deref())? };
         Ok(Self {
-            listen: flags.listen.unwrap_or(USUAL_ADDRESS),
+            listen: flags.listen.unwrap_or(DEFAULT_ADDRESS),
             show_text: flags.show_text,
             data_dir,
             database: database.transpose()?,
@@ -187,13 +191,13 @@ impl Config {
             zone: flags.time_zone.clone().unwrap_or_default(),
             log_format: flags.log_format.unwrap_or(LogFormat::Text),
             retention: flags.retention_days,
-            memo_bytes: flags.memo_mib.unwrap_or_else(memory::usual_memo_mib) << 20,
-            in_flight_bytes: flags.in_flight_mib.unwrap_or_else(memory::usual_in_flight_mib) << 20,
+            memo_bytes: flags.memo_mib.unwrap_or_else(memory::default_memo_mib) << 20,
+            in_flight_bytes: flags.in_flight_mib.unwrap_or_else(memory::default_in_flight_mib) << 20,
             max_connections: flags.max_connections.unwrap_or(8192),
             teams,
             clients,
             needs_keys,
-            takes_stored_keys: needs_keys || !file.is_personal,
+            uses_stored_keys: needs_keys || !file.is_personal,
             session_limit: flags.session_usd.map(Money::from_usd),
             webhook: flags.notify.as_deref().map(values::webhook).transpose()?,
             tls,
@@ -205,15 +209,15 @@ impl Config {
         })
     }
 
-    /// What must hold at the start, beyond [`Config::check_for_serving`].
+    /// The checks that apply only at the start, in addition to [`Config::check_for_serving`].
     pub fn check_for_starting(&self) -> anyhow::Result<()> {
         match self.unreadable_keys.first() {
-            Some(fault) => bail!("{fault}; give that client a key, or remove its table"),
+            Some(fault) => bail!("{fault}; give that client a key, or remove it from the settings"),
             None => Ok(()),
         }
     }
 
-    /// What must hold for as long as the proxy listens.
+    /// The checks that apply at the start and on every reload.
     pub fn check_for_serving(&self) -> anyhow::Result<()> {
         ensure!(
             !self.upstreams.is_empty(),
@@ -239,7 +243,7 @@ impl Config {
         Ok(())
     }
 
-    /// Says of each client's limit that has no effect that its team's is lower.
+    /// Returns a warning for each client whose own limit has no effect because its team's is lower.
     pub fn limits_without_effect(&self) -> impl Iterator<Item = String> {
         self.clients.values().filter_map(|client| {
             let (team, own) = (client.team.as_ref()?, client.rules.limits);
@@ -261,24 +265,24 @@ impl Config {
         self.session_limit.is_some() || all.any(Limits::is_any_set)
     }
 
-    /// Whether the pages show the text of conversations, of a client with a key or without one.
+    /// Whether the pages show conversations' text. `is_named` says whether the client has a key.
     pub fn shows_text(&self, is_named: bool) -> bool {
         self.show_text.unwrap_or(self.listen.ip().is_loopback() && !self.needs_keys && !is_named)
     }
 
-    /// The size of a prompt at which this harness compacts by itself, if any settings say so.
+    /// The prompt size at which this harness compacts by itself, if pleat's or the harness's settings give one.
     pub fn window_of_harness(&self, harness: &str) -> Option<Tokens> {
         self.harness_window.or_else(|| self.service.as_ref()?.harness_windows.get(harness).copied())
     }
 
-    /// The upstream for the Gemini API, if there is just one.
+    /// The upstream for the Gemini API, if there is exactly one.
     pub fn gemini_upstream(&self) -> Option<&Arc<Upstream>> {
         let is_gemini = |it: &&Arc<Upstream>| it.name == GEMINI_UNDER_RUN || it.base.host() == GEMINI_HOST;
         let mut all = self.upstreams.iter().filter(is_gemini);
         all.next().filter(|_| all.next().is_none())
     }
 
-    /// The upstream for a request with these headers, whose path has named `upstream`.
+    /// Returns the upstream to use when a request's path names `upstream`. A ChatGPT login redirects Codex's requests.
     pub fn upstream_by_login(&self, upstream: Arc<Upstream>, headers: &http::HeaderMap) -> Arc<Upstream> {
         let is_for_chatgpt =
             self.service.is_some() && upstream.name == service::CODEX_BY_LOGIN && has_chatgpt_login(headers);
@@ -286,13 +290,13 @@ impl Config {
         other.cloned().unwrap_or(upstream)
     }
 
-    /// The base URL of an upstream, at a proxy that is reached as `origin`.
+    /// The base URL by which clients reach an upstream through the proxy at `origin`.
     pub fn base_of(&self, upstream: &Arc<Upstream>, origin: &str) -> String {
         let is_default = self.default_upstream.as_ref().is_some_and(|default| Arc::ptr_eq(default, upstream));
         if is_default { origin.to_owned() } else { format!("{origin}/{}", upstream.name) }
     }
 
-    /// Takes over what a running process cannot change. Returns the names of the settings that differed.
+    /// Restores the settings that a running process cannot change. Returns the names of those that differed.
     pub fn keep_what_needs_a_restart(&mut self, running: &Self) -> Vec<&'static str> {
         fn keep<T: Clone + PartialEq>(name: &'static str, new: &mut T, old: &T) -> Option<&'static str> {
             let wanted = std::mem::replace(new, old.clone());
@@ -305,7 +309,7 @@ impl Config {
             keep("record", &mut self.record, &running.record),
             keep("log_format", &mut self.log_format, &running.log_format),
             keep("memo_mib", &mut self.memo_bytes, &running.memo_bytes),
-            // A new certificate is taken at once, but clients cannot follow a change between HTTP and HTTPS.
+            // A new certificate applies at once, but clients could not follow a change between HTTP and HTTPS.
             (self.tls.is_some() != running.tls.is_some()).then(|| {
                 self.tls.clone_from(&running.tls);
                 "tls_cert"
@@ -318,19 +322,19 @@ impl Config {
         Store::new(self.database.clone(), &self.data_dir, opener)
     }
 
-    /// How the upstream at this address bills, if the operator has said.
+    /// How the upstream at this address bills, if the operator has set that.
     pub fn billing_at(&self, address: &str) -> Option<Billing> {
         self.models.billing_at(address)
     }
 
-    /// A model as the config and the catalogue describe it. `address` is its upstream's, or empty for none.
+    /// Builds a model from the config and the catalogue. `address` is its upstream's, or empty for none.
     pub fn model(&self, name: &str, address: &str, catalogue: &Catalogue) -> Model {
         let host = address.split(['/', ':']).nth(3).unwrap_or_default();
         Model::new(name, address, self.models.settings(name, address), catalogue.find(name, host))
     }
 }
 
-/// All upstreams, and the one for `/v1`.
+/// All upstreams, and the default one at `/v1`.
 type Upstreams = (Vec<Arc<Upstream>>, Option<Arc<Upstream>>);
 
 fn upstreams(file: &File) -> anyhow::Result<Upstreams> {
@@ -380,7 +384,7 @@ fn project_folders() -> Option<directories::ProjectDirs> {
     directories::ProjectDirs::from("", "", "pleat")
 }
 
-/// A URL fit for an error message.
+/// Returns the URL without its password and query, for use in messages.
 pub fn without_password(url: &str) -> String {
     let url = url.split('?').next().unwrap_or(url);
     match (url.find("://"), url.rfind('@')) {

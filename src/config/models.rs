@@ -1,4 +1,4 @@
-//! What `[models]` and the upstreams' discounts say of a model.
+//! The operator's settings for models: `[models]`, and the upstreams' discounts.
 
 use super::file::{self, File};
 use pleat_engine::models::{ModelSettings, spellings};
@@ -12,7 +12,7 @@ pub(super) struct ModelTable {
     any_model: ModelSettings,
     /// The discount of each upstream, by its address without `/v1`.
     discounts: Vec<(String, f64)>,
-    /// How those upstreams bill for which that is set, by the same address.
+    /// The billing of each upstream that has it set, by the same address.
     billings: Vec<(String, Billing)>,
 }
 
@@ -56,8 +56,9 @@ impl ModelTable {
         self.billings.iter().find(|(root, _)| Some(root) == root_of(address).as_ref()).map(|&(_, billing)| billing)
     }
 
-    /// By the row with this name, or else the longest that matches it with a final `*`. The discount is that of the
-    /// best row that has one, also for the name without its date, or else the upstream's.
+    /// Returns a model's settings from the row with its exact name, or else from the longest pattern ending in `*` that
+    /// matches. The discount comes from the best row that has one, also matching the name without its date, or else
+    /// from the upstream.
     pub fn settings(&self, name: &str, address: &str) -> ModelSettings {
         let name = name.to_ascii_lowercase();
         let matches =

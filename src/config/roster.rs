@@ -1,4 +1,5 @@
-//! Who may call, and under which rules: the settings' clients and teams, together with what `pleat keys` has stored.
+//! Who may call, and under which rules: the clients and teams from the settings, joined with the keys from `pleat
+//! keys`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -12,14 +13,14 @@ use super::keys::Secret;
 use super::teams::{Limits, Rules, find_team};
 use crate::store::{ClientRow, GrantRow, StoredKeys};
 
-/// The name of the client that stands for every caller without a key.
+/// The name of the client that represents every caller without a key.
 pub const ONLY_CLIENT: &str = "default";
 
-/// It never changes. New settings or keys make a new one.
+/// A roster never changes. New settings or keys produce a new one.
 pub struct Roster {
     pub config: Arc<Config>,
     pub stored: Arc<StoredKeys>,
-    /// `None` where every request needs a key.
+    /// The client for callers without a key, or `None` if every request needs one.
     pub anyone: Option<Arc<Client>>,
     clients: BTreeMap<String, Arc<Client>>,
     teams: BTreeMap<String, Arc<Team>>,
@@ -29,17 +30,17 @@ pub struct Roster {
 #[derive(Default)]
 pub struct Client {
     pub name: String,
-    /// It is false for the one that stands for every caller without a key.
+    /// False for the client that represents callers without a key.
     pub is_named: bool,
     pub team: Option<Arc<Team>>,
-    /// Its own, within what its team allows each member.
+    /// The client's own limits, capped by what its team allows each member.
     pub budget: SpendBudget,
     table: Option<Arc<ClientTable>>,
 }
 
 pub struct Team {
     pub name: String,
-    /// What its members share.
+    /// The limits that the members share.
     pub budget: SpendBudget,
     rules: Rules,
 }
@@ -47,19 +48,19 @@ pub struct Team {
 #[derive(Clone, Copy, Default)]
 pub struct SpendBudget {
     pub limits: Limits,
-    /// What has been granted beyond the daily and the monthly limit, and until when.
+    /// The extra amount that was granted on top of the daily and monthly limits, and when it expires.
     grant: Option<(Money, Millis)>,
 }
 
 struct ClientKey {
     name: String,
-    /// The error says why the client is shut out.
+    /// The error says why the client has no access.
     client: Result<Arc<Client>, String>,
     expires: Option<Millis>,
     is_revoked: bool,
 }
 
-/// Why a key that is known opens nothing.
+/// A key that is known but not accepted, with the reason.
 pub struct InvalidKey {
     pub client: String,
     pub reason: String,
@@ -91,7 +92,7 @@ impl Roster {
         let of_store = stored.keys.iter().filter_map(|key| {
             Some((Secret::from_stored(&key.hash)?, &key.client.name, key.expires, key.revoked.is_some()))
         });
-        // A stored key that has also been put in the settings can still be revoked.
+        // Stored keys come last, so that one which was also copied into the settings can still be revoked.
         let keys = of_settings.chain(of_store).filter_map(|(key, name, expires, is_revoked)| {
             Some((key, ClientKey { name: name.clone(), client: resolved.get(&**name)?.clone(), expires, is_revoked }))
         });
@@ -105,13 +106,13 @@ impl Roster {
         Self { config, stored, anyone, clients, teams, keys }
     }
 
-    /// `None` if the key is not known.
+    /// Returns the client for a key, or `None` if the key is not known.
     pub fn client_with(&self, key: &Secret, at: Millis) -> Option<Result<Arc<Client>, InvalidKey>> {
         let ClientKey { name, client, expires, is_revoked } = self.keys.get(key)?;
         let remedy = "ask the operator for a new one";
         let client = match expires.filter(|expires| *expires <= at) {
             _ if *is_revoked => return Some(Err(InvalidKey::revoked(name))),
-            Some(end) => Err(format!("the key of {name} expired at {}; {remedy}", self.config.zone.rfc_3339(end))),
+            Some(end) => Err(format!("{name}'s key expired at {}; {remedy}", self.config.zone.rfc_3339(end))),
             None => client.clone(),
         };
         Some(client.map_err(|reason| InvalidKey { client: name.clone(), reason }))
@@ -133,7 +134,7 @@ impl Roster {
         self.teams.get(name)
     }
 
-    /// Every client that is not shut out, also the one without a name.
+    /// Every client that has access, including the one for callers without a key.
     pub fn clients(&self) -> impl Iterator<Item = &Arc<Client>> {
         self.clients.values().chain(&self.anyone)
     }
@@ -146,21 +147,25 @@ impl Roster {
         self.config.needs_keys || !self.keys.is_empty()
     }
 
-    /// Where the settings and the stored keys do not fit together, which a mistyped or a changed name causes.
+    /// Returns a warning for each place where the settings and the stored keys disagree, as after a typo or a rename.
     pub fn mismatches(&self, at: Millis) -> Vec<String> {
         let stored = || self.stored.keys.iter();
         let with_keys: HashSet<&str> = stored().map(|key| &*key.client.name).collect();
         let keyless = self.clients.values().filter(|client| !with_keys.contains(&*client.name));
-        let keyless = keyless.filter(|client| client.table.as_ref().is_some_and(|table| !table.names_key)).map(|client| {
-            let name = &client.name;
-            format!("[clients.{name}] applies to nobody, as {name} has no key; check the name, or run `pleat keys add {name}`")
-        });
+        let keyless =
+            keyless.filter(|client| client.table.as_ref().is_some_and(|table| !table.names_key)).map(|client| {
+                let name = &client.name;
+                format!(
+                    "[clients.{name}] has no effect, because {name} has no key; check the name, or run `pleat keys add \
+                 {name}`"
+                )
+            });
         let valid = stored().filter(|key| key.is_valid_at(at)).map(|key| &*key.client.name);
         let shut_out: BTreeSet<&str> = valid.filter(|name| !self.clients.contains_key(*name)).collect();
         let shut_out = (!shut_out.is_empty()).then(|| {
             format!(
-                "the keys of {} open nothing, as the settings lack their team or their table; restore that, or use \
-                 `pleat keys move` or `pleat keys revoke`",
+                "the keys of {} do not work, because their team or their [clients] entry is missing from the settings; \
+                 restore it, or use `pleat keys move` or `pleat keys revoke`",
                 Vec::from_iter(shut_out).join(", ")
             )
         });
@@ -169,7 +174,8 @@ impl Roster {
 }
 
 impl Client {
-    /// The team of its table outranks the one in the store. An error says why it is shut out.
+    /// Builds a client. A team in the settings overrides the one in the store. An error says why the client has no
+    /// access.
     fn resolve(
         name: &str,
         row: Option<&ClientRow>,
@@ -179,14 +185,15 @@ impl Client {
     ) -> Result<Self, String> {
         let table = table_of(&config.clients, name).cloned();
         if table.is_none() && row.is_some_and(|row| row.needs_table) {
-            return Err(format!("the client {name} has been removed from the settings; ask the operator"));
+            return Err(format!("client '{name}' has been removed from the settings; ask the operator"));
         }
         let team = table.as_ref().and_then(|table| table.team.as_ref()).or(row.and_then(|row| row.team.as_ref()));
         let team = team.map(|team| {
             let known = find_team(&config.teams, team).and_then(|team| teams.get(team)).cloned();
             known.ok_or_else(|| {
                 format!(
-                    "the team {team} of {name} is not in the server's settings; the operator has to add it, or move {name} to another"
+                    "{name}'s team '{team}' is not in the server's settings; the operator has to add it, or move \
+                     {name} to another team"
                 )
             })
         });
@@ -210,20 +217,20 @@ impl Client {
         self.rules().any(|(_, rules)| rules.models.is_some())
     }
 
-    /// All of these apply. Each comes with its team, if it is not the client's own.
+    /// The sets of rules that apply, all at once. Each comes with its team's name, unless it is the client's own.
     pub fn rules(&self) -> impl Iterator<Item = (Option<&str>, &Rules)> {
         let of_team = self.team.iter().map(|team| (Some(&*team.name), &team.rules));
         of_team.chain(self.table.iter().map(|table| (None, &table.rules)))
     }
 
-    /// Whether the operator has allowed this client the call under a held key. `path` is what follows `/v1`.
+    /// Whether the operator has allowed this client to make the call with pleat's key. `path` is the part after `/v1`.
     pub fn may_reach(&self, method: &http::Method, path: &str) -> bool {
         self.table.iter().flat_map(|table| &table.paths).any(|allowed| allowed.covers(method, path))
     }
 }
 
 impl SpendBudget {
-    /// The limits with the grant that holds at that time.
+    /// The limits at the time `at`, including any grant.
     pub fn limits_at(self, at: Millis) -> Limits {
         let granted = self.grant.filter(|(_, expires)| at < *expires).map_or(Money(0), |(amount, _)| amount);
         let raised = |limit: Option<Money>| limit.map(|limit| limit + granted);
@@ -233,7 +240,7 @@ impl SpendBudget {
 
 impl InvalidKey {
     pub fn revoked(client: &str) -> Self {
-        let reason = format!("the key of {client} has been revoked; ask the operator for a new one");
+        let reason = format!("{client}'s key has been revoked; ask the operator for a new one");
         Self { client: client.to_owned(), reason }
     }
 }

@@ -9,7 +9,7 @@ use regex::{RegexSet, RegexSetBuilder};
 
 use super::file::File;
 
-/// What is `None` is not limited.
+/// Spending limits. `None` means unlimited.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Limits {
     pub daily: Option<Money>,
@@ -17,7 +17,7 @@ pub struct Limits {
     pub session: Option<Money>,
 }
 
-/// What one client may do, as one table of the settings has it. A list that is `None` allows everything.
+/// What one client may do according to one table of the settings. A list that is `None` allows everything.
 #[derive(Clone, Default)]
 pub struct Rules {
     pub limits: Limits,
@@ -25,7 +25,7 @@ pub struct Rules {
     pub upstreams: Option<NameList>,
 }
 
-/// Names in any letter case, in which `*` stands for any text.
+/// A list of names that match in any letter case, with `*` as a wildcard.
 #[derive(Clone)]
 pub struct NameList {
     pub patterns: Vec<String>,
@@ -33,7 +33,7 @@ pub struct NameList {
 }
 
 pub struct TeamTable {
-    /// The limits that its members share.
+    /// The limits that the members share.
     pub shared: Limits,
     pub of_each_member: Rules,
 }
@@ -48,7 +48,7 @@ impl Limits {
         self != Self::default()
     }
 
-    /// The lower of the two for each period.
+    /// The lower of the two limits for each period.
     pub(super) fn within(self, other: Self) -> Self {
         let lower = |one: Option<Money>, other| one.into_iter().chain(other).min();
         Self {
@@ -75,13 +75,13 @@ impl Rules {
         self.upstreams.as_ref().is_none_or(|list| list.matcher.is_match(name))
     }
 
-    /// A mistyped name would shut its clients out, and only they would hear of it.
+    /// Checks that each pattern matches an upstream. A typo would lock clients out, and only they would notice.
     pub(super) fn check_upstreams(&self, known: &[&str]) -> anyhow::Result<()> {
         let Some(list) = &self.upstreams else { return Ok(()) };
         for (index, pattern) in list.patterns.iter().enumerate() {
             ensure!(
                 known.iter().any(|name| list.matcher.matches(name).matched(index)),
-                "`upstreams` names '{pattern}', and there is no such upstream; use {}",
+                "`upstreams` has '{pattern}', which matches no upstream; use {}",
                 known.join(" or ")
             );
         }
@@ -90,7 +90,7 @@ impl Rules {
 }
 
 impl NameList {
-    /// `as_compared` gives the form of a name that is matched.
+    /// `as_compared` normalises a name before it is matched.
     fn new(patterns: &[String], as_compared: fn(&str) -> String) -> anyhow::Result<Self> {
         let expression = |pattern: &String| {
             let pieces: Vec<String> = as_compared(pattern).split('*').map(regex::escape).collect();
@@ -124,18 +124,18 @@ pub(super) fn teams(file: &File) -> anyhow::Result<BTreeMap<String, TeamTable>> 
     Ok(teams)
 }
 
-/// A team's name as the settings spell it.
+/// Finds a team in any letter case, and returns its name as the settings spell it.
 pub fn find_team<'a>(teams: &'a BTreeMap<String, TeamTable>, name: &str) -> Option<&'a String> {
     let wanted = name.trim().to_lowercase();
     teams.keys().find(|team| team.to_lowercase() == wanted)
 }
 
-/// As [`find_team`], with an error that lists the teams.
+/// Like [`find_team`], with an error that lists the teams.
 pub fn existing_team<'a>(teams: &'a BTreeMap<String, TeamTable>, name: &str) -> anyhow::Result<&'a String> {
     find_team(teams, name).with_context(|| {
         let others: String = teams.keys().map(|team| format!(", or use {team}")).take(1).collect();
         let more: String = teams.keys().skip(1).map(|team| format!(" or {team}")).collect();
-        format!("the settings have no team '{name}'; add [teams.{name}] to them{others}{more}")
+        format!("the settings have no team '{name}'; add [teams.{name}]{others}{more}")
     })
 }
 

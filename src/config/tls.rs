@@ -1,4 +1,4 @@
-//! The certificate and the key with which a server speaks TLS.
+//! Loads the server's TLS certificate and key.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::files::read_text;
 
-/// `None` if neither file is named.
+/// Returns `None` if neither file is given.
 pub(super) fn read(certificate: Option<&Path>, key: Option<&Path>) -> anyhow::Result<Option<Arc<ServerConfig>>> {
     let (certificate_file, key_file) = match (certificate, key) {
         (None, None) => return Ok(None),
@@ -24,15 +24,16 @@ pub(super) fn read(certificate: Option<&Path>, key: Option<&Path>) -> anyhow::Re
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().with_context(no_certificate)?;
     ensure!(!chain.is_empty(), no_certificate());
-    // The parser's own error can quote a line of the key.
+    // The parser's own error is not used, because it can quote a line of the key.
     let key = PrivateKeyDer::from_pem_slice(read_text(key_file).context("--tls-key")?.as_bytes())
         .map_err(|_| anyhow!("--tls-key {key_name} has no private key in PEM form without a passphrase"))?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_single_cert(chain, key).with_context(|| {
-        format!("the key in {key_name} has to be that of the first certificate in {certificate_name}")
-    })?;
-    // A client that could speak either gets HTTP/1.1, over which a WebSocket can open too.
+    let mut config = builder
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .with_context(|| format!("the key in {key_name} must belong to the first certificate in {certificate_name}"))?;
+    // Prefer HTTP/1.1, over which a WebSocket can also be opened.
     config.alpn_protocols = vec![b"http/1.1".to_vec(), b"h2".to_vec()];
     Ok(Some(Arc::new(config)))
 }

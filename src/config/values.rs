@@ -1,4 +1,4 @@
-//! Reads the values of settings as people type them. An error says what would work instead.
+//! Parses the values of settings as people type them. Each error says what would work instead.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub(super) fn retention(text: &str) -> Result<Retention, String> {
     Ok(Retention { days: days.transpose()? })
 }
 
-/// Also takes `32k`, `1M` and `32,768`.
+/// Parses a number of tokens, also in the forms `32k`, `1M` and `32,768`.
 pub fn tokens(text: &str) -> Result<Tokens, String> {
     let digits = text.trim().replace([',', '_'], "").to_ascii_lowercase();
     let scaled = [("k", 1e3), ("m", 1e6)]
@@ -32,21 +32,25 @@ pub fn tokens(text: &str) -> Result<Tokens, String> {
     tokens.ok_or_else(|| "use a whole number of tokens, at least 64, such as 32768 or 128k".to_owned())
 }
 
-/// Also takes `80%`.
+/// Parses a percentage, with or without `%`.
 pub fn percent(text: &str) -> Result<u64, String> {
     let share = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|share| (5..=98).contains(share));
     share.ok_or_else(|| "use a whole percentage from 5 to 98, such as 60".to_owned())
 }
 
-/// Also takes `160%`.
+/// Parses a percentage that may exceed 100, with or without `%`.
 pub fn patience(text: &str) -> Result<u64, String> {
     let share = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|share| *share <= 100_000);
     share.ok_or_else(|| "use a whole percentage, such as 160".to_owned())
 }
 
-pub(super) fn wording(text: &str) -> Result<Regex, String> {
+pub(super) fn error_pattern(text: &str) -> Result<Regex, String> {
     let pattern = RegexBuilder::new(text).case_insensitive(true).build().ok().filter(|pattern| !pattern.is_match(""));
-    pattern.ok_or_else(|| "use some words of the error, with a backslash before any of ()[]*+?".to_owned())
+    pattern.ok_or_else(|| {
+        "this regular expression is invalid or matches everything; use a few words of the error, with a backslash \
+         before any of ()[]*+?"
+            .to_owned()
+    })
 }
 
 pub fn trigger(text: &str) -> Result<Trigger, String> {
@@ -64,7 +68,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 pub fn dollars(text: &str) -> Result<f64, String> {
     let digits = text.trim().trim_start_matches('$');
-    // Many countries write a thousand so.
+    // Many countries write a thousand as `1.000`, so that is ambiguous.
     if let Some((whole, rest)) = digits.split_once(['.', ','])
         && let Ok(grouped @ 1000..1_000_000) = format!("{whole}{rest}").parse::<u32>()
         && rest.len() == 3
@@ -76,9 +80,9 @@ pub fn dollars(text: &str) -> Result<f64, String> {
     amount.ok_or_else(|| "use an amount of dollars such as 2.50".to_owned())
 }
 
-/// In dollars per million tokens.
+/// Parses a price in dollars per million tokens.
 pub fn price(text: &str) -> Result<f64, String> {
-    /// The dearest token costs less than this, and the cheapest million more.
+    /// Every real price per token is below this, and every real price per million tokens is above it.
     const LOWEST: f64 = 0.001;
     match dollars(text)? {
         usd if usd > 0.0 && usd < LOWEST => {
@@ -88,7 +92,7 @@ pub fn price(text: &str) -> Result<f64, String> {
     }
 }
 
-/// Takes a percentage, and returns a share from 0 to 1.
+/// Parses a percentage, and returns a share from 0 to 1.
 pub fn discount(text: &str) -> Result<f64, String> {
     let number = text.trim().trim_end_matches('%').trim_end().parse::<f64>().ok();
     match number.filter(|percent| (0.0..=100.0).contains(percent)) {
@@ -96,7 +100,7 @@ pub fn discount(text: &str) -> Result<f64, String> {
             Err(format!("a discount is a percentage; write \"{}%\" or \"{share}%\"", (share * 1e4).round() / 100.0))
         }
         Some(percent) => Ok(percent / 100.0),
-        None => Err("use the percentage that comes off, such as \"15%\"".to_owned()),
+        None => Err("use a percentage such as \"15%\"".to_owned()),
     }
 }
 

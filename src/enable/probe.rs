@@ -12,7 +12,7 @@ use crate::upstream::{client_builder, read_body};
 
 /// A socket that a service manager holds makes the first request wait for pleat to start.
 const WAIT: Duration = Duration::from_secs(5);
-const LONGEST_ANSWER: usize = 1 << 20;
+const MAX_ANSWER: usize = 1 << 20;
 
 pub enum PortHolder {
     Nobody,
@@ -74,6 +74,6 @@ pub async fn ask<Answer: DeserializeOwned>(url: &str) -> Result<Answer, NoAnswer
     if response.status() == http::StatusCode::SERVICE_UNAVAILABLE {
         return Err(NoAnswer::Failing);
     }
-    let body = read_body(response, LONGEST_ANSWER).await.map_err(|_| NoAnswer::NotPleat)?;
+    let body = read_body(response, MAX_ANSWER).await.map_err(|_| NoAnswer::NotPleat)?;
     serde_json::from_slice(&body).map_err(|_| NoAnswer::NotPleat)
 }

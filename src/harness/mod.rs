@@ -75,7 +75,7 @@ pub struct Launch {
     /// The size of a prompt at which its settings have it compact by itself.
     pub window: Option<Tokens>,
     /// The command only prints something or manages the harness itself, so no call of a model is expected.
-    pub is_housekeeping: bool,
+    pub calls_no_model: bool,
     /// What the user should know before the terminal is handed over.
     pub warnings: Vec<String>,
     /// Why some of its calls will go round the proxy, and so round any spending limit.
@@ -108,7 +108,7 @@ impl Launch {
             routes,
             name,
             window,
-            is_housekeeping: false,
+            calls_no_model: false,
             warnings,
             bypasses,
             settings_copy,
@@ -118,7 +118,7 @@ impl Launch {
             redirects,
         };
         let is_known = HARNESSES.contains(&&*launch.name);
-        launch.is_housekeeping = launch.has_flag(&["--version", "--help"])
+        launch.calls_no_model = launch.has_flag(&["--version", "--help"])
             || (is_known && (launch.has_flag(&["-h", "-V"]) || launch.has_subcommand(&HOUSEKEEPING)));
         launch.exempt_from_proxies(variable);
         match launch.name.as_str() {

@@ -61,7 +61,7 @@ impl SettingsCopy {
     }
 
     /// Where both files have changed the same value, the one that was saved later counts.
-    pub fn carry_over_changes(&mut self) -> anyhow::Result<()> {
+    pub fn copy_changes_back(&mut self) -> anyhow::Result<()> {
         let saved = self.note.redirect.undone_in(read_object(self.file.path())?);
         if saved == self.note.carried {
             return Ok(());
@@ -79,7 +79,7 @@ impl SettingsCopy {
 
     /// Carries over the last changes and deletes the copy. If that fails, the copy stays for the next run.
     pub fn finish(mut self) -> anyhow::Result<()> {
-        let Err(error) = self.carry_over_changes() else { return Ok(()) };
+        let Err(error) = self.copy_changes_back() else { return Ok(()) };
         let context = format!(
             "the settings that were saved during a run are still in {}, and not in {}",
             self.file.path().display(),

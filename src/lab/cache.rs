@@ -7,7 +7,7 @@ use pleat_strategies::Tokens;
 use pleat_wire::Usage;
 use pleat_wire::prompt::Prompt;
 
-const SMALLEST_CACHED: Tokens = 1024;
+const MIN_CACHED_TOKENS: Tokens = 1024;
 
 #[derive(Default)]
 pub(super) struct SimulatedCache {
@@ -22,8 +22,8 @@ impl SimulatedCache {
         let fixed = request.fixed_digest(true) ^ request.fixed_digest(false);
         let hit = items.iter().rposition(|entry| self.prompts.contains(&(fixed, entry.chain)));
         let cache_read = hit.map_or(0, |hit| prompt.saturating_sub(request.tokens_from(hit + 1)));
-        let cache_read = if cache_read < SMALLEST_CACHED { 0 } else { cache_read };
-        if prompt < SMALLEST_CACHED {
+        let cache_read = if cache_read < MIN_CACHED_TOKENS { 0 } else { cache_read };
+        if prompt < MIN_CACHED_TOKENS {
             return Usage { input: prompt, output, ..Usage::default() };
         }
         let first_stored = if goes_by_marks { items.len().saturating_sub(1) } else { hit.unwrap_or(0) };

@@ -15,9 +15,9 @@ use super::steps::TranscriptStep;
 use pleat_wire::Message;
 use pleat_wire::prompt::{Prompt, StablePrefix};
 
-const SHORTEST_QUOTE: usize = 25;
+const MIN_QUOTE: usize = 25;
 /// A longer user message after the first is taken for pasted material.
-const LONGEST_INSTRUCTION: usize = 4000;
+const MAX_INSTRUCTION: usize = 4000;
 
 pub(super) static WORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[A-Za-z_][\w./-]{4,}\w").ok());
 static NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[_./\d]|[a-z][A-Z]").ok());
@@ -135,7 +135,7 @@ impl Needs {
             Some(of(Kind::Argument)).filter(|arguments| !arguments.is_empty()).unwrap_or_else(|| of(Kind::Text));
         let words = WORD.iter().flat_map(|word| word.find_iter(&action)).map(|word| word.as_str());
         let names = words.filter(|word| NAME.as_ref().is_some_and(|name| name.is_match(word)));
-        let lines = action.lines().map(str::trim).filter(|line| line.chars().count() >= SHORTEST_QUOTE);
+        let lines = action.lines().map(str::trim).filter(|line| line.chars().count() >= MIN_QUOTE);
         let mut ids = |distinct: BTreeSet<&str>| distinct.into_iter().map(|text| texts.id(text)).collect();
         Self { names: ids(names.collect()), lines: ids(lines.collect()) }
     }
@@ -154,7 +154,7 @@ impl Instruction {
             let part = conversation.part(at).filter(|part| is_text(Role::User, part.kind))?;
             let text = Some(part.text.get(bytes)?.trim()).filter(|text| !text.is_empty())?;
             // Without tool results, the user's later turns are often another agent's or a command's.
-            let counts = number == 0 || (has_results && text.chars().count() <= LONGEST_INSTRUCTION);
+            let counts = number == 0 || (has_results && text.chars().count() <= MAX_INSTRUCTION);
             counts.then(|| Self { items: at.item + 1, text: texts.id(text), is_in_result: part.kind == Kind::Result })
         };
         user_words(conversation).into_iter().enumerate().filter_map(instruction).collect()

@@ -17,7 +17,7 @@ use pleat_wire::prompt::Prompt;
 use pleat_wire::{Block, Message};
 
 const RECENT_CHANGES: usize = 20;
-const LONGEST_ANSWERED: usize = 4000;
+const MAX_ANSWERED: usize = 4000;
 
 static WRITING_TOOL: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"(?i)^(edit|write)$|^(update|modify|cancel|exchange)_").ok());
@@ -54,7 +54,7 @@ impl Reading {
             has_results && (pair[0].role, pair[1].role) == (Role::Assistant, Role::User) && is_only_words
         };
         let answered = held.windows(2).rfind(is_answered).map(|pair| prose(&pair[..1]));
-        let answered = answered.filter(|reply| reply.chars().count() <= LONGEST_ANSWERED);
+        let answered = answered.filter(|reply| reply.chars().count() <= MAX_ANSWERED);
         Self {
             forged: calls(&shown).map(|call| !made.contains(&call)).collect(),
             voiced: replies.map(|reply| prose(reply).lines().any(|line| !contains(&spoken, line))).collect(),

@@ -11,13 +11,13 @@ use super::steps::TranscriptStep;
 
 /// Harnesses also remove text without saving that they did. In 36 public transcripts the bill of a long history fell
 /// behind by at most 24% of it, and that of a short one by at most 19,000 tokens.
-const LEAST_SHARE_MISSING: f64 = 1.0 / 3.0;
+const MIN_SHARE_MISSING: f64 = 1.0 / 3.0;
 const CERTAIN_SHORTFALL: Tokens = 20_000;
 /// A step is taken for a cut if its bill falls further behind by this much, and by this share of the history.
-const SMALLEST_CUT: Tokens = 500;
-const SMALLEST_SHARE_CUT: f64 = 0.15;
+const MIN_CUT: Tokens = 500;
+const MIN_SHARE_CUT: f64 = 0.15;
 /// A harness that clears old results by itself leaves more history than this, and a cut for cost less.
-const LEAST_LEFT_BY_TRIMMING: Tokens = 30_000;
+const MIN_LEFT_BY_TRIMMING: Tokens = 30_000;
 
 /// How many tokens the cut at each step has removed, which is 0 for most steps.
 pub(super) struct RecordedCuts {
@@ -37,13 +37,13 @@ impl RecordedCuts {
             let expected = meter.billed(counts.prompt);
             let (history, shortfall) = ((expected - unrecorded) as f64, expected as f64 - usage.prompt() as f64);
             let gone = shortfall - shortfall_before;
-            let is_cut = gone >= SMALLEST_CUT as f64 && gone >= (history - shortfall_before) * SMALLEST_SHARE_CUT;
-            let is_harness_s_own = harness_trims && usage.prompt() > unrecorded + LEAST_LEFT_BY_TRIMMING;
+            let is_cut = gone >= MIN_CUT as f64 && gone >= (history - shortfall_before) * MIN_SHARE_CUT;
+            let is_harness_s_own = harness_trims && usage.prompt() > unrecorded + MIN_LEFT_BY_TRIMMING;
             shortfall_before = shortfall;
             // No cut touches the system prompt and the tools, so they are still billed, and often still cached.
             if is_cut && !is_harness_s_own && usage.prompt() >= unrecorded {
                 removed[index] = gone as Tokens;
-                if shortfall >= history * LEAST_SHARE_MISSING {
+                if shortfall >= history * MIN_SHARE_MISSING {
                     deep_cuts += 1;
                     is_certain |= shortfall >= CERTAIN_SHORTFALL as f64 || usage.cache_read * 5 >= unrecorded * 4;
                 }

@@ -1,4 +1,4 @@
-//! What a running pleat tells its owner's other commands about itself.
+//! What a running pleat reports about itself to its owner's other commands, such as `pleat doctor`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::store::Store;
 
-/// These two paths answer with JSON: an [`About`], and a session's report for the parameter `session`.
+/// Both paths answer with JSON: the first with an [`About`], and the second with the report of the session that the
+/// query parameter `session` names.
 pub const ABOUT_PATH: &str = "/ui/about.json";
 pub const STATUS_PATH: &str = "/ui/status.json";
 
@@ -17,7 +18,7 @@ pub const STATUS_PATH: &str = "/ui/status.json";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct About {
     pub version: String,
-    /// The program's file as it was when the process started.
+    /// Identifies the program's file as it was when the process started.
     pub build: Option<Build>,
     /// Whether it serves the harnesses that `pleat enable` has pointed at it.
     pub is_service: bool,
@@ -25,7 +26,7 @@ pub struct About {
     pub destinations: Destinations,
 }
 
-/// Where a pleat sends calls and records. A running one can lag behind its settings.
+/// Where a pleat sends requests and stores records. A running pleat's can differ from its settings until it reloads.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Destinations {
     pub store: String,

@@ -1,7 +1,7 @@
-//! Who may spend, and who may read the ledger.
+//! Access control: who may spend a key that pleat holds, and who may read the ledger.
 //!
-//! Loopback is open to every account of the machine. So the pages and the keys that pleat holds answer only to the
-//! owner, who is the user that started pleat, to the admin token, or to a client's key.
+//! Every account on the machine can connect to loopback. So the pages and the keys that pleat holds are available only
+//! to the owner (the user who started pleat), to the admin token, and to a client's key.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,13 +17,13 @@ use super::{harness_name, login};
 use crate::config::{Client, InvalidKey, Secret, is_client_key};
 use crate::upstream::{CREDENTIALS, ClientSignature};
 
-/// For a client that also sends its own key for the provider.
+/// Carries the key for pleat when the usual header holds the client's own key for the provider.
 const KEY_HEADER: &str = "x-pleat-key";
 /// Reverse proxies and tunnels add one of these.
 const FORWARDING_HEADERS: [&str; 6] =
     ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"];
 
-/// What is known of whoever sent a request.
+/// The sender of a request, before it has been authenticated.
 pub struct Caller<'a> {
     pub peer: &'a Peer,
     pub version: Version,
@@ -31,7 +31,7 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
-    /// Names the client, with the key that it has shown, and takes that key out of the headers.
+    /// Identifies the client by its key, and removes that key from the headers. Returns the client and the key.
     pub fn client(&mut self, settings: &Settings) -> Result<(Arc<Client>, Option<Secret>), Rejection> {
         match self.named_client(settings)? {
             Some((client, key)) => Ok((client, Some(key))),
@@ -39,13 +39,13 @@ impl Caller<'_> {
         }
     }
 
-    /// The same for a client with a key. `None` if the headers have no key that is known.
+    /// Like [`Self::client`], but only for a client with a key. Returns `None` if the headers have no known key.
     pub fn named_client(&mut self, settings: &Settings) -> Result<Option<(Arc<Client>, Secret)>, Rejection> {
         if !settings.roster.names_clients() {
             return Ok(None);
         }
         let valid = self.take_key(|key| Some((settings.client_with(key)?.ok()?, key.clone())));
-        // Not even an invalid key may reach the provider.
+        // An expired or revoked key is removed too, so that it never reaches the provider.
         match self.take_key(|key| settings.client_with(key)?.err()) {
             Some(invalid) if valid.is_none() => Err(self.invalid_key(invalid)),
             _ => Ok(valid),
@@ -53,28 +53,29 @@ impl Caller<'_> {
     }
 
     pub fn invalid_key(&self, InvalidKey { client, reason }: InvalidKey) -> Rejection {
-        self.refusal("invalid_api_key", reason).of_client(&client)
+        self.unauthorized("invalid_api_key", reason).of_client(&client)
     }
 
     pub fn lacks_key(&self) -> Rejection {
         if !offered_keys(self.headers).is_empty() {
             return self.unknown_key();
         }
-        self.refusal(
+        self.unauthorized(
             "invalid_api_key",
-            "this proxy needs a client key from its operator, sent as the API key or in x-pleat-key; if you have sent \
-             one, check that it is whole",
+            "this proxy needs a client key from its operator. Send it as the API key or in x-pleat-key; if you did \
+             send one, check that it was copied in full",
         )
     }
 
     pub fn unknown_key(&self) -> Rejection {
-        self.refusal(
+        self.unauthorized(
             "invalid_api_key",
             "this proxy does not know that client key; check that it is meant for this server",
         )
     }
 
-    /// Where no client is named, only the owner and the admin token may spend a key that pleat holds.
+    /// Checks that the caller may spend a key that pleat holds. Without a named client, only the owner and the admin
+    /// token may.
     pub fn check_held_key(&mut self, settings: &Settings) -> Result<(), Rejection> {
         if self.take_key(|key| (*key == settings.admin_token).then_some(())).is_some() {
             return Ok(());
@@ -87,23 +88,23 @@ impl Caller<'_> {
         if self.is_direct(settings) && self.peer.is_owner() {
             return Ok(());
         }
-        Err(self.refusal(
+        Err(self.unauthorized(
             "not_the_owner",
-            "the key of this upstream is held by the proxy, and spent only for the user who started it. From another \
-             account or through another proxy, send the admin token as the API key, or get a key of `pleat keys`",
+            "this proxy holds the key for this upstream, and spends it only for the user who started it. From another \
+             account or through another proxy, send the admin token or a key from `pleat keys add` as the API key",
         ))
     }
 
-    /// pleat's own connections are the owner's. Another pleat on this machine must not take a stranger's request for one
-    /// of them, and spend its held key on it.
+    /// Marks a request from anyone but the owner as forwarded. pleat's own connections belong to the owner, so without
+    /// the mark another pleat on this machine would spend its held key on a stranger's request.
     pub fn mark_if_stranger(&mut self, settings: &Settings) {
         if !(self.is_direct(settings) && self.peer.is_owner()) {
             self.headers.append(header::VIA, HeaderValue::from_static("1.1 pleat"));
         }
     }
 
-    /// Admits the caller to the pages, or refuses. `is_open_to_owner` is false where the operator has asked for a
-    /// token.
+    /// Checks that the caller may see the pages. `is_open_to_owner` is false if the operator requires the token from
+    /// everyone.
     pub fn check_pages(&self, settings: &Settings, is_open_to_owner: bool) -> Result<(), Rejection> {
         let is_admitted = self.has_admin_token(settings)
             || login::has_cookie(self.headers, &settings.admin_token)
@@ -111,7 +112,8 @@ impl Caller<'_> {
         if is_admitted { self.check_origin() } else { Err(self.lacks_admin_token()) }
     }
 
-    /// Until a client is named, the metrics name nobody, and a scraper in another account of the machine may read them.
+    /// Checks that the caller may read the metrics. Until clients are named, the metrics identify nobody, so a scraper
+    /// in another account on the machine may read them.
     pub fn check_metrics(&self, settings: &Settings, is_open_to_owner: bool) -> Result<(), Rejection> {
         let is_open = settings.config.admin_token.is_none() && !settings.roster.names_clients();
         if is_open && self.is_direct(settings) {
@@ -121,10 +123,10 @@ impl Caller<'_> {
     }
 
     fn lacks_admin_token(&self) -> Rejection {
-        self.refusal(
+        self.unauthorized(
             Rejection::NEEDS_ADMIN_TOKEN,
-            "this needs the admin token, as a bearer token. It is the one that the operator has set, or else the one \
-             in the address that pleat printed when it started",
+            "this needs the admin token, as a bearer token. Unless the operator has set one, it is in the address that \
+             pleat printed when it started",
         )
     }
 
@@ -136,9 +138,10 @@ impl Caller<'_> {
         Secret::of(password.unwrap_or(without_scheme(offered, "bearer "))) == settings.admin_token
     }
 
-    /// What `recognize` makes of the first key that it knows. Each header with such a key is removed.
+    /// Returns the first result of `recognize` over the request's keys, and removes every header whose key it
+    /// recognises.
     fn take_key<T>(&mut self, recognize: impl Fn(&Secret) -> Option<T>) -> Option<T> {
-        // An AWS SDK has no other place for it.
+        // An AWS SDK can send a key only as the access key id in its signature.
         let mut first = ClientSignature::of(self.headers).and_then(|it| recognize(&Secret::of(it.key_id.as_bytes())));
         for name in [KEY_HEADER].into_iter().chain(CREDENTIALS) {
             let offered = self.headers.get(name).map(|value| Secret::of(without_scheme(value.as_bytes(), "bearer ")));
@@ -150,15 +153,15 @@ impl Caller<'_> {
         first
     }
 
-    /// Whether a program on this machine sent the request for itself. A reverse proxy may run in the owner's account,
-    /// and a web page can rebind its own name to loopback, so the connection alone does not tell.
+    /// Whether a program on this machine sent the request directly. The connection alone cannot tell, because a reverse
+    /// proxy may run in the owner's account, and a web page can rebind its own domain to loopback.
     fn is_direct(&self, settings: &Settings) -> bool {
         let authority = text(self.headers, "host").parse::<http::uri::Authority>().ok();
         let host = authority.as_ref().map_or("", |authority| authority.host()).trim_matches(['[', ']']);
         let names_this_machine = !self.headers.contains_key(header::HOST)
             || host.eq_ignore_ascii_case("localhost")
             || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified());
-        // Unless it is told otherwise, nginx adds no header and speaks HTTP/1.0.
+        // By default, nginx adds no forwarding header but speaks HTTP/1.0.
         let is_forwarded =
             self.version == Version::HTTP_10 || FORWARDING_HEADERS.iter().any(|&name| self.headers.contains_key(name));
         settings.config.listen.ip().is_loopback() && names_this_machine && !is_forwarded
@@ -170,8 +173,8 @@ impl Caller<'_> {
         if is_own || !self.headers.contains_key(header::ORIGIN) { Ok(()) } else { Err(foreign_origin()) }
     }
 
-    /// A 401, whose line in the log says who called.
-    fn refusal(&self, code: &'static str, message: impl Into<String>) -> Rejection {
+    /// Builds a 401 whose log line identifies the caller.
+    fn unauthorized(&self, code: &'static str, message: impl Into<String>) -> Rejection {
         let mut caller = format!("{} at {}", harness_name::of(self.headers, None).escape_debug(), self.peer);
         if let Some(origin) = ["x-forwarded-for", "x-real-ip"].into_iter().find_map(|it| label(text(self.headers, it)))
         {
@@ -181,7 +184,7 @@ impl Caller<'_> {
     }
 }
 
-/// The keys in these headers that have the form of those that `pleat keys` makes.
+/// Returns the keys in these headers that look like those of `pleat keys add`.
 pub fn offered_keys(headers: &HeaderMap) -> Vec<Secret> {
     let signature = ClientSignature::of(headers);
     let values = [KEY_HEADER].into_iter().chain(CREDENTIALS).filter_map(|name| headers.get(name));

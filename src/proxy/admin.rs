@@ -30,7 +30,7 @@ pub struct Admin {
     pub engine: Arc<Engine>,
     pub models: Arc<Registry>,
     pub notes: Arc<Notes>,
-    /// The id of the run, if this is one.
+    /// The run's id, if this proxy belongs to `pleat run`.
     pub run: Option<String>,
     pub build: Option<Build>,
 }
@@ -74,7 +74,7 @@ impl Admin {
         let offered = offered.map(|token| Secret::of(token.as_bytes()));
         let logs_in = offered.as_ref() == Some(&settings.admin_token);
         let is_browser = text(&headers, "accept").contains("text/html");
-        // Nobody puts a reverse proxy before a run or their own service, so there a token is only for other accounts.
+        // No reverse proxy stands in front of a run or a user's own service, so there the owner needs no token.
         let is_personal = self.run.is_some() || settings.config.service.is_some();
         let is_open_to_owner = settings.config.admin_token.is_none() || is_personal;
         let caller = Caller { peer, version, headers: &mut headers };
@@ -90,7 +90,7 @@ impl Admin {
                 login_page(ui::login(offered.is_some()))?
             }
             Err(rejection) => return Err(rejection),
-            // The token leaves the browser's address bar, and a reload sends no form again.
+            // Redirect, so that the token leaves the browser's address bar and a reload does not send the form again.
             Ok(()) if offered.is_some() && (is_browser || method == Method::POST) => redirect(path, &query),
             Ok(()) if path == "/metrics" => {
                 let text = off_io_thread(self.accounting.metrics_text(may_see_names)).await;
@@ -121,10 +121,10 @@ impl Admin {
         ui::page(path, query, &origin, &self.sources(settings).await).await
     }
 
-    /// What the pages are made from, with all that has been recorded so far.
+    /// Books all pending records, and returns the data sources for the pages.
     pub async fn sources<'a>(&'a self, settings: &'a Settings) -> ui::PageSources<'a> {
         let Settings { config, roster, .. } = settings;
-        // A failure here is counted, and shows below if it lasts.
+        // The store counts its own failures, and a lasting one also fails the page's queries.
         let _ = self.accounting.ledger.flush().await;
         self.models.review_notes(config);
         let (store, plans) = (self.accounting.store(), &self.accounting.plans);
@@ -138,7 +138,7 @@ impl Admin {
         let mut connection = self.accounting.store().connect().await?;
         let mut report =
             SessionReport::read(&mut connection, &self.accounting.plans, session, self.run.as_deref(), None).await?;
-        // A server's notes and denials are about all of its sessions.
+        // Only a run adds its notes and denials. A server's would be about all sessions, and not this one.
         if self.run.is_some() {
             (report.status.denied, report.status.notes) = (self.accounting.tally.borrow().denied, self.notes.said());
         }

@@ -1,4 +1,4 @@
-//! The admin token that pleat makes where the operator has set none. It is kept, so that a login outlasts a restart.
+//! Generates the admin token if the operator has set none. It is saved, so that a login survives a restart.
 
 use std::io::Write;
 use std::path::Path;
@@ -10,19 +10,19 @@ use crate::files::{create_private_folder, is_private};
 
 const FILE_NAME: &str = "admin-token.v1";
 
-/// Where the data folder cannot keep a token, the new one lasts only as long as this process.
+/// Reads the saved token or makes a new one. If it cannot be saved, it lasts only as long as this process.
 pub fn read_or_make(data_dir: &Path) -> anyhow::Result<String> {
     let path = data_dir.join(FILE_NAME);
     if let Some(token) = read(&path) {
         return Ok(token);
     }
     let token = random_token().context("cannot make an admin token; set PLEAT_ADMIN_TOKEN")?;
-    // Of two processes that start together, both take the token that reached the folder first.
+    // If two processes start together, both use the token that was saved first.
     let _ = save(data_dir, &path, &token);
     Ok(read(&path).unwrap_or(token))
 }
 
-/// A token that another user has written, or could have read, is no secret.
+/// Ignores a file that another user wrote or could have read, because its token is no secret.
 fn read(path: &Path) -> Option<String> {
     let text = crate::files::read_text(path).ok().filter(|_| is_private(path))?;
     let token = text.trim();

@@ -18,7 +18,7 @@ use crate::notes::Notes;
 use crate::spend::Accounting;
 use crate::upstream::Upstream;
 
-/// The parts of the proxy that let a request in, or turn it away.
+/// The parts of the proxy that are needed to admit or reject a request.
 #[derive(Clone, Copy)]
 pub struct Admission<'a> {
     pub settings: &'a LiveSettings,
@@ -48,7 +48,8 @@ impl Admission<'_> {
         Ok(call)
     }
 
-    /// Shows a rejection in the log and the metrics, and in the ledger too if it has kept a call from a model.
+    /// Reports a rejection in the log and the metrics. If the request was a call to a model, it is also counted in the
+    /// ledger as a denial.
     pub fn report(self, rejection: &Rejection, is_call: bool) {
         rejection.report(self.accounting, self.run.map(|_| self.notes));
         if is_call {
@@ -57,14 +58,15 @@ impl Admission<'_> {
     }
 }
 
-/// A request can be turned away before its route is known.
+/// Guesses the API in whose shape to send an error, since a request can be rejected before its route is known.
 pub fn api_for_errors(config: &Config, path: &str, has_anthropic_header: bool) -> Api {
     let PathParts { mount, rest, .. } = PathParts::of(config, path);
     let is_anthropic = has_anthropic_header || rest.contains(Api::Messages.profile().path);
     mount.api(&rest).unwrap_or(if is_anthropic { Api::Messages } else { Api::Chat })
 }
 
-/// At the user's own service: the upstream that the harness was started for, if that is not the one of its route.
+/// For the user's own service: returns the upstream that the harness's base URL variable names, if that differs from
+/// the route's upstream.
 fn upstream_by_variable(config: &Config, route: &Upstream, peer: &Peer) -> Result<Option<Upstream>, Rejection> {
     let variable = config.service.as_ref().and_then(|service| service.outranked.get(&route.name));
     let Some(variable) = variable else { return Ok(None) };
@@ -77,7 +79,7 @@ fn upstream_by_variable(config: &Config, route: &Upstream, peer: &Peer) -> Resul
     Ok(Some(Upstream::new(&route.name, base, None, None)))
 }
 
-/// A client's path, taken apart.
+/// The parts of a request's path.
 struct PathParts<'a> {
     named: Option<&'a Arc<Upstream>>,
     has_version: bool,
@@ -86,7 +88,7 @@ struct PathParts<'a> {
 }
 
 impl<'a> PathParts<'a> {
-    /// A base URL with one `/v1` too few or too many works as well.
+    /// Splits a path. A base URL with one `/v1` too few or too many works as well.
     fn of(config: &'a Config, path: &str) -> Self {
         let mut segments: Vec<&str> = path.split('/').filter(|segment| !segment.is_empty()).collect();
         let is_first = |upstream: &&Arc<Upstream>| {
@@ -102,7 +104,8 @@ impl<'a> PathParts<'a> {
 
 fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
     let PathParts { named, has_version, mount, rest } = PathParts::of(config, path);
-    // The URL parser or the upstream would resolve these, and so reach beyond the base URL or the client's object.
+    // The URL parser or the upstream would resolve `..` and backslashes, which could escape the base URL or reach
+    // another client's object.
     let decoded = path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
     let climbs = decoded.contains('\\') || decoded.split(['/', ';']).any(|segment| matches!(segment, "." | ".."));
     let is_api = !climbs && (has_version || mount != Mount::V1 || Route::is_familiar(&rest));
@@ -121,7 +124,7 @@ fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
     )
 }
 
-/// Google takes a key in either place, and pleat looks for keys in the headers. Returns the rest of the query.
+/// Moves Google's `key` query parameter into a header, where pleat looks for keys. Returns the rest of the query.
 fn move_key_to_header(query: &str, headers: &mut HeaderMap) -> Option<String> {
     let key = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "key");
     let Some(mut key) = key.and_then(|(_, key)| HeaderValue::from_str(&key).ok()) else {

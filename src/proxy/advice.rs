@@ -1,4 +1,4 @@
-//! Why pleat cannot cut or price a request, and what to change so that it can.
+//! Warnings that say why pleat cannot cut or price a request, and what to change so that it can.
 
 use pleat_strategies::{Tokens, Trigger};
 use pleat_wire::numbers::grouped;
@@ -10,10 +10,11 @@ use crate::spend::{Bypass, RoundTrip};
 use pleat_engine::RequestState;
 use pleat_wire::{Api, LOST_ROUTING, Route, has_chatgpt_login, may_have_regional_routing};
 
-/// Below this, an unknown window hardly matters.
-const SMALLEST_NOTABLE_PROMPT: Tokens = 32_000;
+/// For a smaller prompt, an unknown window is not worth a warning.
+const MIN_NOTABLE_PROMPT_TOKENS: Tokens = 32_000;
 
-/// Advice on a round-trip that has ended. The same cause always gives the same words, so that it is logged once.
+/// Returns the warning for a round-trip that has ended, if any. The same cause always gives the same text, so it is
+/// logged only once.
 pub fn on(call: &Call, payload: &Payload, record: &RoundTrip) -> Option<String> {
     let harness = call.harness.escape_debug();
     match payload {
@@ -34,17 +35,18 @@ pub fn on(call: &Call, payload: &Payload, record: &RoundTrip) -> Option<String> 
     }
 }
 
-/// Advice on a login to ChatGPT. `pleat run` gives it before the start.
+/// Returns a warning about Codex's ChatGPT login, if that may need regional routing. `pleat run` warns before it
+/// starts.
 pub fn on_login(call: &Call) -> Option<String> {
     let token = || text(&call.headers, "authorization").rsplit(' ').next().unwrap_or_default();
-    let is_codex_s_login = call.run.is_none() && call.harness == "codex" && has_chatgpt_login(&call.headers);
-    (is_codex_s_login && may_have_regional_routing(token())).then(|| LOST_ROUTING.to_owned())
+    let is_codex_login = call.run.is_none() && call.harness == "codex" && has_chatgpt_login(&call.headers);
+    (is_codex_login && may_have_regional_routing(token())).then(|| LOST_ROUTING.to_owned())
 }
 
-/// Advice on a body that came with the status of success, and was not the API's.
+/// The warning for a successful response whose body is not a reply of the API.
 pub fn on_no_reply(call: &Call) -> String {
     format!(
-        "the upstream {} answered with something that is no model's reply, such as a web page: check its URL, and \
+        "the upstream {} answered with something other than a model's reply, such as a web page; check its URL, and \
          whether the network wants you to log in",
         call.upstream.address
     )
@@ -71,17 +73,17 @@ fn for_uncut(call: &Call, request: &RequestState, record: &RoundTrip) -> Option<
         let advice = format!(
             "the server holds the history of {harness}, so pleat cannot cut it: send the whole history, without `{field}`"
         );
-        // A socket says by itself why it has lost track.
+        // A socket logs its own warning when it loses track of the history.
         return Some(advice).filter(|_| !call.is_on_socket);
     }
     match request.ceiling() {
-        None if record.received >= SMALLEST_NOTABLE_PROMPT => Some(format!(
-            "the window of {model} is not known, so pleat makes room only after a refusal: pass --window, or set it \
-             under [models]"
+        None if record.received >= MIN_NOTABLE_PROMPT_TOKENS => Some(format!(
+            "the window of {model} is not known, so pleat cuts only after the provider refuses a request; pass \
+             --window, or set it under [models]"
         )),
         Some(ceiling) if request.no_cut_can_fit() => Some(format!(
-            "the system prompt and tools of {harness} alone pass the {} tokens that {model} may be sent, and pleat never \
-             cuts those: load fewer tools, or allow a larger window",
+            "the system prompt and tools of {harness} alone exceed the limit of {} tokens for {model}, and pleat never \
+             cuts them; load fewer tools, or allow a larger window",
             grouped(ceiling)
         )),
         _ => None,

@@ -1,4 +1,4 @@
-//! Holds a client to the lists of upstreams and models that its team and its own table have.
+//! Enforces the lists of allowed upstreams and models that a client and its team have.
 
 use http::StatusCode;
 use pleat_wire::json::Json;
@@ -25,7 +25,8 @@ pub fn check_model(client: &Client, model: &str) -> Result<(), Rejection> {
     })
 }
 
-/// Checks every model that a call which can cost money names. One that shows none could be for any.
+/// Checks every model that a billable request names. A request that names none is rejected, because it could be for
+/// any.
 pub async fn check_call(call: &Call, payload: &Payload, received: &ReceivedBody) -> Result<(), Rejection> {
     if !call.client.has_model_list() {
         return Ok(());
@@ -47,7 +48,7 @@ pub async fn check_call(call: &Call, payload: &Payload, received: &ReceivedBody)
     let models = [named_models::in_path(&call.mount, &call.path).map_or(own, |model| vec![model]), further].concat();
     if models.is_empty() {
         let message = format!(
-            "{} may use only some models, and pleat finds none named in this request; name one in a body that is valid JSON",
+            "{} may use only certain models, but this request names no model; name one, in a body that is valid JSON",
             call.client.name
         );
         return Err(Rejection::new(StatusCode::FORBIDDEN, "model_not_allowed", message));
@@ -55,7 +56,7 @@ pub async fn check_call(call: &Call, payload: &Payload, received: &ReceivedBody)
     models.iter().try_for_each(|model| check_model(&call.client, model))
 }
 
-/// `excluding` gives the list of some rules, if `name` is not on it.
+/// Checks `name` against the rules of the client and of its team. `excluding` returns a list if `name` is not on it.
 fn check(
     client: &Client,
     code: &'static str,
@@ -66,8 +67,8 @@ fn check(
     let Some((team, list)) = client.rules().find_map(|(team, rules)| Some((team, excluding(rules)?))) else {
         return Ok(());
     };
-    let owner = team.map_or_else(|| format!("the client {}", client.name), |team| format!("the team {team}"));
+    let owner = team.map_or_else(|| format!("client '{}'", client.name), |team| format!("team '{team}'"));
     let name = label(name).unwrap_or_default();
-    let message = format!("{owner} may not use the {kind} '{}'; its list of {kind}s has {list}", name.escape_debug());
+    let message = format!("{owner} may not use the {kind} '{}'; it may use {list}", name.escape_debug());
     Err(Rejection::new(StatusCode::FORBIDDEN, code, message).of_client(&client.name))
 }

@@ -1,4 +1,4 @@
-//! Puts a conversation into an arm of the split, and keeps it there when the weights change.
+//! Assigns a conversation to an arm of the split, and keeps it there when the weights change.
 
 use std::sync::Arc;
 
@@ -10,14 +10,14 @@ use pleat_engine::{Context, arm_key, lookup_in_arm};
 use pleat_wire::cache::{self, Cache};
 use pleat_wire::prompt::{Digest, Prompt};
 
-const MOST_REMEMBERED: u64 = 100_000;
+const MAX_REMEMBERED: u64 = 100_000;
 
-/// The name of each recent conversation's arm. It is empty for one that began before the split.
+/// The name of each recent conversation's arm. The name is empty if the conversation began before the split.
 pub struct Arms(Cache<Digest, Arc<str>>);
 
 impl Default for Arms {
     fn default() -> Self {
-        Self(cache::of_count(MOST_REMEMBERED))
+        Self(cache::of_count(MAX_REMEMBERED))
     }
 }
 
@@ -42,8 +42,8 @@ impl Arms {
     }
 }
 
-/// The arm that the store knows the conversation by. Each arm has states of its own, so the store can tell where a
-/// conversation has been.
+/// Finds the arm that a conversation was in before a restart. Each arm stores its states under its own keys, so the
+/// store is asked once for each arm.
 async fn stored_arm(store: &Store, split: &Split, request: &Prompt, context: &Context) -> Option<Arc<str>> {
     for name in split.arms.iter().map(|arm| arm.name.clone()).chain(["".into()]) {
         let stored = store.find(&lookup_in_arm(context, request, &name)?).await.ok()?;

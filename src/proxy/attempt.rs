@@ -10,17 +10,18 @@ use crate::spend::{Outcome, WorkTimes};
 use pleat_engine::OutgoingBody;
 use pleat_wire::{Api, Refusal, Reply, ReplyReader};
 
-/// Past this much prelude, the reply is passed on without waiting to see whether it is a refusal.
-const LONGEST_PRELUDE: usize = 4 << 20;
+/// The prelude is the start of a reply, before any content. After this many bytes of it, the reply is relayed without
+/// waiting to see whether it is a refusal.
+const MAX_PRELUDE_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub struct Attempt {
     pub outgoing: OutgoingBody,
     pub progress: Progress,
-    /// The engine has seen the refusal of this attempt.
+    /// The engine has already been told of this attempt's refusal.
     pub is_refusal_known: bool,
     sent_at: Option<Instant>,
-    /// Whether the model may be reasoning before its reply has begun.
+    /// The model may be reasoning, and so billing output, before any of its reply arrives.
     may_reason_unseen: bool,
 }
 
@@ -28,7 +29,7 @@ pub struct Attempt {
 pub enum Progress {
     #[default]
     Unsent,
-    /// The provider may bill for it even if nobody waits for the reply.
+    /// The request has been sent. The provider may bill for it even if nobody waits for the reply.
     Sent,
     /// The upstream gave no answer, and the client gets this status.
     Unanswered(StatusCode),
@@ -43,7 +44,7 @@ pub struct Relay {
     pub end: Option<End>,
     source: reqwest::Response,
     idle_timeout: Duration,
-    /// For how long the model may have been reasoning, up to the latest chunk, and when that came.
+    /// How long the model may have spent reasoning until `latest_chunk_at`.
     reasoning: Duration,
     latest_chunk_at: Instant,
 }
@@ -77,7 +78,7 @@ impl Attempt {
         WorkTimes { whole, reasoning }
     }
 
-    /// Takes the head of the reply.
+    /// Takes the reply's status and headers, and prepares to read its body.
     pub fn answer(&mut self, mut source: reqwest::Response, reader: ReplyReader, idle_timeout: Duration) {
         let headers = std::mem::take(source.headers_mut());
         let (reasoning, latest_chunk_at) = (self.times().reasoning, Instant::now());
@@ -90,13 +91,13 @@ impl Attempt {
         if let Progress::Answered(relay) = &mut self.progress { Some(relay) } else { None }
     }
 
-    /// What has arrived of the reply.
+    /// The part of the reply that has arrived.
     pub fn reply(&self) -> Option<&Reply> {
         if let Progress::Answered(relay) = &self.progress { Some(&relay.reader.reply) } else { None }
     }
 
-    /// The refusal in the reply, if there is one. `overflow_pattern` is the operator's wording for a prompt that is too
-    /// long.
+    /// Returns the refusal in the reply, if there is one. `overflow_pattern` is the operator's pattern for errors about
+    /// a prompt that is too long.
     pub fn refusal(&self, overflow_pattern: Option<&Regex>) -> Option<Refusal> {
         let Progress::Answered(relay) = &self.progress else { return None };
         let may_be_caused_by_edit = !self.outgoing.is_untouched && relay.reader.finds_request_invalid();
@@ -128,7 +129,7 @@ impl Attempt {
         }
     }
 
-    /// What there is of the reply, if the provider bills for it.
+    /// Takes the reply, complete or not, if the provider bills for it.
     pub fn take_billed_reply(&mut self) -> Option<Reply> {
         let reader = match &mut self.progress {
             Progress::Sent | Progress::Unanswered(StatusCode::GATEWAY_TIMEOUT) => return Some(Reply::default()),
@@ -147,10 +148,10 @@ impl Relay {
         self.reasoning + if self.reader.may_be_reasoning() { self.latest_chunk_at.elapsed() } else { Duration::ZERO }
     }
 
-    /// Reads until the reply shows whether it is a refusal. What says nothing yet is held for no longer than `hold`.
+    /// Reads until it is clear whether the reply is a refusal. Events without content are held back for at most `hold`.
     pub async fn open(&mut self, hold: Duration) {
         let deadline = tokio::time::Instant::now() + hold;
-        while !self.is_over() && !self.reader.has_content && self.reader.ready_bytes() < LONGEST_PRELUDE {
+        while !self.is_over() && !self.reader.has_content && self.reader.ready_bytes() < MAX_PRELUDE_BYTES {
             let is_whole_or_nothing = self.reader.ready_bytes() == 0 && !self.reader.is_stream;
             if is_whole_or_nothing {
                 self.pump().await;
@@ -160,7 +161,8 @@ impl Relay {
         }
     }
 
-    /// Reads for as long as the model writes nothing new.
+    /// Keeps reading after the client has left, in the hope of getting the usage. It stops if the model writes anything
+    /// new.
     pub async fn read_on_for_usage(&mut self) {
         let has_usage = |reply: &Reply| reply.finished && reply.usage.is_some();
         while !self.is_over() && self.reader.reply.is_at_boundary && !has_usage(&self.reader.reply) {

@@ -29,7 +29,7 @@ use pleat_wire::{Billing, Mount};
 const SESSION_HEADERS: [&str; 6] =
     ["x-pleat-session", "x-claude-code-session-id", "session-id", "session_id", "x-session-id", "x-session-affinity"];
 
-/// What `pleat run` knows of its requests, and their headers do not say.
+/// Labels that `pleat run` adds to each of its requests, where the headers do not give them.
 pub struct RunLabels {
     pub id: String,
     pub harness: String,
@@ -44,13 +44,13 @@ pub struct Destination {
     pub query: Option<String>,
 }
 
-/// Who has written the body that goes to the upstream.
+/// Who wrote the body that is sent to the upstream.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum BodyAuthor {
     Client,
-    /// pleat has, with all of the client's history, if there is one.
+    /// pleat wrote or edited the body, but left out none of the client's history.
     Rewritten,
-    /// pleat has, with a cut in force.
+    /// pleat wrote the body with a cut in force.
     Shortened,
 }
 
@@ -58,23 +58,23 @@ pub enum BodyAuthor {
 pub struct Call {
     /// The call's record has the same id, unless the upstream is another pleat.
     pub id: String,
-    /// For one of pleat's own: the id of the client's call that it serves.
+    /// If pleat makes this call itself: the id of the client's call that it is made for.
     pub on_behalf_of: Option<String>,
-    /// The settings as they were when the request came.
+    /// A snapshot of the settings from when the request arrived.
     pub settings: Arc<Settings>,
     pub upstream: Arc<Upstream>,
     pub mount: Mount,
-    /// What follows `/v1` at the API's own provider.
+    /// The path after `/v1`, as the API's own provider would have it.
     pub path: String,
     pub query: Option<String>,
     /// The headers as they go to the provider.
     pub headers: HeaderMap,
-    /// What pleat signs it for, with AWS credentials of its own.
+    /// The region and service to sign the request for, if pleat signs it with its own AWS credentials.
     pub signing: Option<Scope>,
     pub client: Arc<Client>,
-    /// The key for pleat that the client has shown.
+    /// The key with which the client authenticated to pleat.
     pub key: Option<Secret>,
-    /// It is false for a stranger who has brought a key of their own. No summary is written for them with pleat's.
+    /// False for a caller who is not the owner and uses their own provider key. pleat's keys then pay for no summary.
     pub may_use_held_keys: bool,
     /// The id of the `pleat run` that relays it.
     pub run: Option<String>,
@@ -83,12 +83,13 @@ pub struct Call {
     pub hints: Hints,
     pub tag: Option<String>,
     pub project: Option<String>,
-    /// At the user's own service: the name of the harness's working folder, which stands in where nothing names a project.
+    /// For the user's own service: the name of the harness's working folder. It is the project if nothing else names
+    /// one.
     pub folder_name: Option<String>,
     pub strategy: NamedStrategy,
     pub chose_strategy: bool,
     pub trigger: Trigger,
-    /// It is a request on a WebSocket, where the provider holds a response even if it does not store it.
+    /// The request came over a WebSocket, where the provider keeps a response in memory even if it does not store it.
     pub is_on_socket: bool,
     pub arrived: Instant,
 }
@@ -144,7 +145,7 @@ impl Call {
         let folder_name = config.service.as_ref().and_then(|_| label(peer.process()?.folder_name.as_ref()?));
         let chose_strategy = !text(&headers, "x-pleat-strategy").is_empty();
         upstream
-            .adopt(&mount, &path, &mut headers)
+            .prepare_headers(&mount, &path, &mut headers)
             .await
             .map_err(|error| no_key(&upstream, &error).of_client(&client.name))?;
         Ok(Self {
@@ -175,7 +176,7 @@ impl Call {
         })
     }
 
-    /// A call of pleat's own, such as for a summary, that serves this one.
+    /// Returns a new call that pleat makes for this one, such as for a summary.
     pub fn on_its_behalf(&self) -> Self {
         Self { on_behalf_of: Some(self.id.clone()), ..self.once_more() }
     }
@@ -185,12 +186,12 @@ impl Call {
         Self { id: new_id(), arrived: Instant::now(), ..self.clone() }
     }
 
-    /// Whether the provider would take this client for any of the others.
+    /// Whether this client shares pleat's key with other clients, so that the provider cannot tell them apart.
     pub fn shares_held_key(&self) -> bool {
         self.client.is_named && (self.upstream.holds_key() || self.signing.is_some())
     }
 
-    /// How it is billed, by the settings, or else by the headers of its `reply`, or else by its own.
+    /// How the call is billed. The settings decide first, then the headers of its `reply`, then its own headers.
     pub fn billing(&self, reply: Option<&HeaderMap>) -> Billing {
         let stated = self.settings.config.billing_at(&self.upstream.address).or_else(|| Billing::of_reply(reply?));
         stated.unwrap_or_else(|| Billing::of_request(&self.headers, &self.upstream.address))
@@ -200,7 +201,7 @@ impl Call {
         self.mount.is_regional(&self.upstream.address, &self.path)
     }
 
-    /// Whether the request names a deployment on Azure in the place of a model.
+    /// Whether the request names an Azure deployment instead of a model.
     pub fn names_deployment(&self) -> bool {
         matches!(self.mount, Mount::Azure { .. }) || self.upstream.base.host().ends_with(".azure.com")
     }
@@ -215,7 +216,7 @@ impl Call {
         HarnessCompaction::of(&self.harness, model, betas, self.settings.config.window_of_harness(&self.harness))
     }
 
-    /// The set of beta flags, which can change a model's window.
+    /// A hash of the request's beta flags, which can change a model's window. It is empty if there are none.
     pub fn betas(&self) -> String {
         let values = self.headers.get_all("anthropic-beta").iter().filter_map(|value| value.to_str().ok());
         let flags: std::collections::BTreeSet<&str> = values.flat_map(|list| list.split(',')).map(str::trim).collect();
@@ -226,16 +227,16 @@ impl Call {
         }
     }
 
-    /// pleat reads these replies, so it asks for them uncompressed.
-    pub fn ask_for_plain_replies(&mut self) {
+    /// Asks for uncompressed replies, because pleat has to read them.
+    pub fn ask_for_uncompressed_replies(&mut self) {
         self.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
 
-    /// Posts a body. One that pleat has written is not compressed, whatever the client's was.
+    /// Posts a body. A body that pleat wrote is sent uncompressed, even if the client's was compressed.
     pub async fn post(&self, pieces: &[Bytes], author: BodyAuthor) -> Result<reqwest::Response, Rejection> {
         let mut headers = self.headers.clone();
         if author == BodyAuthor::Shortened && self.upstream.is_pleat() {
-            // A second cut would take the first one's record of what is gone for the user's words.
+            // The next pleat must not cut again: it would mistake this cut's notes for the user's own words.
             headers.insert("x-pleat-trigger", HeaderValue::from_static("off"));
         }
         headers.insert(header::CONTENT_LENGTH, pieces.iter().map(|piece| piece.len()).sum::<usize>().into());
@@ -260,10 +261,10 @@ impl Call {
         self.send(method, self.headers.clone(), body).await
     }
 
-    /// Asks the upstream to go on as a WebSocket, with the client's own key and options for that.
+    /// Asks the upstream to upgrade to a WebSocket, with the client's own handshake headers.
     pub async fn ask_for_socket(&self) -> Result<reqwest::Response, Rejection> {
         let mut headers = self.headers.clone();
-        // pleat reads the frames, and takes them uncompressed.
+        // pleat has to read the frames, so it does not offer compression.
         for name in [header::SEC_WEBSOCKET_EXTENSIONS, header::CONTENT_LENGTH] {
             headers.remove(name);
         }
@@ -330,7 +331,7 @@ fn no_key(upstream: &Upstream, error: &anyhow::Error) -> Rejection {
     Rejection::new(StatusCode::BAD_GATEWAY, "no_key", format!("no key for the upstream {}: {error:#}", upstream.name))
 }
 
-/// Round-trips of the same millisecond are put in order by their ids.
+/// Returns an id that sorts by time, which orders round-trips within the same millisecond.
 fn new_id() -> String {
     format!("{:016x}{:012x}", jiff::Timestamp::now().as_nanosecond(), random() >> 16)
 }

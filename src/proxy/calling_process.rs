@@ -1,13 +1,14 @@
-//! What the user's own service reads from a harness's process, where `pleat run` would know it by starting the harness.
+//! Reads a harness's environment and working folder from its process. The user's own service needs this, because unlike
+//! `pleat run` it did not start the harness.
 
 use std::collections::BTreeMap;
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 pub struct CallingProcess {
-    /// The variables for base URLs that it was started with. Its other variables can hold keys, and are not kept.
+    /// The process's base URL variables. Its other variables can hold keys, and so are not kept.
     base_urls: BTreeMap<String, String>,
-    /// Whether the system has shown any variable at all.
+    /// False if the system did not reveal the process's environment.
     pub has_variables: bool,
     /// The name of its working folder.
     pub folder_name: Option<String>,

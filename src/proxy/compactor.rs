@@ -1,4 +1,4 @@
-//! Drives the engine, and does for it what it cannot do itself: the store, strategies and summaries.
+//! Drives the engine and answers its needs: it queries the store, runs strategies and starts summaries.
 
 use std::sync::Arc;
 
@@ -22,8 +22,8 @@ use pleat_wire::listing::Server;
 use pleat_wire::panics::survive;
 use pleat_wire::prompt::{Memo, Scan};
 
-/// A shorter body fits any window.
-const SHORTEST_WINDOW_BYTES: usize = 4096;
+/// A shorter body fits in any window, so the model's window need not be looked up for it.
+const MIN_WINDOW_BYTES: usize = 4096;
 
 pub struct Compactor {
     pub engine: Arc<Engine>,
@@ -37,7 +37,7 @@ impl Compactor {
         Self { engine, summaries: Tasks::default(), services, arms: Arms::default() }
     }
 
-    /// Reads a request into the engine and finds its conversation. One that cannot be read is to go as it came.
+    /// Parses a request and finds its conversation. A request that cannot be parsed is forwarded unchanged.
     pub async fn open(
         &self,
         call: &Call,
@@ -78,7 +78,7 @@ impl Compactor {
     async fn context(&self, call: &Call, scan: &Scan, is_preview: bool) -> Context {
         let config = &call.settings.config;
         let model = call.model(&self.services.models, &scan.options.model).await;
-        if scan.options.window.is_none() && scan.body_bytes() > SHORTEST_WINDOW_BYTES {
+        if scan.options.window.is_none() && scan.body_bytes() > MIN_WINDOW_BYTES {
             self.services.models.load_for_window(&model, &call.upstream, &call.headers).await;
         }
         let held = match &scan.options.held_history {
@@ -115,13 +115,13 @@ impl Compactor {
         }
     }
 
-    /// Takes the engine's steps until it is done, and meets its needs.
+    /// Steps the engine until it is done, and answers each of its needs.
     pub async fn advance(&self, call: &Call, compaction: &mut Compaction) {
         let mut answer = Answer::Nothing;
         loop {
             let is_slow = compaction.is_next_step_slow();
             answer = match survive(|| blocking_if(is_slow, || compaction.step(answer))) {
-                Some(StepResult::GoesOn) => Answer::Nothing,
+                Some(StepResult::Continue) => Answer::Nothing,
                 Some(StepResult::Needs(need)) => {
                     self.meet(call, compaction.request(), need).await.unwrap_or(Answer::Nothing)
                 }
@@ -130,7 +130,7 @@ impl Compactor {
         }
     }
 
-    /// The store has counted and logged its own faults.
+    /// Answers one need. Errors from the store are dropped here, because the store has counted and logged them.
     async fn meet(&self, call: &Call, request: &RequestState, need: Need) -> Option<Answer> {
         let store = self.services.accounting.store();
         Some(match need {
@@ -143,7 +143,7 @@ impl Compactor {
                     summarizer::start(&self.services, &self.summaries, call, request, wanted, pending.clone());
                 }
                 if must_wait {
-                    let _ = tokio::time::timeout(summarizer::longest_wait(call, request), pending.finished()).await;
+                    let _ = tokio::time::timeout(summarizer::max_wait(call, request), pending.finished()).await;
                     pending.finish(Err(Fallback::SummaryLate));
                 }
                 Answer::Nothing
@@ -157,7 +157,7 @@ fn scan(memo: &Memo, call: &Call, api: Api, received: &ReceivedBody) -> Result<S
     let known = received.known_prefix.as_ref();
     let scan = || memo.scan_if_quick(api, body.clone(), known)?.map_or_else(|| blocking(|| memo.scan(api, body)), Ok);
     let mut scan = survive(scan).ok_or(Bypass::InternalError)??;
-    // Bedrock's other models have the same path, and bodies of their own.
+    // Bedrock's other models use the same path as Claude, with other body formats.
     if api == Api::Messages && call.mount.is_bedrock() && scan.options.cloud_version.is_none() {
         return Err(Bypass::NoHistory);
     }

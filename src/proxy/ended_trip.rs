@@ -23,14 +23,14 @@ pub const USAGE_WAIT: Duration = Duration::from_secs(3);
 pub struct EndedTrip {
     pub services: Arc<TripServices>,
     pub call: Arc<Call>,
-    /// It still lacks its outcome, its sizes and its money.
+    /// The record so far. Its outcome, sizes and cost are still to be filled in.
     pub record: RoundTrip,
-    /// Another pleat has the only record that the ledger needs.
+    /// The upstream is another pleat that books this call in the same store, so this process must not.
     pub is_booked_upstream: bool,
     pub payload: Payload,
     /// The last attempt.
     pub attempt: Attempt,
-    /// What the provider billed for the attempts before it.
+    /// The charges for the earlier attempts.
     pub wasted: Vec<Charge>,
     pub reservation: Option<Reservation>,
 }
@@ -44,24 +44,24 @@ impl EndedTrip {
         self.record().await;
     }
 
-    /// The record is in the journal before this first waits, so cancelling it loses none. Gives the attempt back, since
-    /// the client has yet to get the end of its reply.
+    /// Records the round-trip. The record reaches the journal before the first `await`, so cancelling this loses
+    /// nothing. Returns the attempt, because the client has yet to receive the end of its reply.
     pub async fn record(mut self) -> Attempt {
         let services = self.services.clone();
         let TripServices { accounting, objects, pauses, notes, .. } = &*services;
         let refusal = self.attempt.refusal(self.call.settings.config.overflow_pattern.as_ref());
         self.note_outcome(refusal);
         if self.record.project.is_none() {
-            // A session's first request can be a side job, and neither that nor some harnesses' prompts name a folder.
+            // A session's first request can be a side job, and side jobs and some harnesses' prompts name no folder.
             let of_session = self.record.session.as_ref().and_then(|session| services.projects.of_session(session));
             self.record.project = of_session.or_else(|| self.call.folder_name.clone());
         }
         let times = self.attempt.times();
         let is_no_reply = self.attempt.relay().is_some_and(|relay| relay.reader.is_no_reply);
-        // It is `None` if the provider did not take the request.
+        // `reply` is `None` if the provider did not accept the request.
         let reply = self.attempt.take_billed_reply();
         let reply = reply.as_ref();
-        if self.goes_on_in_background(reply) {
+        if self.continues_in_background(reply) {
             self.record.finality = Finality::Pending;
             self.record.outcome = Outcome::Completed;
         }
@@ -105,11 +105,14 @@ impl EndedTrip {
             accounting.ledger.append(line);
         }
         accounting.ledger.end_in_flight(&self.call.id);
-        // Otherwise nothing but the grouping of a chain depends on it, and it is saved in a moment.
+        // Save now only if access or another replica depends on the object. Otherwise it only groups a chain of
+        // responses, and the periodic save is soon enough.
         if is_pending || (has_kept_object && (self.call.shares_held_key() || accounting.store().is_shared())) {
             objects.save().await;
         }
-        if let Some(model) = self.payload.request().map(|it| &it.context.model).filter(|model| model.has_news()) {
+        if let Some(model) =
+            self.payload.request().map(|it| &it.context.model).filter(|model| model.has_unsaved_changes())
+        {
             let _ = accounting.store().sync_model(model, now()).await;
         }
         self.attempt
@@ -124,25 +127,26 @@ impl EndedTrip {
         self.record.refusal = refusal.map(Refusal::into);
     }
 
-    fn goes_on_in_background(&self, reply: Option<&Reply>) -> bool {
+    fn continues_in_background(&self, reply: Option<&Reply>) -> bool {
         let is_unfinished =
             |reply: &Reply| !reply.id.is_empty() && reply.error.is_none() && (reply.is_pending || !reply.finished);
         self.payload.options().is_some_and(|options| options.is_background) && reply.is_some_and(is_unfinished)
     }
 
-    /// Shows the engine the reply.
+    /// Passes the reply to the engine, and returns its analysis.
     fn settle(&mut self, refusal: Option<Refusal>, reply: Option<&Reply>) -> ReplyAnalysis {
         self.payload.count();
         let Payload::Compacted(compaction) = &mut self.payload else { return self.payload.sizes() };
-        // A refusal that came too late for a retry can still help the harness's own.
+        // A refusal that came too late for pleat to retry can still help when the harness retries.
         if let Some(refusal) = refusal.filter(|_| !self.attempt.is_refusal_known) {
-            survive(|| blocking(|| compaction.take_refusal(refusal, &self.attempt.outgoing)));
+            survive(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing)));
         }
         let analysis = survive(|| compaction.observe(&self.attempt.outgoing, reply));
         self.record.cut = compaction.made();
         let request = compaction.request();
         self.record.inherited_cut.clone_from(&request.inherited_from);
-        // An arm of a split, or a strategy that the request chose, has cuts of its own.
+        // Book the request under the strategy whose cut it was sent with. An arm of a split, or a request that chose
+        // its strategy, uses only its own cuts.
         if let Some(strategy) = request.strategy_in_force().filter(|_| request.context.experiment.is_none()) {
             strategy.clone_into(&mut self.record.strategy);
         }
@@ -162,7 +166,7 @@ impl EndedTrip {
         tools
     }
 
-    /// Returns whether the provider has stored anything.
+    /// Remembers the objects that this call created at the provider. Returns true if any must be stored.
     fn keep_objects(&self, reply: Option<&Reply>) -> bool {
         let Call { upstream, path, .. } = &*self.call;
         let options = self.payload.options();

@@ -11,14 +11,14 @@ use pleat_wire::{Api, socket};
 
 pub struct Rejection {
     pub status: StatusCode,
-    /// One of a fixed set, as it is also a metric's label.
+    /// One of a fixed set of codes, because it is also a metric's label.
     pub code: &'static str,
     pub message: String,
     /// The client who called, if that is known.
     client: Option<String>,
-    /// For the log alone: what is known of a caller who was not let in.
+    /// A description of a caller who failed to authenticate. It goes only to the log.
     caller: Option<String>,
-    /// The limit that stands in the way.
+    /// The spending limit that caused the rejection.
     budget: Option<Box<BudgetStatus>>,
 }
 
@@ -35,9 +35,10 @@ impl Rejection {
         Self { client: Some(name.to_owned()), ..self }
     }
 
-    /// Counts it in the ledger, unless the request has a record there as a round-trip that got no answer.
+    /// Counts the rejection as a denial in the ledger. An upstream's failure is not one, because it is recorded as a
+    /// round-trip.
     pub fn count_as_denial(&self, accounting: &Accounting) {
-        if !self.is_upstream_s_fault() && !self.is_routine() {
+        if !self.is_upstream_failure() && !self.is_routine() {
             accounting.ledger.count_denial(self.client.as_deref().unwrap_or_default(), self.code, &self.message);
         }
     }
@@ -46,11 +47,11 @@ impl Rejection {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", format!("cannot read the ledger: {error:#}"))
     }
 
-    pub fn is_upstream_s_fault(&self) -> bool {
+    pub fn is_upstream_failure(&self) -> bool {
         matches!(self.code, Self::NO_ANSWER | Self::TIMEOUT)
     }
 
-    /// Whether it only tells the client to ask in another way, which that does by itself.
+    /// Whether this only tells the client to retry in another way, which clients do automatically.
     fn is_routine(&self) -> bool {
         self.status == StatusCode::UPGRADE_REQUIRED || self.code == socket::UNKNOWN_HISTORY
     }
@@ -59,7 +60,8 @@ impl Rejection {
         Self { caller: Some(caller), ..self }
     }
 
-    /// Shows it in the log, the metrics and the tally. The log of a run is out of sight, so a run passes its notes.
+    /// Reports the rejection in the log, the metrics and the tally. The user does not see the log of `pleat run`, so a
+    /// run also passes its notes.
     pub fn report(&self, accounting: &Accounting, notes_of_run: Option<&Notes>) {
         if self.status != StatusCode::NOT_FOUND && !self.is_routine() {
             self.log(accounting.config().log_format);
@@ -111,10 +113,10 @@ impl Rejection {
     }
 }
 
-/// Every harness and SDK retries 503, and none retries 402.
+/// A temporary denial is a 503, which every harness and SDK retries. Any other is a 402, which none retries.
 impl From<Denial> for Rejection {
     fn from(denial: Denial) -> Self {
-        let status = if denial.is_passing() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
+        let status = if denial.is_temporary() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::PAYMENT_REQUIRED };
         let budget = denial.budget().cloned().map(Box::new);
         Self { budget, ..Self::new(status, (&denial).into(), denial.to_string()) }
     }

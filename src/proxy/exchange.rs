@@ -1,4 +1,4 @@
-//! The way of a client's request to a model and back.
+//! Takes a client's request through its phases: read, open, reserve, decide, attempt, relay and record.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,16 +22,16 @@ use super::trip::Trip;
 use super::{allow_lists, held_key, response};
 use crate::runtime::blocking_if;
 
-/// Each halves the guess at a window at least, which is enough to get from the largest to the smallest.
-const MOST_RETRIES: usize = 8;
-/// How long the opening events of a stream are held back, in case an overflow follows them.
+/// Each retry at least halves a guessed window, so this many get from the largest window to the smallest.
+const MAX_RETRIES: usize = 8;
+/// How long the first events of a stream are held back, in case an overflow error follows them.
 const PRELUDE_HOLD: Duration = Duration::from_secs(2);
-/// A smaller body cannot overflow any window, so nothing of its reply is held.
-const SMALLEST_OVERFLOW_BYTES: usize = 2048;
+/// A smaller body cannot overflow any window, so its reply is never held back.
+const MIN_OVERFLOW_BYTES: usize = 2048;
 
 pub struct Exchange {
     pub bodies: BodyReader,
-    /// The histories that sockets hold between their requests have a bound of their own.
+    /// Accounts for the histories that sockets hold between requests. They have their own memory limit.
     pub socket_histories: BodyReader,
     pub compactor: Compactor,
     pub recorder: Option<Recorder>,
@@ -45,7 +45,7 @@ impl Exchange {
         self.run_received(call, api, received, None).await
     }
 
-    /// The same for a body that has been read. On a socket, `turn` takes the place of a call over HTTP.
+    /// Like [`Self::run`], for a body that has already been read. On a socket, `turn` replaces the HTTP call.
     pub async fn run_received(
         &self,
         mut call: Call,
@@ -53,9 +53,9 @@ impl Exchange {
         received: ReceivedBody,
         turn: Option<SocketTurn>,
     ) -> Result<Response<Body>, Rejection> {
-        call.ask_for_plain_replies();
+        call.ask_for_uncompressed_replies();
 
-        // Find its conversation and the cut in force.
+        // Find the request's conversation and the cut in force.
         let payload = self.compactor.open(&call, api, &received, false).await?;
         if !turn.as_ref().is_some_and(SocketTurn::is_under_way) {
             allow_lists::check_call(&call, &payload, &received).await?;
@@ -70,12 +70,12 @@ impl Exchange {
                 request.and_then(|(request, body)| self.services.projects.of(request.context.session.as_deref(), body));
         }
 
-        // Reserve what it could cost.
+        // Reserve the most that the request could cost.
         let trip = Trip::begin_by(&self.services, call, payload, Some(received), turn).await?;
         self.complete(trip).await
     }
 
-    /// Fails if the client's limits would turn this request away.
+    /// Fails if the client's spending limits would deny this request.
     pub async fn check_limits(&self, call: &Call, api: Api, received: &ReceivedBody) -> Result<(), Rejection> {
         if call.client.has_limits() {
             let payload = self.compactor.open(call, api, received, true).await?;
@@ -92,16 +92,16 @@ impl Exchange {
         incoming: Incoming,
     ) -> Result<Response<Body>, Rejection> {
         let received = self.bodies.read(&call.settings.config, &call.headers, incoming).await?;
-        call.ask_for_plain_replies();
+        call.ask_for_uncompressed_replies();
         let payload = Payload::of_plain_api(&self.services.models, &call, api, &received).await;
         allow_lists::check_call(&call, &payload, &received).await?;
         self.complete(Trip::begin(&self.services, call, payload, Some(received)).await?).await
     }
 
-    /// For a request that pleat cannot price. Its body can be a large upload, so it is held only where it has to be
+    /// Serves a request that pleat cannot price. Its body can be a large upload, so it is buffered only if it has to be
     /// checked.
     pub async fn run_unmetered(&self, mut call: Call, incoming: Incoming) -> Result<Response<Body>, Rejection> {
-        call.ask_for_plain_replies();
+        call.ask_for_uncompressed_replies();
         let is_upload = has_type(&call.headers, "multipart/") && Route::takes_only_uploads(&call.path);
         if (call.shares_held_key() && !is_upload) || call.client.has_model_list() {
             let received = self.bodies.read(&call.settings.config, &call.headers, incoming).await?;
@@ -124,10 +124,10 @@ impl Exchange {
     }
 
     async fn complete(&self, mut trip: Trip) -> Result<Response<Body>, Rejection> {
-        // Cut if that is due, and send. Decide again for each refusal that teaches something.
+        // Cut if that is due, and send. After each refusal that teaches something, decide again and retry.
         let mut next = Some(self.first_request(&mut trip).await);
         while let Some(outgoing) = next {
-            let hold = if outgoing.bytes() < SMALLEST_OVERFLOW_BYTES { Duration::ZERO } else { PRELUDE_HOLD };
+            let hold = if outgoing.bytes() < MIN_OVERFLOW_BYTES { Duration::ZERO } else { PRELUDE_HOLD };
             if let Err(rejection) = trip.attempt(outgoing, hold).await {
                 trip.finish().await;
                 return Err(rejection);
@@ -146,10 +146,10 @@ impl Exchange {
         self.prepare(trip).await.unwrap_or_else(|| trip.as_prepared())
     }
 
-    /// A different request to try, after a refusal that the client has not seen.
+    /// Returns a different request to try after a refusal, as long as none of the reply has reached the client.
     async fn retry(&self, trip: &mut Trip) -> Option<OutgoingBody> {
         let has_output = trip.relay()?.reader.reply.output_bytes > 0;
-        if has_output || trip.record().recovered.len() == MOST_RETRIES {
+        if has_output || trip.record().recovered.len() == MAX_RETRIES {
             return None;
         }
         let can_decide_again = trip.learn_from_refusal();
@@ -161,7 +161,7 @@ impl Exchange {
         next.filter(|next| !trip.has_sent(next))
     }
 
-    /// Lets the engine come to its decision, and writes the body.
+    /// Runs the engine until it has decided what to send, and renders the body.
     async fn prepare(&self, trip: &mut Trip) -> Option<OutgoingBody> {
         let call = trip.call.clone();
         let compaction = trip.compaction()?;
@@ -169,7 +169,7 @@ impl Exchange {
         let config = &call.settings.config;
         let extras = Additions { stream_usage: config.stream_usage, cache_marks: config.cache_marks };
         let request = compaction.request();
-        // Whether the output cap fits the window can take a count.
+        // Checking that the output cap fits the window may need a token count.
         survive(|| blocking_if(request.sent.is_slow_to_count(), || OutgoingBody::new(request, extras)))
     }
 }

@@ -1,10 +1,10 @@
-//! The name of a request's harness, by its headers.
+//! Identifies a request's harness by its headers.
 
 use http::HeaderMap;
 
 use super::headers::{label, text};
 
-/// A word in a harness's headers, and its name.
+/// Pairs of a word that appears in a harness's headers and the harness's name.
 const SIGNS: [(&str, &str); 8] = [
     ("geminicli", "gemini-cli"),
     ("qwencode", "qwen-code"),

@@ -1,4 +1,5 @@
-//! What a named client may reach with a key that pleat holds: the models, and the objects that it made through pleat.
+//! Restricts clients that share a provider key which pleat holds. Each may call the models, but may reach only the
+//! files, responses and other objects that it created through pleat.
 
 use http::{Method, StatusCode};
 
@@ -23,12 +24,12 @@ pub async fn check_path(objects: &Objects, call: &Call, method: &Method) -> Resu
     } else if found.is_incomplete {
         Err(store_down())
     } else {
-        Err(refusal(call, method, path))
+        Err(forbidden_path(call, method, path))
     }
 }
 
-/// Refuses a body that names an object which is not the client's. A history that pleat has never seen passes, so that
-/// one which began without pleat can go on.
+/// Rejects a body that refers to an object which is not the client's. A stored history that pleat has never seen is
+/// allowed, so that a conversation which began without pleat can continue.
 pub async fn check_body(
     objects: &Objects,
     call: &Call,
@@ -39,7 +40,8 @@ pub async fn check_body(
         return Ok(());
     }
     let Some(body) = &received.decoded else {
-        let message = "pleat has to read a body before it sends it with a key that it holds; send it uncompressed, or as gzip or zstd";
+        let message = "pleat has to read a body before it adds its own key for the provider; send the body uncompressed, or as \
+             gzip or zstd";
         return Err(Rejection::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unreadable_body", message));
     };
     let fields = received.form_fields(&call.headers).await?;
@@ -49,15 +51,15 @@ pub async fn check_body(
     let found = objects.find(&call.upstream.address, &paths).await;
     let refuses_in_outage = call.settings.config.store_outage == Outage::Refuse;
     for (path, object) in paths.iter().zip(found.objects) {
-        let maker = match object {
+        let reason = match object {
             Some(object) if object.client == call.client.name => continue,
-            Some(_) => "another client has made",
+            Some(_) => "belongs to another client",
             None if found.is_incomplete && (!is_history(path) || refuses_in_outage) => return Err(store_down()),
             None if is_history(path) => continue,
-            None => "this client has not made through pleat",
+            None => "this client did not create through pleat",
         };
         let message = format!(
-            "the request names /v1{}, which {maker}; the operator can grant that with `paths` under [clients.{}]",
+            "the request refers to /v1{}, which {reason}; an operator can allow it with `paths` under [clients.{}]",
             path.escape_debug(),
             call.client.name
         );
@@ -71,11 +73,11 @@ fn store_down() -> Rejection {
     Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", message)
 }
 
-fn refusal(call: &Call, method: &Method, path: &str) -> Rejection {
+fn forbidden_path(call: &Call, method: &Method, path: &str) -> Rejection {
     let name = &call.client.name;
     let collection = path.split('/').nth(1).unwrap_or_default().escape_debug();
     let message = format!(
-        "the key of {name} may not call {method} /v1{:.200}. An operator can allow it with \"/v1/{collection:.100}\" in \
+        "client '{name}' may not call {method} /v1{:.200}. An operator can allow it with \"/v1/{collection:.100}\" in \
          `paths` under [clients.{name}]",
         path.escape_debug().to_string()
     );

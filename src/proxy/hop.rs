@@ -1,5 +1,5 @@
-//! The headers by which a pleat in front of another one records a call under the same id. The ledger then merges the
-//! two records, if they reach the same store.
+//! Headers for a chain of two pleats. They let both record a call under the same id, so that the ledger merges the two
+//! records if they reach the same store.
 
 use http::{HeaderMap, HeaderValue};
 
@@ -22,7 +22,7 @@ pub fn name_record(record: &RoundTrip, reply: &mut HeaderMap) {
     }
 }
 
-/// Gives `record` the id of the record that an upstream pleat has made. Returns whether the reply named one.
+/// Gives `record` the id of the record that an upstream pleat has made. Returns false if the reply names none.
 pub fn adopt_record(reply: &HeaderMap, record: &mut RoundTrip) -> bool {
     let is_id = |id: &str| (16..=40).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     let named = text(reply, RECORD_HEADER).split_once(' ').filter(|(id, _)| is_id(id));
@@ -31,7 +31,7 @@ pub fn adopt_record(reply: &HeaderMap, record: &mut RoundTrip) -> bool {
     true
 }
 
-/// Whether the upstream books each call that it is sent in this store.
+/// Whether the upstream is a pleat that books its calls in this same store.
 pub fn shares_store(upstream: &Upstream, store: &Store) -> bool {
     upstream.is_pleat() && store.id().is_some_and(|id| upstream.is_pleat_on(&id))
 }

@@ -1,4 +1,4 @@
-//! The headers by which a reply says what is left of its client's tightest limit.
+//! Reply headers that tell a client how much is left of its tightest spending limit.
 
 use http::{HeaderMap, HeaderValue};
 
@@ -8,7 +8,7 @@ use crate::spend::BudgetStatus;
 
 const REMAINING: &str = "x-pleat-remaining-usd";
 
-/// A tighter limit that an upstream pleat has named stays.
+/// Adds the headers, unless an upstream pleat has already reported a tighter limit.
 pub fn add(budget: &BudgetStatus, reply: &mut HeaderMap) {
     if text(reply, REMAINING).parse().is_ok_and(|upstream: f64| upstream < budget.left().usd()) {
         return;

@@ -27,12 +27,12 @@ use crate::config::service::LAUNCHD_SOCKET;
 use crate::spend::LostRecords;
 
 const BACKLOG: u32 = 4096;
-/// This many connections past the limit are told so; more are closed at once.
-const MOST_TURNED_AWAY: usize = 256;
-/// So many requests may be open on one connection of HTTP/2.
-const MOST_STREAMS: u32 = 256;
+/// Up to this many connections beyond the limit get an error response. Any more are closed at once.
+const MAX_TURNED_AWAY: usize = 256;
+/// The most concurrent requests on one HTTP/2 connection.
+const MAX_STREAMS: u32 = 256;
 
-/// Runs the requests of HTTP/2 as tasks that end with the proxy, so that each is recorded before the ledger closes.
+/// Runs HTTP/2 requests as tasks that end with the proxy, so that each is recorded before the ledger closes.
 #[derive(Clone)]
 struct StreamExecutor(Arc<Proxy>);
 
@@ -46,31 +46,31 @@ impl<Task: Future<Output = ()> + Send + 'static> hyper::rt::Executor<Task> for S
 pub fn inherit_or_bind(mut inherited: ListenFd, address: SocketAddr) -> anyhow::Result<TcpListener> {
     let socket = inherited.take_tcp_listener(0).context("the socket that pleat was handed does not listen for TCP")?;
     let Some(socket) = socket.or_else(socket_of_launchd) else { return bind(address) };
-    // Who may use the pages and the held keys is decided by the address in the settings.
+    // Access control goes by the address in the settings, so the real socket must be no more exposed than that.
     let real = socket.local_addr()?;
     anyhow::ensure!(
         real.ip().is_loopback() || !address.ip().is_loopback(),
-        "pleat was handed a socket on {real}, which other machines can reach; if that is meant, pass --listen {real}"
+        "pleat was handed a socket on {real}, which other machines can reach; if you intend that, pass --listen {real}"
     );
     raise_file_limit();
     socket.set_nonblocking(true)?;
     Ok(TcpListener::from_std(socket)?)
 }
 
-/// launchd hands a socket over by its name, and only to the job that it has started.
+/// Takes the socket from launchd, which hands it over by name and only to the job that it started.
 fn socket_of_launchd() -> Option<std::net::TcpListener> {
     #[cfg(unix)]
     if cfg!(target_os = "macos") {
         let binding: service_binding::Binding = format!("fd://{LAUNCHD_SOCKET}").parse().ok()?;
-        // The crate takes every inherited socket for a Unix one.
+        // The crate treats every inherited socket as a Unix socket.
         let service_binding::Listener::Unix(socket) = binding.try_into().ok()? else { return None };
-        // A copy is closed in the commands that pleat starts.
+        // Unlike the original descriptor, a clone is closed in the commands that pleat starts.
         return std::os::fd::OwnedFd::from(socket).try_clone().ok().map(Into::into);
     }
     None
 }
 
-/// Each stream takes two files, and the usual soft limit is 1,024.
+/// Raises the limit on open files. Each stream needs two, and the usual soft limit is 1,024.
 fn raise_file_limit() {
     #[cfg(unix)]
     {
@@ -94,8 +94,8 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}; choose another address or port with --listen"))
 }
 
-/// Serves until `stop`. Then it lets replies in flight end, unless `abort` comes first, and stores their records.
-/// Returns those that it could write nowhere.
+/// Serves until `stop` completes. It then lets the replies in flight finish, unless `abort` completes first, and stores
+/// their records. Returns the records that could not be written anywhere.
 pub async fn serve(
     proxy: Arc<Proxy>,
     listener: TcpListener,
@@ -122,7 +122,7 @@ pub async fn serve(
         };
         let limit = proxy.settings().config.max_connections as usize;
         match accepted {
-            Ok((stream, _)) if connections.len() < limit + MOST_TURNED_AWAY => {
+            Ok((stream, _)) if connections.len() < limit + MAX_TURNED_AWAY => {
                 let served = serve_connection(proxy.clone(), stream, connections.len() < limit, stopping.clone());
                 connections.spawn_on(served, &runtimes.choose(connections.len()));
             }
@@ -148,11 +148,11 @@ pub async fn serve(
     upkeep.shutdown().await;
     services.background.polls.cancel_all().await;
     services.objects.save().await;
-    // The store has logged a fault.
+    // The store logs its own errors.
     let _ = proxy.keys.save_uses().await;
     proxy.exchange.recorder.iter().for_each(|recorder| recorder.finish());
     let lost = proxy.accounting.close().await;
-    // The store's connections may run on these threads, so they end after the flush.
+    // The store's connections may run on these runtimes, so they must outlive the flush.
     drop(runtimes);
     lost
 }
@@ -163,7 +163,7 @@ async fn serve_connection(
     has_room: bool,
     stopping: CancellationToken,
 ) -> io::Result<()> {
-    // The socket moves to the runtime that serves it.
+    // Register the socket with the runtime that serves it.
     let stream = TcpStream::from_std(stream.into_std()?)?;
     let timeout = proxy.settings().config.client_timeout;
     stream.set_nodelay(true)?;
@@ -175,7 +175,8 @@ async fn serve_connection(
             None => return Ok(()),
         },
     };
-    let connection = Arc::new(ClientConnection { peer, has_room, has_asked: false.into(), socket: Default::default() });
+    let connection =
+        Arc::new(ClientConnection { peer, has_room, has_sent_request: false.into(), socket: Default::default() });
     let (router, shared) = (proxy.clone(), connection.clone());
     let service = service_fn(move |request| {
         route::respond(router.clone(), shared.clone(), request).map(Ok::<_, Infallible>).boxed()
@@ -188,19 +189,20 @@ async fn serve_connection(
         .timer(TokioTimer::new())
         .keep_alive_interval(timeout)
         .keep_alive_timeout(timeout)
-        .max_concurrent_streams(MOST_STREAMS);
+        .max_concurrent_streams(MAX_STREAMS);
     let mut served = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    // No timeout of hyper's ends a connection that has yet to show its version, or one of HTTP/2 that is turned away.
-    let is_of_no_use = async {
+    // hyper has no timeout for a connection that has not yet shown its HTTP version, nor for an HTTP/2 connection that
+    // is over the limit.
+    let idle_timeout = async {
         tokio::time::sleep(timeout).await;
-        if has_room && connection.has_asked.load(Relaxed) {
+        if has_room && connection.has_sent_request.load(Relaxed) {
             std::future::pending::<()>().await;
         }
     };
     let outcome = tokio::select! {
         biased;
         outcome = served.as_mut() => outcome,
-        () = is_of_no_use => return Ok(()),
+        () = idle_timeout => return Ok(()),
         () = stopping.cancelled() => {
             served.as_mut().graceful_shutdown();
             served.await
@@ -209,7 +211,7 @@ async fn serve_connection(
     outcome.map_err(io::Error::other)?;
     let socket = connection.socket.lock().take();
     if let Some(socket) = socket {
-        // Few connections get here, so the others do not carry the memory of this future.
+        // Few connections become WebSockets. Boxing this future saves its memory in all the others.
         Box::pin(socket.serve(proxy.admission(), &proxy.exchange, &connection.peer, &stopping)).await?;
     }
     Ok(())

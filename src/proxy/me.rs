@@ -1,4 +1,4 @@
-//! `/me`: a client's own spend, limits and conversations. Whose they are comes from the key alone.
+//! `/me`: a client's own spend, limits and conversations. The client is identified only by its key.
 
 use std::sync::Arc;
 
@@ -52,7 +52,7 @@ pub async fn respond(
     caller.check_origin()?;
     let login = match &typed {
         Some(key) => with_key(&caller, &settings, Some(Secret::of(key.as_bytes()))),
-        // A form without a key logs out.
+        // Posting the form without a key logs out.
         None if is_form => return Ok(logged_in(&settings, &headers, query, None)),
         None => match caller.named_client(&settings)? {
             Some(login) => Ok(login),
@@ -85,7 +85,7 @@ pub async fn respond(
         };
         ui::own_page(&visitor, query, &sources).await.map(as_response)
     });
-    // The cause can name the operator's files and hosts.
+    // The error can mention the operator's files and hosts, so only the log gets it.
     answer.await.map_err(|error: anyhow::Error| {
         tracing::warn!("cannot answer {ME_PATH}: {error:#}");
         Rejection::store_down(anyhow::anyhow!("the store is down; try again later"))
@@ -98,7 +98,7 @@ fn with_key(caller: &Caller<'_>, settings: &Settings, key: Option<Secret>) -> Re
     Ok((client.map_err(|invalid| caller.invalid_key(invalid))?, key))
 }
 
-/// Sets or clears the browser's cookie, and leads back to the page, so that a reload sends no form again.
+/// Sets or clears the browser's cookie, and redirects to the page so that a reload does not send the form again.
 fn logged_in(settings: &Settings, request: &HeaderMap, query: &str, login: Option<(&str, &Secret)>) -> Response<Body> {
     let mut response = redirect(ME_PATH, query);
     let cookie = login::client_cookie(&settings.config, request, login);

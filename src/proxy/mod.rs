@@ -78,10 +78,11 @@ use crate::spend::{Accounting, LedgerRole, Spans};
 use crate::store::{self, Opener};
 use crate::strategy::Strategies;
 
-/// How long the first requests wait for the store to open.
+/// How long the server waits for the store to open before it starts without it.
 const OPENING_WAIT: Duration = Duration::from_secs(3);
 
-/// Puts the parts of the server together. Only the listener and the router see it whole.
+/// All parts of the server. Only the listener and the router get the whole; other code is passed the parts that it
+/// uses.
 pub struct Proxy {
     pub accounting: Arc<Accounting>,
     pub notes: Arc<Notes>,
@@ -90,7 +91,7 @@ pub struct Proxy {
     run: Option<RunLabels>,
     exchange: Exchange,
     admin: Admin,
-    /// The requests that have come over HTTP/2.
+    /// The tasks of HTTP/2 requests.
     streams: Tasks,
 }
 
@@ -142,7 +143,7 @@ impl Proxy {
         })
     }
 
-    /// Makes the checks of [`Proxy::new`], and leaves the data folder alone.
+    /// Runs the checks of [`Proxy::new`] without touching the data folder.
     pub fn check(config: Config, strategies: Strategies) -> anyhow::Result<Arc<Config>> {
         config.check_for_starting()?;
         let settings = Settings::new(config, strategies, "")?;
@@ -150,7 +151,7 @@ impl Proxy {
         Ok(settings.config)
     }
 
-    /// The address of a page, which logs a browser in unless the operator has set a token.
+    /// Returns a page's address. It includes pleat's own admin token, unless the operator has set one.
     pub fn page_address(&self, origin: &str, path: &str, query: &[(&str, &str)]) -> String {
         let token = self
             .settings()
@@ -191,13 +192,14 @@ impl Proxy {
         self.settings.reload(places, read, strategies).await;
     }
 
-    /// Opens the store and takes in what an earlier process left in the journal. A store that is down is no reason
-    /// not to start, but one that this version would misread is.
+    /// Opens the store and books what an earlier process left in the journal. pleat starts even if the store is down,
+    /// but not if the store is from a newer version.
     pub async fn open_store(&self) -> anyhow::Result<()> {
         let (ledger, keys) = (self.accounting.ledger.clone(), self.keys.clone());
         let open = tokio::spawn(async move {
             drop(ledger.store().connect().await?);
-            // The limits have to know the clients of those records. A store that waits to be salvaged shows no keys yet.
+            // Load the keys first, because limits need the records' clients. Load them again afterwards, because a
+            // damaged store has none until the flush has salvaged it.
             let _ = keys.catch_up().await;
             ledger.flush().await?;
             keys.catch_up().await

@@ -1,4 +1,5 @@
-//! Remembers what providers store for clients: whose each object is, and which conversation it goes on with.
+//! Tracks the objects that providers store for clients, such as files and responses: who owns each, and which
+//! conversation it belongs to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,11 +15,11 @@ use pleat_wire::cache::{self, Cache};
 use pleat_wire::objects::HeldHistory;
 use pleat_wire::time::{DAY, Millis};
 
-/// Providers keep a response for a month.
+/// Providers keep a response for a month, and this leaves a wide margin.
 const REPLY_LIFETIME: Millis = 62 * DAY;
-const MOST_REMEMBERED: u64 = 20_000;
-/// While the store is down, later ones are only remembered.
-const MOST_UNSAVED: usize = 50_000;
+const MAX_REMEMBERED: u64 = 20_000;
+/// While the store is down, objects beyond this many are kept only in the cache.
+const MAX_UNSAVED: usize = 50_000;
 const SAVE_BATCH: usize = 200;
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 
@@ -37,7 +38,7 @@ pub struct StoredObject {
     pub expires: Millis,
     pub conversation: String,
     pub session: Option<String>,
-    /// The size of the history that it holds.
+    /// The size of the history that the object holds.
     pub tokens: Tokens,
     pub unsettled: Option<Box<PendingResponse>>,
 }
@@ -51,7 +52,7 @@ pub struct PendingResponse {
 }
 
 impl StoredObject {
-    /// A reply, or the history that it ends.
+    /// The object for a stored reply, or for the history that ends with it.
     pub fn of_reply(trip: &RoundTrip) -> Self {
         Self {
             client: trip.client.clone(),
@@ -77,12 +78,12 @@ impl StoredObject {
 pub struct FoundObjects {
     /// The object at each of the paths, if there is one.
     pub objects: Vec<Option<Arc<StoredObject>>>,
-    /// The store was needed and did not answer.
+    /// The result may be missing objects, because the store did not answer.
     pub is_incomplete: bool,
 }
 
-/// Where the size and the conversation of a held history are kept. No request can have the path of a growing one's,
-/// so naming an object does not make it the client's.
+/// The path under which the size and the conversation of a server-held history are kept. A history that grows gets a
+/// path that no request can have, so that merely naming an object does not make a client its owner.
 pub fn history_path(held: &HeldHistory) -> String {
     if held.grows { format!("history of {}", held.path) } else { held.path.clone() }
 }
@@ -91,7 +92,7 @@ impl Objects {
     pub fn new(store: Arc<Store>) -> Self {
         Self {
             store,
-            remembered: cache::of_count(MOST_REMEMBERED),
+            remembered: cache::of_count(MAX_REMEMBERED),
             unsaved: Mutex::default(),
             saving: Default::default(),
         }
@@ -101,7 +102,7 @@ impl Objects {
     pub async fn find(&self, address: &str, paths: &[String]) -> FoundObjects {
         let keys: Vec<String> = paths.iter().map(|path| key(address, path)).collect();
         let mut wanted = keys.clone();
-        // Another replica may have changed what this one remembers.
+        // With a shared store, another replica may have changed a cached object.
         wanted.retain(|key| self.store.is_shared() || !self.remembered.contains_key(key));
         let stored = if wanted.is_empty() { Ok(Vec::new()) } else { self.store.find_objects(&wanted).await };
         let is_incomplete = stored.is_err();
@@ -116,23 +117,23 @@ impl Objects {
         self.find(address, &[path.to_owned()]).await.objects.pop().flatten()
     }
 
-    /// Remembers an object. This process knows it at once, and the store after the next [`Objects::save`].
+    /// Remembers an object. This process knows it at once, and the store does after the next [`Objects::save`].
     pub fn keep(&self, address: &str, path: &str, object: StoredObject) {
         let (key, object) = (key(address, path), Arc::new(object));
         if self.remember(&key, &object) {
             let mut unsaved = self.unsaved.lock();
-            if unsaved.len() < MOST_UNSAVED || unsaved.contains_key(&key) {
+            if unsaved.len() < MAX_UNSAVED || unsaved.contains_key(&key) {
                 unsaved.insert(key, object);
             }
         }
     }
 
-    /// Remembers an object that ends with a socket of this process, and so need not be saved.
+    /// Remembers an object that exists only as long as a socket of this process, and so is not saved.
     pub fn keep_in_memory(&self, address: &str, path: &str, object: StoredObject) {
         self.remember(&key(address, path), &Arc::new(object));
     }
 
-    /// Returns false if the object is known to be another client's.
+    /// Caches the object. Returns false, and does nothing, if it is known to belong to another client.
     fn remember(&self, key: &str, object: &Arc<StoredObject>) -> bool {
         let is_own = self.remembered.get(key).is_none_or(|known| known.client == object.client);
         if is_own {
@@ -141,8 +142,8 @@ impl Objects {
         is_own
     }
 
-    /// Remembers how a response in the background stands. Returns the row that goes into the journal with its record,
-    /// so that the store gets both or neither.
+    /// Remembers the current state of a background response. Returns the row that goes into the journal with its
+    /// record, so that the store gets both or neither.
     pub fn keep_response(&self, response: &PendingResponse) -> ObjectRow {
         let PendingResponse { path, trip } = response;
         let unsettled = (!trip.finality.is_final()).then(|| Box::new(response.clone()));
@@ -152,13 +153,14 @@ impl Objects {
         row
     }
 
-    /// The store has counted and logged a fault, and what is unsaved waits for the next call.
+    /// Writes the unsaved objects to the store. If that fails, the store logs the error and they wait for the next
+    /// call.
     pub async fn save(&self) {
         let _turn = self.saving.lock().await;
         while let Ok(SAVE_BATCH) = self.save_batch().await {}
     }
 
-    /// Runs for as long as the proxy does.
+    /// Saves periodically, for as long as the proxy runs.
     pub async fn keep_up(&self) {
         loop {
             tokio::time::sleep(SAVE_EVERY).await;
@@ -174,7 +176,7 @@ impl Objects {
             .collect())
     }
 
-    /// Returns how many it saved.
+    /// Saves one batch, and returns its size.
     async fn save_batch(&self) -> store::Result<usize> {
         let batch: Vec<(String, Arc<StoredObject>)> =
             self.unsaved.lock().iter().take(SAVE_BATCH).map(|(key, object)| (key.clone(), object.clone())).collect();

@@ -1,4 +1,4 @@
-//! The replies of pleat's own pages.
+//! Builds the HTTP responses for pleat's own pages.
 
 use http::{HeaderValue, Response, StatusCode, header};
 
@@ -6,7 +6,7 @@ use super::body::{self, Body};
 use super::error::Rejection;
 use crate::ui::Page;
 
-/// Names in the ledger come from clients. They are escaped, and this would keep them harmless even if one were not.
+/// Names in the ledger come from clients. They are escaped, and this policy is a second line of defence.
 const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; \
                       img-src data:; form-action 'self'; frame-ancestors 'none'";
 
@@ -21,7 +21,7 @@ pub fn as_response(Page { status, content_type, text }: Page) -> Response<Body> 
     response
 }
 
-/// The address is relative, since a reverse proxy may have put the pages below a path of its own.
+/// Redirects to a page. The address is relative, because a reverse proxy may serve the pages under its own path.
 pub fn redirect(path: &str, query: &str) -> Response<Body> {
     let name = path.rsplit('/').next().unwrap_or_default();
     let location = if query.is_empty() { format!("./{name}") } else { format!("./{name}?{query}") };
@@ -35,10 +35,10 @@ fn cannot_render(error: anyhow::Error) -> Rejection {
     Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", format!("cannot render the page: {error:#}"))
 }
 
-/// A page that asks for a token or a key.
+/// Returns the page that asks for a token or a key.
 pub fn login_page(page: anyhow::Result<Page>) -> Result<Response<Body>, Rejection> {
     let mut response = as_response(page.map_err(cannot_render)?);
-    // With the basic scheme, a browser would cover the page with a dialog.
+    // Offer the bearer scheme. With the basic scheme, a browser would cover the page with its own dialog.
     response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"pleat\""));
     Ok(response)
 }

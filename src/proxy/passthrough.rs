@@ -1,4 +1,4 @@
-//! Requests that are relayed but are no round-trips: token counts, and what costs nothing.
+//! Requests that are relayed but not recorded as round-trips: token counts, and other calls that cost nothing.
 
 use std::io;
 use std::sync::Arc;
@@ -18,13 +18,14 @@ use super::services::TripServices;
 use super::{allow_lists, held_key};
 use crate::runtime::{blocking, now};
 use crate::upstream::{read_body, remove_hop_by_hop};
-use pleat_wire::encoding::LARGEST_BODY;
+use pleat_wire::encoding::MAX_BODY;
 use pleat_wire::listing::{filter_list, lists_models};
 use pleat_wire::objects::{id_in, path_of, response_at};
 use pleat_wire::time::{DAY, Millis};
 use pleat_wire::{Api, JSON_TYPE, Route, has_type, named_models};
 
-/// A reply is read only where it ends a background response, or names an object that the client has just made.
+/// Relays a free call. Its reply is read only if it may finish a background response or name an object that the client
+/// has just created.
 pub async fn relay(
     TripServices { objects, background, .. }: &TripServices,
     bodies: &BodyReader,
@@ -45,16 +46,17 @@ pub async fn relay(
     };
     let unsettled = fetched.as_ref().and_then(|object| object.unsettled.as_ref());
     if let Some(unsettled) = unsettled.filter(|_| method == Method::DELETE) {
-        background.ask_a_last_time(&call, unsettled).await;
+        background.fetch_before_delete(&call, unsettled).await;
     }
     let unsettled = unsettled.filter(|_| method != Method::DELETE);
     let makes_object = method == Method::POST && call.shares_held_key() && Route::makes_object(&call.path);
     let is_read = unsettled.is_some() || makes_object;
     if is_read {
-        call.ask_for_plain_replies();
+        call.ask_for_uncompressed_replies();
     }
     let idle_timeout = call.settings.config.idle_timeout;
-    // An upload is not held, but items that are added to a conversation can name files.
+    // An upload is streamed. Any other body is checked first, because items that are added to a conversation can refer
+    // to files.
     let mut answer = if makes_object && (has_type(&call.headers, JSON_TYPE) || !Route::takes_only_uploads(&call.path)) {
         let received = bodies.read(&call.settings.config, &call.headers, incoming).await?;
         held_key::check_body(objects, &call, &received, None).await?;
@@ -66,12 +68,12 @@ pub async fn relay(
         retire(objects, &call).await;
     }
     if !is_read || !answer.status().is_success() || !has_type(answer.headers(), JSON_TYPE) {
-        return Ok(as_it_comes(answer, idle_timeout));
+        return Ok(stream_through(answer, idle_timeout));
     }
     let head = head_of(&mut answer);
     let document = read_whole(&call, answer).await?;
     match unsettled {
-        Some(unsettled) => _ = background.take_in(unsettled, &document).await,
+        Some(unsettled) => _ = background.settle_if_ended(unsettled, &document).await,
         None => claim(objects, &call, &id_in(&document)).await,
     }
     Ok(head.map(|()| body::whole(document)))
@@ -79,12 +81,12 @@ pub async fn relay(
 
 /// The upstream's list of models, without those that the client may not use.
 async fn allowed_models(bodies: &BodyReader, mut call: Call, incoming: Incoming) -> Result<Response<Body>, Rejection> {
-    call.ask_for_plain_replies();
-    // The client's list can change while the upstream's does not.
+    call.ask_for_uncompressed_replies();
+    // The client's allow list can change while the upstream's list does not, so its cached copy may be stale.
     call.headers.remove(header::IF_NONE_MATCH);
     let mut answer = call.forward(bodies, Method::GET, incoming).await?;
     if !answer.status().is_success() {
-        return Ok(as_it_comes(answer, call.settings.config.idle_timeout));
+        return Ok(stream_through(answer, call.settings.config.idle_timeout));
     }
     let mut head = head_of(&mut answer);
     head.headers_mut().remove(header::CONTENT_LENGTH);
@@ -97,11 +99,11 @@ async fn allowed_models(bodies: &BodyReader, mut call: Call, incoming: Incoming)
 }
 
 async fn read_whole(call: &Call, answer: reqwest::Response) -> Result<Vec<u8>, Rejection> {
-    let read = tokio::time::timeout(call.settings.config.idle_timeout, read_body(answer, LARGEST_BODY));
+    let read = tokio::time::timeout(call.settings.config.idle_timeout, read_body(answer, MAX_BODY));
     read.await.map_err(|_| call.silence())?.map_err(|error| call.no_answer(&error.to_string()))
 }
 
-/// Has the provider count what would really be sent, without making a cut.
+/// Asks the provider to count the prompt that pleat would really send. A cut that is due is applied but not stored.
 pub async fn count(
     compactor: &Compactor,
     bodies: &BodyReader,
@@ -119,7 +121,7 @@ pub async fn count(
     }
     let author = if cut.is_none() { BodyAuthor::Client } else { BodyAuthor::Shortened };
     let answer = call.post(&[cut.unwrap_or(received.wire)], author).await?;
-    Ok(as_it_comes(answer, call.settings.config.idle_timeout))
+    Ok(stream_through(answer, call.settings.config.idle_timeout))
 }
 
 async fn claim(objects: &Objects, call: &Call, id: &str) {
@@ -130,7 +132,7 @@ async fn claim(objects: &Objects, call: &Call, id: &str) {
     }
 }
 
-/// A deleted object stays its client's for a while, who then hears from the provider that it is gone.
+/// Lets a deleted object's record expire in a day. Until then its owner gets the provider's own "not found".
 async fn retire(objects: &Objects, call: &Call) {
     if let Some(object) = objects.find_one(&call.upstream.address, &call.path).await {
         objects.keep(
@@ -141,7 +143,7 @@ async fn retire(objects: &Objects, call: &Call) {
     }
 }
 
-pub fn as_it_comes(mut answer: reqwest::Response, idle_timeout: Duration) -> Response<Body> {
+pub fn stream_through(mut answer: reqwest::Response, idle_timeout: Duration) -> Response<Body> {
     let head = head_of(&mut answer);
     let chunks = futures_util::stream::try_unfold(answer, move |mut answer| async move {
         let chunk = tokio::time::timeout(idle_timeout, answer.chunk()).await?.map_err(io::Error::other)?;

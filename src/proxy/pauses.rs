@@ -1,4 +1,5 @@
-//! `--keep-warm`: follows the pause after each request, and knows when a ping is due in it. `pings.rs` sends them.
+//! `--keep-warm`: tracks how long each conversation has been idle, and decides when a ping is due. A ping is a minimal
+//! request that keeps the prompt in the provider's cache. `pings.rs` sends them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,40 +18,42 @@ use pleat_wire::json::Json;
 use pleat_wire::time::{DAY, Millis};
 use pleat_wire::{Api, Options, Splice};
 
-const MOST_AGENTS: u64 = 4096;
-/// What a wait holds beside its body.
-const WAIT_BYTES: usize = 8192;
-/// No pause is followed for nearly so long.
-const LONGEST_WAIT: Duration = Duration::from_hours(24);
-const LONGEST_REPLY: u64 = 16;
-/// A smaller call that asks for one token is a probe of the key or the model, and not a harness's own ping.
-const SMALLEST_PING_BYTES: usize = 4096;
+const MAX_AGENTS: u64 = 4096;
+/// The memory that one entry takes besides its request body.
+const ENTRY_OVERHEAD_BYTES: usize = 8192;
+/// The lifetime of an entry. It is only a backstop, since pauses are dropped much sooner.
+const ENTRY_LIFETIME: Duration = Duration::from_hours(24);
+const MAX_PING_OUTPUT_TOKENS: u64 = 16;
+/// A request for one output token that is smaller than this only tests the key or the model. A larger one is a
+/// harness's own ping.
+const MIN_PING_BYTES: usize = 4096;
 
 pub struct Pauses {
-    /// The pause of each conversation, by its id.
-    waits: LargeValues<String, Arc<Mutex<WatchedPause>>>,
+    /// The current pause of each conversation, by the conversation's id.
+    by_conversation: LargeValues<String, Arc<Mutex<WatchedPause>>>,
     agents: Cache<AgentKey, Arc<Mutex<PingedAgent>>>,
 }
 
-/// The client, the harness, the model at its upstream, and the hash of the tools, which sets subagents apart.
+/// Identifies an agent: the client, the harness, the model at its upstream, and the hash of the tools, which tells
+/// subagents apart.
 type AgentKey = (String, String, String, u64);
 
 #[derive(Default)]
 struct PingedAgent {
     history: PauseHistory,
-    /// It gets no pings until then, because it sends its own or its provider has refused one.
-    left_alone_until: Millis,
+    /// Pings are suspended until this time, because the agent sends its own or its provider has refused one.
+    suspended_until: Millis,
 }
 
-/// A pause that is going on. It is followed beyond its last ping, to see how long it lasts.
+/// A pause in progress. It is tracked even after its last ping, to learn how long such pauses last.
 pub struct WatchedPause {
     pause: Pause,
     agent: Arc<Mutex<PingedAgent>>,
-    /// The only place where the caller's key outlives its request.
+    /// This is the only place where a caller's key outlives its request.
     ping: Option<Arc<Ping>>,
 }
 
-/// All that it takes to repeat a request.
+/// Everything that is needed to repeat a request as a ping.
 pub struct Ping {
     pub call: Arc<Call>,
     api: Api,
@@ -67,23 +70,24 @@ pub struct Ping {
 
 impl Pauses {
     pub fn new(bytes: u64) -> Self {
-        Self { waits: LargeValues::new(bytes, LONGEST_WAIT), agents: cache::of_count(MOST_AGENTS) }
+        Self { by_conversation: LargeValues::new(bytes, ENTRY_LIFETIME), agents: cache::of_count(MAX_AGENTS) }
     }
 
-    /// A request has come, so its conversation pauses no more.
+    /// Ends the conversation's pause, because a new request has arrived.
     pub fn end(&self, call: &Call, request: &RequestState) {
         if !request.context.keeps_warm {
             return;
         }
-        if let Some(wait) = self.waits.take_if(&request.conversation, |_| true) {
-            wait.lock().end(request.context.now);
+        if let Some(watched) = self.by_conversation.take_if(&request.conversation, |_| true) {
+            watched.lock().end(request.context.now);
         }
-        if request.received.options.is_ping && request.received.body.len() >= SMALLEST_PING_BYTES {
-            self.agent(call, request).lock().left_alone_until = request.context.now + DAY;
+        if request.received.options.is_ping && request.received.body.len() >= MIN_PING_BYTES {
+            self.agent(call, request).lock().suspended_until = request.context.now + DAY;
         }
     }
 
-    /// The provider has answered `outgoing`. Returns why it cannot be pinged, if the user can change that.
+    /// Starts tracking a pause after the provider has answered `outgoing`. Returns a warning if pings are impossible
+    /// for a reason that the user can fix.
     pub fn begin(
         &self,
         call: &Arc<Call>,
@@ -105,24 +109,28 @@ impl Pauses {
             model: context.model.name.clone(),
             conversation: conversation.clone(),
             facts: facts.clone(),
-            forecast: UsageForecast::of_one_reply(request.size(), LONGEST_REPLY),
+            forecast: UsageForecast::of_one_reply(request.size(), MAX_PING_OUTPUT_TOKENS),
             pieces: outgoing.pieces.clone(),
             sent_at: context.now,
             cached_prompt,
         };
-        let wait = WatchedPause { pause, agent: self.agent(call, request), ping: Some(Arc::new(ping)) };
-        self.waits.insert(conversation.clone(), Arc::new(Mutex::new(wait)), WAIT_BYTES + outgoing.bytes());
+        let watched = WatchedPause { pause, agent: self.agent(call, request), ping: Some(Arc::new(ping)) };
+        self.by_conversation.insert(
+            conversation.clone(),
+            Arc::new(Mutex::new(watched)),
+            ENTRY_OVERHEAD_BYTES + outgoing.bytes(),
+        );
         None
     }
 
-    /// Forgets the pauses that no ping could bridge any more, and returns the pings that are due in the others.
+    /// Drops the pauses that have lasted too long to keep warm, and returns the pings that are due.
     pub fn take_due_pings(&self, now: Millis) -> Vec<(Arc<Ping>, Arc<Mutex<WatchedPause>>)> {
         let mut due = Vec::new();
-        for (conversation, shared) in self.waits.iter() {
+        for (conversation, shared) in self.by_conversation.iter() {
             if shared.lock().pause.is_over_at(now) {
-                // A request may have ended it meanwhile, and begun the next.
-                if let Some(wait) = self.waits.take_if(&conversation, |held| Arc::ptr_eq(held, &shared)) {
-                    wait.lock().end(now);
+                // A request may have ended this pause and begun another in the meantime.
+                if let Some(watched) = self.by_conversation.take_if(&conversation, |held| Arc::ptr_eq(held, &shared)) {
+                    watched.lock().end(now);
                 }
             } else if let Some(ping) = shared.lock().take_due_ping(now) {
                 due.push((ping, shared.clone()));
@@ -143,9 +151,9 @@ impl WatchedPause {
         self.ping = None;
     }
 
-    /// Sends no pings in any pause of this agent for a day.
-    pub fn leave_agent_alone(&self, now: Millis) {
-        self.agent.lock().left_alone_until = now + DAY;
+    /// Suspends this agent's pings for a day.
+    pub fn suspend_pings(&self, now: Millis) {
+        self.agent.lock().suspended_until = now + DAY;
     }
 
     fn end(&mut self, now: Millis) {
@@ -153,15 +161,15 @@ impl WatchedPause {
         self.pause.end(now, &mut self.agent.lock().history);
     }
 
-    /// Lets go of the body and the key once there will be no more pings.
+    /// Returns the ping if one is due. Once there will be no more pings, it frees the request's body and key.
     fn take_due_ping(&mut self, now: Millis) -> Option<Arc<Ping>> {
         if self.ping.is_none() || now < self.pause.next_ping_at() {
             return None;
         }
         let agent = self.agent.lock();
-        // The machine may have slept, or the reply have taken longer than the cache lasts.
-        let is_in_time = now < self.pause.lapses_at();
-        let is_wanted = is_in_time && now >= agent.left_alone_until && self.pause.take_ping(&agent.history);
+        // The cache may have expired already, if the machine slept or the reply took very long.
+        let is_in_time = now < self.pause.expires_at();
+        let is_wanted = is_in_time && now >= agent.suspended_until && self.pause.take_ping(&agent.history);
         self.ping = self.ping.take().filter(|_| is_wanted);
         self.ping.clone()
     }

@@ -1,4 +1,4 @@
-//! What a round-trip sends, and so what it may cost.
+//! The kinds of request that a round-trip can send, and how each is counted and priced.
 
 use std::sync::Arc;
 
@@ -18,19 +18,19 @@ use pleat_wire::prompt::has_too_many_values;
 use pleat_wire::{Api, Options, PlainApi, Splice};
 
 pub enum Payload {
-    /// A client's request, on its way through the engine.
+    /// A client's request that goes through the engine.
     Compacted(Box<Compaction>),
-    /// A client's request that goes as it came.
+    /// A client's request that could not be parsed, and is forwarded unchanged.
     Unread(Api, Bypass),
     Plain(Box<PlainRequest>),
     /// A call of another kind, which pleat cannot price.
     Unmetered,
 }
 
-/// A request without a history to cut: one that pleat writes itself, or a client's of a [`PlainApi`].
+/// A request without a history to cut: one that pleat writes itself, or a client's call to a [`PlainApi`].
 pub struct PlainRequest {
     pub purpose: Purpose,
-    /// The API that its reply is read as, and the name that its record gives.
+    /// The API by which the reply is parsed, and the API's name in the record.
     pub api: Api,
     pub api_name: &'static str,
     pub model: String,
@@ -80,7 +80,7 @@ impl Payload {
         if let Self::Compacted(compaction) = self { Some(compaction.request()) } else { None }
     }
 
-    /// Counts the prompt, off the I/O threads if that is slow. Whatever needs its size comes after this.
+    /// Counts the prompt, off the I/O threads if that is slow. Call this before anything that needs its size.
     pub fn count(&self) {
         if let Some(request) = self.request() {
             survive(|| blocking_if(request.is_slow_to_count(), || request.count()));
@@ -91,7 +91,7 @@ impl Payload {
         self.request().map(|request| &request.received.options)
     }
 
-    /// The API that its reply is read as.
+    /// The API by which the reply is parsed.
     pub fn api(&self) -> Option<Api> {
         match self {
             Self::Compacted(compaction) => Some(compaction.request().received.api),
@@ -124,24 +124,24 @@ impl Payload {
     pub fn highest_cost(&self, call: &Call, model: &str) -> Result<Money, Denial> {
         let facts = self.facts().ok_or(Denial::Unmetered)?;
         self.count();
-        let longest = |request| forecast_at(request, longest_prompt(request));
+        let longest = |request| forecast_at(request, max_prompt_tokens(request));
         let forecast = self.request().map_or_else(|| self.forecast(call), longest);
         let forecast = forecast.at_regional_endpoint(call.has_regional_endpoint());
         forecast.highest_cost(facts).ok_or_else(|| Denial::UnpricedModel(model.to_owned()))
     }
 
-    /// What is known of the request's size without its reply.
+    /// Returns the request's sizes, as far as they are known before its reply.
     pub fn sizes(&self) -> ReplyAnalysis {
         let of_plain_request =
             || ReplyAnalysis { window: self.facts().and_then(ModelFacts::window), ..ReplyAnalysis::default() };
         self.request().map_or_else(of_plain_request, ReplyAnalysis::before_reply)
     }
 
-    /// Fills in the record's sizes and money, and returns what each tool cost.
+    /// Fills in the record's sizes and cost, and returns what each tool cost.
     pub fn price(&self, models: &Registry, call: &Call, bill: Bill<'_>, record: &mut RoundTrip) -> Vec<ToolUse> {
         let (config, address) = (&call.settings.config, &call.upstream.address);
         let (facts, is_metered) = (self.facts(), !matches!(self, Self::Unmetered));
-        // What a self-hosted server calls its model says nothing of a price.
+        // A self-hosted model does not have the price of a hosted model with the same name.
         let is_hosted = facts.map_or(is_metered, |facts| facts.is_hosted);
         let of_model = |name: &str| is_hosted.then(|| models.pricing(config, address, name)).flatten();
         let prices = PriceList { requested: facts.and_then(|facts| facts.pricing.clone()), of_model: &of_model };
@@ -150,7 +150,7 @@ impl Payload {
         tools
     }
 
-    /// Adds what it knows to a record that has only the call's own fields.
+    /// Adds the API, the model and the conversation to a record that so far has only the call's own fields.
     pub fn describe(&self, call: &Call, record: RoundTrip) -> RoundTrip {
         match self {
             Self::Compacted(compaction) => {
@@ -189,15 +189,16 @@ fn forecast_at(request: &RequestState, prompt: Tokens) -> UsageForecast {
     UsageForecast::new(prompt, &received.options, cache_secs, &request.facts)
 }
 
-/// A history that the server holds, and that pleat has not seen, may fill the window.
-fn longest_prompt(request: &RequestState) -> Tokens {
+/// An upper bound on the prompt's size. A history that the server holds, and that pleat has not seen, may fill the
+/// window.
+fn max_prompt_tokens(request: &RequestState) -> Tokens {
     let window = request.facts.window();
     let unseen = window.filter(|_| request.received.options.server_holds_history());
     let prompt = request.size() + request.context.held_tokens.or(unseen).unwrap_or(0);
     prompt.min(window.unwrap_or(Tokens::MAX))
 }
 
-/// The start of a path, to stand for a model in the ledger.
+/// Returns the start of a path, without ids. For an unmetered call, the ledger shows it in place of a model.
 fn without_ids(path: &str) -> String {
     let is_word =
         |segment: &&str| segment.len() < 30 && segment.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');

@@ -1,4 +1,4 @@
-//! The other end of a connection, and which account of this machine it belongs to.
+//! The other end of a connection, and which local account it belongs to.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::calling_process::CallingProcess;
 use crate::runtime::blocking;
 
-const PAUSES_BEFORE_LOOKING: [Duration; 3] = [Duration::ZERO, Duration::from_millis(10), Duration::from_millis(100)];
+const LOOKUP_DELAYS: [Duration; 3] = [Duration::ZERO, Duration::from_millis(10), Duration::from_millis(100)];
 
 pub struct Peer {
     address: SocketAddr,
@@ -19,7 +19,7 @@ pub struct Peer {
     process: OnceLock<Option<CallingProcess>>,
 }
 
-/// What the kernel says of whoever has a socket open.
+/// The process that has a socket open, according to the kernel.
 #[derive(Clone, Copy)]
 struct SocketHolder {
     user: u32,
@@ -61,11 +61,12 @@ impl Peer {
 }
 
 impl SocketHolder {
-    /// A harness's children can hold its socket too. A process shows no variables while it starts a program or exits,
-    /// so another holder is asked then, or the same one a moment later.
+    /// Finds the process that holds the socket. A harness's children can hold it too, and a process shows no
+    /// environment while it starts a program or exits. In that case another holder is tried, or the same one a moment
+    /// later.
     fn process(self) -> Option<CallingProcess> {
         let mut without_variables = None;
-        for pause in PAUSES_BEFORE_LOOKING {
+        for pause in LOOKUP_DELAYS {
             std::thread::sleep(pause);
             for process in self.process_ids().filter_map(CallingProcess::read) {
                 if process.has_variables {
@@ -88,7 +89,7 @@ impl SocketHolder {
         };
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let processes: Vec<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        // A harness is mostly among the newest processes.
+        // A harness is usually among the newest processes.
         Box::new(processes.into_iter().rev().filter(has_socket))
     }
 }
@@ -100,12 +101,12 @@ impl fmt::Display for Peer {
     }
 }
 
-/// An IPv6 socket shows an IPv4 address in a form of its own.
+/// Turns an IPv4-mapped IPv6 address into a plain IPv4 address.
 fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
-/// Whoever holds the socket that is connected from `source` to `destination`.
+/// Asks the kernel who holds the socket that is connected from `source` to `destination`.
 #[cfg(target_os = "linux")]
 fn holder_of_socket(source: SocketAddr, destination: SocketAddr) -> Option<SocketHolder> {
     use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -132,19 +133,19 @@ fn holder_of_socket(source: SocketAddr, destination: SocketAddr) -> Option<Socke
     let mut bytes = vec![0; question.buffer_len()];
     question.serialize(&mut bytes);
 
-    // The kernel has answered by the time that `send` returns.
+    // The kernel answers before `send` returns, so the read never has to wait.
     let kernel = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_SOCK_DIAG).ok()?;
     kernel.set_non_blocking(true).ok()?;
     kernel.send(&bytes, 0).ok()?;
     let answer = NetlinkMessage::deserialize(&kernel.recv_from_full().ok()?.0).ok()?;
     let NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(socket)) = answer.payload else { return None };
-    // A socket that its process has closed has no inode, and may pass for root's. Where none is connected, the kernel
-    // describes one that listens on the same port.
+    // Reject two misleading answers: a closed socket has no inode and may appear to be root's, and if no socket is
+    // connected, the kernel describes one that listens on the same port.
     let is_held = socket.header.inode != 0 && socket.header.socket_id.destination_port == destination.port();
     is_held.then_some(SocketHolder { user: socket.header.uid, id: socket.header.inode })
 }
 
-/// macOS names a socket's processes, and not its user.
+/// macOS reports a socket's processes but not its user, so the user is looked up from the process.
 #[cfg(target_os = "macos")]
 fn holder_of_socket(source: SocketAddr, destination: SocketAddr) -> Option<SocketHolder> {
     use netstat2::{AddressFamilyFlags, ProtocolFlags, ProtocolSocketInfo};

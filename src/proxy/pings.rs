@@ -1,5 +1,5 @@
-//! `--keep-warm`: reads a paused conversation's prompt just before the provider's cache would let it go. Each ping is a
-//! round-trip of its own in the ledger.
+//! `--keep-warm`: re-sends a paused conversation's prompt just before it would expire from the provider's cache. Each
+//! ping is recorded as its own round-trip.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,12 +20,12 @@ const TICK: Duration = Duration::from_millis(500);
 
 #[derive(PartialEq)]
 enum PingError {
-    /// Another such ping would be refused too.
+    /// The provider rejected the ping, and would reject another.
     Refused,
     Failed,
 }
 
-/// Sends the pings as they fall due, until it is dropped.
+/// Sends each ping when it is due. It runs until it is dropped.
 pub async fn keep_up(services: Arc<TripServices>, settings: Arc<LiveSettings>) {
     let mut pings = JoinSet::new();
     loop {
@@ -37,10 +37,12 @@ pub async fn keep_up(services: Arc<TripServices>, settings: Arc<LiveSettings>) {
                 let Err(error) = send(&services, &settings, &ping).await else { return };
                 wait.lock().stop_pinging();
                 if error == PingError::Refused {
-                    wait.lock().leave_agent_alone(now());
+                    wait.lock().suspend_pings(now());
                     let harness = ping.call.harness.escape_debug();
-                    let note =
-                        format!("the provider refused a ping for {harness}, so --keep-warm sends it no more for a day");
+                    let note = format!(
+                        "the provider refused a ping for {harness}, so --keep-warm sends none for it in the next \
+                             24 hours"
+                    );
                     services.notes.say(note);
                 }
             });
@@ -48,22 +50,22 @@ pub async fn keep_up(services: Arc<TripServices>, settings: Arc<LiveSettings>) {
     }
 }
 
-/// A ping has succeeded only if it read from the cache and wrote nothing.
+/// Sends one ping. It has succeeded only if it read from the cache and wrote nothing to it.
 async fn send(services: &Arc<TripServices>, settings: &LiveSettings, ping: &Ping) -> Result<(), PingError> {
-    // A reload may have revoked its client, or lowered a limit.
+    // Send no ping after a reload, which may have removed the client or lowered a limit.
     let settings = settings.get();
     let is_outdated = !Arc::ptr_eq(&ping.call.settings.config, &settings.config);
-    if is_outdated || has_gone_on_elsewhere(services.accounting.store(), ping).await {
+    if is_outdated || has_resumed_elsewhere(services.accounting.store(), ping).await {
         return Err(PingError::Failed);
     }
     let mut call = ping.call.on_its_behalf();
     if let Some(key) = &call.key {
-        // The key may have expired or been revoked, or the client have moved to a team with other lists.
+        // The key may have expired or been revoked, or the client may have moved to a team with other rules.
         let client = settings.client_with(key).and_then(Result::ok);
         call.client = client.filter(|it| it.team_name() == call.client.team_name()).ok_or(PingError::Failed)?;
     }
     call.headers.remove("idempotency-key");
-    call.upstream.adopt(&call.mount, &call.path, &mut call.headers).await.map_err(|_| PingError::Failed)?;
+    call.upstream.prepare_headers(&call.mount, &call.path, &mut call.headers).await.map_err(|_| PingError::Failed)?;
     let payload = Payload::Plain(Box::new(blocking(|| ping.request())));
     let mut trip = Trip::begin(services, call, payload, None).await.map_err(|_| PingError::Failed)?;
     let began = trip.record().at;
@@ -81,7 +83,7 @@ async fn send(services: &Arc<TripServices>, settings: &LiveSettings, ping: &Ping
 }
 
 /// Whether another replica has served the conversation's next request.
-async fn has_gone_on_elsewhere(store: &Store, ping: &Ping) -> bool {
+async fn has_resumed_elsewhere(store: &Store, ping: &Ping) -> bool {
     if !store.is_shared() {
         return false;
     }

@@ -1,20 +1,21 @@
-//! The project of a request that comes to the user's service, where no `pleat run` names the working folder.
+//! Finds the project of a request to the user's own service, where there is no `pleat run` to supply the working
+//! folder.
 
 use moka::sync::Cache;
 use pleat_wire::working_folder_name;
 
 use super::headers::label;
 
-const MOST_SESSIONS: u64 = 10_000;
+const MAX_SESSIONS: u64 = 10_000;
 
-/// A session keeps the project that it has named first, so its side jobs and its subagents have that too.
+/// Remembers each session's first project, so that its side jobs and subagents get the same one.
 pub struct Projects {
     by_session: Cache<String, String>,
 }
 
 impl Default for Projects {
     fn default() -> Self {
-        Self { by_session: Cache::new(MOST_SESSIONS) }
+        Self { by_session: Cache::new(MAX_SESSIONS) }
     }
 }
 

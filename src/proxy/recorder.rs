@@ -1,8 +1,8 @@
 //! `--record`: saves each conversation's latest request, which holds all the earlier ones, for `pleat compare`.
 //!
-//! A recording is always replaced by a rename, so that neither a kill nor a reader meets half of one. Writing a long
-//! history anew for each request would be slow, so the file that is replaced is kept under a hidden name. The next
-//! request adds to that spare what it lacks, and the two change places again.
+//! A recording is always replaced by a rename, so that neither a crash nor a reader ever sees half of one. Writing a
+//! long history in full for each request would be slow. So the replaced file is kept under a hidden name as a spare;
+//! the next request appends what the spare lacks, and the two files swap places again.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -18,9 +18,9 @@ use pleat_wire::Api;
 use pleat_wire::cache::{self, Cache};
 use pleat_wire::prompt::{Prompt, StablePrefix};
 
-const MOST_CONVERSATIONS: u64 = 4096;
-/// A shorter recording is quick to write whole, and has no spare.
-const SHORTEST_WITH_SPARE: u64 = 512 << 10;
+const MAX_CONVERSATIONS: u64 = 4096;
+/// A recording of fewer bytes is quick to write in full, and has no spare.
+const MIN_BYTES_WITH_SPARE: u64 = 512 << 10;
 const SPARE_PREFIX: &str = ".pleat-spare-";
 
 pub struct Recorder {
@@ -34,11 +34,11 @@ struct Recording {
     spare: Option<(TempPath, Contents)>,
 }
 
-/// What a file holds, so that a later request has to write only what it adds.
+/// Describes a file's contents, so that a later request has to write only what it adds.
 struct Contents {
     head: blake3::Hash,
     settled: StablePrefix,
-    /// Where the settled items end in the file, and where the file does.
+    /// The offsets at which the settled items and the file end.
     settled_end: u64,
     length: u64,
 }
@@ -48,13 +48,14 @@ impl Recorder {
         create_private_folder(folder).with_context(|| {
             format!("invalid value '{}' for --record: use a folder that pleat can create", folder.display())
         })?;
-        // A killed process leaves its spares behind. A living one whose spare is gone only writes its recording whole.
+        // Delete the spares that a killed process left behind. A running process that loses its spare just writes in
+        // full.
         for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with(SPARE_PREFIX) {
                 let _ = std::fs::remove_file(entry.path());
             }
         }
-        Ok(Self { folder: folder.to_owned(), recordings: cache::of_count(MOST_CONVERSATIONS) })
+        Ok(Self { folder: folder.to_owned(), recordings: cache::of_count(MAX_CONVERSATIONS) })
     }
 
     pub fn save(&self, conversation: &str, request: &Prompt) {
@@ -86,7 +87,7 @@ impl Recording {
             }
         };
         let written = write(&next, request, held)?;
-        let worth_keeping = self.current.take().filter(|it| it.length >= SHORTEST_WITH_SPARE && it.are_in(path));
+        let worth_keeping = self.current.take().filter(|it| it.length >= MIN_BYTES_WITH_SPARE && it.are_in(path));
         let spare = worth_keeping.and_then(|contents| {
             let link: NamedTempFile<()> = hidden().make_in(folder, |name| std::fs::hard_link(path, name)).ok()?;
             Some((link.into_temp_path(), contents))
@@ -98,13 +99,13 @@ impl Recording {
 }
 
 impl Contents {
-    /// Another process may have written the same conversation since.
+    /// Whether the file still has these contents. Another process may have written the same conversation since.
     fn are_in(&self, path: &Path) -> bool {
         path.metadata().is_ok_and(|file| file.len() == self.length)
     }
 }
 
-/// Makes the file at `path`, which holds `before`, a recording of `request`.
+/// Updates the file at `path`, whose contents are `before`, to be a recording of `request`.
 fn write(path: &Path, request: &Prompt, before: Option<Contents>) -> io::Result<Option<Contents>> {
     let fields = request.object();
     let head = request.api.recording_head(&fields, &request.options.model);

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use pleat_wire::encoding::{LARGEST_BODY, decoder, encoding};
+use pleat_wire::encoding::{MAX_BODY, decoder, encoding};
 use pleat_wire::has_type;
 use pleat_wire::prompt::KnownPrefix;
 
@@ -19,9 +19,9 @@ use super::headers::text;
 use crate::config::Config;
 use crate::runtime::blocking;
 
-/// A client's word for its length is trusted with this much memory.
-const LARGEST_PREALLOCATION: usize = 8 << 20;
-/// A compressed body is counted against the bytes in flight each time that it has grown by this much.
+/// The most memory that is allocated on the strength of a `Content-Length` alone.
+const MAX_PREALLOCATION: usize = 8 << 20;
+/// While a body is decompressed, it is charged against the bytes in flight in steps of this size.
 const EXPANSION_STEP: u64 = 256 << 10;
 const DISCARD_FOR: Duration = Duration::from_secs(10);
 
@@ -34,12 +34,12 @@ pub struct ReceivedBody {
     pub wire: Bytes,
     /// `None` if the encoding is unknown or damaged.
     pub decoded: Option<Bytes>,
-    /// On a socket: the earlier history that it was put together from.
+    /// On a socket: the earlier history from which this body was assembled.
     pub known_prefix: Option<KnownPrefix>,
     _share: MemoryShare,
 }
 
-/// A request's share of the bytes in flight, which it gives back when dropped.
+/// A request's share of the bytes in flight. It is released when dropped.
 pub struct MemoryShare {
     all: Arc<AtomicU64>,
     pub own: u64,
@@ -61,7 +61,7 @@ impl BodyReader {
         ReceivedBody::new(wire, decoded, share)
     }
 
-    /// Takes in a body that has not come over HTTP.
+    /// Wraps a body that did not arrive over HTTP, and charges it against the bytes in flight.
     pub fn hold(&self, config: &Config, body: Bytes) -> Result<ReceivedBody, Rejection> {
         let mut share = self.empty_share();
         share.grow_to(config, body.len())?;
@@ -74,10 +74,10 @@ impl BodyReader {
 }
 
 impl ReceivedBody {
-    /// The name and the value of each field, if it is a form.
+    /// Returns the name and value of each field, if the body is a form.
     pub async fn form_fields(&self, headers: &HeaderMap) -> Result<Vec<(String, String)>, Rejection> {
         let body = self.decoded.clone().unwrap_or_default();
-        // `curl` gives this type to JSON too, so callers read the body as both.
+        // `curl` sends JSON with this content type by default, so callers also try the body as JSON.
         if has_type(headers, "application/x-www-form-urlencoded") {
             return Ok(form_urlencoded::parse(&body).into_owned().collect());
         }
@@ -103,21 +103,22 @@ impl ReceivedBody {
 
     fn new(wire: Bytes, decoded: Option<Bytes>, share: MemoryShare) -> Result<Self, Rejection> {
         let length = decoded.as_ref().map_or(0, Bytes::len);
-        if length > LARGEST_BODY {
+        if length > MAX_BODY {
             return Err(too_large());
         }
-        if length > LARGEST_BODY / 4 * 3 {
+        if length > MAX_BODY / 4 * 3 {
             tracing::warn!(
-                "a harness's history has grown to {} MiB, and will be refused past {}; compact or clear it in the harness",
+                "a harness's history has grown to {} MiB, and will be refused above {} MiB; compact or clear it in the \
+                 harness",
                 length >> 20,
-                LARGEST_BODY >> 20
+                MAX_BODY >> 20
             );
         }
         Ok(Self { wire, decoded, known_prefix: None, _share: share })
     }
 }
 
-/// A small body of pleat's own, which counts against no bound.
+/// Wraps a small body that pleat wrote itself. It does not count against the bytes in flight.
 impl From<Bytes> for ReceivedBody {
     fn from(body: Bytes) -> Self {
         Self {
@@ -131,9 +132,9 @@ impl From<Bytes> for ReceivedBody {
 
 async fn collect(config: &Config, incoming: &mut Incoming, share: &mut MemoryShare) -> Result<Bytes, Rejection> {
     let announced = usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
-    let mut body = Vec::with_capacity(size_class(announced.min(LARGEST_PREALLOCATION)));
+    let mut body = Vec::with_capacity(size_class(announced.min(MAX_PREALLOCATION)));
     let timeout = config.client_timeout;
-    while announced.max(body.len()) <= LARGEST_BODY {
+    while announced.max(body.len()) <= MAX_BODY {
         let frame = tokio::time::timeout(timeout, incoming.frame()).await.map_err(|_| {
             Rejection::new(
                 StatusCode::REQUEST_TIMEOUT,
@@ -164,13 +165,14 @@ fn expand(config: &Config, encoding: &str, wire: &[u8], share: &mut MemoryShare)
     }
 }
 
-/// Rounds a size up. Each request of a conversation is a little longer than the last, and so fits the memory that the
-/// last one freed.
+/// Rounds a size up. Each request of a conversation is a little longer than the previous one, and can then reuse the
+/// memory that it freed.
 fn size_class(bytes: usize) -> usize {
     bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(1))
 }
 
-/// Many clients read no answer until they have sent everything, and would see only a reset connection.
+/// Reads and drops the rest of a rejected body. Many clients read no response until they have sent everything, and
+/// would otherwise see only a reset connection.
 pub fn discard(mut incoming: Incoming) {
     if !incoming.is_end_stream() {
         tokio::spawn(tokio::time::timeout(
@@ -182,9 +184,9 @@ pub fn discard(mut incoming: Incoming) {
 
 pub fn too_large() -> Rejection {
     let message = format!(
-        "the request's body is over {} MiB, decompressed. The harness sends its whole history each time, with every \
-         image, whatever pleat cuts; compact or clear the conversation in the harness, or attach less",
-        LARGEST_BODY >> 20
+        "the request's body is over {} MiB when decompressed. pleat's cuts cannot help, because the harness sends its \
+         whole history with every image each time; compact or clear the conversation in the harness, or attach less",
+        MAX_BODY >> 20
     );
     Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
@@ -199,13 +201,13 @@ impl MemoryShare {
         }
         if self.own > config.in_flight_bytes {
             let message = format!(
-                "the request's body is over {} MiB, decompressed, which is all that may be in flight at once; raise \
-                 --in-flight-mib",
+                "the request's body is over {} MiB when decompressed, which is the limit for all requests in flight \
+                 together; raise --in-flight-mib",
                 config.in_flight_bytes >> 20
             );
             return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
         }
-        let message = "too many bytes of requests are in flight; try again, or raise --in-flight-mib";
+        let message = "the requests in flight have reached pleat's memory limit; try again, or raise --in-flight-mib";
         Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message))
     }
 }

@@ -1,4 +1,4 @@
-//! Hands a trip's reply to the client. The trip is recorded before the last of it is released.
+//! Relays a round-trip's reply to the client. The round-trip is recorded before the end of the reply is sent.
 
 use std::io;
 
@@ -14,7 +14,7 @@ use super::{hop, limit_headers};
 use crate::upstream::remove_hop_by_hop;
 use pleat_wire::panics::survive;
 
-/// How much of a reply has come by the time that its head goes out.
+/// How much of a reply has arrived when its headers are sent on.
 enum Arrival {
     Nothing(Rejection),
     Part,
@@ -48,7 +48,7 @@ pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
             headers.insert(header::CONTENT_LENGTH, bytes.len().into());
             body::streamed(stream::once(record_then_release(trip, bytes)))
         }
-        // A client may act on the status alone, so here the record comes before the head.
+        // A client may act on an error status without reading the body, so record before sending the headers.
         Arrival::Whole(bytes) => {
             trip.finish().await;
             body::whole(bytes)
@@ -76,7 +76,7 @@ fn own_headers(trip: &mut Trip) -> HeaderMap {
     headers
 }
 
-/// The head goes out first, and the client reads it while the trip is recorded.
+/// Sends the headers first, so that the client parses them while the round-trip is recorded.
 async fn record_then_release(mut trip: Trip, bytes: Bytes) -> io::Result<Bytes> {
     tokio::task::yield_now().await;
     trip.finish().await;
@@ -87,7 +87,7 @@ async fn next_chunk(mut trip: Trip) -> io::Result<Option<(Bytes, Trip)>> {
     while let Some(relay) = trip.relay() {
         let chunk = relay.reader.take();
         if chunk.is_none() && relay.end.is_none() {
-            // All that has come is on its way to the client, which so does not wait for this.
+            // Everything that has arrived is already on its way to the client, so this does not delay it.
             trip.refresh_estimate();
             if let Some(relay) = trip.relay() {
                 relay.pump().await;
@@ -102,7 +102,7 @@ async fn next_chunk(mut trip: Trip) -> io::Result<Option<(Bytes, Trip)>> {
         if chunk.is_some() || has_ended_well {
             return Ok(chunk.map(|chunk| (chunk, trip)));
         }
-        // The client must see that the reply broke, but first all that came before.
+        // Let the earlier chunks go out before the error breaks the connection.
         tokio::task::yield_now().await;
         return Err(io::Error::other("the upstream's reply broke off"));
     }

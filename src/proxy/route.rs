@@ -1,4 +1,4 @@
-//! Decides what a request is for.
+//! Routes each request to its handler.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,13 +17,13 @@ use super::socket_handshake::Socket;
 use super::{Proxy, admin, hop, me, passthrough, request_body};
 use pleat_wire::Route;
 
-/// What the requests of one connection share.
+/// The state that the requests of one connection share.
 pub struct ClientConnection {
     pub peer: Peer,
-    /// It is within the limit on connections.
+    /// The connection is within `--max-connections`.
     pub has_room: bool,
-    pub has_asked: AtomicBool,
-    /// The socket that it goes on as, once a request has upgraded it.
+    pub has_sent_request: AtomicBool,
+    /// The WebSocket that the connection becomes, once a request has upgraded it.
     pub socket: Mutex<Option<Socket>>,
 }
 
@@ -32,13 +32,14 @@ pub async fn respond(
     connection: Arc<ClientConnection>,
     mut request: Request<Incoming>,
 ) -> Response<Body> {
-    connection.has_asked.store(true, Relaxed);
+    connection.has_sent_request.store(true, Relaxed);
     let (has_room, uri) = (connection.has_room, request.uri().clone());
     // HTTP/2 names the host in the URI.
     if let Some(host) = uri.authority().and_then(|host| header::HeaderValue::from_str(host.as_str()).ok()) {
         request.headers_mut().entry(header::HOST).or_insert(host);
     }
-    // Harnesses and browsers also ask for paths that they can do without, but not with this method.
+    // Only a rejected call to a model counts as a denial. Harnesses and browsers also probe optional paths, but with
+    // GET.
     let is_call = (request.method() == Method::POST || wants_socket(&request))
         && !admin::serves(uri.path())
         && uri.path() != me::ME_PATH;

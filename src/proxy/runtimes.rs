@@ -1,5 +1,6 @@
-//! Which threads serve a connection. Waking a second thread costs a request more than its work does, so the first few
-//! connections share the one I/O thread that the process starts with, and only a crowd is spread over all cores.
+//! Chooses the threads that serve a connection. Waking a second thread costs a request more than its own work does. So
+//! the first few connections share the single I/O thread that the process starts with, and further ones are spread over
+//! all cores.
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
@@ -11,7 +12,7 @@ pub struct Runtimes {
 }
 
 impl Runtimes {
-    /// The runtime for a new connection, when this many are open already.
+    /// Returns the runtime for a new connection, given the number that are already `open`.
     pub fn choose(&mut self, open: usize) -> Handle {
         if open < FEW_CONNECTIONS {
             return Handle::current();
@@ -24,7 +25,7 @@ impl Runtimes {
 }
 
 impl Drop for Runtimes {
-    /// A runtime cannot simply be dropped inside another.
+    /// Dropping a runtime inside another one panics, so it is shut down as blocking work.
     fn drop(&mut self) {
         if let Some(crowd) = self.crowd.take() {
             crate::runtime::blocking(|| crowd.shutdown_timeout(std::time::Duration::from_secs(1)));

@@ -1,4 +1,4 @@
-//! The parts of the proxy that a round-trip uses, whoever has started it.
+//! The services that every round-trip uses, whether a client or pleat itself started it.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub struct TripServices {
     pub pauses: Pauses,
     pub projects: Projects,
     pub notes: Arc<Notes>,
-    /// They record the round-trips that nobody waited for.
+    /// The tasks that record round-trips whose client has left.
     pub late_records: Tasks,
 }
 

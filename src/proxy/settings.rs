@@ -1,4 +1,4 @@
-//! All that the operator has set, and how a running proxy takes a new version of it.
+//! The settings of a running proxy, and how a reload replaces them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,16 +13,17 @@ use crate::store::StoredKeys;
 use crate::strategy::{Split, Strategies};
 use pleat_engine::NamedStrategy;
 
-/// Past this many, the log no longer names the clients that were revoked first.
-const MOST_FORMER_CLIENTS: usize = 1000;
+/// Only this many revoked clients are remembered. An older one's key is still refused, but as an unknown key.
+const MAX_FORMER_CLIENTS: usize = 1000;
 
-/// A request takes it once, and goes by that to its end.
+/// A snapshot of the settings. A request takes one and uses it to its end.
 #[derive(Clone)]
 pub struct Settings {
     pub config: Arc<Config>,
     pub roster: Arc<Roster>,
     pub(super) admin_token: Secret,
-    /// The clients whose keys a reload has revoked, the latest first. After a refused reload they are still in `config`.
+    /// The clients whose keys a reload has revoked, newest first. If that reload failed, they are also still in
+    /// `config`.
     revoked: Vec<Arc<ClientTable>>,
     pub(super) strategies: Strategies,
     pub default_strategy: NamedStrategy,
@@ -32,15 +33,15 @@ pub struct Settings {
 /// The settings in force, which a reload replaces as a whole.
 pub struct LiveSettings {
     current: watch::Sender<Arc<Settings>>,
-    /// A reload and a change of the stored keys take turns, so that neither undoes the other.
+    /// Serialises reloads and changes of the stored keys, so that neither undoes the other.
     changing: Mutex<()>,
     accounting: Arc<Accounting>,
-    /// It holds wherever the settings have no admin token.
+    /// The generated admin token, which applies if the settings have none.
     pub(super) own_admin_token: String,
 }
 
 impl Settings {
-    /// `strategies` are the program's own, to which the config adds.
+    /// `strategies` are those compiled into the program. The config adds its own.
     pub(super) fn new(config: Config, mut strategies: Strategies, own_admin_token: &str) -> anyhow::Result<Self> {
         config.check_for_serving()?;
         strategies.configure(&config.strategies, config.strategy_timeout)?;
@@ -54,7 +55,7 @@ impl Settings {
         Ok(Self { config, roster, admin_token, revoked: Vec::new(), strategies, default_strategy, split })
     }
 
-    /// The client with this key. `None` if the key is not known.
+    /// Returns the client with this key, or `None` if the key is not known.
     pub(super) fn client_with(&self, key: &Secret) -> Option<Result<Arc<Client>, InvalidKey>> {
         match self.revoked.iter().find(|client| client.key.as_ref() == Some(key)) {
             Some(client) => Some(Err(InvalidKey::revoked(&client.name))),
@@ -62,7 +63,7 @@ impl Settings {
         }
     }
 
-    /// The clients whose keys in the settings are accepted.
+    /// The clients whose keys from the settings file are accepted.
     fn admitted(&self) -> impl Iterator<Item = &Arc<ClientTable>> {
         let is_revoked = |client: &ClientTable| self.revoked.iter().any(|revoked| revoked.key == client.key);
         self.config.clients.values().filter(move |client| client.key.is_some() && !is_revoked(client))
@@ -80,15 +81,15 @@ impl LiveSettings {
         }
     }
 
-    /// Takes what `pleat keys` has stored now. This is slow work.
-    pub(super) fn take_keys(&self, stored: StoredKeys) {
+    /// Replaces the keys from `pleat keys` with the store's current ones. This is slow.
+    pub(super) fn set_stored_keys(&self, stored: StoredKeys) {
         let _turn = self.changing.lock();
         self.publish(Settings::clone(&self.get()), Arc::new(stored));
     }
 
     fn publish(&self, mut settings: Settings, stored: Arc<StoredKeys>) {
         settings.roster = Arc::new(Roster::new(settings.config.clone(), stored));
-        // The limits have to count a new client's first request.
+        // Update the limits first, so that they count a new client's first request.
         self.accounting.follow(&settings.roster);
         self.current.send_replace(Arc::new(settings));
     }
@@ -97,13 +98,13 @@ impl LiveSettings {
         self.current.borrow().clone()
     }
 
-    /// Tells of each later version.
+    /// Returns a receiver that is notified of each new version of the settings.
     pub fn changes(&self) -> watch::Receiver<Arc<Settings>> {
         self.current.subscribe()
     }
 
-    /// Takes the settings of the file that `read` gives, or keeps the old ones. The log and a metric say which. A key
-    /// that has been taken away is revoked either way.
+    /// Applies the file that `read` returns, or keeps the old settings if it is invalid. The log and a metric say which
+    /// happened. A key that was removed from the file is revoked either way.
     pub async fn reload(
         &self,
         places: &FileFlags,
@@ -124,11 +125,16 @@ impl LiveSettings {
         let waiting = match replaced {
             Ok(waiting) => waiting,
             Err(error) => {
-                return tracing::error!("the old settings stay, as the new ones are refused: {error:#}{clients}");
+                return tracing::error!(
+                    "the new settings are invalid, so the old ones stay in force: {error:#}{clients}"
+                );
             }
         };
         for fault in &new.config.unreadable_keys {
-            tracing::warn!("a client is shut out. Restore its key or remove its table before pleat restarts: {fault}");
+            tracing::warn!(
+                "a client cannot connect, because its key cannot be read. Restore the key or remove the client from \
+                 the settings before pleat restarts: {fault}"
+            );
         }
         if new.config.needs_keys && new.config.teams.is_empty() && new.roster.clients().next().is_none() {
             tracing::warn!("no client is left, so every request gets 401. To serve without clients, restart pleat");
@@ -140,7 +146,7 @@ impl LiveSettings {
                 former.name
             );
         }
-        // This also moves the budgets to a new time zone. A failure is logged, and tried again.
+        // The flush also moves the limits to a new time zone. If it fails, that is logged and retried.
         let _ = accounting.ledger.flush().await;
         if waiting.is_empty() {
             tracing::info!("reloaded the settings{clients}");
@@ -159,16 +165,16 @@ impl LiveSettings {
         }
     }
 
-    /// Returns the names of the changed ones that wait for a restart.
+    /// Replaces the settings. Returns the names of changed settings that take effect only after a restart.
     fn replace_settings(&self, mut config: Config, strategies: Strategies) -> anyhow::Result<Vec<&'static str>> {
         let old = self.get();
         // A file that is half saved, or has lost its last client, must not open the proxy to everyone.
         config.needs_keys |= old.config.needs_keys;
-        config.takes_stored_keys = old.config.takes_stored_keys;
+        config.uses_stored_keys = old.config.uses_stored_keys;
         let waiting = config.keep_what_needs_a_restart(&old.config);
         let is_still_revoked =
             |revoked: &&Arc<ClientTable>| config.clients.values().all(|client| client.key != revoked.key);
-        let revoked = old.revoked.iter().filter(is_still_revoked).take(MOST_FORMER_CLIENTS).cloned().collect();
+        let revoked = old.revoked.iter().filter(is_still_revoked).take(MAX_FORMER_CLIENTS).cloned().collect();
         let settings = Settings { revoked, ..Settings::new(config, strategies, &self.own_admin_token)? };
         self.publish(settings, old.roster.stored.clone());
         Ok(waiting)

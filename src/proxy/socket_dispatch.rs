@@ -1,4 +1,5 @@
-//! Hands each frame of a socket to its lane, and runs the lanes.
+//! Hands each frame of a socket to its lane, and runs the lanes. A lane is the sequence of requests with one
+//! `stream_id`.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -25,11 +26,11 @@ use super::socket_lane::{Lane, LaneRequest, SocketContext};
 use super::socket_turn::LaneState;
 use crate::runtime::blocking_if;
 
-const MOST_LANES: usize = 64;
-/// Past so many frames that wait, pleat stops reading from their sender.
-pub const MOST_WAITING_FRAMES: usize = 32;
+const MAX_LANES: usize = 64;
+/// When this many frames are waiting, pleat stops reading from their sender.
+pub const MAX_WAITING_FRAMES: usize = 32;
 
-/// Where the frames of each lane go, by its name. It is emptied once the provider has closed the socket.
+/// The channels of each lane, by its `stream_id`. The map is emptied when the provider closes the socket.
 #[derive(Default)]
 pub struct Lanes(Mutex<HashMap<Option<String>, LaneInbox>>);
 
@@ -43,14 +44,14 @@ struct LaneInbox {
 impl Lanes {
     pub fn add(&self, name: Option<String>, context: &SocketContext<'_>) -> Lane {
         let (to_requests, requests) = mpsc::channel(1);
-        let (to_events, events) = mpsc::channel(MOST_WAITING_FRAMES);
+        let (to_events, events) = mpsc::channel(MAX_WAITING_FRAMES);
         let state = Arc::new(LaneState::new(context.ends.clone(), events));
         let inbox = LaneInbox { requests: to_requests, events: to_events, state: Arc::downgrade(&state) };
         self.0.lock().insert(name.clone(), inbox);
         Lane { name, state, requests }
     }
 
-    /// Each lane ends once it has passed on what it has.
+    /// Closes all lanes. Each ends after relaying the frames that it has received.
     pub fn close(&self) {
         self.0.lock().clear();
     }
@@ -63,21 +64,21 @@ impl Lanes {
         self.0.lock().values().filter_map(|inbox| inbox.state.upgrade()).collect()
     }
 
-    /// A frame of a lane that the client has not opened goes with those that have none.
+    /// Returns the channel for a frame from the provider. A frame of an unknown lane goes to the default lane.
     pub fn events_of(&self, frame: &[u8]) -> Option<mpsc::Sender<Bytes>> {
         let lanes = self.0.lock();
         let own = (lanes.len() > 1).then(|| lanes.get(&lane_of(frame))).flatten();
         own.or(lanes.get(&None)).map(|inbox| inbox.events.clone())
     }
 
-    /// Ends once nobody waits for the provider's frames any more.
+    /// Completes when no lane reads the provider's frames any more.
     pub async fn all_unread(&self) {
         let inboxes: Vec<LaneInbox> = self.0.lock().values().cloned().collect();
         future::join_all(inboxes.iter().map(|inbox| inbox.events.closed())).await;
     }
 }
 
-/// Ends when all lanes have, or as soon as one cannot go on.
+/// Runs the lanes until all have ended, or until one fails.
 pub async fn run_lanes(
     first: Lane,
     waiting: mpsc::Receiver<(Message, MemoryShare)>,
@@ -100,7 +101,7 @@ pub async fn run_lanes(
     }
 }
 
-/// Hands the client's frames on in their order: a request to its lane, and any other to the provider.
+/// Dispatches the client's frames in order: a request goes to its lane, and any other frame straight to the provider.
 async fn dispatch(
     mut waiting: mpsc::Receiver<(Message, MemoryShare)>,
     lanes: &Lanes,
@@ -111,7 +112,7 @@ async fn dispatch(
         let frame = message.clone().into_data();
         let checked = match blocking_if(frame.len() > 8 * LITTLE_WORK, || ClientFrame::read(&frame)) {
             ClientFrame::Create(create) => {
-                // The request counts its whole history against the bytes in flight.
+                // Release the frame's share, because the request is charged for its whole history instead.
                 drop(share);
                 hand_to_lane(*create, lanes, &to_start, context).await?;
                 continue;
@@ -129,7 +130,7 @@ async fn dispatch(
     Ok(())
 }
 
-/// Returns once the request has gone out, or has come to nothing.
+/// Queues a request on its lane, and returns once it has been sent or rejected.
 async fn hand_to_lane(
     create: CreateFrame,
     lanes: &Lanes,
@@ -139,15 +140,15 @@ async fn hand_to_lane(
     let name = create.lane.clone();
     let count = lanes.0.lock().len();
     if count > 0 && lanes.get(&name).is_none() {
-        if count > MOST_LANES {
-            let message = format!("a socket may have {MOST_LANES} values of stream_id; open another socket");
+        if count > MAX_LANES {
+            let message = format!("a socket may use at most {MAX_LANES} values of stream_id; open another socket");
             let rejection = Rejection::new(StatusCode::BAD_REQUEST, "invalid_request_error", message);
             return context.reject(&rejection, name.as_deref()).await;
         }
         context.note_unfollowed("lanes (stream_id)");
         let _ = to_start.send(lanes.add(name.clone(), context));
     }
-    // A lane that has ended takes no request. Its client then sees the socket close, and asks again.
+    // A lane that has ended drops the request. Its client then sees the socket close, and retries.
     let (unsent, sent) = oneshot::channel();
     if let Some(requests) = lanes.get(&name).map(|inbox| inbox.requests) {
         let _ = requests.send(LaneRequest { create, unsent }).await;
@@ -156,7 +157,7 @@ async fn hand_to_lane(
     Ok(())
 }
 
-/// Holds a frame that is no request to the rules of one, as far as it can name objects or cost money.
+/// Applies a request's access and spending checks to another kind of frame, where that can name objects or cost money.
 async fn check_other_frame(
     kind: &ClientFrame,
     frame: Bytes,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::{Sink, SinkExt, Stream, StreamExt};
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
-use pleat_wire::encoding::LARGEST_BODY;
+use pleat_wire::encoding::MAX_BODY;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
@@ -19,19 +19,19 @@ use super::error::Rejection;
 use super::request_body::{self, BodyReader, MemoryShare};
 use crate::config::Config;
 
-/// OpenAI closes a socket after an hour, so this ends only those that another provider would keep for ever.
-const LONGEST_IDLE: Duration = Duration::from_mins(65);
-/// The buffer is cleared for each read, and each socket has two.
+/// OpenAI closes a socket after an hour, so this timeout only ends sockets that another provider would keep forever.
+const MAX_IDLE: Duration = Duration::from_mins(65);
+/// This is small, because the buffer is zeroed for each read and each socket has two.
 const READ_BUFFER_BYTES: usize = 16 * 1024;
 
 pub type Frames = Pin<Box<dyn Stream<Item = Result<Message, Error>> + Send>>;
 
-/// What the lanes of a socket share.
+/// The connections that the lanes of a socket share.
 pub struct SocketEnds {
     pub client: Outlet,
     pub upstream: Outlet,
     pub is_upstream_pleat: bool,
-    /// The windows of a plan that the provider has told of since a round-trip last took them.
+    /// The subscription limits that the provider has reported since a round-trip last took them.
     pub rate_limits: Mutex<HeaderMap>,
 }
 
@@ -41,7 +41,7 @@ pub struct Outlet {
     timeout: Duration,
 }
 
-/// The other side is gone, or takes nothing any more.
+/// The other side has closed the connection or stopped reading.
 pub struct Disconnected;
 
 /// The reading half of the client's connection. A frame counts against the bytes in flight while it arrives.
@@ -60,12 +60,12 @@ pub async fn split(
     timeout: Duration,
 ) -> (Outlet, Frames) {
     let config = WebSocketConfig::default().read_buffer_size(READ_BUFFER_BYTES);
-    let config = config.max_message_size(Some(LARGEST_BODY)).max_frame_size(Some(LARGEST_BODY));
+    let config = config.max_message_size(Some(MAX_BODY)).max_frame_size(Some(MAX_BODY));
     let (sink, frames) = WebSocketStream::from_raw_socket(connection, role, Some(config)).await.split();
     (Outlet { sink: tokio::sync::Mutex::new(Box::pin(sink)), timeout }, frames.boxed())
 }
 
-/// A frame of JSON. One that is not UTF-8 has come as a binary frame, and goes on as one.
+/// Wraps JSON in a frame. Bytes that are not UTF-8 arrived in a binary frame, and are sent on in one.
 pub fn message(frame: impl Into<Bytes>) -> Message {
     let frame = frame.into();
     Utf8Bytes::try_from(frame.clone()).map_or(Message::Binary(frame), Message::Text)
@@ -105,7 +105,8 @@ impl<'a> ClientReader<'a> {
         let counted = InspectReader::new(connection, move |bytes| {
             let mut share = share.lock();
             let size = share.own as usize + bytes.len();
-            // A ping or an interruption must not end a socket while others fill the bound.
+            // Small frames, such as a ping or an interruption, must not end a socket because other requests have filled
+            // the limit.
             if let Some(overload) = share.grow_to(&limits, size).err().filter(|_| size > READ_BUFFER_BYTES) {
                 let _ = report_overload.try_send(overload);
             }
@@ -114,11 +115,11 @@ impl<'a> ClientReader<'a> {
         (outlet, Self { frames, bodies, config: config.clone(), arriving, overloads })
     }
 
-    /// The next frame with data, and its share of the bytes in flight. `None` once the client has left.
+    /// Returns the next data frame with its share of the bytes in flight, or `None` once the client has left.
     pub async fn next(&mut self) -> Result<Option<(Message, MemoryShare)>, Rejection> {
         let timeout = self.config.client_timeout;
         let (mut idle, mut arrived) = (Duration::ZERO, 0);
-        while idle < LONGEST_IDLE {
+        while idle < MAX_IDLE {
             let next = tokio::select! {
                 biased;
                 Some(overload) = self.overloads.recv() => return Err(overload),

@@ -1,4 +1,4 @@
-//! Opens a socket to the provider for a client's handshake.
+//! Handles a client's WebSocket handshake by opening a socket to the provider.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use super::passthrough;
 use super::peer::Peer;
 use crate::upstream::STORE_HEADER;
 
-/// Codex gives up on a socket after 15 seconds, and should have heard by then that there is none.
+/// Codex gives up on a handshake after 15 seconds, so it must be told to use HTTP before then.
 const OPENING_WAIT: Duration = Duration::from_secs(10);
 
 /// A socket whose handshake the provider has accepted.
@@ -28,7 +28,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Answers a client's handshake with the provider's answer to it. There is no socket if that is a refusal.
+    /// Relays the provider's answer to a client's handshake. The socket is `None` if the provider refused.
     pub async fn open(
         admission: Admission<'_>,
         peer: &Peer,
@@ -38,27 +38,30 @@ impl Socket {
         let client =
             client.filter(|_| request.uri.path().trim_end_matches('/').ends_with(Api::Responses.profile().path));
         let client = client.ok_or_else(|| use_http("only the Responses API is relayed over WebSocket"))?;
-        // A socket may do what a POST to its path may.
+        // A socket has the same permissions as a POST to its path.
         request.method = Method::POST;
         let opening = admission.admit(peer, request.clone()).await?;
         if Route::of(&Method::POST, &opening.path) != Route::Model(Api::Responses) || opening.signing.is_some() {
             return Err(use_http("this route is not relayed over WebSocket"));
         }
         let answer = tokio::time::timeout(OPENING_WAIT, opening.ask_for_socket()).await;
-        let answer = answer.map_err(|_| use_http("the upstream has not answered the handshake of a WebSocket"))?;
+        let answer = answer.map_err(|_| use_http("the upstream did not answer the WebSocket handshake"))?;
         let mut answer = answer.map_err(|fault| use_http(&fault.message))?;
         match answer.status() {
             StatusCode::SWITCHING_PROTOCOLS => {}
-            // The client renews its login or waits, and then tries a socket again.
+            // Relay these as they are: the client renews its login or waits, and then tries a socket again.
             StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS => {
-                return Ok((None, passthrough::as_it_comes(answer, opening.settings.config.idle_timeout)));
+                return Ok((None, passthrough::stream_through(answer, opening.settings.config.idle_timeout)));
             }
             status => {
-                return Err(use_http(&format!("the upstream has answered the handshake of a WebSocket with {status}")));
+                return Err(use_http(&format!("the upstream answered the WebSocket handshake with {status}")));
             }
         }
         let mut head = passthrough::head_of(&mut answer);
-        let upstream = answer.upgrade().await.map_err(|_| use_http("the upstream has broken off the handshake"))?;
+        let upstream = answer
+            .upgrade()
+            .await
+            .map_err(|_| use_http("the upstream closed the connection during the WebSocket handshake"))?;
         let is_upstream_pleat = head.headers().contains_key(STORE_HEADER);
         head.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         head.headers_mut().insert(header::UPGRADE, HeaderValue::from_static("websocket"));
@@ -67,7 +70,7 @@ impl Socket {
     }
 }
 
-/// Turns the headers of a handshake into those of a request over HTTP, such as one for a summary.
+/// Turns a handshake's headers into those of a plain HTTP request, which pleat needs for summaries.
 fn as_for_http(headers: &mut HeaderMap) {
     let is_of_handshake = |(name, value): &(&header::HeaderName, &HeaderValue)| {
         name.as_str().starts_with("sec-websocket-")
@@ -79,7 +82,8 @@ fn as_for_http(headers: &mut HeaderMap) {
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(JSON_TYPE));
 }
 
-/// Codex turns to HTTP at once after this status, and after any other only when it has used up its retries.
+/// Tells the client to use HTTP. Codex does so at once after a 426, but after any other status only when its retries
+/// run out.
 fn use_http(cause: &str) -> Rejection {
     Rejection::new(StatusCode::UPGRADE_REQUIRED, "websocket", format!("{cause}; use HTTP"))
 }

@@ -1,5 +1,5 @@
-//! One lane of a socket. It serves its requests one after the other, each as a round-trip, and passes on in order what
-//! the provider sends between them.
+//! One lane of a socket: the requests with one `stream_id`. It serves them one at a time, each as a round-trip, and
+//! relays in order whatever the provider sends between them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,21 +23,21 @@ use super::request_body::MemoryShare;
 use super::socket_ends::{Disconnected, SocketEnds, message};
 use super::socket_turn::{LaneState, SocketTurn};
 
-/// What all lanes of a socket go by.
+/// The state that all lanes of a socket share.
 pub struct SocketContext<'a> {
     pub admission: Admission<'a>,
     pub exchange: &'a Exchange,
     pub peer: &'a Peer,
-    /// The head that each of its requests would have had over HTTP.
+    /// The method, URI and headers that each request would have had over HTTP.
     pub request: request::Parts,
-    /// The call that opened it.
+    /// The call that opened the socket.
     pub opening: Call,
     pub ends: Arc<SocketEnds>,
     /// Once this is cancelled, each lane ends after its open request.
     pub closing: CancellationToken,
-    /// Why it is closing, if the client has to be told.
-    pub last_words: parking_lot::Mutex<Option<Rejection>>,
-    /// The client has sent input outside a request.
+    /// The error to send the client when the socket closes, if any.
+    pub closing_error: parking_lot::Mutex<Option<Rejection>>,
+    /// The client has sent input outside a request, so pleat's copy of the history is incomplete.
     pub has_unseen_input: AtomicBool,
 }
 
@@ -54,7 +54,7 @@ pub struct LaneRequest {
 }
 
 impl SocketContext<'_> {
-    /// Lets one request in by the settings of this moment. Where those no longer allow the socket, it closes.
+    /// Admits one request under the current settings. If they no longer allow this socket, it is closed.
     pub async fn admit(&self, own_headers: HeaderMap) -> Option<Call> {
         let mut request = self.request.clone();
         request.headers.extend(own_headers);
@@ -65,11 +65,11 @@ impl SocketContext<'_> {
             {
                 return Some(Call { is_on_socket: true, ..call });
             }
-            // The client opens another, which goes where the settings now say.
+            // The settings now route this elsewhere. The client will open a new socket, which goes there.
             Ok(_) => None,
             Err(rejection) => Some(rejection),
         };
-        *self.last_words.lock() = fault;
+        *self.closing_error.lock() = fault;
         self.closing.cancel();
         None
     }
@@ -79,17 +79,18 @@ impl SocketContext<'_> {
         self.ends.client.send([message(rejection.as_frame(lane))]).await
     }
 
-    /// Says once why the requests of this harness are relayed as they come.
+    /// Warns once that this harness uses a feature which stops pleat from tracking its history.
     pub fn note_unfollowed(&self, cause: &str) {
         let harness = self.opening.harness.escape_debug();
         self.admission.notes.say(format!(
-            "{harness} uses {cause} on its socket. pleat relays and books those requests, but cannot follow or cut their history"
+            "{harness} uses {cause} on its socket. pleat relays and records those requests, but cannot track or cut \
+             their history"
         ));
     }
 }
 
 impl Lane {
-    /// Runs until the socket closes. An error means that it cannot go on.
+    /// Runs until the socket closes. An error means that the socket is no longer usable.
     pub async fn run(mut self, context: &SocketContext<'_>) -> Result<(), Disconnected> {
         let mut history_share = None;
         loop {
@@ -134,23 +135,24 @@ impl Lane {
         Ok(())
     }
 
-    /// Passes on a frame that has come with no request open. A response that the provider has begun by itself is booked.
+    /// Relays a frame that arrives while no request is open. If it starts a response that the provider began by itself,
+    /// that response is recorded as a round-trip.
     async fn pass_on(&self, context: &SocketContext<'_>, frame: Bytes) -> Result<(), Disconnected> {
         let response = match ServerFrame::read(&frame) {
             event if self.state.history.lock().is_second_end(&event) => None,
             ServerFrame::Created(response) | ServerFrame::Ended(response) => Some(response),
             ServerFrame::Head(_) => return Ok(()),
             other => {
-                self.state.take_in(other);
+                self.state.observe(other);
                 None
             }
         };
         let Some(response) = response else { return context.ends.client.send([message(frame)]).await };
         self.state.history.lock().lose_track();
-        // This response has used up the input that was waiting.
+        // This response has consumed the input that was sent outside a request.
         context.has_unseen_input.fetch_and(self.name.is_some(), Relaxed);
         let body = self.state.history.lock().body_of_successor(response);
-        // It costs money whether or not its client is still let in.
+        // The response costs money, so it is recorded even if its client has lost access.
         let call = context.admit(HeaderMap::new()).await.unwrap_or_else(|| context.opening.once_more());
         let turn = SocketTurn::under_way(self.state.clone(), frame);
         let reply = context.exchange.run_received(call, Api::Responses, body.into(), Some(turn)).await;
@@ -166,8 +168,8 @@ impl Lane {
             Ok(reply) => reply.into_body(),
             Err(rejection) => {
                 context.reject(&rejection, self.name.as_deref()).await?;
-                // A response could still follow, and would be taken for the next request's.
-                return if rejection.is_upstream_s_fault() { Err(Disconnected) } else { Ok(()) };
+                // Close the socket after a timeout, because a late response would be mistaken for the next request's.
+                return if rejection.is_upstream_failure() { Err(Disconnected) } else { Ok(()) };
             }
         };
         let mut pending = BytesMut::new();
@@ -177,11 +179,11 @@ impl Lane {
             let frames = whole.split(|&byte| byte == FRAME_END).filter(|frame| !frame.is_empty());
             context.ends.client.send(frames.map(|frame| message(whole.slice_ref(frame)))).await?;
         }
-        // A refusal is one frame, with no mark at its end.
+        // A refusal is a single frame without a terminator.
         if pending.is_empty() { Ok(()) } else { context.ends.client.send([message(pending)]).await }
     }
 
-    /// Counts the history against the bound on all sockets' histories, or forgets it if that is full.
+    /// Charges the lane's history against the memory limit for all sockets, or forgets it if the limit is reached.
     fn keep_history(&self, context: &SocketContext<'_>) -> Option<MemoryShare> {
         let mut history = self.state.history.lock();
         let mut share = context.exchange.socket_histories.empty_share();
@@ -189,8 +191,8 @@ impl Lane {
             return Some(share);
         }
         history.forget();
-        let note =
-            "the histories of the open sockets fill --in-flight-mib, so clients have to send theirs again; raise it";
+        let note = "the histories of the open sockets have reached --in-flight-mib, so clients must send their whole history \
+             again; raise that limit";
         context.admission.notes.say(note.to_owned());
         None
     }

@@ -1,5 +1,5 @@
-//! One request's use of a socket. It sends a body as a frame, and gives the response's frames back as a reply over HTTP
-//! would come, so that all other code is the same for both.
+//! Sends one request over a socket. It turns a body into a frame, and the response's frames into something that looks
+//! like an HTTP reply, so that all other code is the same for both transports.
 
 use std::io;
 use std::pin::Pin;
@@ -20,10 +20,10 @@ use super::call::{BodyAuthor, Call};
 use super::error::Rejection;
 use super::socket_ends::{SocketEnds, message};
 
-/// How long an error that may answer another frame is held, to see whether the response goes on all the same.
+/// How long to hold an error that may be about another frame, to see whether the response continues anyway.
 const STRAY_ERROR_WAIT: Duration = Duration::from_secs(2);
 
-/// What a lane shares with its open request, which can outlive it by a moment to wait for the usage.
+/// The state that a lane shares with its open request. The request can outlive the lane briefly, to wait for the usage.
 pub struct LaneState {
     pub ends: Arc<SocketEnds>,
     pub history: Mutex<SocketHistory>,
@@ -35,9 +35,9 @@ pub struct LaneState {
 
 pub struct SocketTurn {
     lane: Arc<LaneState>,
-    /// The first frame of a response that the provider has begun by itself.
+    /// The first frame of a response that the provider began by itself.
     first_frame: Option<Bytes>,
-    /// It is dropped once the request has gone out. The client's later frames wait for that.
+    /// Dropped once the request has been sent. The client's later frames wait for that, so that they stay in order.
     unsent: Mutex<Option<oneshot::Sender<()>>>,
 }
 
@@ -72,14 +72,14 @@ impl SocketTurn {
             if matches!(frame, ServerFrame::Failed { is_history_unknown: true, .. })
                 && self.lane.history.lock().is_following()
             {
-                // The provider has lost what pleat still has, so the second frame has the whole history.
+                // The provider has lost the history but pleat still has it, so send it again in full.
                 self.lane.history.lock().observe(&frame);
                 return self.ask(pieces, author, request, &mut headers).await;
             }
             Some(first)
         };
         let first = tokio::time::timeout(call.settings.config.idle_timeout, ask).await.map_err(|_| call.silence())?;
-        let first = first.ok_or_else(|| call.no_answer("it has closed the socket"))?;
+        let first = first.ok_or_else(|| call.no_answer("it closed the socket"))?;
         headers.extend(std::mem::take(&mut *self.lane.ends.rate_limits.lock()));
         let (status, media_type, body) = match ServerFrame::read(&first) {
             frame @ ServerFrame::Failed { status: Some(status), .. } => {
@@ -94,8 +94,8 @@ impl SocketTurn {
         Ok(reply.into())
     }
 
-    /// Sends the request, and returns the first frame of its response. What comes before that goes to the client, or
-    /// into `headers`.
+    /// Sends the request, and returns the first frame of its response. Earlier frames are relayed to the client or
+    /// added to `headers`.
     async fn ask(
         &self,
         pieces: &[Bytes],
@@ -103,7 +103,7 @@ impl SocketTurn {
         request: Option<&RequestState>,
         headers: &mut HeaderMap,
     ) -> Option<Bytes> {
-        // A second cut would take the first one's record of what is gone for the user's words.
+        // The next pleat must not cut again: it would mistake this cut's notes for the user's own words.
         let for_pleat = if author == BodyAuthor::Shortened { r#"{"x-pleat-trigger":"off"}"# } else { "{}" };
         let frame = self.lane.history.lock().frame(
             Some(pieces).filter(|_| author != BodyAuthor::Client),
@@ -117,8 +117,8 @@ impl SocketTurn {
             match ServerFrame::read(&frame) {
                 ServerFrame::Head(own) => headers.extend(own),
                 aside @ (ServerFrame::RateLimits(_) | ServerFrame::Aside) => {
-                    self.lane.take_in(aside);
-                    // The socket's reader notices a client that has left.
+                    self.lane.observe(aside);
+                    // An error can be ignored here, because the socket's reader notices a client that has left.
                     let _ = self.lane.ends.client.send([message(frame)]).await;
                 }
                 event => {
@@ -126,7 +126,7 @@ impl SocketTurn {
                     if !is_second_end && !self.lane.is_stray_error(&event).await {
                         return Some(frame);
                     }
-                    // Before a retry, it is the rest of a refusal that the client has not seen.
+                    // During a retry, such a frame belongs to the refusal that was hidden from the client.
                     if !is_retry {
                         let _ = self.lane.ends.client.send([message(frame)]).await;
                     }
@@ -142,13 +142,14 @@ impl LaneState {
         Self { ends, history: Mutex::default(), events, may_get_stray_error: false.into() }
     }
 
-    /// Notes that the provider gets a frame which is no request, and which it may answer with an error at any time.
+    /// Notes that the provider was sent a frame other than a request, which it may answer with an error at any time.
     pub fn expect_stray_error(&self) {
         self.may_get_stray_error.store(true, Relaxed);
     }
 
-    /// An error does not say what it answers. If it were taken for a refusal while the response goes on, a retry would be
-    /// billed beside it, and the client would get both.
+    /// Whether an error is about another frame and not the open request. Errors do not say what they answer. Mistaking
+    /// one for a refusal while the response continues would start a retry that is billed too, and the client would get
+    /// both responses.
     async fn is_stray_error(&self, frame: &ServerFrame<'_>) -> bool {
         let is_error =
             |it: &ServerFrame<'_>| matches!(it, ServerFrame::Failed { response, .. } if !response.is_present());
@@ -157,21 +158,21 @@ impl LaneState {
         }
         let mut events = self.events.lock().await;
         let next = tokio::time::timeout(STRAY_ERROR_WAIT, Pin::new(&mut *events).peek()).await.ok().flatten();
-        let goes_on = next.is_some_and(|next| match ServerFrame::read(next) {
+        let continues = next.is_some_and(|next| match ServerFrame::read(next) {
             ServerFrame::RateLimits(_) | ServerFrame::Aside => false,
             failure @ ServerFrame::Failed { .. } => is_error(&failure),
             _ => true,
         });
-        self.may_get_stray_error.store(goes_on, Relaxed);
-        goes_on
+        self.may_get_stray_error.store(continues, Relaxed);
+        continues
     }
 
-    /// `None` once the provider has closed the socket.
+    /// Returns the provider's next frame, or `None` once it has closed the socket.
     pub async fn next_event(&self) -> Option<Bytes> {
         self.events.lock().await.next().await
     }
 
-    pub fn take_in(&self, frame: ServerFrame<'_>) {
+    pub fn observe(&self, frame: ServerFrame<'_>) {
         match frame {
             ServerFrame::RateLimits(windows) => self.ends.rate_limits.lock().extend(windows),
             frame => {
@@ -193,7 +194,7 @@ impl LaneState {
         }
     }
 
-    /// The frames from `first` up to the end of its response, as one body.
+    /// Streams the frames from `first` to the end of its response as one body.
     fn response_from(self: Arc<Self>, first: Bytes) -> reqwest::Body {
         let frames = stream::try_unfold(Some((self, Some(first))), |state| async move {
             let Some((lane, first)) = state else { return Ok(None) };
@@ -203,7 +204,7 @@ impl LaneState {
             };
             let event = ServerFrame::read(&frame);
             let is_last = event.is_last();
-            lane.take_in(event);
+            lane.observe(event);
             io::Result::Ok(Some(([&frame[..], &[FRAME_END]].concat(), (!is_last).then_some((lane, None)))))
         });
         reqwest::Body::wrap_stream(frames)

@@ -1,6 +1,6 @@
-//! Follows the keys and grants that `pleat keys` stores, and notes when each key is used.
+//! Keeps this server's copy of the keys and grants from `pleat keys` up to date, and records when each key is used.
 //!
-//! A request is checked against memory. The store is asked every second whether anything has changed, and at once for a
+//! Requests are checked against memory. The store is polled for changes every second, and at once when a request has a
 //! key that is not known yet.
 
 use std::collections::HashMap;
@@ -19,24 +19,24 @@ use crate::runtime::{blocking, now};
 use crate::spend::Accounting;
 use crate::store::{self, Store, StoredKeys, save_key_uses};
 
-/// In the journal's folder: what a server last read, for one that starts while the store is down.
+/// A copy of the keys, in the journal's folder, for a server that starts while the store is down.
 const FILE_NAME: &str = "keys.v1.json";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Under `--store-outage refuse`, no key is taken that may have been revoked longer ago than this.
-const LONGEST_LAG: Duration = Duration::from_secs(4);
+/// With `--store-outage refuse`, keys are accepted only if the store was read at most this long ago.
+const MAX_LAG: Duration = Duration::from_secs(4);
 const REQUEST_WAIT: Duration = Duration::from_secs(3);
-/// A key's last use is stored to within this.
+/// The time of a key's last use is stored with this precision.
 const USE_INTERVAL: Millis = MINUTE;
 
 pub struct KeyFollower {
     settings: Arc<LiveSettings>,
     store: Arc<Store>,
     file: PathBuf,
-    /// One reading at a time serves all who wait. This holds whether the last one has failed.
+    /// Lets one read of the store serve all waiting requests. The value is true if the last read failed.
     reading: tokio::sync::Mutex<bool>,
-    /// When the last reading that succeeded began.
+    /// When the last successful read began.
     read_at: Mutex<Option<Instant>>,
-    /// The uses of the last minute.
+    /// The keys that were used in the last minute.
     uses: Mutex<HashMap<Secret, KeyUse>>,
 }
 
@@ -48,28 +48,29 @@ struct KeyUse {
 impl KeyFollower {
     pub fn new(settings: Arc<LiveSettings>, accounting: &Accounting) -> Self {
         let file = accounting.ledger.folder().join(FILE_NAME);
-        if settings.get().config.takes_stored_keys
+        if settings.get().config.uses_stored_keys
             && crate::files::is_private(&file)
             && let Ok(saved) = serde_json::from_slice(&std::fs::read(&file).unwrap_or_default())
         {
-            settings.take_keys(saved);
+            settings.set_stored_keys(saved);
         }
         let (reading, read_at, uses) = Default::default();
         Self { settings, store: accounting.store().clone(), file, reading, read_at, uses }
     }
 
-    /// The settings by which to judge a request that has these keys of the form that `pleat keys` makes.
+    /// Returns the settings against which to check a request. `offered` has its keys that look like those of `pleat
+    /// keys add`; for an unknown one, the store is read first.
     pub async fn settings_for(&self, offered: &[Secret]) -> Result<Arc<Settings>, Rejection> {
         let settings = self.settings.get();
-        if offered.is_empty() || !settings.config.takes_stored_keys {
+        if offered.is_empty() || !settings.config.uses_stored_keys {
             return Ok(settings);
         }
         let is_known = |settings: &Settings, key: &Secret| settings.client_with(key).is_some();
-        let is_stale = || self.read_at.lock().is_none_or(|at| at.elapsed() > LONGEST_LAG);
+        let is_stale = || self.read_at.lock().is_none_or(|at| at.elapsed() > MAX_LAG);
         let has_known_key = offered.iter().any(|key| is_known(&settings, key));
         if !has_known_key || (settings.config.store_outage == Outage::Refuse && is_stale()) {
             let read = async { tokio::time::timeout(REQUEST_WAIT, self.catch_up()).await.is_ok_and(|it| it.is_ok()) };
-            // Where no client is named, the key is most likely meant for a pleat further on.
+            // If this server has no named clients, the key is probably meant for an upstream pleat, so let it pass.
             if (self.store.is_backing_off() || !read.await) && settings.roster.names_clients() {
                 let message = "pleat cannot check this key, because its store is down; try again later";
                 return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", message));
@@ -82,9 +83,9 @@ impl KeyFollower {
         Ok(settings)
     }
 
-    /// Runs for as long as the proxy does. The store has logged each fault.
+    /// Polls for changes and saves the keys' uses, for as long as the proxy runs. The store logs its own errors.
     pub async fn keep_up(self: Arc<Self>) {
-        // A store that is slow to take writes must not hold up a revocation.
+        // These are separate loops, so that slow writes cannot delay a revocation.
         let polling = async {
             loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
@@ -102,11 +103,11 @@ impl KeyFollower {
         tokio::join!(polling, saving);
     }
 
-    /// Takes in every change that was made before this call.
+    /// Loads every change that was made before this call.
     pub async fn catch_up(&self) -> store::Result<()> {
         let asked = Instant::now();
         let mut has_failed = self.reading.lock().await;
-        if !self.settings.get().config.takes_stored_keys || self.read_at.lock().is_some_and(|at| at >= asked) {
+        if !self.settings.get().config.uses_stored_keys || self.read_at.lock().is_some_and(|at| at >= asked) {
             return Ok(());
         }
         let began = Instant::now();
@@ -115,7 +116,7 @@ impl KeyFollower {
             let stored = StoredKeys::read(&mut connection).await?;
             blocking(|| {
                 self.save_copy(&stored);
-                self.settings.take_keys(stored);
+                self.settings.set_stored_keys(stored);
             });
         }
         (*has_failed, *self.read_at.lock()) = (false, Some(began));
@@ -141,9 +142,12 @@ impl KeyFollower {
     fn save_copy(&self, stored: &StoredKeys) {
         let json = serde_json::to_vec(stored).unwrap_or_default();
         if let Err(error) = crate::files::write_whole(&self.file, &json) {
-            // An older copy could have a key that has been revoked since.
+            // Remove the older copy, which could contain a key that has since been revoked.
             let _ = std::fs::remove_file(&self.file);
-            tracing::warn!("the clients' keys would not outlast a restart while the store is down: {error:#}");
+            tracing::warn!(
+                "cannot save a copy of the clients' keys, so they will not work if pleat restarts while the store is \
+                 down: {error:#}"
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Has a model write a summary, in the background. Each call is a round-trip of its own in the ledger.
+//! Asks a model for a summary, in the background. Each call is recorded as its own round-trip.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +16,8 @@ use pleat_engine::models::{ModelFacts, Requester};
 use pleat_engine::{Fallback, OutgoingBody, PendingSummary, RequestState, SummaryDraft, SummaryPrompt};
 use pleat_wire::{Api, Mount, Options, Refusal};
 
-const USUAL_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_JOB: Duration = Duration::from_mins(5);
+const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+const MAX_JOB_TIME: Duration = Duration::from_mins(5);
 
 struct SummaryJob {
     services: Arc<TripServices>,
@@ -26,25 +26,25 @@ struct SummaryJob {
     model: String,
     template: Options,
     conversation: String,
-    /// What the conversation knows of the window, if the summary is written by its own model.
+    /// The window that the conversation has learned, if its own model writes the summary.
     window: Option<Tokens>,
 }
 
 enum SummaryError {
-    /// The window is smaller than was thought. The refusal may name it.
+    /// The prompt was too long. The value is the window that the refusal gave, if any.
     Overflow(Option<Tokens>),
     Final(Fallback),
 }
 
 const FAILED: SummaryError = SummaryError::Final(Fallback::SummaryFailed);
 
-/// How long a request waits for a summary that it cannot do without.
-pub fn longest_wait(call: &Call, request: &RequestState) -> Duration {
-    let usual = if request.context.summarizes_in_turn { LONGEST_JOB } else { USUAL_WAIT };
+/// How long a request waits for a summary when it does not fit without one.
+pub fn max_wait(call: &Call, request: &RequestState) -> Duration {
+    let usual = if request.context.summarizes_in_turn { MAX_JOB_TIME } else { DEFAULT_WAIT };
     call.settings.config.summary_wait.unwrap_or(usual)
 }
 
-/// Starts a task among `tasks`, which finishes `pending` with the summary or with the reason why there is none.
+/// Starts a task that finishes `pending` with the summary, or with the reason why there is none.
 pub fn start(
     services: &Arc<TripServices>,
     tasks: &Tasks,
@@ -64,7 +64,7 @@ pub fn start(
         if upstream.holds_key() && !call.may_use_held_keys {
             return pending.finish(Err(Fallback::SummaryFailed));
         }
-        // Nothing of the caller's goes to another provider, least of all the key. Nearly all of them speak Chat.
+        // None of the caller's headers go to another provider, least of all the key. Nearly all providers speak Chat.
         call.headers =
             [(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"))].into_iter().collect();
         call.query = None;
@@ -86,9 +86,9 @@ pub fn start(
         conversation: request.conversation.clone(),
         window,
     };
-    let deadline = LONGEST_JOB.max(config.summary_wait.unwrap_or_default());
+    let deadline = MAX_JOB_TIME.max(config.summary_wait.unwrap_or_default());
     tasks.spawn(async move {
-        // A request that stops waiting finishes the summary as late, which ends the call.
+        // A request that stops waiting finishes the summary as late, which cancels the call.
         tokio::select! {
             written = tokio::time::timeout(deadline, job.write(wanted)) => {
                 pending.finish(written.unwrap_or(Err(Fallback::SummaryLate)));
@@ -101,7 +101,7 @@ pub fn start(
 impl SummaryJob {
     async fn write(&mut self, request: SummaryRequest) -> Result<String, Fallback> {
         let Call { upstream, mount, path, headers, .. } = &mut self.call;
-        upstream.adopt(mount, path, headers).await.map_err(|_| Fallback::SummaryFailed)?;
+        upstream.prepare_headers(mount, path, headers).await.map_err(|_| Fallback::SummaryFailed)?;
         let model = self.call.model(&self.services.models, &self.model).await;
         let mut draft = SummaryDraft::new(request, self.window);
         let (client, betas) = (&self.call.client.name, &self.call.betas());
@@ -110,8 +110,8 @@ impl SummaryJob {
             let facts = model.facts(self.api, requester);
             let Some(question) = blocking(|| draft.next_question(&facts)) else { return draft.finish() };
             match self.ask(&question, facts).await {
-                Ok(answer) => draft.take_answer(&question, &answer)?,
-                Err(SummaryError::Overflow(window)) => draft.take_overflow(question, window)?,
+                Ok(answer) => draft.handle_answer(&question, &answer)?,
+                Err(SummaryError::Overflow(window)) => draft.handle_overflow(question, window)?,
                 Err(SummaryError::Final(reason)) => return Err(reason),
             }
         }

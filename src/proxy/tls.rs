@@ -1,4 +1,4 @@
-//! The handshake with a client that is to speak HTTPS.
+//! The TLS handshake with a client, and a helpful error for one that speaks plain HTTP.
 
 use std::io;
 use std::sync::Arc;

@@ -25,7 +25,7 @@ use pleat_wire::panics::survive;
 use pleat_wire::prices::Money;
 use pleat_wire::{Charge, PlanReading, Refusal, Reply, ReplyReader, request_id};
 
-/// How often the estimate of a reply that is still arriving is written anew.
+/// How often the estimate for a reply that is still arriving is rewritten.
 const ESTIMATE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Trip {
@@ -35,18 +35,18 @@ pub struct Trip {
     /// `None` once the trip has ended.
     payload: Option<Payload>,
     attempt: Attempt,
-    /// What the provider billed for attempts that it then gave up on.
+    /// The charges for earlier attempts that the provider billed but did not complete.
     wasted: Vec<Charge>,
     reservation: Option<Reservation>,
     received: Option<ReceivedBody>,
-    /// On a socket, it takes the place of a call over HTTP.
+    /// Set if the request is sent over a socket instead of HTTP.
     turn: Option<SocketTurn>,
     /// When an estimate was last written for the reply.
     estimated_at: Option<Instant>,
 }
 
 impl Trip {
-    /// A request that the client's limits turn away is no round-trip.
+    /// Begins a round-trip and reserves its cost. If the client's limits deny the request, no round-trip is recorded.
     pub async fn begin(
         services: &Arc<TripServices>,
         call: Call,
@@ -56,7 +56,8 @@ impl Trip {
         Self::begin_by(services, call, payload, received, None).await
     }
 
-    /// The same, by a socket if there is a `turn`. Nothing can turn away a response that is under way there already.
+    /// Like [`Self::begin`], but over a socket if there is a `turn`. A response that is already under way there is
+    /// never denied.
     pub async fn begin_by(
         services: &Arc<TripServices>,
         call: Call,
@@ -85,13 +86,13 @@ impl Trip {
         };
         if let Some(highest_cost) = highest_cost {
             let reservation = reserve(services, &trip.call, &trip.record, highest_cost).await;
-            // Without a payload it is dropped unrecorded.
+            // Clear the payload on a denial, so that dropping the trip does not record it.
             trip.reservation = Some(reservation.inspect_err(|_| trip.payload = None)?);
         }
         Ok(trip)
     }
 
-    /// Fails if the client's limits leave no money for this request. It reserves none.
+    /// Fails if the client's limits have no money left. Nothing is reserved.
     pub async fn check_limits(services: &TripServices, call: &Call, payload: &Payload) -> Result<(), Denial> {
         reserve(services, call, &payload.describe(call, initial_record(call)), Money(0)).await.map(drop)
     }
@@ -100,7 +101,7 @@ impl Trip {
         &self.record
     }
 
-    /// Of the client's limits, the one that has the least left.
+    /// The client's limit that has the least money left.
     pub fn tightest_limit(&self) -> Option<BudgetStatus> {
         self.reservation.as_ref()?.tightest()
     }
@@ -117,23 +118,23 @@ impl Trip {
         self.attempt.refusal(self.call.settings.config.overflow_pattern.as_ref())
     }
 
-    /// The client's body as it came.
+    /// The client's body, unchanged.
     pub fn untouched(&self) -> OutgoingBody {
         OutgoingBody::untouched(self.received.as_ref().map(|received| received.wire.clone()).unwrap_or_default())
     }
 
-    /// What is sent where the engine has no say.
+    /// The body to send for a request that does not go through the engine.
     pub fn as_prepared(&self) -> OutgoingBody {
         if let Some(Payload::Plain(request)) = &self.payload { request.outgoing.clone() } else { self.untouched() }
     }
 
-    /// Whether the last attempt sent just this.
+    /// Whether the last attempt sent exactly this body.
     pub fn has_sent(&self, outgoing: &OutgoingBody) -> bool {
         self.attempt.outgoing.is_same_as(outgoing)
     }
 
-    /// Sends `outgoing`, and reads the reply far enough to see whether it is a refusal, but holds back nothing for
-    /// longer than `hold`. An attempt before it counts as recovered from.
+    /// Sends `outgoing`, and reads enough of the reply to see whether it is a refusal. Nothing is held back for longer
+    /// than `hold`. If an earlier attempt was refused, the record notes that pleat recovered from it.
     pub async fn attempt(&mut self, outgoing: OutgoingBody, hold: Duration) -> Result<(), Rejection> {
         if let Some(refusal) = self.refusal() {
             self.record.recovered.push(refusal.into());
@@ -142,9 +143,9 @@ impl Trip {
         }
         self.attempt = Attempt::new(outgoing, self.payload.as_ref().and_then(Payload::api));
         self.estimated_at = None;
-        // Each attempt is a round-trip of its own to an upstream pleat.
+        // An upstream pleat gives each attempt a new record, so forget the id that the last one adopted.
         (self.record.id, self.record.depth) = (self.call.id.clone(), 0);
-        // What is new is counted, and the call is estimated, while the provider works.
+        // Count the new items and write the cost estimate while the provider works.
         let count = async {
             tokio::task::yield_now().await;
             self.payload.iter().for_each(Payload::count);
@@ -169,7 +170,7 @@ impl Trip {
         self.open(answer, hold).await
     }
 
-    /// Makes the one attempt of a call of pleat's own, and reads its reply to the end.
+    /// Sends a call that pleat makes itself, without retries, and reads its reply to the end.
     pub async fn send_internal(&mut self) -> Option<&ReplyReader> {
         self.attempt(self.as_prepared(), Duration::ZERO).await.ok()?;
         let relay = self.relay()?;
@@ -180,7 +181,7 @@ impl Trip {
         Some(&relay.reader)
     }
 
-    /// Sends a body as it arrives, unread.
+    /// Streams a body to the upstream without reading it.
     pub async fn forward(&mut self, bodies: &BodyReader, incoming: Incoming) -> Result<(), Rejection> {
         self.attempt = Attempt::new(OutgoingBody::default(), None);
         self.note_estimate();
@@ -209,7 +210,7 @@ impl Trip {
         Ok(())
     }
 
-    /// Keeps the estimate up with a reply that is still arriving.
+    /// Updates the cost estimate while a reply is still arriving.
     pub fn refresh_estimate(&mut self) {
         let is_due = self.estimated_at.is_none_or(|at| at.elapsed() >= ESTIMATE_INTERVAL);
         if is_due && self.relay().is_some_and(|relay| !relay.is_over()) {
@@ -218,7 +219,7 @@ impl Trip {
         }
     }
 
-    /// Tells the ledger what to book if this process dies now: the same as if the client had left.
+    /// Tells the ledger what to book if this process dies now. The estimate is the same as if the client had left.
     fn note_estimate(&self) {
         let Some(payload) = self.payload.as_ref().filter(|_| !self.is_booked_upstream()) else { return };
         let mut estimate = RoundTrip {
@@ -243,13 +244,15 @@ impl Trip {
         self.services.accounting.ledger.note_in_flight(&self.call.id, &JournalLine::of(estimate));
     }
 
-    /// Whether the call has gone to a pleat that books it in this store, under an id that no reply has told yet.
+    /// Whether the call went to a pleat that books it in this same store, under an id that its reply has not yet
+    /// revealed.
     fn is_booked_upstream(&self) -> bool {
         matches!(self.attempt.progress, Progress::Sent)
             && hop::shares_store(&self.call.upstream, self.services.accounting.store())
     }
 
-    /// A response in the background can be cancelled or fetched while it streams, so it is the client's from the start.
+    /// Records the client as the owner of a background response as soon as its id is known, because it can be cancelled
+    /// or fetched while it streams.
     pub async fn claim_background_reply(&mut self) {
         let is_background =
             self.payload.as_ref().and_then(Payload::options).is_some_and(|options| options.is_background);
@@ -264,12 +267,12 @@ impl Trip {
         self.services.objects.save().await;
     }
 
-    /// Shows the engine the refusal of the last attempt, once. Returns whether that can lead to another request.
+    /// Passes the last attempt's refusal to the engine, once. Returns true if a retry may differ from that attempt.
     pub fn learn_from_refusal(&mut self) -> bool {
         let refusal = self.refusal().filter(|_| !self.attempt.is_refusal_known);
         let (Some(refusal), Some(Payload::Compacted(compaction))) = (refusal, &mut self.payload) else { return false };
         self.attempt.is_refusal_known = true;
-        survive(|| blocking(|| compaction.take_refusal(refusal, &self.attempt.outgoing))).unwrap_or(false)
+        survive(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing))).unwrap_or(false)
     }
 
     /// Records the trip. A second call does nothing.
@@ -279,7 +282,7 @@ impl Trip {
         }
     }
 
-    /// Hands over all that the record is made of.
+    /// Moves out everything that is needed to record the trip. Returns `None` if it has already ended.
     fn end(&mut self) -> Option<EndedTrip> {
         Some(EndedTrip {
             payload: self.payload.take()?,
@@ -295,7 +298,7 @@ impl Trip {
 }
 
 impl Drop for Trip {
-    /// The client has hung up, or the proxy is stopping, so a task records the trip.
+    /// Records the trip in a task, because the client has hung up or the proxy is stopping.
     fn drop(&mut self) {
         if let Some(ended) = self.end() {
             self.services.late_records.spawn(ended.wait_for_usage_and_record());

@@ -1,5 +1,4 @@
-//! A client's socket that fails a write which the client has not taken for too long, so that one who stops reading holds
-//! nothing for ever.
+//! A client's socket with a write timeout, so that a client which stops reading cannot hold resources forever.
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
@@ -10,8 +9,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
-/// A body is copied on from the read buffer, which is quickest while that stays small enough for the processor's cache.
-const LARGEST_READ: u64 = 64 * 1024;
+/// The most bytes that are read at once. They are copied into the body afterwards, which is fastest while they still
+/// fit in the processor's cache.
+const MAX_READ_BYTES: u64 = 64 * 1024;
 
 pub struct WriteTimeout {
     stream: TcpStream,
@@ -31,7 +31,7 @@ impl AsyncRead for WriteTimeout {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        pin!((&mut self.stream).take(LARGEST_READ)).poll_read(context, buffer)
+        pin!((&mut self.stream).take(MAX_READ_BYTES)).poll_read(context, buffer)
     }
 }
 

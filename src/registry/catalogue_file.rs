@@ -12,13 +12,13 @@ use crate::runtime::{blocking, now};
 use crate::upstream::{client_builder, describe, read_body};
 
 const FETCH_WAIT: Duration = Duration::from_mins(2);
-const LARGEST_TABLE: usize = 64 << 20;
+const MAX_TABLE_BYTES: usize = 64 << 20;
 
 pub fn path(data_dir: &Path) -> PathBuf {
     data_dir.join("catalogue.tsv")
 }
 
-/// The saved catalogue, unless the bundled one is newer.
+/// Loads the saved catalogue, or the bundled one if that is newer.
 pub fn load(data_dir: &Path) -> Catalogue {
     let path = path(data_dir);
     let saved = crate::files::read_text(&path).ok().and_then(Catalogue::from_table);
@@ -36,7 +36,7 @@ pub async fn update(source: &str, data_dir: &Path) -> anyhow::Result<usize> {
         let answer = answer
             .and_then(reqwest::Response::error_for_status)
             .map_err(|error| anyhow!("cannot fetch {source}: {}", describe(error)))?;
-        crate::files::text_of(&read_body(answer, LARGEST_TABLE).await?)?
+        crate::files::text_of(&read_body(answer, MAX_TABLE_BYTES).await?)?
     } else {
         crate::files::read_text(source.as_ref())?
     };
@@ -47,13 +47,13 @@ fn save(text: &str, source: &str, data_dir: &Path) -> anyhow::Result<usize> {
     let unchanged = "the catalogue is unchanged";
     let rows = match Catalogue::from_table(text.to_owned()) {
         Some(catalogue) => catalogue.rows(),
-        None => {
-            litellm::rows(&serde_json::from_str(text).with_context(|| format!("{unchanged}, as {source} is not JSON"))?)
-        }
+        None => litellm::rows(
+            &serde_json::from_str(text).with_context(|| format!("{unchanged}, because {source} is not JSON"))?,
+        ),
     };
     anyhow::ensure!(
         !rows.is_empty(),
-        "{unchanged}, as {source} lists no chat models; expected LiteLLM's model_prices_and_context_window.json"
+        "{unchanged}, because {source} lists no chat models; expected LiteLLM's model_prices_and_context_window.json"
     );
     let catalogue = Catalogue::from_rows(&rows, &date_at(now(), 0).to_string(), litellm::CREDIT);
     crate::files::write_whole(&path(data_dir), catalogue.table().as_bytes())?;

@@ -1,4 +1,4 @@
-//! The catalogue that a proxy goes by. While a model is missing from it, the proxy looks out for a newer one.
+//! The catalogue that a running proxy uses. While a model is missing from it, the proxy checks for a newer one.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use pleat_wire::time::{HOUR, Millis, SECOND};
 
 const LOOK_EVERY: Millis = SECOND;
 const FETCH_EVERY: Millis = HOUR;
-/// A catalogue that was saved since then is not fetched again, also by another process.
+/// A saved catalogue that is younger than this is not fetched again, whichever process saved it.
 const FRESH_FOR: Duration = Duration::from_hours(6);
 
 pub(super) struct CurrentCatalogue {
@@ -38,7 +38,7 @@ impl CurrentCatalogue {
         self.loaded.lock().get_or_insert_with(load).0.clone()
     }
 
-    /// Fetches a newer catalogue in the background, if the operator has named a `source` for one.
+    /// Picks up a newer saved catalogue, and fetches one in the background if the operator has set a `source`.
     pub fn look_for_newer(self: &Arc<Self>, source: Option<&str>) {
         let Ok(_) = take_turn(&self.look_again_at, LOOK_EVERY) else { return };
         let saved_at = self.drop_if_outdated();
@@ -59,7 +59,7 @@ impl CurrentCatalogue {
         }
     }
 
-    /// Returns when the file was saved.
+    /// Unloads the catalogue if its file has changed. Returns when the file was saved.
     fn drop_if_outdated(&self) -> Option<SystemTime> {
         let saved_at = self.saved_at();
         self.loaded.lock().take_if(|(_, loaded_at)| *loaded_at != saved_at);
@@ -71,7 +71,7 @@ impl CurrentCatalogue {
     }
 }
 
-/// Fails if it is not time yet.
+/// Claims a periodic job, and schedules the next run. Fails if the job is not due yet.
 fn take_turn(next_at: &AtomicI64, pause: Millis) -> Result<Millis, Millis> {
     next_at.fetch_update(Relaxed, Relaxed, |due| (now() >= due).then(|| now() + pause))
 }

@@ -10,9 +10,9 @@ use crate::runtime::blocking;
 use crate::upstream::{client_builder, describe, read_body};
 use pleat_wire::tokens::{OpenModel, TokenizerFiles};
 
-/// A tokenizer's files. Only the first must exist.
+/// A tokenizer's files. Only the first is required.
 const FILES: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
-const LARGEST_FILE: usize = 128 << 20;
+const MAX_FILE_BYTES: usize = 128 << 20;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether a name has the form `organisation/model`, and so is safe in a URL and a path.
@@ -24,7 +24,7 @@ pub fn is_repository(name: &str) -> bool {
     name.split_once('/').is_some_and(|(organisation, model)| is_word(organisation) && is_word(model))
 }
 
-/// Opens a tokenizer, and downloads it if need be. `name` is a folder, a `tokenizer.json` in one, or a repository.
+/// Opens a tokenizer, downloading it if necessary. `name` is a folder, a `tokenizer.json` in one, or a repository.
 pub async fn open(name: &str, template: Option<&Path>, data_dir: &Path) -> anyhow::Result<OpenModel> {
     let path = Path::new(name);
     let own = data_dir.join("tokenizers").join(name.replace('/', "--"));
@@ -49,7 +49,7 @@ pub async fn open(name: &str, template: Option<&Path>, data_dir: &Path) -> anyho
     blocking(|| load(name, &folder, template))
 }
 
-/// Loads a tokenizer's files. A `template` outranks the folder's own.
+/// Loads a tokenizer's files. A given `template` replaces the folder's own.
 fn load(name: &str, folder: &Path, template: Option<&Path>) -> anyhow::Result<OpenModel> {
     let [tokenizer, config, own_template] = FILES.map(|file| folder.join(file));
     let template = template.or(Some(&*own_template).filter(|path| path.exists()));
@@ -75,7 +75,7 @@ async fn download(name: &str, folder: &Path) -> anyhow::Result<()> {
     ensure!(!is_offline, "HF_HUB_OFFLINE is set");
     let hub = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".to_owned());
     let client = blocking(|| client_builder().read_timeout(READ_TIMEOUT).build())?;
-    // The tokenizer comes last, so that its presence means that the folder is complete.
+    // Download the tokenizer last, so that its presence means that the folder is complete.
     for file in FILES.into_iter().rev() {
         let mut request = client.get(format!("{}/{name}/resolve/main/{file}", hub.trim_end_matches('/')));
         if let Ok(token) = std::env::var("HF_TOKEN") {
@@ -87,7 +87,7 @@ async fn download(name: &str, folder: &Path) -> anyhow::Result<()> {
             continue;
         }
         ensure!(status.is_success(), "{file}: {status}; check the name, and set HF_TOKEN for a gated model");
-        crate::files::write_whole(&folder.join(file), &read_body(response, LARGEST_FILE).await?)?;
+        crate::files::write_whole(&folder.join(file), &read_body(response, MAX_FILE_BYTES).await?)?;
     }
     Ok(())
 }

@@ -14,14 +14,14 @@ use pleat_wire::prices::{Prices, Rate};
 use pleat_wire::{Mount, ollama};
 
 const LOADING_WAIT: Duration = Duration::from_mins(5);
-const LARGEST_LIST: usize = 32 << 20;
-/// One fetch serves all the models that are first asked for within this time.
+const MAX_LIST_BYTES: usize = 32 << 20;
+/// A fetched list is reused for this long, so that several new models cause only one fetch.
 const SHARED_FOR: Duration = Duration::from_secs(10);
 
 /// `None` if the upstream had no list to give.
 type ListedModels = Option<Arc<Vec<ListedModel>>>;
 
-/// The list is fetched in the caller's way, and with the caller's key.
+/// How to fetch a model list: by the same route, and with the same key, as the caller's request.
 pub(super) struct ListingRoute {
     pub upstream: Arc<Upstream>,
     pub mount: Mount,
@@ -33,8 +33,8 @@ pub(super) struct ListingRoute {
 pub(super) struct List(tokio::sync::Mutex<Option<(Instant, ListedModels)>>);
 
 impl List {
-    /// What the upstream's list says of a model. `None` if the upstream said nothing at all, so that what it said
-    /// before still stands.
+    /// Returns what the upstream says about a model. Returns `None` if it did not answer at all, so that its earlier
+    /// answer stays in force.
     pub async fn describe(&self, caller: &ListingRoute, model: &str) -> Option<Listed> {
         let ListingRoute { upstream, headers, .. } = caller;
         let entries = self.entries(caller).await;
@@ -45,7 +45,7 @@ impl List {
         if listed.window.is_none()
             && may_have_status
             && let Some((server, window)) = status(upstream, headers, model).await
-            // Some gateways answer Ollama's routes too, for whichever of their models may be local.
+            // Some gateways answer Ollama's routes too, but that only describes their local models.
             && (window.is_some() || !entry.is_some_and(|entry| entry.is_hosted))
         {
             listed.server = server;
@@ -55,7 +55,7 @@ impl List {
         has_answered.then_some(listed)
     }
 
-    /// What the last list said of the model, however old that list is.
+    /// Returns the model's entry in the last list, however old that is.
     pub fn recall(&self, model: &str) -> Option<Listed> {
         find(self.0.try_lock().ok()?.as_ref()?.1.as_deref()?, model).map(listed)
     }
@@ -77,7 +77,7 @@ impl List {
     }
 }
 
-/// Has Ollama load a model, and returns its window.
+/// Asks Ollama to load a model, and returns its window.
 pub(super) async fn load(upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<Tokens> {
     let (route, body) = ollama::loading(model);
     let key = headers
@@ -85,11 +85,11 @@ pub(super) async fn load(upstream: &Upstream, headers: &HeaderMap, model: &str) 
         .filter(|(name, _)| *name == header::AUTHORIZATION)
         .map(|(name, key)| (name.clone(), key.clone()));
     let request = upstream.client().ok()?.post(upstream.root_url(route)).headers(key.collect()).body(body);
-    read_body(request.timeout(LOADING_WAIT).send().await.ok()?, LARGEST_LIST).await.ok()?;
+    read_body(request.timeout(LOADING_WAIT).send().await.ok()?, MAX_LIST_BYTES).await.ok()?;
     status(upstream, headers, model).await?.1
 }
 
-/// What a self-hosted server says of itself, and of the window that it serves.
+/// Asks a self-hosted server what kind it is and which window it serves.
 async fn status(upstream: &Upstream, headers: &HeaderMap, model: &str) -> Option<(Server, Option<Tokens>)> {
     let ask =
         |route| async move { read_status(Json::new(&get(upstream, upstream.root_url(route), headers).await?), model) };
@@ -101,7 +101,7 @@ fn find<'a>(all: &'a [ListedModel], model: &str) -> Option<&'a ListedModel> {
     all.iter().find(|entry| same_model(&entry.id, model)).or(match all {
         // llama.cpp serves its one model under any name.
         [only] if only.server == Server::LlamaCpp => Some(only),
-        // Anthropic lists dated names, and takes them without the date.
+        // Anthropic lists names with a date, but also accepts them without it.
         _ => all.iter().find(|entry| entry.id.strip_prefix(model).is_some_and(is_date_suffix)),
     })
 }
@@ -121,5 +121,5 @@ fn listed(entry: &ListedModel) -> Listed {
 }
 
 async fn get(upstream: &Upstream, url: reqwest::Url, headers: &HeaderMap) -> Option<Vec<u8>> {
-    read_body(upstream.get(url, headers).await?.error_for_status().ok()?, LARGEST_LIST).await.ok()
+    read_body(upstream.get(url, headers).await?.error_for_status().ok()?, MAX_LIST_BYTES).await.ok()
 }

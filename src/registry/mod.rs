@@ -1,4 +1,4 @@
-//! The models that a proxy has met. It keeps each up to date with its upstream's list and with the store.
+//! The models that a proxy has seen. Each is kept up to date with its upstream's list and with the store.
 
 pub mod catalogue_file;
 mod current_catalogue;
@@ -29,11 +29,11 @@ use pleat_wire::listing::Server;
 use pleat_wire::time::{MINUTE, Millis, SECOND};
 use pleat_wire::tokens::OpenModel;
 
-/// Clients name the models, so their number is bounded. So is that of tokenizers, which are large.
-const MOST_MODELS: u64 = 1024;
-const MOST_TOKENIZERS: u64 = 8;
-const LONGEST_NAME: usize = 200;
-/// How long a request waits for the list that tells its window.
+/// Clients choose the model names, so the number of models is bounded. Tokenizers are bounded because they are large.
+const MAX_MODELS: u64 = 1024;
+const MAX_TOKENIZERS: u64 = 8;
+const MAX_NAME_BYTES: usize = 200;
+/// How long a request waits for the model list, which gives its window.
 const LIST_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Registry {
@@ -50,7 +50,7 @@ pub struct Registry {
     open_models: Cache<String, Arc<OnceCell<Option<Arc<OpenModel>>>>>,
 }
 
-/// A model, and what it was made from.
+/// A model, with the settings and the catalogue that it was built from.
 struct Described {
     model: Arc<Model>,
     config: Arc<Config>,
@@ -63,7 +63,7 @@ struct Tracked {
     list_again_at: AtomicI64,
     refresh_again_at: AtomicI64,
     times_listed: AtomicI64,
-    /// What has been said of its having no price of its own.
+    /// The warning that was logged about the model's missing price, if any.
     note: Mutex<Option<String>>,
     /// False while a request should wait for the list.
     is_listed: watch::Sender<bool>,
@@ -76,15 +76,15 @@ impl Registry {
             data_dir,
             notes,
             store,
-            tracked: cache::of_count(MOST_MODELS),
-            lists: cache::of_count(MOST_MODELS),
-            loadings: cache::of_count(MOST_MODELS),
-            open_models: cache::of_count(MOST_TOKENIZERS),
+            tracked: cache::of_count(MAX_MODELS),
+            lists: cache::of_count(MAX_MODELS),
+            loadings: cache::of_count(MAX_MODELS),
+            open_models: cache::of_count(MAX_TOKENIZERS),
         }
     }
 
-    /// The model with this name at an upstream. `headers` are those of the caller's request, so that the list is
-    /// fetched with the caller's key.
+    /// Returns the model with this name at an upstream. `headers` come from the caller's request, so that the model
+    /// list is fetched with the caller's key.
     pub async fn get(
         self: &Arc<Self>,
         config: &Arc<Config>,
@@ -98,7 +98,7 @@ impl Registry {
         let has_turn =
             now() >= due && tracked.list_again_at.compare_exchange(due, Millis::MAX, Relaxed, Relaxed).is_ok();
         if has_turn {
-            // The last request has most likely loaded it.
+            // The previous request has probably made the server load the model, so this one waits for the new list.
             if tracked.is_waiting_for_load(&model) {
                 tracked.is_listed.send_replace(false);
             }
@@ -111,7 +111,8 @@ impl Registry {
                 tokio::time::timeout(LIST_WAIT, tracked.is_listed.subscribe().wait_for(|&is_listed| is_listed)).await;
             tracked.is_listed.send_replace(true);
         }
-        // The operator may have had a lesson forgotten, or another replica may have seen it disproved.
+        // Refresh the lessons: the operator may have run `pleat models forget`, or another replica may have disproved
+        // one.
         if now() >= tracked.refresh_again_at.load(Relaxed) {
             tracked.refresh_again_at.store(now() + SECOND, Relaxed);
             if !model.lessons(now()).is_empty() {
@@ -124,8 +125,8 @@ impl Registry {
         model
     }
 
-    /// Ollama tells its window only once the model is loaded, and cuts silently past it. The request would have to wait
-    /// for the loading anyway.
+    /// Makes Ollama load the model. It reports a window only for a loaded model, and silently truncates beyond it. The
+    /// request would have to wait for the load anyway.
     pub async fn load_for_window(&self, model: &Model, upstream: &Upstream, headers: &HeaderMap) {
         if model.server() != Server::Ollama || model.settings.window.is_some() || model.listed().window.is_some() {
             return;
@@ -137,12 +138,13 @@ impl Registry {
         }
     }
 
-    /// The model of a request that an earlier process may have sent. Nothing is fetched from the upstream.
+    /// Returns a model from what is stored, for a request that an earlier process may have sent. The upstream is not
+    /// asked.
     pub async fn get_stored(&self, config: &Arc<Config>, address: &str, name: &str) -> Arc<Model> {
         self.load(config, address, name).await.1
     }
 
-    /// The prices of a model that a reply names. Nothing is fetched from the upstream.
+    /// Returns the prices of a model that a reply names. The upstream is not asked.
     pub fn pricing(&self, config: &Arc<Config>, address: &str, name: &str) -> Option<Pricing> {
         let (tracked, model) = self.track(config, address, name);
         if tracked.times_listed.load(Relaxed) == 0
@@ -153,7 +155,7 @@ impl Registry {
         model.pricing()
     }
 
-    /// Says once for each model that its round-trips are estimated or unpriced.
+    /// Warns, once for each model, that its cost is estimated or unknown.
     pub fn note_missing_price(&self, config: &Arc<Config>, address: &str, name: &str) {
         let (tracked, model) = self.track(config, address, name);
         let mut said = tracked.note.lock();
@@ -161,14 +163,14 @@ impl Registry {
             return;
         }
         let effect = match model.catalogued_as().filter(|_| model.pricing().is_some()) {
-            Some(relative) => format!("its cost is estimated by that of {relative}"),
-            None => "pleat cannot count its cost".to_owned(),
+            Some(relative) => format!("its cost is estimated from the price of {relative}"),
+            None => "its cost is unknown".to_owned(),
         };
         let note = format!("the catalogue has no price for {}, so {effect}; {PRICE_REMEDY}", name.escape_debug());
         self.notes.say(said.insert(note).clone());
     }
 
-    /// Takes back the note on each model that has got a price since, from the settings, the catalogue or its upstream.
+    /// Retracts the warning for each model that has since got a price from the settings, the catalogue or its upstream.
     pub fn review_notes(&self, config: &Arc<Config>) {
         let noted: Vec<_> =
             self.tracked.iter().filter(|(_, it)| it.note.lock().is_some()).map(|(key, _)| key).collect();
@@ -182,8 +184,8 @@ impl Registry {
         }
     }
 
-    /// Loads what is stored of a model, once. If the store is down, what is in memory still holds, and a later use tries
-    /// again unless the upstream has been asked by then.
+    /// Loads a model's stored facts, once. If the store is down, the facts in memory apply, and a later call tries
+    /// again unless the upstream's list has been fetched by then.
     async fn load(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
         let (tracked, model) = self.track(config, address, name);
         if !tracked.is_loaded.initialized() && tracked.times_listed.load(Relaxed) == 0 {
@@ -192,9 +194,10 @@ impl Registry {
         (tracked, model)
     }
 
-    /// The model is described anew if the settings or the catalogue have changed, and keeps what has been learned of it.
+    /// Returns the model, rebuilding it if the settings or the catalogue have changed. What has been learned about it
+    /// is kept.
     fn track(&self, config: &Arc<Config>, address: &str, name: &str) -> (Arc<Tracked>, Arc<Model>) {
-        let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
+        let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
         let catalogue = self.catalogue.get();
         let describe = || config.model(name, address, &catalogue);
         let with_sources =
@@ -218,7 +221,7 @@ impl Registry {
         let listed = list.describe(&caller, &model.name).await;
         let has_answered = listed.is_some();
         if let Some(mut listed) = listed {
-            // A model that was unloaded will most likely come back with the window that it had.
+            // A model that was unloaded will most likely come back with the same window.
             if listed.server != Server::Other {
                 listed.window = listed.window.or(model.listed().window);
             }
@@ -230,7 +233,7 @@ impl Registry {
             _ if tracked.is_waiting_for_load(&model) => 0,
             Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
             Server::Other => MINUTE,
-            // People restart their own servers with another window.
+            // People restart their own servers with a different window, so those are asked more often.
             _ => 30 * SECOND,
         };
         tracked.list_again_at.store(now() + pause, Relaxed);

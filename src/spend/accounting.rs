@@ -14,7 +14,7 @@ use crate::config::{Config, LogFormat, Roster};
 use crate::runtime::{blocking, now};
 use crate::store::Store;
 
-/// After this long, a scrape does without the shares of plans.
+/// After this long, a scrape is answered without the metrics on subscriptions.
 const SHARES_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Accounting {
@@ -22,7 +22,7 @@ pub struct Accounting {
     pub limits: SpendLimits,
     pub metrics: Metrics,
     pub plans: PlanUse,
-    /// It is kept only while someone has subscribed.
+    /// Running totals of this process. They are kept only while there is a subscriber.
     pub tally: watch::Sender<Tally>,
     spans: Option<Spans>,
 }
@@ -49,13 +49,13 @@ impl Accounting {
         self.ledger.config()
     }
 
-    /// Takes new settings, or new keys.
+    /// Applies new settings or new keys.
     pub fn follow(&self, roster: &Arc<Roster>) {
         self.ledger.follow(roster);
         self.metrics.follow(roster);
     }
 
-    /// Shows a final record in this process's metrics, spans, tally and log. The ledger is not among them.
+    /// Reports a final record in this process's metrics, spans, tally and log. It does not write to the ledger.
     pub fn announce(&self, line: &JournalLine, parent: impl FnOnce() -> ParentSpan) {
         self.metrics.record(&line.trip);
         if let Some(spans) = &self.spans {
@@ -68,15 +68,15 @@ impl Accounting {
         tokio::spawn(async move { drop(line) });
     }
 
-    /// The metrics in Prometheus's format. Only with `shows_names` do they name sessions and projects.
+    /// Returns the metrics in Prometheus's format. Sessions and projects are named only if `shows_names`.
     pub async fn metrics_text(&self, shows_names: bool) -> String {
-        // While the store is down, the last balances stand.
+        // If the store is down, the gauges keep their last values.
         let _ = self.limits.publish(&self.metrics).await;
         let shares = if shows_names { self.plan_shares_text().await.unwrap_or_default() } else { String::new() };
         self.metrics.text(self.store()) + &shares
     }
 
-    /// A scrape must not wait for a store that is down.
+    /// Returns `None` instead of making a scrape wait for a store that is down.
     async fn plan_shares_text(&self) -> Option<String> {
         if self.store().is_failing() {
             return None;
@@ -92,7 +92,7 @@ impl Accounting {
         self.limits.keep_up().await;
     }
 
-    /// The last step of a process. Returns the records that it could write nowhere.
+    /// Flushes everything before the process exits. Returns the records that could not be written anywhere.
     pub async fn close(&self) -> Option<LostRecords> {
         let lost = self.ledger.close().await;
         self.spans.iter().for_each(|spans| blocking(|| spans.finish()));
@@ -100,7 +100,7 @@ impl Accounting {
     }
 }
 
-/// Writes a record to the log when its task ends or is dropped, and so after the reply has gone out.
+/// Logs a record when it is dropped. It is moved into a task, so that logging happens after the reply has been sent.
 struct LogLine(RoundTrip, LogFormat);
 
 impl Drop for LogLine {

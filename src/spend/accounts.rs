@@ -1,5 +1,5 @@
-//! What each client has spent in a day, a month, a session and a run, what each team has in a day and a month, and
-//! what is reserved there.
+//! The accounts against which limits are checked: what each client has spent and reserved per day, month, session and
+//! run, and each team per day and month.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,10 +16,10 @@ use pleat_wire::prices::Money;
 use pleat_wire::time::{DAY, Millis};
 
 const ACCOUNT_LIFETIME: Millis = 62 * DAY;
-/// No provider works on a background response for longer.
-const LONGEST_HOLD: Millis = 2 * DAY;
+/// How long a background response's reservation lasts. No provider works on one for longer.
+const MAX_HOLD: Millis = 2 * DAY;
 
-/// What an account covers.
+/// The period that an account covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Period {
@@ -39,9 +39,9 @@ pub struct Account {
     pub client: Option<String>,
     pub team: Option<String>,
     pub period: Period,
-    /// The name of the session, the conversation or the run, for an account of one of those.
+    /// The id of the session, conversation or run, if the account is for one of those.
     pub session: Option<String>,
-    /// It includes what has been granted for today.
+    /// The limit, including any grant for today.
     pub limit: Money,
     pub resets: Option<Millis>,
 }
@@ -52,16 +52,16 @@ pub(super) struct Balance {
     pub reserved: Money,
 }
 
-/// What a transaction adds to each account.
+/// The amounts that a transaction adds to each account.
 pub(super) struct AccountChanges {
-    /// The zone by whose days and months the store keeps its accounts.
+    /// The time zone in which the store's accounts count days and months.
     zone: Zone,
     amounts: BTreeMap<String, i64>,
 }
 
 impl Period {
-    /// The key of the account of this period that a round-trip goes to: its client's, or its team's. `None` where there
-    /// is no such account.
+    /// The key of the account for this period to which a round-trip is booked: its team's if `is_shared`, or else its
+    /// client's. Returns `None` if there is no such account.
     fn key(self, is_shared: bool, trip: &RoundTrip, zone: &Zone) -> Option<String> {
         let day = || date_at(trip.at, zone.offset_secs(trip.at));
         let which = match self {
@@ -69,7 +69,7 @@ impl Period {
             Self::Monthly => day().first_of_month().to_string(),
             Self::Run | Self::Session => self.session(trip).filter(|_| !is_shared)?.clone(),
         };
-        // A team stays the same if the letter case of its name changes.
+        // A team keeps its account if the letter case of its name changes.
         let (owner, prefix) =
             if is_shared { (&trip.team.as_ref()?.to_lowercase(), "team_") } else { (&trip.client, "") };
         Some(Value::storable(&format!("{owner} {prefix}{} {which}", <&str>::from(self))))
@@ -91,7 +91,7 @@ impl Period {
         }
     }
 
-    /// An account of this kind starts anew with each of these.
+    /// The calendar unit after which an account of this kind starts again from zero.
     pub(super) fn unit(self) -> Option<Unit> {
         match self {
             Self::Daily => Some(Unit::Day),
@@ -116,7 +116,8 @@ impl std::ops::Add for Balance {
 }
 
 impl Account {
-    /// Requests that can share an account have the same queue. It takes the widest of a request's accounts.
+    /// The name of the queue in which requests for this account wait. Call it on a request's widest account, so that
+    /// requests which can share any account share a queue.
     pub(super) fn queue(&self) -> String {
         match (&self.client, &self.team) {
             (None, Some(team)) => format!("team {}", team.to_lowercase()),
@@ -126,7 +127,7 @@ impl Account {
     }
 }
 
-/// The accounts with a limit that a round-trip's cost goes to, the widest first.
+/// Returns the accounts with a limit to which a round-trip's cost is booked, widest first.
 pub(super) fn limited_accounts(
     client: Option<&Client>,
     team: Option<&Team>,
@@ -164,10 +165,10 @@ impl AccountChanges {
         self.add_amount(trip, -trip.cost.unwrap_or_default().0);
     }
 
-    /// Reserves `amount` for a pending record, until a later one takes its place.
+    /// Reserves `amount` for a pending record, until its final record replaces it.
     pub fn hold(&self, connection: &mut Connection<'_>, trip: &RoundTrip, amount: Money) {
         for account in keys(trip, &self.zone) {
-            let row = [trip.id.as_str().into(), account.into(), amount.0.into(), (trip.at + LONGEST_HOLD).into()];
+            let row = [trip.id.as_str().into(), account.into(), amount.0.into(), (trip.at + MAX_HOLD).into()];
             connection.queue("INSERT INTO reservations VALUES ($1, $2, $3, $4, '')", row);
         }
     }
@@ -178,7 +179,7 @@ impl AccountChanges {
         }
     }
 
-    /// The estimate of a pending record is only reserved.
+    /// Adds to all of the round-trip's accounts. A pending record adds nothing, because its estimate is only reserved.
     fn add_amount(&mut self, trip: &RoundTrip, amount: i64) {
         for account in keys(trip, &self.zone).into_iter().filter(|_| !trip.is_pending()) {
             let sum = self.amounts.entry(account).or_default();
@@ -187,8 +188,8 @@ impl AccountChanges {
     }
 }
 
-/// Every account is booked even without a limit, so that one which is set later counts what was spent before.
-/// A call that has passed through several pleats counts against the limits of each.
+/// Returns the keys of all of a round-trip's accounts. Accounts without a limit are booked too, so that a limit which
+/// is set later counts earlier spend. A call that passed through several pleats counts in the accounts of each.
 fn keys(trip: &RoundTrip, zone: &Zone) -> BTreeSet<String> {
     let kinds = || Period::VARIANTS.iter().flat_map(|period| [(period, false), (period, true)]);
     trip.hops()
@@ -197,7 +198,7 @@ fn keys(trip: &RoundTrip, zone: &Zone) -> BTreeSet<String> {
         .collect()
 }
 
-/// A refund to an account that has expired does not open it again.
+/// Adds an amount to an account. A refund does not recreate an account that has expired.
 fn spend(connection: &mut Connection<'_>, account: String, amount: i64) {
     let sql = match amount {
         ..0 => "UPDATE accounts SET used = $2, spent = spent + $3 WHERE account = $1",
@@ -209,20 +210,21 @@ fn spend(connection: &mut Connection<'_>, account: String, amount: i64) {
     connection.queue(sql, [account.into(), now().into(), amount.into()]);
 }
 
-/// Stands for any round-trip of a client at this moment.
+/// A placeholder round-trip of a client at this moment, for looking up its current accounts.
 pub(super) fn trip_now(client: &str, team: Option<&str>) -> RoundTrip {
     RoundTrip { at: now(), client: client.to_owned(), team: team.map(str::to_owned), ..RoundTrip::default() }
 }
 
-/// The zone by whose days and months the store keeps its accounts. `own_zone` stands in for one that has no name, or that
-/// this machine does not know.
+/// Returns the time zone in which the store's accounts count days and months. `own_zone` is used if the stored zone has
+/// no name or is unknown on this machine.
 pub async fn zone_of_accounts(connection: &mut Connection<'_>, own_zone: &Zone) -> store::Result<Zone> {
     let names: Vec<String> = connection.query("SELECT name FROM account_zone", &[], |row| row.get(0)).await?;
     let zone = names.first().filter(|name| *name != own_zone.name()).and_then(|name| name.parse().ok());
     Ok(zone.unwrap_or_else(|| own_zone.clone()))
 }
 
-/// If the accounts were kept in another zone, counts today's and this month's anew from the ledger.
+/// Moves the accounts to `zone`. If they were kept in another one, today's and this month's are recomputed from the
+/// ledger.
 pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) -> store::Result<()> {
     connection.begin(LEDGER_LOCK);
     let change = "UPDATE account_zone SET name = $1 WHERE name <> $1 RETURNING name";
@@ -241,7 +243,7 @@ pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) ->
                 let name = &*group.names[0];
                 let trip = RoundTrip { at, ..trip_now(name, Some(name).filter(|name| !name.is_empty())) };
                 let key = period.key(is_shared, &trip, zone);
-                // The sums count the estimate of a pending record, and the accounts do not.
+                // The sums include the estimates of pending records, but the accounts must not.
                 let of_account = pending
                     .iter()
                     .filter(|(trip, _)| owner.name_in(trip) == name && period.key(is_shared, trip, zone) == key);
@@ -257,7 +259,7 @@ pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) ->
     connection.commit().await
 }
 
-/// Deletes all holds, and returns each pending record with what was held for it.
+/// Deletes the reservations of all pending records, and returns each record with its reserved amount.
 async fn take_holds(connection: &mut Connection<'_>) -> store::Result<Vec<(RoundTrip, Money)>> {
     let sql = "SELECT body, amount FROM (SELECT DISTINCT trip, amount FROM reservations WHERE holder = '') AS holds
                JOIN trips ON id = trip";
@@ -267,7 +269,7 @@ async fn take_holds(connection: &mut Connection<'_>) -> store::Result<Vec<(Round
     Ok(holds.iter().filter_map(parse).filter(|(trip, _)| trip.is_pending()).collect())
 }
 
-/// What each of these accounts has spent. One that has spent nothing is left out.
+/// Reads what each of these accounts has spent. An account that has spent nothing is left out.
 pub(super) async fn spent(connection: &mut Connection<'_>, keys: Vec<String>) -> store::Result<HashMap<String, Money>> {
     let sql =
         format!("SELECT account, spent FROM {} CROSS JOIN accounts WHERE account = list.value", connection.list(1));
@@ -275,7 +277,8 @@ pub(super) async fn spent(connection: &mut Connection<'_>, keys: Vec<String>) ->
     Ok(connection.query(&sql, &[Value::list(keys)], read).await?.into_iter().collect())
 }
 
-/// A hold that has run out no longer counts, but its row stays as long as an account, to mark the record as pending.
+/// Deletes old accounts and reservations. A pending record's expired reservation no longer counts, but its row is kept
+/// as long as an account, because it marks the record as pending.
 pub(super) async fn expire(connection: &mut Connection<'_>, now: Millis) -> store::Result<()> {
     let too_old = now - ACCOUNT_LIFETIME;
     let sql = "DELETE FROM reservations WHERE expires < $1 AND (holder <> '' OR expires < $2)";

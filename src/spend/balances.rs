@@ -1,6 +1,6 @@
-//! What this process knows of the limited accounts, beyond what the store can tell it: its requests in flight, the
-//! records that wait in the journal, and the balances that it last saw. With these a limit holds while booking lags or
-//! the store is down.
+//! What this process knows about accounts with limits beyond what the store can tell it: its requests in flight, the
+//! records that wait in the journal, and the balances that it last saw. These keep limits enforced while booking lags
+//! or the store is down.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -14,22 +14,22 @@ use crate::runtime::now;
 use pleat_wire::prices::Money;
 use pleat_wire::time::Millis;
 
-/// Past this many accounts, the half that was used longest ago is forgotten.
-const MOST_KNOWN: usize = 50_000;
-/// This many of the latest are kept for the next process.
-const MOST_SAVED: usize = 2000;
+/// Beyond this many accounts, the least recently used half is forgotten.
+const MAX_KNOWN: usize = 50_000;
+/// This many of the most recently used accounts are saved for the next process.
+const MAX_SAVED: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct Balances {
     known: HashMap<String, Known>,
-    /// What waits to be booked, by the journal file that holds it.
+    /// The amounts that wait to be booked, by the journal file that holds them.
     backlogs: HashMap<PathBuf, Backlog>,
-    /// What is reserved in each account, by the id of the round-trip.
+    /// The reservations in each account, by the id of the round-trip.
     in_flight: HashMap<String, HashMap<String, Money>>,
-    has_news_to_save: bool,
+    has_unsaved_changes: bool,
 }
 
-/// What an account has spent at least: the store's last word, and this process's records since.
+/// A lower bound on an account's spend: the store's last figure plus this process's records since then.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Known {
     pub spent: Money,
@@ -38,13 +38,13 @@ pub(super) struct Known {
 
 struct Backlog {
     since: Millis,
-    /// This process has made the records. Those of another may be partly booked already.
+    /// This process wrote the records. Another process's records may already be partly booked.
     is_own: bool,
     sums: HashMap<String, Balance>,
 }
 
-/// One account at one moment. It is taken before the store is asked, so a record that is booked meanwhile counts twice
-/// for that moment, and is never missed.
+/// One account's figures at one moment. A snapshot is taken before the store is queried. A record that is booked in
+/// between is therefore counted twice for that moment, but is never missed.
 #[derive(Clone, Copy)]
 pub(super) struct Snapshot {
     known: Money,
@@ -54,12 +54,12 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    /// The most that has to be added to the store's figures, which leave out this process's reservations.
+    /// An upper bound on what the store's figures are missing: the unbooked records and this process's reservations.
     pub fn not_in_store(self) -> Money {
         (self.own_backlog + self.others_backlog).committed() + self.in_flight
     }
 
-    /// The best figures that can be had while the store is down.
+    /// The best available balance while the store is down.
     pub fn without_store(self) -> Balance {
         Balance { spent: self.known, reserved: self.own_backlog.reserved + self.in_flight } + self.others_backlog
     }
@@ -70,7 +70,7 @@ impl Balances {
         Self { known, ..Self::default() }
     }
 
-    /// The reservation of the round-trip `apart_from` is left out.
+    /// Takes a snapshot of an account, without the reservation of the round-trip `apart_from`.
     pub fn snapshot(&self, account: &str, apart_from: Option<&str>) -> Snapshot {
         let reservations = self.in_flight.get(account).into_iter().flatten();
         let others = reservations.filter(|(trip, _)| Some(trip.as_str()) != apart_from);
@@ -82,16 +82,17 @@ impl Balances {
         }
     }
 
-    /// What the account has spent at least.
+    /// A lower bound on what the account has spent.
     pub fn spent(&self, account: &str) -> Money {
         self.known.get(account).map_or(Money(0), |known| known.spent)
     }
 
-    /// Takes in what the store has answered after `snapshot`. Returns what the account has spent at least.
+    /// Updates the account with the figure that the store returned after `snapshot`. Returns the new lower bound on its
+    /// spend.
     pub fn learn(&mut self, account: &str, snapshot: Snapshot, stored: Money) -> Money {
         self.update(account, |known| {
             let recorded_meanwhile = (known - snapshot.known).max(Money(0));
-            // Less than was known is right after a correction, such as a repricing.
+            // The figure may go down, because of a correction such as repricing.
             known.min(stored + snapshot.own_backlog.spent + recorded_meanwhile).max(stored)
         })
     }
@@ -118,7 +119,7 @@ impl Balances {
         self.add_backlog(file, line, roster);
     }
 
-    /// Counts a record of this process as waiting in `file`, to which it may have moved from memory.
+    /// Counts one of this process's records as waiting in `file`, to which it may have moved from memory.
     pub fn add_backlog(&mut self, file: &Path, line: &JournalLine, roster: &Roster) {
         shares(line, roster).for_each(|(account, share)| self.backlog_of(file, true).add(account, share));
     }
@@ -133,31 +134,32 @@ impl Balances {
         self.backlogs.contains_key(file)
     }
 
-    /// Stops counting the files whose records the store has.
+    /// Stops counting the files whose records have been booked.
     pub fn forget_backlogs(&mut self, is_booked: impl Fn(&Path) -> bool) {
         let booked: Vec<Backlog> = self.backlogs.extract_if(|file, _| is_booked(file)).map(|(_, it)| it).collect();
-        self.has_news_to_save |= booked.iter().any(|backlog| !backlog.sums.is_empty());
+        self.has_unsaved_changes |= booked.iter().any(|backlog| !backlog.sums.is_empty());
         for (account, sum) in booked.into_iter().filter(|backlog| !backlog.is_own).flat_map(|backlog| backlog.sums) {
             self.update(&account, |known| known + sum.spent);
         }
     }
 
-    /// When the oldest of this process's records that still wait was made.
+    /// The time of this process's oldest record that is still unbooked.
     pub fn lagging_since(&self) -> Option<Millis> {
         self.backlogs.values().filter(|backlog| backlog.is_own).map(|backlog| backlog.since).min()
     }
 
-    /// What the store holds, as far as is known. The next process adds what it finds in the journal.
+    /// The balances without this process's unbooked records. The next process adds those when it finds them in the
+    /// journal.
     pub fn booked(&self) -> HashMap<String, Known> {
         let booked = |(account, known): (&String, &Known)| {
             (account.clone(), Known { spent: known.spent - self.backlog(account, true).spent, ..*known })
         };
-        self.latest(MOST_SAVED).into_iter().map(booked).collect()
+        self.latest(MAX_SAVED).into_iter().map(booked).collect()
     }
 
     /// Whether a balance has changed since the last call.
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news_to_save)
+    pub fn take_unsaved_flag(&mut self) -> bool {
+        std::mem::take(&mut self.has_unsaved_changes)
     }
 
     fn latest(&self, count: usize) -> Vec<(&String, &Known)> {
@@ -168,12 +170,12 @@ impl Balances {
     }
 
     fn update(&mut self, account: &str, change: impl FnOnce(Money) -> Money) -> Money {
-        if self.known.len() > MOST_KNOWN {
-            self.known = self.latest(MOST_KNOWN / 2).into_iter().map(|(key, known)| (key.clone(), *known)).collect();
+        if self.known.len() > MAX_KNOWN {
+            self.known = self.latest(MAX_KNOWN / 2).into_iter().map(|(key, known)| (key.clone(), *known)).collect();
         }
         let known = self.known.entry(account.to_owned()).or_default();
         let spent = change(known.spent);
-        self.has_news_to_save |= spent != known.spent;
+        self.has_unsaved_changes |= spent != known.spent;
         *known = Known { spent, used: now() };
         spent
     }
@@ -195,10 +197,10 @@ impl Backlog {
     }
 }
 
-/// What a record means for each limited account.
+/// The amounts that a record adds to each account with a limit.
 fn shares(line: &JournalLine, roster: &Roster) -> impl Iterator<Item = (String, Balance)> + use<> {
     let share = match line.trip.finality {
-        // A dead process's estimate may be that of a call whose record is counted too.
+        // A dead process's estimate only counts as reserved, because the same call's real record may be counted too.
         Finality::InFlight | Finality::Pending => Balance { reserved: line.hold(), ..Balance::default() },
         Finality::Assumed | Finality::Final => {
             Balance { spent: line.trip.cost.unwrap_or_default(), ..Balance::default() }

@@ -1,4 +1,4 @@
-//! Works out what a round-trip is billed for, where need be by estimates.
+//! Works out what a round-trip is billed for, and estimates the usage where the reply lacks it.
 
 use std::sync::Arc;
 
@@ -12,13 +12,13 @@ use pleat_wire::prices::Money;
 use pleat_wire::{Charge, Reply, Usage};
 
 const OUTPUT_BYTES_PER_TOKEN: usize = 4;
-const MOST_TOOLS: usize = 512;
-const LONGEST_TOOL_NAME: usize = 100;
+const MAX_TOOLS: usize = 512;
+const MAX_TOOL_NAME: usize = 100;
 
 pub struct Bill<'a> {
-    /// `None` if the provider did not take the request.
+    /// `None` if the provider did not accept the request.
     pub reply: Option<&'a Reply>,
-    /// What was billed for earlier attempts.
+    /// The charges for earlier attempts.
     pub wasted: Vec<Charge>,
     pub forecast: &'a UsageForecast,
     pub times: WorkTimes,
@@ -26,7 +26,7 @@ pub struct Bill<'a> {
 }
 
 impl Bill<'_> {
-    /// Fills in the record's sizes and money, and returns what each tool cost.
+    /// Fills in the record's sizes and cost, and returns what each tool cost.
     pub fn fill_in(self, record: &mut RoundTrip, prices: &PriceList<'_>) -> Vec<ToolUse> {
         let analysis = self.analysis;
         record.received = analysis.received;
@@ -43,12 +43,12 @@ impl Bill<'_> {
         record.set_charges(charges);
         let quote = prices.price(record);
         let Some(reply) = self.reply else { return Vec::new() };
-        let tools = analysis.tools.iter().take(MOST_TOOLS);
+        let tools = analysis.tools.iter().take(MAX_TOOLS);
         tools.map(|(name, tokens)| tool_use(name, *tokens, reply, &record.usage, quote.as_ref())).collect()
     }
 
     fn charges(&self, record: &mut RoundTrip, reply: &Reply) -> Vec<Charge> {
-        record.name_reply(reply);
+        record.set_reply_ids(reply);
         let usage = self.usage(record, reply);
         let is_complete = (reply.finished && !reply.is_pending) || reply.error.is_some();
         record.estimated = !is_complete || reply.usage != Some(usage);
@@ -59,7 +59,7 @@ impl Bill<'_> {
         charges
     }
 
-    /// The reported usage, filled in by estimates where the reply ended without it.
+    /// The reported usage, completed with estimates if the reply ended early.
     fn usage(&self, record: &RoundTrip, reply: &Reply) -> Usage {
         let seen = reply.output_bytes.div_ceil(OUTPUT_BYTES_PER_TOKEN) as Tokens;
         let is_given_up = record.is_pending() || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
@@ -75,7 +75,8 @@ impl Bill<'_> {
     }
 }
 
-/// Tools stand first in a prompt, so they are the first to be read from the cache, or written to it.
+/// Prices one tool's definition. Tools come first in a prompt, so they are the first tokens to be read from the cache
+/// or written to it.
 fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, quote: Option<&TokenPrices>) -> ToolUse {
     let carried = match usage {
         Usage { cache_read: 1.., .. } => Usage { cache_read: tokens, ..Usage::default() },
@@ -83,7 +84,7 @@ fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, quote
         _ => Usage { input: tokens, ..Usage::default() },
     };
     let calls = reply.calls.iter().filter(|called| **called == **name).count() as u64;
-    let short = || name[..name.floor_char_boundary(LONGEST_TOOL_NAME)].into();
-    let name = if name.len() > LONGEST_TOOL_NAME { short() } else { name.clone() };
+    let short = || name[..name.floor_char_boundary(MAX_TOOL_NAME)].into();
+    let name = if name.len() > MAX_TOOL_NAME { short() } else { name.clone() };
     ToolUse(name, tokens, quote.map(|quote| quote.cost(&carried)).unwrap_or_default(), calls)
 }

@@ -14,7 +14,8 @@ pub(super) struct Booking<'s> {
     accounts: accounts::AccountChanges,
 }
 
-/// A record that the store has already is passed over, unless it is more final or another pleat's view of the call.
+/// Books a batch of records. A record that is already stored is skipped, unless the new one is more final or comes from
+/// another pleat that relayed the same call.
 pub(super) async fn book(store: &Store, lines: &[JournalLine], zone: &Zone) -> store::Result<()> {
     let mut booking = Booking::begin(store, zone).await?;
     let counts = lines.iter().filter_map(|line| line.denials.as_ref());
@@ -35,7 +36,7 @@ pub(super) async fn book(store: &Store, lines: &[JournalLine], zone: &Zone) -> s
                 let Some(merged) = old.merged_with(&trip) else { continue };
                 trip = merged;
                 booking.replace(old, &trip);
-                // No estimate has a share for each tool.
+                // An in-flight estimate has no costs per tool, so they are added when the real record replaces it.
                 booking.sums.add_tools(&trip, if old.finality == Finality::InFlight { &line.tools } else { &[] });
             }
             Some(None) => continue,
@@ -81,11 +82,11 @@ impl<'s> Booking<'s> {
         self.sums.write(&mut self.connection);
         self.accounts.write(&mut self.connection);
         self.connection.commit().await?;
-        // The journal's copy is deleted next.
+        // Make the commit durable, because the journal's copy is deleted next.
         self.connection.sync()
     }
 
-    /// The stored records with these ids. The value is `None` for one that this version cannot read.
+    /// Reads the stored records with these ids. The value is `None` for a record that this version cannot parse.
     async fn find(&mut self, ids: Value) -> store::Result<HashMap<String, Option<RoundTrip>>> {
         let sql = format!(
             "SELECT trips.id, body FROM {} CROSS JOIN trips WHERE trips.id = list.value",

@@ -10,7 +10,7 @@ use crate::calendar::Zone;
 use crate::config::{Client, ONLY_CLIENT, Roster};
 use crate::store::{self, Connection};
 
-/// From this share of a limit on, an account is near it.
+/// An account is near its limit once it has spent this share of it.
 const NEAR: f64 = 0.8;
 
 #[derive(Debug, Clone)]
@@ -19,7 +19,7 @@ pub struct BudgetStatus {
     pub spent: Money,
 }
 
-/// A budget's status as JSON has it. Another version of pleat may read it, so a new field needs a default.
+/// A [`BudgetStatus`] as JSON. Another version of pleat may read it, so new fields need defaults.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BudgetFigures {
@@ -51,23 +51,28 @@ impl BudgetStatus {
         self.spent >= self.account.limit
     }
 
-    /// A run is bounded by the limit that the settings give for a session, and goes by that name.
+    /// The period's name for users. A run is bounded by the session limit, and so is called a session.
     pub fn period(&self) -> &'static str {
         if self.account.period == Period::Run { Period::Session } else { self.account.period }.into()
     }
 
-    /// As in "the daily limit of $5.00 for the team web".
+    /// Describes the limit, as in "the daily limit of $5.00 for team 'web'".
     pub fn name(&self) -> String {
         let owner = match (self.account.client.as_deref(), &self.account.team) {
-            // A user who has named no client does not know the one that stands for everyone.
+            // Do not mention the default client to a user who has never named any.
             (Some(ONLY_CLIENT), _) | (None, None) => String::new(),
-            (Some(client), _) => format!(" for the client {client}"),
-            (None, Some(team)) => format!(" for the team {team}"),
+            (Some(client), _) => format!(" for client '{client}'"),
+            (None, Some(team)) => format!(" for team '{team}'"),
         };
-        format!("the {} limit of {}{owner}", self.period(), self.account.limit)
+        format!("the {} limit of {}{owner}", self.period(), self.amount_text(self.account.limit))
     }
 
-    /// Says when the limit opens again.
+    /// Formats an amount with as many decimals as the limit has.
+    pub fn amount_text(&self, amount: Money) -> String {
+        amount.text(self.account.limit.digits_of_limit())
+    }
+
+    /// Says when the limit resets.
     pub fn on_reset(&self, zone: &Zone) -> String {
         match self.account.resets {
             Some(at) => format!("it resets at {}", zone.rfc_3339(at)),
@@ -98,14 +103,14 @@ pub(super) fn dated_accounts(roster: &Roster) -> Vec<Account> {
     of_teams.chain(of_clients).flatten().filter(|account| account.session.is_none()).collect()
 }
 
-/// Every daily and monthly limit, the fullest first.
+/// Every daily and monthly limit, the most used first.
 pub async fn of_everyone(connection: &mut Connection<'_>, roster: &Roster) -> store::Result<Vec<BudgetStatus>> {
     let mut budgets = read(connection, dated_accounts(roster)).await?;
     budgets.sort_by(|one, other| other.used().total_cmp(&one.used()));
     Ok(budgets)
 }
 
-/// The limits that apply to a client, the tightest first. That of a session is among them if one is named.
+/// The limits that apply to a client, the tightest first. The session limit is included if a `session` is given.
 pub async fn of_client(
     connection: &mut Connection<'_>,
     client: &Client,
@@ -120,22 +125,22 @@ pub async fn of_client(
     Ok(budgets)
 }
 
-/// The sessions and runs that have been in use since then, and are near their limit. The latest come first.
+/// The sessions and runs that have been active since `since` and are near their limit, most recent first.
 pub async fn sessions_near_limit(
     connection: &mut Connection<'_>,
     roster: &Roster,
     since: Millis,
 ) -> store::Result<Vec<BudgetStatus>> {
-    const MOST_READ: i64 = 1000;
+    const MAX_READ: i64 = 1000;
     let Some(lowest) = roster.clients().filter_map(|client| client.budget.limits.session).min() else {
         return Ok(Vec::new());
     };
     let sql = "SELECT account, spent FROM accounts WHERE used >= $1 AND spent >= $2
                AND (account LIKE '% session %' OR account LIKE '% run %') ORDER BY used DESC LIMIT $3";
-    let values = [since.into(), lowest.times(NEAR).0.into(), MOST_READ.into()];
+    let values = [since.into(), lowest.times(NEAR).0.into(), MAX_READ.into()];
     let rows: Vec<(String, Money)> =
         connection.query(sql, &values, |row| Ok((row.get(0)?, Money(row.get(1)?)))).await?;
-    // The names of a client and a session can both have spaces, so each place is tried.
+    // Both a client's name and a session's id can contain spaces, so every space is tried as the separator.
     let status = |(key, spent): &(String, Money)| {
         key.match_indices(' ').find_map(|(end, _)| {
             let client = roster.client(&key[..end])?;

@@ -1,7 +1,8 @@
-//! The table `sums`. It is kept as records arrive, so that no report has to read the records.
+//! Maintains the table `sums` as records arrive, so that no report has to read the records themselves. A row of that
+//! table is called a cell.
 //!
-//! A round-trip is counted once in each of several grains, which differ in what they tell apart. A question reads the
-//! grain with the fewest rows that can answer it.
+//! Each round-trip is counted once at each of several granularities, which differ in the dimensions that they keep. A
+//! query reads the one with the fewest rows that can answer it.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,24 +14,24 @@ use pleat_wire::time::{DAY, Millis};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Granularity {
-    /// No name at all.
+    /// Only the time.
     Plain,
-    /// Every name but those of conversations, sessions and tools.
+    /// Every dimension except conversation, session and tool.
     Coarse,
-    /// The same names by UTC's days, where all other grains go by the quarter of an hour.
+    /// Like `Coarse`, but by UTC day. All other granularities are by quarter hour.
     Daily,
-    /// Every name but that of the tool, including conversations and sessions.
+    /// Every dimension except tool.
     Fine,
-    /// What retention has left of fine cells.
+    /// What is left of `Fine` cells after retention has merged them.
     Thinned,
-    /// The tool alone, since each request carries dozens.
+    /// Only the tool, since each request has dozens.
     Tool,
-    /// One name alone, which is all that an early release kept of the round-trips that it deleted.
+    /// A single dimension. An early release kept only such sums of the round-trips that it deleted.
     Only(Dimension),
 }
 
 impl Granularity {
-    /// Its value in the column `grain`.
+    /// The value in the column `grain`.
     pub fn name(self) -> Cow<'static, str> {
         Cow::Borrowed(match self {
             Self::Plain => "plain",
@@ -55,12 +56,12 @@ pub(super) struct Cell {
 /// Every transaction that changes the records, their sums or the accounts takes this lock.
 pub(super) const LEDGER_LOCK: i64 = 2;
 
-/// What a transaction adds to each cell, with the time of its latest round-trip.
+/// The amounts that a transaction adds to each cell, with the time of the cell's latest round-trip.
 #[derive(Default)]
 pub(super) struct SumChanges(BTreeMap<Cell, (Millis, Totals)>);
 
 impl Cell {
-    /// Stands for the names that a cell of [`Granularity::Only`] lacks.
+    /// The value of the dimensions that a cell of [`Granularity::Only`] did not keep.
     pub const UNKNOWN: &str = "(unknown)";
 
     /// All of a row's columns, for [`Cell::read`].
@@ -95,12 +96,12 @@ impl Cell {
         Self { period: at - at.rem_euclid(length), granularity, names: Dimension::NAMED.map(|it| name(it).to_owned()) }
     }
 
-    /// The period comes first, so that a moment's writes lie together in the index.
+    /// The cell's primary key. The period comes first, so that writes at the same time are adjacent in the index.
     fn key(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.granularity.name().as_bytes()).update(&[0]);
         for (dimension, name) in Dimension::NAMED.into_iter().zip(&self.names) {
-            // A cell without a name in a dimension that was added keeps the key that it had before.
+            // An empty value in a dimension that was added later is skipped, so that old cells keep their keys.
             match (dimension.is_added(), name.is_empty()) {
                 (true, true) => continue,
                 (true, false) => hasher.update(dimension.name().as_bytes()).update(&[0]),
@@ -124,7 +125,7 @@ impl SumChanges {
         }
     }
 
-    /// A denied request has no name but those of its client and its team.
+    /// Counts denied requests. They have only a client, a team and a reason.
     pub fn add_denials(&mut self, denials: &DenialCount, count: i64) {
         let mut share = Totals::default();
         share[Figure::Denied] = count;
@@ -137,7 +138,7 @@ impl SumChanges {
         self.add_whole(denials.latest, name, share);
     }
 
-    /// What each tool cost stays as it was, since no record holds that.
+    /// Subtracts a record from the sums. The costs per tool stay, because the record does not hold them.
     pub fn take_back(&mut self, trip: &RoundTrip) {
         self.add_whole(trip.at, |dimension| dimension.name_in(trip), -Totals::of(trip));
     }

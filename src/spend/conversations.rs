@@ -10,8 +10,8 @@ use crate::calendar::Zone;
 use crate::store::{Connection, Result, Row, Value};
 use pleat_wire::time::Millis;
 
-/// Each word of a search takes a query.
-const MOST_WORDS: usize = 5;
+/// Each word of a search needs its own query.
+const MAX_WORDS: usize = 5;
 pub const NAMED_BY: [Dimension; 6] = [
     Dimension::Conversation,
     Dimension::Client,
@@ -35,14 +35,14 @@ pub enum Order {
 #[derive(Clone, Copy)]
 pub struct Listing<'a> {
     pub selection: &'a Selection,
-    /// Each word must be part of one of a conversation's names.
+    /// Each word must occur in one of a conversation's names, such as its client, model or project.
     pub search: &'a str,
     pub order: Order,
     pub skip: usize,
     pub most: usize,
 }
 
-/// Where it has had several names of a kind, it goes by those that it has spent most under.
+/// A conversation in a list. If it has had several models or other names, it shows those under which it spent most.
 pub struct ListedConversation {
     /// The conversation's id, client, harness, model, project and team.
     pub names: [String; NAMED_BY.len()],
@@ -52,7 +52,7 @@ pub struct ListedConversation {
 
 pub struct FoundConversations {
     pub listed: Vec<ListedConversation>,
-    /// How many conversations there are on all pages together.
+    /// The number of conversations on all pages together.
     pub count: usize,
     /// Says which conversations are missing, and why.
     pub note: Option<String>,
@@ -79,8 +79,9 @@ impl Listing<'_> {
 
     async fn find(&self, connection: &mut Connection<'_>) -> Result<Vec<(String, Millis, i64)>> {
         let mut condition = self.selection.condition(connection, &NAMED_BY, false);
-        // A conversation is ranked by all of its sums, whichever of them have the words.
-        for word in self.search.split_whitespace().take(MOST_WORDS) {
+        // Filter by conversation id, so that a conversation is ranked by all of its cells and not only those that
+        // match.
+        for word in self.search.split_whitespace().take(MAX_WORDS) {
             condition.values.push(Value::list(self.with_word(connection, word).await?));
             condition.sql +=
                 &format!(" AND conversation IN (SELECT value FROM {})", connection.list(condition.values.len()));
@@ -106,8 +107,8 @@ impl Listing<'_> {
         connection.query(&sql, &condition.values, |row: &Row| Ok((row.get(0)?, row.get(1)?, row.get(2)?))).await
     }
 
-    /// The conversations that have this word in a name, in either case. The databases know the cases of ASCII alone, so
-    /// they take any letter for one beyond that, and what they find is checked here.
+    /// Finds the conversations that have this word in a name, in any letter case. The databases fold case only for
+    /// ASCII, so the query matches any character for other letters, and its results are checked here.
     async fn with_word(&self, connection: &mut Connection<'_>, word: &str) -> Result<HashSet<String>> {
         let word = word.to_lowercase();
         let pattern: String = word.chars().map(|it| if it.is_ascii_alphanumeric() { it } else { '_' }).collect();

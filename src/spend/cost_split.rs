@@ -1,35 +1,36 @@
-//! Where a round-trip's money goes.
+//! Splits a round-trip's cost into history, system prompt, new input and output.
 
 use pleat_strategies::Tokens;
 use pleat_wire::Usage;
 use pleat_wire::prices::Money;
 use serde::{Deserialize, Serialize};
 
-/// The parts of a cost beside that of a cache miss. What is left over is fees, and tokens that are not text.
+/// The parts of a cost, apart from the extra cost of a cache miss. Any remainder is fees, and tokens that are not text.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CostSplit {
-    /// Reading the history again. What missed the cache counts here at the price of a hit.
+    /// Re-reading the history. Tokens that missed the cache count here at the price of a hit.
     pub history: Money,
-    /// The same for the system prompt and the tools.
+    /// Re-reading the system prompt and the tools, priced in the same way.
     pub system: Money,
-    /// What no request has sent before.
+    /// Input that no earlier request has sent.
     pub new_input: Money,
     pub output: Money,
 }
 
-/// How the tokens of a prompt stand to those of the conversation's earlier requests.
+/// How a prompt's tokens relate to the conversation's earlier requests.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PromptParts {
-    /// The system prompt and the tools, which come first.
+    /// The tokens of the system prompt and the tools, which come first.
     pub fixed: Tokens,
-    /// How much of its start the request before it had.
+    /// The number of tokens at the start of the prompt that the previous request also had.
     pub repeated: Tokens,
 }
 
 impl CostSplit {
-    /// Splits `cost`, less what a miss of so many tokens has added to it. `price` gives the cost of some of the tokens.
+    /// Splits `cost`, after subtracting the extra cost of a cache miss on `missed` tokens. `price` prices a part of the
+    /// usage.
     pub(super) fn of(
         cost: Money,
         usage: &Usage,
@@ -38,7 +39,7 @@ impl CostSplit {
         price: impl Fn(&Usage) -> Money,
     ) -> Self {
         let as_hit = (usage.cache_read + missed).min(usage.prompt());
-        // Where there is no cache, the history is read at the price of new input.
+        // Without a cache, the history is read at the price of new input.
         let uncached = parts.repeated.saturating_sub(as_hit).min(usage.input);
         let of_first = |tokens: Tokens| {
             let cache_read = tokens.min(as_hit);
@@ -47,7 +48,7 @@ impl CostSplit {
         let (system, old) = (of_first(parts.fixed), of_first(usage.prompt()));
         let output = price(&Usage { output: usage.output, ..Usage::default() });
         let new_input = price(usage) - output - old - miss_cost;
-        // A cost that the provider names can be less than the prices come to.
+        // A cost that the provider reported can be less than the sum of these parts, so cap them.
         let mut left = cost - miss_cost;
         let [output, system, history, new_input] = [output, system, old - system, new_input].map(|part| {
             let part = part.min(left).max(Money(0));

@@ -1,8 +1,8 @@
-//! The requests that pleat has turned away itself, by client and reason. They are no round-trips, and anyone can cause
-//! them, so they are only counted.
+//! Counts the requests that pleat itself has denied, by client and reason. Anyone can cause a denial, so they are only
+//! counted and get no record each.
 //!
-//! A process keeps one running count for each client, reason and quarter of an hour, and writes that to the journal. The
-//! store adds to its sums what a count has gained since it last saw it, so a line can be booked twice.
+//! A process keeps one running count for each client, reason and quarter hour, and writes it to the journal. The store
+//! adds only the increase since it last saw that count, so booking a line twice is harmless.
 
 use std::collections::HashMap;
 
@@ -15,12 +15,13 @@ use crate::calendar::QUARTER_HOUR;
 use crate::runtime::short_id;
 use crate::store::{Connection, Result, Row};
 
-/// So many denials of one count are each written at once. The rest of a flood is written with the ledger's next flush.
-const MOST_WRITTEN_AT_ONCE: u64 = 20;
-/// A message can quote a client.
-const LONGEST_MESSAGE: usize = 400;
+/// The first denials of each count, up to this many, are written at once. The rest of a flood waits for the ledger's
+/// next flush.
+const MAX_WRITTEN_AT_ONCE: u64 = 20;
+/// A message can quote a client's text, so its length is bounded.
+const MAX_MESSAGE_BYTES: usize = 400;
 
-/// The clients and teams are the operator's, and the reasons are of a fixed set, so this is bounded.
+/// The map is bounded, because only the operator creates clients and teams, and the reasons are a fixed set.
 #[derive(Default)]
 pub(super) struct DenialCounter(Mutex<HashMap<CountKey, RunningCount>>);
 
@@ -33,7 +34,7 @@ struct RunningCount {
 }
 
 impl DenialCounter {
-    /// Counts a denial. Returns the count if that is to be written now.
+    /// Counts a denial. Returns the running count if it should be written now.
     pub fn add(
         &self,
         at: Millis,
@@ -53,12 +54,12 @@ impl DenialCounter {
             });
         running.count.count += 1;
         running.count.latest = at;
-        message[..message.floor_char_boundary(LONGEST_MESSAGE)].clone_into(&mut running.count.message);
-        running.is_written = running.count.count <= MOST_WRITTEN_AT_ONCE;
+        message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].clone_into(&mut running.count.message);
+        running.is_written = running.count.count <= MAX_WRITTEN_AT_ONCE;
         running.is_written.then(|| running.count.clone())
     }
 
-    /// The counts that have grown since they were written. Those of past quarters are forgotten.
+    /// Returns the counts that have grown since they were last written, and forgets those of past quarter hours.
     pub fn take_unwritten(&self, now: Millis) -> Vec<DenialCount> {
         let mut counts = self.0.lock();
         let unwritten = counts.values().filter(|running| !running.is_written).map(|it| it.count.clone()).collect();
@@ -68,7 +69,7 @@ impl DenialCounter {
     }
 }
 
-/// Stores the counts, and adds what they have gained to the sums.
+/// Stores the counts, and adds their increase to the sums.
 pub(super) async fn book(
     connection: &mut Connection<'_>,
     sums: &mut SumChanges,
@@ -96,7 +97,7 @@ pub(super) async fn book(
     Ok(())
 }
 
-/// One count for each client and reason that has had a denial since then, the latest first.
+/// Returns one count for each client and reason that has had a denial since `since`, most recent first.
 pub async fn recent_denials(connection: &mut Connection<'_>, since: Millis) -> Result<Vec<DenialCount>> {
     let sql = "SELECT client, reason, count, latest, message FROM denials WHERE latest >= $1 ORDER BY latest DESC";
     let read = |row: &Row| {

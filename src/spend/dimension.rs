@@ -1,4 +1,4 @@
-//! What the ledger can be summed and filtered by.
+//! The dimensions by which the ledger can be grouped and filtered.
 
 use super::RoundTrip;
 use crate::calendar::Unit;
@@ -17,13 +17,13 @@ pub enum Dimension {
     Miss,
     Conversation,
     Session,
-    /// The cost of sending each tool's description, and how often it was called
+    /// The cost of sending each tool's definition, and how often it was called
     Tool,
     /// What the harness said a request was for: main, subagent, workflow, compaction or auxiliary
     Kind,
     /// api for what is billed by the token, and plan for what a subscription covers
     Billing,
-    /// Why pleat turned a request away
+    /// Why pleat denied a request
     Denial,
     /// The team that the client was in at the time
     Team,
@@ -34,8 +34,8 @@ pub enum Dimension {
 }
 
 impl Dimension {
-    /// Every dimension except those of time. Each is a column of the table `sums`, and its number is its index here. A
-    /// new one goes last.
+    /// Every dimension except the time units. Each is a column of the table `sums`, and its discriminant is its index
+    /// here. Add a new one at the end.
     pub const NAMED: [Self; 15] = [
         Self::Model,
         Self::Client,
@@ -68,22 +68,23 @@ impl Dimension {
         }
     }
 
-    /// Whether it has been added since the table `sums` was made, so that older round-trips have no name in it.
+    /// Whether the dimension was added after the table `sums` was created, so that older round-trips have no value for
+    /// it.
     pub(super) fn is_added(self) -> bool {
         matches!(self, Self::Kind | Self::Billing | Self::Denial | Self::Team)
     }
 
-    /// Whether it has been added since the first release.
+    /// Whether the dimension was added after the first release.
     pub(super) fn was_missing_at_first(self) -> bool {
         self == Self::Project || self.is_added()
     }
 
-    /// Whether its names grow in number with the traffic.
+    /// Whether the number of distinct values grows with the traffic.
     pub(super) fn is_fine(self) -> bool {
         matches!(self, Self::Conversation | Self::Session)
     }
 
-    /// The round-trip's name in this dimension, which is empty if it has none.
+    /// The round-trip's value in this dimension, which is empty if it has none.
     pub fn name_in(self, trip: &RoundTrip) -> &str {
         match self {
             Self::Model => &trip.model,

@@ -43,7 +43,7 @@ pub fn sums_csv(dimensions: &[Dimension], groups: &[Group]) -> anyhow::Result<St
         let cell = |(figure, sum): (Figure, i64)| {
             if figure.is_money() { format!("{:.9}", totals.money(figure).usd()) } else { sum.to_string() }
         };
-        names.iter().map(|name| inert(name)).chain(totals.iter().map(cell)).collect()
+        names.iter().map(|name| escape_formula(name)).chain(totals.iter().map(cell)).collect()
     });
     csv([titles.collect::<Vec<_>>()].into_iter().chain(rows))
 }
@@ -52,7 +52,8 @@ pub fn budgets_csv(budgets: &[BudgetStatus], zone: &Zone) -> anyhow::Result<Stri
     let titles = ["client", "team", "period", "limit_usd", "spent_usd", "left_usd", "resets_at"].map(str::to_owned);
     let rows = budgets.iter().map(|budget| {
         let account = &budget.account;
-        let [client, team] = [&account.client, &account.team].map(|name| inert(name.as_deref().unwrap_or_default()));
+        let [client, team] =
+            [&account.client, &account.team].map(|name| escape_formula(name.as_deref().unwrap_or_default()));
         let [limit, spent, left] =
             [account.limit, budget.spent, budget.left()].map(|it| ExportValue::Dollars(it).cell());
         let resets = account.resets.map(|at| zone.rfc_3339(at)).unwrap_or_default();
@@ -61,7 +62,7 @@ pub fn budgets_csv(budgets: &[BudgetStatus], zone: &Zone) -> anyhow::Result<Stri
     csv([titles].into_iter().chain(rows))
 }
 
-/// The first line for [`trips_csv`].
+/// The header line for [`trips_csv`].
 pub fn trips_header() -> anyhow::Result<String> {
     csv([columns(&RoundTrip::default(), "").map(|(name, _)| name)].into_iter())
 }
@@ -79,8 +80,8 @@ pub fn trips_json_lines(trips: &[RoundTrip], zone: &Zone) -> anyhow::Result<Stri
     Ok(String::from_utf8(text)?)
 }
 
-/// A spreadsheet would run a name that starts like a formula.
-fn inert(name: &str) -> String {
+/// Escapes a name that starts like a formula, which a spreadsheet would otherwise run.
+fn escape_formula(name: &str) -> String {
     let guard = if name.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
     format!("{guard}{name}")
 }
@@ -144,7 +145,7 @@ fn columns<'a>(trip: &'a RoundTrip, time: &'a str) -> Columns<'a> {
 impl ExportValue<'_> {
     fn cell(&self) -> String {
         match self {
-            Self::Text(text) => inert(text),
+            Self::Text(text) => escape_formula(text),
             Self::Count(count) => count.to_string(),
             Self::Dollars(amount) => format!("{:.9}", amount.usd()),
             Self::Flag(flag) => flag.to_string(),

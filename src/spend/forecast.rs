@@ -1,4 +1,4 @@
-//! What a request may come to, as far as that is known before its reply.
+//! Estimates a request's usage and cost before its reply, for reservations and for replies that never finish.
 
 use std::time::Duration;
 
@@ -8,15 +8,15 @@ use pleat_engine::models::ModelFacts;
 use pleat_wire::prices::Money;
 use pleat_wire::{Options, Terms, Usage};
 
-/// What is reserved for a reply that has no known limit. Few are longer, whatever their cap.
-const LONG_REPLY: Tokens = 32_768;
-/// What is booked for one without a cap that nobody saw.
-const USUAL_REPLY: Tokens = 4096;
-/// A model that reasons in silence writes about this much.
+/// The output tokens that are reserved for a reply with no known limit. Few replies are longer, whatever their cap.
+const LONG_REPLY_TOKENS: Tokens = 32_768;
+/// The output tokens that are booked for a reply that had no cap and was never received.
+const TYPICAL_REPLY_TOKENS: Tokens = 4096;
+/// The assumed speed of a model that reasons without streaming anything.
 const TOKENS_PER_SECOND: Tokens = 100;
-/// Parts of the names of models that never reason, so that any silence of theirs is a pause.
+/// Substrings of the names of models that never reason, so that their silence costs nothing.
 const WITHOUT_REASONING: [&str; 3] = ["gpt-3.5", "gpt-4", "gemini-2.0-flash"];
-/// The longest that a cache lasts at the ordinary price of a write.
+/// The longest cache lifetime that is billed at the ordinary price of a write.
 const SHORT_CACHE_SECS: u64 = 30 * 60;
 
 #[derive(Clone, Default)]
@@ -31,23 +31,23 @@ pub struct UsageForecast {
     buys_long_cache: bool,
 }
 
-/// For how long the provider has had a request.
+/// How long the provider has worked on a request.
 #[derive(Clone, Copy, Default)]
 pub struct WorkTimes {
     pub whole: Duration,
-    /// The part in which the model may have been reasoning. Any other silence of a stream is a pause.
+    /// The part of that time in which the model may have been reasoning. Any other silence in a stream is not billed.
     pub reasoning: Duration,
 }
 
 impl UsageForecast {
-    /// `cache_secs` is the longest lifetime that any part of the request asks for.
+    /// `cache_secs` is the longest cache lifetime that any part of the request asks for.
     pub fn new(prompt: Tokens, options: &Options, cache_secs: Option<u64>, facts: &ModelFacts) -> Self {
         let cap = options.cap.as_ref().map(|cap| cap.tokens);
         Self {
             prompt,
             terms: options.terms.clone(),
             has_cap: cap.is_some(),
-            longest_reply: cap.or(facts.max_output.map(|(tokens, _)| tokens)).unwrap_or(LONG_REPLY),
+            longest_reply: cap.or(facts.max_output.map(|(tokens, _)| tokens)).unwrap_or(LONG_REPLY_TOKENS),
             choices: options.more_choices + 1,
             is_streamed: options.stream && !options.is_background,
             never_reasons: WITHOUT_REASONING.iter().any(|name| options.model.contains(name)),
@@ -76,21 +76,21 @@ impl UsageForecast {
         let cache_write_long = if self.buys_long_cache { self.prompt } else { 0 };
         let usages =
             [Usage { input: self.prompt, ..reply }, Usage { cache_write: self.prompt, cache_write_long, ..reply }];
-        // A cheaper service that is asked for may not be had.
+        // A request for a cheaper service tier may be served at the standard one.
         let standard = Terms { service: String::new(), ..self.terms.clone() };
         let costs = |terms| usages.map(|usage| tariff.token_cost(terms, self.prompt, &usage));
         [&self.terms, &standard].into_iter().flat_map(costs).max().map(Money::capped)
     }
 
-    /// The most that a model is taken to write in this time.
+    /// The most tokens that a model is assumed to write in this time.
     pub fn output_within(millis: u64) -> Tokens {
         millis / 1000 * TOKENS_PER_SECOND
     }
 
-    /// A cautious figure for a reply that was given up. A provider stops a stream that nobody reads, but may write any
-    /// other reply to its end.
+    /// A cautious estimate of the output of an abandoned reply. A provider stops a stream that nobody reads, but may
+    /// write any other reply to its end.
     pub fn unseen_output(&self, times: WorkTimes) -> Tokens {
-        let whole_reply = if self.has_cap { LONG_REPLY } else { USUAL_REPLY };
+        let whole_reply = if self.has_cap { LONG_REPLY_TOKENS } else { TYPICAL_REPLY_TOKENS };
         let each = match self.is_streamed {
             true if self.never_reasons => 0,
             true => Self::output_within(times.reasoning.as_millis() as u64),

@@ -1,34 +1,36 @@
-//! A call can pass through several pleats that share a store, as when `pleat run` starts in a shell that points at a
-//! server. Each of them records it under the innermost one's id, and the ledger merges these hops into one record.
+//! Merges the records of a call that passed through several pleats which share a store, as when `pleat run` starts in a
+//! shell that points at a server. Each pleat is a hop, and records the call under the id of the one nearest the
+//! provider.
 //!
-//! Merging gives the same record in any order and however often a hop arrives, so the journal can be replayed.
+//! Merging gives the same result in any order and however often a hop's record arrives, so the journal can be replayed.
 
 use std::cmp::Reverse;
 
 use super::{Finality, RoundTrip};
 
 impl RoundTrip {
-    /// Each pleat's own record of the call, the innermost first.
+    /// Each pleat's own record of the call, starting with the one nearest the provider.
     pub(super) fn hops(&self) -> &[Self] {
         if self.hops.is_empty() { std::slice::from_ref(self) } else { &self.hops }
     }
 
-    /// What takes this record's place when `other` arrives with the same id. `None` if `other` adds nothing.
+    /// Returns the record that replaces this one when `other` arrives with the same id, or `None` if `other` adds
+    /// nothing.
     pub(super) fn merged_with(&self, other: &Self) -> Option<Self> {
-        let is_news = |hop: &&Self| !self.hops().iter().any(|old| old.depth == hop.depth && old.rank() >= hop.rank());
-        let mut hops: Vec<Self> = other.hops().iter().filter(is_news).cloned().collect();
+        let is_newer = |hop: &&Self| !self.hops().iter().any(|old| old.depth == hop.depth && old.rank() >= hop.rank());
+        let mut hops: Vec<Self> = other.hops().iter().filter(is_newer).cloned().collect();
         if hops.is_empty() {
             return None;
         }
         hops.extend_from_slice(self.hops());
-        // The sort is stable, so at each depth the new hop stays.
+        // The sort is stable, so at each depth the new record is kept.
         hops.sort_by_key(|hop| hop.depth);
         hops.dedup_by_key(|hop| hop.depth);
         let merged = if hops.len() == 1 { hops.pop() } else { merge(hops) }?;
         Some(Self { calls: self.calls.max(other.calls), ..merged })
     }
 
-    /// Ranks the records that one pleat has made of a call. The highest stands, since a later estimate has seen more.
+    /// Ranks the records that one pleat has made of a call. The highest wins, since a later estimate has seen more.
     fn rank(&self) -> (Finality, u64, u16) {
         let progress = (self.finality == Finality::InFlight).then_some((self.latency_ms, self.status));
         let (latency_ms, status) = progress.unwrap_or_default();

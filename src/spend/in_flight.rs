@@ -1,8 +1,8 @@
-//! An estimate for each call in flight, in a file that outlives SIGKILL.
+//! Keeps a cost estimate for each call in flight, in a file that survives SIGKILL.
 //!
-//! The provider bills a call even if pleat dies in the middle of it. This process holds the file's lock, and whoever
-//! finds it unlocked books its lines like any others. The estimate of a call that has ended may stay in the file for a
-//! while, since its real record outranks it.
+//! The provider bills a call even if pleat dies in the middle of it. This process holds the file's lock, and any
+//! process that finds the file unlocked books its lines like other records. An estimate may stay in the file for a
+//! while after its call has ended, because the real record takes precedence.
 
 use std::collections::HashMap;
 use std::io;
@@ -35,17 +35,18 @@ impl InFlight {
         Self { folder, state: Mutex::default() }
     }
 
-    /// A later estimate for the same call takes the place of an earlier one.
+    /// Writes a call's estimate, which replaces any earlier one.
     pub fn note(&self, call: &str, estimate: &JournalLine) -> io::Result<()> {
         let line = estimate.to_bytes()?;
         let mut state = self.state.lock();
         let record_id = estimate.trip.id.clone();
         let earlier = state.estimates.insert(call.to_owned(), InFlightEstimate { record_id, line: line.clone() });
-        // Nothing would outrank an estimate under an id that the call has given up.
+        // If the record's id has changed, rewrite the file: no real record would ever replace an estimate under the old
+        // id.
         let has_new_id = earlier.is_some_and(|earlier| earlier.record_id != estimate.trip.id);
         let Some(file) = state.file.take_if(|_| !has_new_id) else { return self.rewrite(&mut state) };
         let path = file.path.clone();
-        // Nobody may take an unlocked file for that of a dead process.
+        // A failed append releases the lock, so delete the file before it is mistaken for a dead process's.
         state.file = Some(file.append(&line).inspect_err(|_| _ = std::fs::remove_file(path))?);
         Ok(())
     }
@@ -54,7 +55,7 @@ impl InFlight {
         self.state.lock().estimates.remove(call);
     }
 
-    /// Writes the file anew once most of it is outdated, and deletes it when no call is in flight.
+    /// Rewrites the file once most of it is outdated, and deletes it when no call is in flight.
     pub fn compact(&self) -> io::Result<()> {
         let mut state = self.state.lock();
         let current: usize = state.estimates.values().map(|estimate| estimate.line.len()).sum();

@@ -1,7 +1,8 @@
-//! Where a record goes first: one `write` to a local file, which outlives SIGKILL and waits for no database.
+//! The journal, where a record goes first: one `write` to a local file, which survives SIGKILL and waits for no
+//! database.
 //!
-//! A file's writer holds its lock. Whoever can take the lock moves the lines into the store and deletes the file.
-//! The store ignores a record that it has already, so doing so twice does no harm.
+//! A file's writer holds its lock. Any process that can take the lock moves the lines into the store and deletes the
+//! file. The store ignores a record that it already has, so doing that twice is harmless.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -15,15 +16,16 @@ use pleat_wire::prices::Money;
 
 /// The format's version is part of the name, so an older pleat leaves a newer one's files alone.
 const RECORDS: &str = "v1-jsonl";
-/// The ending of the files with the [estimates of calls in flight](super::in_flight), which have the same kind of
-/// lines.
+/// The extension of the files with the [estimates of calls in flight](super::in_flight). Their lines have the same
+/// format.
 pub(super) const ESTIMATES: &str = "v1-in-flight";
 const BATCH: usize = 500;
-/// While the disk takes nothing, this many records wait in memory. Later ones reach only the log and the metrics.
-const MOST_IN_MEMORY: usize = 50_000;
-/// A file is closed at this size, so that a backlog is booked, and stops being counted twice, in small steps.
-const LARGEST_FILE: u64 = 4 << 20;
-/// Stands for the file of the records that wait in memory.
+/// While the disk cannot be written, this many records wait in memory. Later ones reach only the log and the metrics.
+const MAX_IN_MEMORY: usize = 50_000;
+/// A file is closed at this size, so that a backlog is booked in small steps. Limits count a file twice while it is
+/// being booked.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The pseudo-path of the records that wait in memory.
 pub(super) const IN_MEMORY: &str = "";
 
 pub(super) struct Journal {
@@ -32,7 +34,7 @@ pub(super) struct Journal {
     /// The files that have been written to since the last sync.
     unsynced: Mutex<HashSet<PathBuf>>,
     unwritten: Mutex<Vec<JournalLine>>,
-    /// What there was no room for in memory either.
+    /// The records that did not fit in memory either.
     dropped: Mutex<LostRecords>,
 }
 
@@ -50,11 +52,11 @@ pub struct LostRecords {
     pub cost: Money,
 }
 
-/// A file whose records are on their way to the store.
+/// A journal file that is being read for booking.
 pub(super) struct WaitingFile {
     path: PathBuf,
     lines: io::Split<BufReader<File>>,
-    /// Nobody writes to it any more, and this process has its lock.
+    /// Nobody writes to the file any more, and this process holds its lock.
     is_closed: bool,
     unreadable: Vec<u8>,
 }
@@ -68,7 +70,7 @@ impl LockedFile {
         Ok(Self { file, path, length: 0 })
     }
 
-    /// After a failure the file may end in half a line, so it is not given back.
+    /// Appends lines. After a failure the file may end in half a line, so it is not returned for further use.
     pub fn append(mut self, lines: &[u8]) -> io::Result<Self> {
         self.file.write_all(lines).inspect_err(|_| {
             if self.length == 0 {
@@ -118,12 +120,12 @@ impl Journal {
         &self.folder
     }
 
-    /// Writes a record. `count` is told where the record waits, before anyone can book it from there.
+    /// Writes a record. `count` is called with the record's location before anyone can book it from there.
     pub fn append(&self, entry: JournalLine, count: impl Fn(&Path, &JournalLine)) -> io::Result<()> {
         self.write(&entry, |file| count(file, &entry)).inspect_err(|_| {
             let mut unwritten = self.unwritten.lock();
             count(Path::new(IN_MEMORY), &entry);
-            if unwritten.len() < MOST_IN_MEMORY {
+            if unwritten.len() < MAX_IN_MEMORY {
                 unwritten.push(entry);
             } else {
                 self.dropped.lock().add(&entry.trip);
@@ -134,7 +136,7 @@ impl Journal {
     fn write(&self, entry: &JournalLine, when_written: impl FnOnce(&Path)) -> io::Result<()> {
         let line = entry.to_bytes()?;
         let mut open = self.open.lock();
-        let usable = open.take().filter(|file| file.length < LARGEST_FILE);
+        let usable = open.take().filter(|file| file.length < MAX_FILE_BYTES);
         let file = usable.map_or_else(|| LockedFile::create(&self.folder, RECORDS), Ok)?.append(&line)?;
         when_written(&file.path);
         self.unsynced.lock().insert(file.path.clone());
@@ -142,12 +144,12 @@ impl Journal {
         Ok(())
     }
 
-    /// Gets what has been written onto the disk. A file that is gone by now has been booked.
+    /// Syncs the written files to disk. A file that no longer exists has already been booked.
     pub fn sync(&self) {
         let paths = std::mem::take(&mut *self.unsynced.lock());
         let mut files: Vec<File> = paths.iter().filter_map(|path| File::open(path).ok()).collect();
         if !files.is_empty() {
-            // The name of a new file is safe only with its folder.
+            // A new file's name is durable only once its folder is synced too.
             files.extend(File::open(&self.folder));
         }
         if let Err(error) = files.iter().try_for_each(File::sync_all) {
@@ -155,12 +157,12 @@ impl Journal {
         }
     }
 
-    /// Closes the file that is being written, so that it can be drained.
+    /// Closes the current file, so that it can be booked and deleted.
     pub fn rotate(&self) {
         self.open.lock().take();
     }
 
-    /// Oldest first, and estimates after the records that they may turn out to have.
+    /// Lists the journal's files, oldest first. Estimates come last, after the real records that may replace them.
     pub fn paths(&self) -> Vec<PathBuf> {
         let paths = std::fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let is_journal = |path: &PathBuf| path.extension().is_some_and(|it| it == RECORDS || it == ESTIMATES);
@@ -169,13 +171,12 @@ impl Journal {
         paths
     }
 
-    /// The oldest of the records that wait in memory. They stay until [`Journal::forget_unwritten`].
+    /// Returns a batch of the oldest records that wait in memory. They stay there until [`Journal::forget_unwritten`].
     pub fn unwritten(&self) -> Vec<JournalLine> {
         self.unwritten.lock().iter().take(BATCH).cloned().collect()
     }
 
-    /// Drops records from memory once they are booked. `when_none_is_left` runs before another record can come to wait
-    /// in memory.
+    /// Drops records from memory once they are booked. `when_none_is_left` runs before any new record can be added.
     pub fn forget_unwritten(&self, count: usize, when_none_is_left: impl FnOnce()) {
         let mut unwritten = self.unwritten.lock();
         unwritten.drain(..count);
@@ -184,7 +185,7 @@ impl Journal {
         }
     }
 
-    /// Moves the records that wait in memory to a file, if the disk takes them again. `count` is told of each.
+    /// Moves the records that wait in memory to a file, if the disk can be written again. `count` is called for each.
     pub fn retry_unwritten(&self, count: impl Fn(&Path, &JournalLine), when_none_is_left: impl Fn()) {
         loop {
             let batch = self.unwritten();
@@ -196,11 +197,11 @@ impl Journal {
         }
     }
 
-    /// Logs each record that is still only in memory, as the process ends, and returns what is lost.
+    /// Logs each record that is still only in memory when the process ends, and returns the total that is lost.
     pub fn give_up_unwritten(&self) -> Option<LostRecords> {
         let mut lost = self.dropped.lock().clone();
         for JournalLine { trip, .. } in self.unwritten.lock().drain(..).filter(|line| !line.trip.is_blank()) {
-            tracing::error!("the record {} of the client {} is lost: {trip}", trip.id, trip.client);
+            tracing::error!("the record {} of client '{}' is lost: {trip}", trip.id, trip.client);
             lost.add(&trip);
         }
         (lost.count > 0).then_some(lost)
@@ -212,15 +213,16 @@ fn has_estimates(path: &Path) -> bool {
 }
 
 impl WaitingFile {
-    /// Opens a file for booking. `with_open` includes a file of records that is still being written. Estimates count
-    /// only once their process has died.
+    /// Opens a file for booking. With `with_open`, that includes a file of records that is still being written.
+    /// Estimates are booked only after their process has died.
     pub fn open(path: PathBuf, with_open: bool) -> Option<Self> {
         let file = File::open(&path).ok()?;
-        // A file that is new and empty may not have been locked by its writer yet.
+        // A new, empty file may not have been locked by its writer yet.
         let is_new = file.metadata().is_ok_and(|it| {
             it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() < 10))
         });
-        // A living process gives up the lock of its estimates when it has deleted their file.
+        // A running process releases the lock on its estimates after deleting their file, so check that it still
+        // exists.
         let is_closed = !is_new && file.try_lock().is_ok() && path.exists();
         let lines = BufReader::new(file).split(b'\n');
         let is_wanted = is_closed || (with_open && !has_estimates(&path));
@@ -238,7 +240,7 @@ impl WaitingFile {
             let line = match self.lines.next() {
                 Some(Ok(line)) => line,
                 Some(Err(_)) => {
-                    // It stays, for another try.
+                    // Keep the file, so that it is tried again.
                     self.is_closed = false;
                     return None;
                 }
@@ -253,12 +255,12 @@ impl WaitingFile {
         Some(batch).filter(|batch| !batch.is_empty())
     }
 
-    /// Deletes a file whose records are stored, once its other lines are safe in a file of their own.
+    /// Deletes a file whose records are stored, after saving any unreadable lines in a file of their own.
     pub fn retire(self) {
         if !self.is_closed {
             return;
         }
-        // Half an estimate is no loss, as the one before it stands.
+        // A torn estimate is no loss, because the previous estimate still counts.
         if !self.unreadable.is_empty() && !has_estimates(&self.path) {
             let aside = self.path.with_extension("unreadable");
             if let Err(error) = crate::files::write_whole(&aside, &self.unreadable) {
@@ -267,7 +269,10 @@ impl WaitingFile {
                     self.path.display()
                 );
             }
-            tracing::error!("some lines of the journal cannot be read, and are in no sum; see {}", aside.display());
+            tracing::error!(
+                "some lines of the journal cannot be read, and are missing from all totals; see {}",
+                aside.display()
+            );
         }
         let _ = std::fs::remove_file(&self.path);
     }

@@ -1,4 +1,4 @@
-//! Moves records from the journal into the store, each exactly once, and retires old ones.
+//! Moves records from the journal into the store, each exactly once, and applies retention.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,25 +19,25 @@ use crate::config::{Config, Roster};
 use crate::runtime::{blocking, now, off_io_thread};
 use crate::store::{self, Store};
 
-/// In the journal's folder: the balances that a server last saw, for one that starts while the store is down.
+/// A copy of the balances, in the journal's folder, for a server that starts while the store is down.
 const BALANCES_FILE: &str = "balances.v1.json";
 /// How often the journal is synced to the disk.
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
-/// Records are gathered for this long, so that many share one transaction.
-const GATHER: Duration = Duration::from_millis(250);
-/// How soon a store that failed is tried again, and the journals of dead processes are found.
-const RETRY: Duration = Duration::from_secs(2);
+/// Records are collected for this long, so that many share one transaction.
+const BATCH_DELAY: Duration = Duration::from_millis(250);
+/// How soon a failed store is tried again, and how often the journals of dead processes are looked for.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const FIRST_TIDY: Duration = Duration::from_secs(5);
 const TIDY_INTERVAL: Duration = Duration::from_hours(1);
 const TIDY_RETRY: Duration = Duration::from_mins(1);
-/// Between two batches of a backlog, other processes get their turn at the store.
-const BREATHER: Duration = Duration::from_millis(25);
+/// The pause between two batches of a backlog, which gives other processes their turn at the store.
+const BATCH_PAUSE: Duration = Duration::from_millis(25);
 
 pub struct Ledger {
     store: Arc<Store>,
     role: LedgerRole,
     roster: RwLock<Arc<Roster>>,
-    /// The settings, until the store is known to go by them.
+    /// The settings whose time zone and retention have yet to be written to the store.
     unapplied_config: Mutex<Option<Arc<Config>>>,
     journal: Journal,
     in_flight: InFlight,
@@ -45,7 +45,7 @@ pub struct Ledger {
     balances: Mutex<Balances>,
     arrived: Notify,
     flushing: tokio::sync::Mutex<()>,
-    /// The store is known to hold no sums in an earlier release's form.
+    /// The store is known to hold no sums in an earlier release's format.
     is_upgraded: AtomicBool,
 }
 
@@ -59,7 +59,7 @@ pub enum LedgerRole {
 
 impl Ledger {
     pub fn new(store: Arc<Store>, config: Arc<Config>, role: LedgerRole) -> Self {
-        // Records wait for the store that they were meant for.
+        // Each shared store has its own journal folder, so that records are never booked in the wrong one.
         let suffix = if store.is_shared() {
             format!("-{:.12}", blake3::hash(store.name().as_bytes()).to_hex())
         } else {
@@ -83,7 +83,7 @@ impl Ledger {
         }
     }
 
-    /// Takes new settings, or new keys.
+    /// Applies new settings or new keys.
     pub fn follow(&self, roster: &Arc<Roster>) {
         let old = std::mem::replace(&mut *self.roster.write(), roster.clone());
         if !Arc::ptr_eq(&old.config, &roster.config) {
@@ -91,7 +91,7 @@ impl Ledger {
         }
     }
 
-    /// The folder in which this process keeps what it knows of its store.
+    /// The folder for this store's journal and cached state.
     pub fn folder(&self) -> &Path {
         self.journal.folder()
     }
@@ -117,7 +117,7 @@ impl Ledger {
         self.arrived.notify_one();
     }
 
-    /// Counts a request that pleat has turned away. `client` is empty if the caller is not known.
+    /// Counts a request that pleat has denied. `client` is empty if the caller is not known.
     pub fn count_denial(&self, client: &str, reason: &'static str, message: &str) {
         let roster = self.roster();
         let team = roster.client(client).and_then(|client| client.team_name()).unwrap_or_default();
@@ -140,7 +140,7 @@ impl Ledger {
 
     /// Keeps an estimate of a call in flight, to be booked if this process dies before the call has ended.
     pub fn note_in_flight(&self, call: &str, estimate: &JournalLine) {
-        // A disk that refuses this refuses the record too, and is reported then.
+        // If the disk fails here, it also fails for the record, and the error is reported then.
         let _ = self.in_flight.note(call, estimate);
     }
 
@@ -149,7 +149,7 @@ impl Ledger {
         self.in_flight.end(call);
     }
 
-    /// Stores what this process has recorded, and what dead ones left behind.
+    /// Books what this process has recorded, and what dead processes left behind.
     pub async fn flush(&self) -> store::Result<()> {
         let _turn = self.flushing.lock().await;
         off_io_thread(async {
@@ -157,7 +157,7 @@ impl Ledger {
             self.write_denials();
             self.count_files_of_others();
             self.repair().await?;
-            // During an outage one file grows, instead of one being started for each try.
+            // Drain before rotating, so that during an outage one file grows instead of each retry starting another.
             self.drain(false).await?;
             self.journal.rotate();
             self.drain(false).await?;
@@ -166,9 +166,9 @@ impl Ledger {
         .await
     }
 
-    /// The last step of a process. Returns what it could write nowhere.
+    /// Flushes before the process exits. Returns the records that could not be written anywhere.
     pub async fn close(&self) -> Option<LostRecords> {
-        // The store has logged a fault, and the records wait in the journal.
+        // If this fails, the store logs it and the records stay in the journal.
         let _ = self.flush().await;
         blocking(|| self.save());
         self.journal.give_up_unwritten()
@@ -202,15 +202,15 @@ impl Ledger {
         Ok(())
     }
 
-    /// As [`Ledger::flush`], but it also stores what other running processes have recorded a moment ago.
+    /// Like [`Ledger::flush`], but also books what other running processes have just recorded.
     pub async fn flush_all(&self) -> store::Result<()> {
         let _turn = self.flushing.lock().await;
         off_io_thread(self.repair()).await?;
         off_io_thread(self.drain(true)).await
     }
 
-    /// Salvages a damaged store and upgrades an old one. Both come before any new booking, which the old sums and
-    /// balances would otherwise hide.
+    /// Salvages a damaged store and upgrades an old one. Both must precede any new booking, which the old sums and
+    /// balances would otherwise overwrite.
     async fn repair(&self) -> store::Result<()> {
         let config = self.config();
         let mut has_salvaged = false;
@@ -224,13 +224,13 @@ impl Ledger {
         }
         self.is_upgraded.fetch_and(!has_salvaged, Relaxed);
         while !self.is_upgraded.load(Relaxed) && upgrade::step(&mut self.store.connect().await?).await? {
-            tokio::time::sleep(BREATHER).await;
+            tokio::time::sleep(BATCH_PAUSE).await;
         }
         self.is_upgraded.store(true, Relaxed);
         Ok(())
     }
 
-    /// The limits count what a stopped process has left behind, even if it cannot be booked yet.
+    /// Makes the limits count the journals of stopped processes, even while those cannot be booked.
     fn count_files_of_others(&self) {
         let roster = self.roster();
         if !roster.config.has_limits() {
@@ -262,9 +262,9 @@ impl Ledger {
         Ok(())
     }
 
-    /// Runs for as long as the proxy does.
+    /// Flushes, syncs and tidies periodically, for as long as the proxy runs.
     pub async fn keep_up(self: Arc<Self>) {
-        // Each has a task of its own, so that a slow store or disk holds up only the one that waits for it.
+        // These are separate tasks, so that a slow store or disk delays only the one that uses it.
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(self.clone().keep_flushing());
         tasks.spawn(self.clone().keep_saving());
@@ -273,13 +273,13 @@ impl Ledger {
 
     async fn keep_flushing(self: Arc<Self>) {
         loop {
-            let _ = tokio::time::timeout(RETRY, self.arrived.notified()).await;
-            // Other processes need a record at once for its budget, or to follow its conversation.
+            let _ = tokio::time::timeout(RETRY_INTERVAL, self.arrived.notified()).await;
+            // Book at once if other processes need the record, for a limit or to follow its conversation.
             if !self.store.is_shared() && !self.config().has_limits() {
-                tokio::time::sleep(GATHER).await;
+                tokio::time::sleep(BATCH_DELAY).await;
             }
             if self.flush().await.is_err() {
-                tokio::time::sleep(RETRY).await;
+                tokio::time::sleep(RETRY_INTERVAL).await;
             }
         }
     }
@@ -297,9 +297,9 @@ impl Ledger {
         self.save_balances();
     }
 
-    /// A run knows less than a server in the same data folder, and must not overwrite what that has saved.
+    /// Saves the balances. Only a server does: a run in the same data folder knows less, and must not overwrite them.
     fn save_balances(&self) {
-        if self.role != LedgerRole::Server || !self.balances().take_news() {
+        if self.role != LedgerRole::Server || !self.balances().take_unsaved_flag() {
             return;
         }
         let booked = self.balances().booked();
@@ -315,14 +315,14 @@ impl Ledger {
             tokio::time::sleep(pause).await;
             let _turn = self.flushing.lock().await;
             pause = match off_io_thread(self.tidy()).await {
-                Ok(true) => BREATHER,
+                Ok(true) => BATCH_PAUSE,
                 Ok(false) => TIDY_INTERVAL,
                 Err(_) => TIDY_RETRY,
             };
         }
     }
 
-    /// Does one batch of retention. Returns whether more may be left.
+    /// Does one batch of retention. Returns true if more may be left.
     async fn tidy(&self) -> store::Result<bool> {
         self.repair().await?;
         self.apply_config().await?;

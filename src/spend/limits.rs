@@ -1,5 +1,6 @@
-//! Spending limits. The most that a request could cost is reserved before the call. Storing its record releases that
-//! and books the real cost in one transaction, so parallel requests and replicas never see the same money as free.
+//! Enforces spending limits. The most that a request could cost is reserved before the call. Booking its record
+//! releases the reservation and adds the real cost in one transaction, so parallel requests and replicas never both
+//! spend the same money.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,27 +17,29 @@ use pleat_wire::cache::{self, Cache};
 use pleat_wire::prices::Money;
 
 const RENEWAL: Duration = Duration::from_secs(10);
-/// Reservations are generous, so a request that only they stand in the way of waits for them to settle.
+/// Reservations overestimate, so a request that is blocked only by them waits this long for them to settle.
 const SETTLE_WAIT: Duration = Duration::from_secs(20);
-const MOST_QUEUES: u64 = 50_000;
-/// So many balances are asked for at once, and reservations get their turn in between.
+const MAX_QUEUES: u64 = 50_000;
+/// Balances are read in batches of this size, so that reservations get their turn in between.
 const BALANCES_PER_QUERY: usize = 200;
 
 pub struct SpendLimits {
     ledger: Arc<Ledger>,
-    /// Names this process in the store's reservations. It counts its own by itself, and so also in an outage.
+    /// This process's id in the store's reservations. It counts its own reservations in memory, which also works in an
+    /// outage.
     holder: String,
-    /// Requests that share an account take turns. Waiting here holds neither a thread nor a connection.
+    /// Requests that share an account take turns. Waiting here blocks no thread and holds no database connection.
     queues: Cache<String, Arc<tokio::sync::Mutex<()>>>,
     warnings: Arc<Warnings>,
 }
 
-/// What a round-trip asks of its client's accounts.
+/// A round-trip's request to spend from its client's accounts.
 pub struct SpendRequest<'a> {
     pub client: &'a Client,
     pub trip: &'a RoundTrip,
     pub highest_cost: Money,
-    /// The round-trip that this one serves. That may be waiting for it, so its reservation is not in the way.
+    /// The round-trip for which pleat makes this call. That one may be waiting for it, so its reservation must not
+    /// block it.
     pub on_behalf_of: Option<&'a str>,
     pub config: &'a Config,
 }
@@ -58,14 +61,14 @@ pub enum Denial {
     #[error(
         "of {}, {} is spent and the rest is reserved for requests in flight; try again when they have ended",
         .0.name(),
-        .0.spent
+        .0.amount_text(.0.spent)
     )]
     BudgetReserved(Box<BudgetStatus>),
     #[error("a spending limit applies, but {0} has no known price; {PRICE_REMEDY}")]
     UnpricedModel(String),
     #[error(
-        "a spending limit applies, and pleat can price only readable calls for text and embeddings; send this one as a \
-         client without a limit"
+        "a spending limit applies, but pleat cannot price this call: it prices only text and embedding requests that \
+         it can parse; send it as a client without a limit"
     )]
     Unmetered,
     #[error("a spending limit applies, and the store that tracks it is down; try again later")]
@@ -76,12 +79,12 @@ impl Denial {
     /// The code of [`Denial::BudgetExceeded`].
     pub const BUDGET_EXCEEDED: &str = "budget_exceeded";
 
-    /// Whether the same request may well be admitted soon.
-    pub fn is_passing(&self) -> bool {
+    /// Whether the denial is temporary, so that the same request may soon be admitted.
+    pub fn is_temporary(&self) -> bool {
         matches!(self, Self::BudgetReserved(_) | Self::StoreDown)
     }
 
-    /// The limit that stands in the way.
+    /// The limit that caused the denial.
     pub fn budget(&self) -> Option<&BudgetStatus> {
         match self {
             Self::BudgetExceeded { budget, .. } | Self::BudgetReserved(budget) => Some(budget),
@@ -94,6 +97,7 @@ impl Denial {
         if !budget.is_used_up() {
             return Self::BudgetReserved(budget);
         }
+        let spent = budget.amount_text(spent);
         let spent =
             if request.trip.is_under_plan() { format!("{spent} {AT_API_PRICES}") } else { format!("{spent} spent") };
         Self::BudgetExceeded { spent, reset: budget.on_reset(&request.config.zone), budget }
@@ -103,10 +107,11 @@ impl Denial {
 impl SpendLimits {
     pub fn new(ledger: Arc<Ledger>) -> Self {
         let warnings = Arc::new(Warnings::new(ledger.clone()));
-        Self { ledger, holder: short_id(), queues: cache::of_count(MOST_QUEUES), warnings }
+        Self { ledger, holder: short_id(), queues: cache::of_count(MAX_QUEUES), warnings }
     }
 
-    /// Admits a request while any money is free, so a limit is passed by one request at most.
+    /// Reserves the request's cost. A request is admitted while any money is free, so at most one request exceeds a
+    /// limit.
     pub async fn reserve(&self, request: SpendRequest<'_>) -> Result<Reservation, Denial> {
         let SpendRequest { client, trip, config, .. } = request;
         let accounts = limited_accounts(Some(client), client.team.as_deref(), trip, &config.zone);
@@ -132,10 +137,9 @@ impl SpendLimits {
         }
     }
 
-    /// Renews this process's reservations and its knowledge of the balances, and posts warnings, for as long as the proxy
-    /// runs.
+    /// Renews this process's reservations, refreshes the balances and posts warnings, for as long as the proxy runs.
     pub async fn keep_up(&self) {
-        // The store has reported a fault, and the next try comes in time.
+        // Errors are ignored, because the store logs them and the next try comes before the leases end.
         let renewing = async {
             loop {
                 let _ = self.renew().await;
@@ -177,7 +181,7 @@ impl SpendLimits {
             let is_full = stored.committed() + snapshot.not_in_store() >= account.limit;
             denials.push((spent < account.limit, !is_full, account, spent));
         }
-        // The account that is surest to stand in the way is named.
+        // Name the account that most clearly blocks the request.
         match denials.into_iter().min_by_key(|&(is_unspent, has_room, ..)| (is_unspent, has_room)) {
             Some((.., account, spent)) if !answer.is_granted => Err(Denial::of(account, request, spent)),
             _ => Ok(()),
@@ -188,9 +192,11 @@ impl SpendLimits {
         let balances = self.snapshots(accounts, request.on_behalf_of).into_iter().map(Snapshot::without_store);
         let is_full = |(account, balance): &(&Account, Balance)| balance.committed() >= account.limit;
         let full = accounts.iter().zip(balances).filter(is_full);
-        match full.map(|(account, balance)| Denial::of(account, request, balance.spent)).min_by_key(Denial::is_passing)
+        match full
+            .map(|(account, balance)| Denial::of(account, request, balance.spent))
+            .min_by_key(Denial::is_temporary)
         {
-            Some(denial) if !denial.is_passing() => Err(denial),
+            Some(denial) if !denial.is_temporary() => Err(denial),
             _ if request.config.store_outage == Outage::Refuse => Err(Denial::StoreDown),
             denial => denial.map_or(Ok(()), Err),
         }
@@ -201,7 +207,8 @@ impl SpendLimits {
         accounts.iter().map(|account| balances.snapshot(&account.key, apart_from)).collect()
     }
 
-    /// While booking lags, the reservations of ended round-trips are all that other processes know of their cost.
+    /// Extends this process's reservations. While booking lags, that includes those of ended round-trips, because they
+    /// are all that other processes know of their cost.
     async fn renew(&self) -> store::Result<()> {
         let (trips, lagging_since) = {
             let balances = self.ledger.balances();
@@ -215,7 +222,7 @@ impl SpendLimits {
         reservations::renew(&mut self.ledger.store().connect().await?, &self.holder, trips).await
     }
 
-    /// An outage must find a balance also for a client that has not called this process.
+    /// Reads all balances, so that during an outage there is one even for a client that has not called this process.
     async fn refresh_balances(&self) -> store::Result<()> {
         let roster = self.ledger.roster();
         let accounts = blocking_if(roster.stored.keys.len() > BALANCES_PER_QUERY, || budgets::dated_accounts(&roster));
@@ -225,7 +232,7 @@ impl SpendLimits {
             let stored = accounts::spent(&mut self.ledger.store().connect_for_reserving().await?, keys).await?;
             for (account, snapshot) in accounts.iter().zip(snapshots) {
                 let stored = stored.get(&account.key).copied().unwrap_or_default();
-                // Idle clients must not crowd out the balances of the others.
+                // Skip idle clients, so that they do not push the others' balances out of memory.
                 if stored > Money(0) || self.ledger.balances().spent(&account.key) > Money(0) {
                     let spent = self.ledger.balances().learn(&account.key, snapshot, stored);
                     self.warnings.observe(&BudgetStatus { account: account.clone(), spent });
@@ -245,7 +252,7 @@ impl Reservation {
         Self { amount, ledger: limits.ledger.clone(), warnings: limits.warnings.clone(), trip, accounts }
     }
 
-    /// Of the limits that apply, the one that has the least left.
+    /// The applicable limit that has the least money left.
     pub fn tightest(&self) -> Option<BudgetStatus> {
         self.budgets().into_iter().min_by_key(BudgetStatus::left)
     }
@@ -258,7 +265,7 @@ impl Reservation {
 }
 
 impl Drop for Reservation {
-    /// The round-trip has been recorded by now.
+    /// Releases the reservation. The round-trip has been recorded by now.
     fn drop(&mut self) {
         self.budgets().iter().for_each(|budget| self.warnings.observe(budget));
         let mut balances = self.ledger.balances();

@@ -14,16 +14,16 @@ use crate::store::Store;
 use pleat_wire::PlanWindow;
 use pleat_wire::prices::Money;
 
-/// Clients name the models, so past this many the label is `other`.
-const MOST_MODELS: usize = 100;
-/// Past so many clients, a further one has no series until it calls.
-const MOST_INTRODUCED: usize = 1000;
-/// Only the fullest budgets have gauges.
-const MOST_BUDGETS: usize = 2000;
-/// Providers name the windows of plans, so more than this many are left out.
-const MOST_PLAN_WINDOWS: usize = 1000;
-/// Of each window, only so many of the costliest sessions and projects get a share.
-const MOST_SHARES: usize = 20;
+/// Clients choose the model names, so beyond this many the label is `other`.
+const MAX_MODELS: usize = 100;
+/// Only this many clients get zero-valued series in advance. The others get theirs with their first call.
+const MAX_INTRODUCED: usize = 1000;
+/// Only this many limits get gauges, the most used first.
+const MAX_BUDGETS: usize = 2000;
+/// Providers choose the names of subscription windows, so their number is bounded.
+const MAX_PLAN_WINDOWS: usize = 1000;
+/// For each subscription window, only this many of the costliest sessions and projects get a series.
+const MAX_SHARES: usize = 20;
 const PLAN_WINDOW: [&str; 4] = ["client", "plan", "account", "window"];
 const SOURCE: [&str; 4] = ["upstream", "model", "client", "team"];
 const BUDGET: [&str; 3] = ["client", "team", "period"];
@@ -32,7 +32,7 @@ const SECONDS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.
 const DOLLARS: [f64; 11] = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0];
 const SHARES: [f64; 10] = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0];
 
-/// Counters whose names end in `_usd_total` count whole billionths, and are scaled when they are read.
+/// Counters whose names end in `_usd_total` count in billionths of a dollar, and are scaled when they are read.
 pub struct Metrics {
     registry: Registry,
     models: Mutex<HashSet<String>>,
@@ -92,7 +92,7 @@ impl Metrics {
             cuts: counter("cuts_total", "Cuts made.", &["strategy", "reason"])?,
             fallbacks: counter(
                 "fallbacks_total",
-                "Cuts for which a plainer strategy took over.",
+                "Cuts that fell back to a simpler strategy.",
                 &["strategy", "reason"],
             )?,
             cache_breaks: counter("cache_breaks_total", "Round-trips that lost their cached prefix.", &["reason"])?,
@@ -123,17 +123,17 @@ impl Metrics {
             plan_windows: Mutex::default(),
             registry,
         };
-        // An alert on an increase needs the series before its first event.
+        // Create the series now, because an alert on an increase needs it before its first event.
         metrics.refusals.with_label_values(&["overflow", "false"]);
         Ok(metrics)
     }
 
-    /// Takes new settings, or new keys.
+    /// Applies new settings or new keys.
     pub fn follow(&self, roster: &Roster) {
-        // The next scrape sets those that still exist.
+        // The next scrape sets the gauges of the limits that still exist.
         self.budget_spent.reset();
         self.budget_limit.reset();
-        for client in roster.clients().filter(|client| client.is_named).take(MOST_INTRODUCED) {
+        for client in roster.clients().filter(|client| client.is_named).take(MAX_INTRODUCED) {
             let team = client.team_name().unwrap_or_default();
             roster
                 .config
@@ -143,7 +143,7 @@ impl Metrics {
         }
     }
 
-    /// Gives a client's counters a first value of zero, without a model, so that its first spend shows as a rise.
+    /// Creates a client's counters at zero, without a model, so that its first spend shows as an increase.
     fn introduce(&self, source: [&str; SOURCE.len()]) {
         for counter in [&self.cost, &self.unpriced, &self.received_tokens] {
             counter.with_label_values(&source);
@@ -192,7 +192,7 @@ impl Metrics {
         self.record_events(trip);
         for (key, window) in WindowKey::of(trip) {
             let mut windows = self.plan_windows.lock();
-            if windows.len() < MOST_PLAN_WINDOWS || windows.contains_key(&key) {
+            if windows.len() < MAX_PLAN_WINDOWS || windows.contains_key(&key) {
                 windows.insert(key, window.clone());
             }
         }
@@ -225,13 +225,13 @@ impl Metrics {
         self.rejections.with_label_values(&[reason]).inc();
     }
 
-    /// `budgets` has the fullest first.
+    /// Sets the gauges of the limits. `budgets` must have the most used first.
     pub(super) fn set_budgets(&self, budgets: &[BudgetStatus]) {
         for (rank, budget) in budgets.iter().enumerate() {
             let [client, team] = [&budget.account.client, &budget.account.team].map(|it| it.as_deref().unwrap_or(""));
             for (gauge, amount) in [(&self.budget_spent, budget.spent), (&self.budget_limit, budget.account.limit)] {
                 let labels = [client, team, budget.period()];
-                if rank < MOST_BUDGETS {
+                if rank < MAX_BUDGETS {
                     gauge.with_label_values(&labels).set(amount.usd());
                 } else {
                     let _ = gauge.remove_label_values(&labels);
@@ -273,13 +273,13 @@ impl Metrics {
 
     fn model_label<'a>(&self, model: &'a str) -> &'a str {
         let mut models = self.models.lock();
-        let is_listed = models.contains(model) || (models.len() < MOST_MODELS && models.insert(model.to_owned()));
+        let is_listed = models.contains(model) || (models.len() < MAX_MODELS && models.insert(model.to_owned()));
         if is_listed { model } else { "other" }
     }
 }
 
-/// Each session's and project's estimated share of the plans' windows. They are made for one scrape, as not every scraper
-/// may see those names.
+/// Formats each session's and project's estimated share of the subscription windows. These series are built for each
+/// scrape, because not every scraper may see those names.
 pub(super) fn plan_shares_text(windows: &Windows) -> prometheus::Result<String> {
     let registry = Registry::new();
     let gauge = |label: &str| {
@@ -289,9 +289,9 @@ pub(super) fn plan_shares_text(windows: &Windows) -> prometheus::Result<String> 
         registry.register(Box::new(gauge.clone())).map(|()| gauge)
     };
     let (of_sessions, of_projects) = (gauge("session")?, gauge("project")?);
-    for (WindowKey { client, plan, account, name }, window) in windows.iter().take(MOST_PLAN_WINDOWS) {
+    for (WindowKey { client, plan, account, name }, window) in windows.iter().take(MAX_PLAN_WINDOWS) {
         for (gauge, costs) in [(&of_sessions, &window.sessions), (&of_projects, &window.projects)] {
-            for (user, cost) in WindowUse::ranked(costs).into_iter().take(MOST_SHARES) {
+            for (user, cost) in WindowUse::ranked(costs).into_iter().take(MAX_SHARES) {
                 if let Some(share) = window.share_of(cost) {
                     gauge.with_label_values(&[client, plan, account, name, user]).set(share);
                 }

@@ -1,4 +1,4 @@
-//! Why the cache missed and what to do about it, in the words that both the terminal and the pages use.
+//! The cause of a cache miss and its remedy, worded for both the terminal and the pages.
 
 use pleat_engine::MissReason;
 
@@ -11,9 +11,9 @@ pub struct MissAdvice {
 }
 
 impl MissAdvice {
-    /// A subscription's login gets no pings, so those are no remedy under a plan.
+    /// Explains a cache miss. Pings are not suggested for a subscription, because its login gets none.
     pub fn on(reason: MissReason, config: &Config, is_under_plan: bool) -> Self {
-        const START_ANEW: Option<&str> = Some("start anew after a break");
+        const START_ANEW: Option<&str> = Some("start a new conversation after a break");
         let (cause, remedy) = match reason {
             MissReason::SystemChanged => ("the system prompt changed", Some("keep times and counters out of it")),
             MissReason::ToolsChanged => {

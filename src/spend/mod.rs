@@ -1,4 +1,5 @@
-//! What each round-trip cost. One record is made of it, and the ledger, metrics, log line and pages derive from that.
+//! Accounting. Each round-trip produces one record, from which the ledger, the metrics, the log line and the pages all
+//! derive.
 
 mod accounting;
 mod accounts;

@@ -1,8 +1,8 @@
-//! The windows of subscriptions as they stand, and whose round-trips have used them.
+//! Tracks the usage windows of subscriptions, and estimates which sessions and projects have used them.
 //!
-//! A provider tells only how much the whole account has used, also outside pleat, and not how it weighs tokens. So the
-//! rises between round-trips that follow each other closely give a rate for a dollar at API prices, and each session and
-//! project is charged its dollars at that rate.
+//! A provider reports only how much the whole account has used, including outside pleat, and not how it weighs tokens.
+//! So pleat takes the rise between round-trips that follow each other closely, derives a rate per dollar at API prices,
+//! and attributes each session's and project's dollars at that rate.
 
 use std::collections::BTreeMap;
 
@@ -13,13 +13,13 @@ use pleat_wire::time::{DAY, HOUR, MINUTE, Millis};
 use super::{RoundTrip, trips};
 use crate::store::{Connection, Result};
 
-/// Most windows are a week long at most. Of a longer one, what was used before that counts as used elsewhere.
+/// Most windows last at most a week. For a longer one, use before that counts as use outside pleat.
 const LOOK_BACK: Millis = 7 * DAY;
-/// After a longer pause, a rise may have come from anywhere.
-const LONGEST_PAUSE: Millis = 5 * MINUTE;
-/// Replies can differ by so much on when one window resets.
+/// After a longer pause between round-trips, a rise may have come from anywhere.
+const MAX_PAUSE: Millis = 5 * MINUTE;
+/// Replies can disagree by this much on when a window resets.
 const RESET_JITTER: Millis = 10 * MINUTE;
-/// A round-trip is dated by its start and booked at its end, so the ledger's last stretch is read again each time.
+/// A round-trip is dated by its start but booked at its end, so this last part of the ledger is read again each time.
 const UNSETTLED: Millis = 30 * MINUTE;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,18 +30,18 @@ pub struct WindowKey {
     pub name: String,
 }
 
-/// One window, from its start up to now.
+/// The use of one window, from its start until now.
 #[derive(Clone, Default)]
 pub struct WindowUse {
     pub used: f64,
     pub resets_at: Millis,
     /// When the latest reading was made.
     pub read_at: Millis,
-    /// The first reading, which no round-trip has a part in.
+    /// The first reading, which includes none of pleat's round-trips.
     used_before: f64,
     /// When the latest round-trip ended, and what it cost. The next reading is the first to include it.
     latest: (Millis, Money),
-    /// The rises between close round-trips, and the cost that they stand for.
+    /// The sum of the rises between close round-trips, and the cost that caused them.
     rise: f64,
     cost_of_rise: Money,
     cost: Money,
@@ -51,10 +51,10 @@ pub struct WindowUse {
 
 pub type Windows = BTreeMap<WindowKey, WindowUse>;
 
-/// Reads the windows from the ledger, and remembers what can no longer change.
+/// Computes the windows from the ledger, and caches the part that can no longer change.
 #[derive(Default)]
 pub struct PlanUse {
-    /// The windows by all round-trips before that time.
+    /// A time, and the windows according to all round-trips before it.
     settled: tokio::sync::Mutex<(Millis, Windows)>,
 }
 
@@ -63,7 +63,7 @@ impl WindowKey {
         (&self.client, &self.plan, &self.account) == (&other.client, &other.plan, &other.account)
     }
 
-    /// Each window that a round-trip's reply has named.
+    /// Each window that a round-trip's reply has reported.
     pub fn of(trip: &RoundTrip) -> impl Iterator<Item = (Self, &PlanWindow)> {
         let windows = trip.plan_reading.iter().flat_map(|it| it.windows.iter().map(move |window| (it, window)));
         windows.map(|(reading, window)| {
@@ -74,7 +74,8 @@ impl WindowKey {
 }
 
 impl WindowUse {
-    /// The estimated share of the window that round-trips of this cost have used. `None` until a rise has been seen.
+    /// The estimated share of the window that round-trips with this total cost have used. It is `None` until a rise has
+    /// been seen.
     pub fn share_of(&self, cost: Money) -> Option<f64> {
         (self.rise > 0.0 && self.cost_of_rise > Money(0)).then(|| {
             let through_pleat =
@@ -102,11 +103,12 @@ impl WindowUse {
             return;
         }
         let (ended_at, latest_cost) = self.latest;
-        // Readings of calls that run side by side can come out of order. A large fall is a reset by the provider.
+        // Readings of concurrent calls can arrive out of order, so a small fall is ignored. A large fall means that the
+        // provider reset the window.
         let used = if window.used * 2.0 < self.used { window.used } else { window.used.max(self.used) };
         if used < self.used {
             *self = Self::default();
-        } else if trip.at - ended_at <= LONGEST_PAUSE {
+        } else if trip.at - ended_at <= MAX_PAUSE {
             self.rise += used - self.used;
             self.cost_of_rise = self.cost_of_rise + latest_cost;
         }

@@ -1,4 +1,4 @@
-//! Turns a record's charges into money, when it is made and when it is priced again.
+//! Prices a record's charges, both when it is first recorded and when it is repriced.
 
 use super::cost_split::CostSplit;
 use super::{Purpose, RoundTrip};
@@ -14,16 +14,17 @@ pub struct PriceList<'a> {
     pub of_model: &'a (dyn Fn(&str) -> Option<Pricing> + Sync),
 }
 
-/// The prices of the model's own tokens, on the terms of one round-trip.
+/// The prices of the main model's tokens, under one round-trip's terms.
 pub struct TokenPrices {
     pricing: Pricing,
     terms: Terms,
-    /// The whole prompt decides the tier.
+    /// The size of the whole prompt, which decides the price tier.
     prompt: u64,
 }
 
 impl PriceList<'_> {
-    /// Sets the cost, the savings and the cost of a miss. Returns what the model's own tokens went by.
+    /// Sets the record's cost, its savings and the cost of its cache miss. Returns the prices that applied to the main
+    /// model.
     pub fn price(&self, trip: &mut RoundTrip) -> Option<TokenPrices> {
         let charges = trip.charges.as_deref().unwrap_or_default();
         let own = self.own_pricing(trip).map(|pricing| pricing.at(trip.at));
@@ -39,13 +40,13 @@ impl PriceList<'_> {
             let priced = quote.as_ref().zip(usage);
             priced.map(|(quote, usage)| quote.pricing.tariff.token_cost(&quote.terms, usage.prompt(), &usage))
         };
-        let dearer_by =
+        let extra_cost_of =
             |other| cost_of(other).zip(cost_of(Some(trip.usage))).map_or(Money(0), |(other, own)| other - own);
         trip.saved = match trip.purpose {
-            Purpose::Call => dearer_by(trip.without_pleat) + cost_of(trip.spared_summary).unwrap_or_default(),
+            Purpose::Call => extra_cost_of(trip.without_pleat) + cost_of(trip.spared_summary).unwrap_or_default(),
             _ => Money(0) - trip.cost.unwrap_or_default(),
         };
-        trip.could_save = cost_of(trip.needless_summary).unwrap_or_default() - dearer_by(trip.under_cost_trigger);
+        trip.could_save = cost_of(trip.needless_summary).unwrap_or_default() - extra_cost_of(trip.under_cost_trigger);
         if let Some(miss) = &mut trip.miss {
             let written = miss.tokens.min(trip.usage.cache_write);
             let cache_write_long = written.min(trip.usage.cache_write_long);
@@ -61,8 +62,9 @@ impl PriceList<'_> {
         quote
     }
 
-    /// Behind an alias, or a name that is newer than the catalogue, the reply may name a model that is known. A
-    /// deployment can be named after any model, so only a price that the operator has set for it outranks the reply.
+    /// Chooses between the prices of the requested model and of the one that the reply names. The reply may name a
+    /// known model behind an alias, or behind a name that is newer than the catalogue. A deployment can be named after
+    /// any model, so only an operator's price for it overrides the reply.
     fn own_pricing(&self, trip: &RoundTrip) -> Option<Pricing> {
         let is_certain = |pricing: &Pricing| match pricing.source {
             Source::Catalogue => !trip.names_deployment,
@@ -78,7 +80,8 @@ impl PriceList<'_> {
         [answered, self.requested.clone()].into_iter().flatten().min_by_key(Pricing::is_estimate)
     }
 
-    /// The cost of one charge, and whether that is an estimate. A cost that the provider names outranks any price.
+    /// Returns the cost of one charge, and whether it is an estimate. A cost that the provider reports overrides any
+    /// price.
     fn cost(&self, charge: &Charge, own: Option<&Pricing>, at: Millis) -> Option<(Money, bool)> {
         let fee = match charge.reported {
             Some(Reported::Cost(usd)) => return Some((Money::from_usd(usd).capped(), false)),

@@ -17,35 +17,35 @@ use pleat_wire::time::Millis;
 use pleat_wire::tokens::Sections;
 use pleat_wire::{Billing, Charge, PlanReading, RefusalKind, Reply, Usage};
 
-/// Follows every amount of money that a subscription covers.
+/// The phrase that follows every amount which a subscription covers.
 pub const AT_API_PRICES: &str = "at API prices";
 
-/// A record with what else has to reach the store together with it: one line of the journal.
+/// One line of the journal: a record, with everything that must reach the store in the same transaction.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JournalLine {
     #[serde(skip_serializing_if = "RoundTrip::is_blank")]
     pub trip: RoundTrip,
-    /// The key and body of the conversation's new state.
+    /// The key and the JSON of the conversation's new state.
     #[serde(rename = "tip")]
     pub state: Option<(String, String)>,
     /// The state's other keys.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub state_aliases: Vec<String>,
-    /// The key and body of the run's opening.
+    /// The key and the JSON of the run's opening.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub opening: Option<(String, String)>,
     pub tools: Vec<ToolUse>,
-    /// For a pending record: what stays reserved in its accounts, if that is not its estimate.
+    /// For a pending record: the amount that stays reserved in its accounts, if that differs from its estimate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held: Option<Money>,
-    /// For a response in the background: what a later process needs to settle it, or to know that it is settled.
+    /// For a background response: what a later process needs to settle it, or to know that it is settled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub object: Option<ObjectRow>,
-    /// The id of its reservation, if the record has taken over the id of another pleat's.
+    /// The id of the reservation, if the record has adopted the id of another pleat's record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved_as: Option<String>,
-    /// A line with this stands for no round-trip, and has nothing else.
+    /// If this is set, the line is a count of denials and has no round-trip.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub denials: Option<DenialCount>,
 }
@@ -59,29 +59,29 @@ impl JournalLine {
         Self { denials: Some(denials), ..Self::default() }
     }
 
-    /// What stays reserved, if the record is pending.
+    /// The amount that stays reserved while the record is pending.
     pub fn hold(&self) -> Money {
         self.held.or(self.trip.cost).unwrap_or_default()
     }
 }
 
-/// How many requests one process has turned away in a quarter of an hour, of one client and for one reason.
+/// How many requests one process has denied in one quarter hour, for one client and one reason.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DenialCount {
     pub(super) id: String,
-    /// It is empty if the caller is not known.
+    /// Empty if the caller is not known.
     pub client: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub team: String,
     pub reason: String,
     pub count: u64,
-    /// When the latest was made, and what it was told.
+    /// The time and the error message of the latest denial.
     pub latest: Millis,
     pub message: String,
 }
 
-/// A tool's name, its tokens, what carrying them cost, and how often the reply called it.
+/// A tool's name, the tokens of its definition, what sending them cost, and how often the reply called it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ToolUse(pub Arc<str>, pub Tokens, pub Money, pub u64);
 
@@ -110,7 +110,7 @@ pub struct RoundTrip {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
     pub conversation: String,
-    /// The part that the request plays, if the harness has said.
+    /// What the request is for, if the harness has said.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<RequestKind>,
     /// The id of the `pleat run` that relayed it.
@@ -121,14 +121,14 @@ pub struct RoundTrip {
     /// Why the body was forwarded unread.
     pub bypass: Option<Bypass>,
 
-    /// The provider's ids, and the model that its reply names if that is not the request's.
+    /// The provider's ids, and the model that its reply names if that differs from the request's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub response_id: Option<String>,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reply_model: String,
-    /// `model` is the name of a deployment, which its owner has chosen.
+    /// `model` is the name of an Azure deployment, which its owner chose freely.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub names_deployment: bool,
 
@@ -140,17 +140,17 @@ pub struct RoundTrip {
     pub latency_ms: u64,
     pub first_token_ms: Option<u64>,
 
-    /// The size of the prompt as it came, and of each section as it was sent.
+    /// The size of the prompt as it was received, and of each section as it was sent.
     pub received: Tokens,
     pub sections: Sections,
-    /// The sections then lack most of the prompt. Only the log needs to know.
+    /// The provider holds the history, so `sections` lacks most of the prompt. Only the log needs this.
     #[serde(skip)]
     pub server_holds_history: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_parts: Option<PromptParts>,
     pub window: Option<Tokens>,
     pub cut: Option<CutMade>,
-    /// The conversation whose cut the first request of this one has found in force.
+    /// On a conversation's first request: the other conversation whose cut it inherited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inherited_cut: Option<String>,
     /// The sum of the charges.
@@ -168,24 +168,24 @@ pub struct RoundTrip {
     pub needless_summary: Option<Usage>,
     /// The provider did not report all of the usage.
     pub estimated: bool,
-    /// The cost goes by another model's price, or a part of the bill has none.
+    /// The cost uses another model's price, or a part of the bill has no price.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub price_is_estimated: bool,
     #[serde(skip_serializing_if = "Finality::is_final")]
     pub finality: Finality,
-    /// `None` is "unpriced".
+    /// `None` means unpriced.
     pub cost: Option<Money>,
     /// `None` in the records of earlier releases, and where the tokens have no price.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub split: Option<CostSplit>,
-    /// The estimated cost without pleat, less the real one.
+    /// The estimated cost without pleat, minus the real cost.
     pub saved: Money,
-    /// The real cost, less the estimated one under the cost trigger.
+    /// The real cost, minus the estimated cost under the cost trigger.
     pub could_save: Money,
-    /// Without pleat the request would have been refused, so there is no saving to speak of.
+    /// Without pleat the request would have been refused, so no saving is counted for it.
     pub beyond_window: bool,
     pub miss: Option<Miss>,
-    /// The pause before it, and the tools that had changed, each where that explains the miss.
+    /// The pause before the request, and the tools that changed. Each is set only if it explains the cache miss.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_ms: Option<Millis>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -194,10 +194,10 @@ pub struct RoundTrip {
     #[serde(skip_serializing_if = "is_zero")]
     pub calls: u64,
 
-    /// How many more pleats the call passed through, on its way from this one to the provider.
+    /// The number of further pleats between this one and the provider.
     #[serde(skip_serializing_if = "is_zero")]
     pub depth: u8,
-    /// If several pleats have recorded the call in this store, their own records. See [`super::hops`].
+    /// If several pleats have recorded the call in this store: each one's own record. See [`super::hops`].
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hops: Vec<RoundTrip>,
 }
@@ -229,15 +229,15 @@ pub enum Outcome {
     Unreachable,
 }
 
-/// A record gives way to one with the same id that stands later in this list.
+/// How final a record is. A record is replaced by one with the same id and a later variant.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finality {
     /// pleat died while the call was in flight. The cost is an estimate, and counts as spent.
     InFlight,
-    /// The provider works on in the background. The cost is an estimate, and is only reserved.
+    /// The provider is still working in the background. The cost is an estimate, and is only reserved.
     Pending,
-    /// pleat cannot find out how that ended, so the estimate counts as spent.
+    /// pleat cannot find out how a background response ended, so the estimate counts as spent.
     Assumed,
     #[default]
     Final,
@@ -281,7 +281,7 @@ pub struct Miss {
 }
 
 impl RoundTrip {
-    /// The `api` of a call to any other path that may cost money.
+    /// The `api` of a call to an unknown path that may cost money.
     pub const UNMETERED_API: &str = "other";
 
     pub(super) fn is_blank(&self) -> bool {
@@ -292,7 +292,7 @@ impl RoundTrip {
         self.finality == Finality::Pending
     }
 
-    /// Whether it falls under a subscription, so that nobody charges its cost.
+    /// Whether a subscription covers the round-trip, so that its cost is not charged.
     pub fn is_under_plan(&self) -> bool {
         self.billing == Some(Billing::Plan)
     }
@@ -314,7 +314,7 @@ impl RoundTrip {
         (self.under_cost_trigger, self.needless_summary) = (under_cost_trigger, needless_summary);
     }
 
-    pub fn name_reply(&mut self, reply: &Reply) {
+    pub fn set_reply_ids(&mut self, reply: &Reply) {
         self.response_id = Some(reply.id.clone()).filter(|id| !id.is_empty());
         if reply.model != self.model {
             self.reply_model.clone_from(&reply.model);

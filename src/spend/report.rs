@@ -1,4 +1,4 @@
-//! Sums of the ledger, for `pleat report` and the pages.
+//! Queries the ledger's sums, for `pleat report` and the pages.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,25 +9,25 @@ use crate::store::{Connection, Result, Row};
 use pleat_wire::time::Millis;
 
 pub struct Report {
-    /// In the order of time if they have one, and else the costliest first.
+    /// Sorted by time if the query groups by it, and otherwise with the costliest first.
     pub groups: Vec<Group>,
-    /// It includes the denied requests that belong to no group.
+    /// The total also includes denied requests that belong to no group.
     total: Totals,
-    /// They say where the answer is not exact, and why.
+    /// Notes on where the figures are not exact, and why.
     pub notes: Vec<String>,
 }
 
 pub struct Group {
-    /// The group's name in each dimension of the query.
+    /// The group's value in each dimension of the query.
     pub names: Vec<String>,
-    /// When the group's stretch of time begins, or 0 if the query does not go by time.
+    /// The start of the group's period, or 0 if the query does not group by time.
     pub start: Millis,
     pub totals: Totals,
 }
 
-/// What the store holds of a stretch of time, under the names that were asked for.
+/// One row of the query's result: the sums for one period and one combination of values.
 struct SummedRow {
-    /// When it begins, or 0 if the query does not tell times apart.
+    /// The start of the period, or 0 if the query does not group by time.
     period: Millis,
     names: Vec<String>,
     totals: Totals,
@@ -37,7 +37,7 @@ pub struct ReportQuery<'a> {
     pub selection: &'a Selection,
     pub zone: &'a Zone,
     pub by: &'a [Dimension],
-    /// If this is set, groups are also split by this unit of time, but get no name for it.
+    /// If this is set, groups are also split by this unit of time, without a value for it in `names`.
     pub step: Option<Unit>,
 }
 
@@ -46,14 +46,14 @@ impl Report {
         self.total
     }
 
-    /// In a report `by` cache misses or denials, leaves out the groups of the requests that were neither.
+    /// In a report by cache miss or denial, removes the groups of the requests that were neither.
     pub fn keep_only_events(&mut self, by: &[Dimension]) {
         for (position, _) in by.iter().enumerate().filter(|(_, it)| matches!(it, Dimension::Miss | Dimension::Denial)) {
             self.groups.retain(|group| !group.names[position].is_empty());
         }
     }
 
-    /// Sums the groups again, by the one dimension in this position of the query.
+    /// Regroups by only the dimension at this position of the query.
     pub fn by_one(&self, position: usize, dimension: Dimension) -> Vec<Group> {
         let parts = self.groups.iter().map(|group| ((0, vec![group.names[position].clone()]), group.totals));
         in_order(parts, &[dimension])
@@ -107,14 +107,14 @@ impl<'a> ReportQuery<'a> {
         connection.query(&sql, &condition.values, read).await
     }
 
-    /// Where the stretch that all units share begins, and its name in each.
+    /// Returns the start of the period that lies within all of the `units`, and its label in each.
     fn time_of(&self, at: Millis, units: &[Unit]) -> (Millis, Vec<String>) {
         let start = units.iter().map(|&unit| self.zone.stretch(unit, at).start).max().unwrap_or(0);
         (start, units.iter().map(|&unit| self.zone.label(unit, at)).collect())
     }
 }
 
-/// What the store has lost, if that may have been part of this selection.
+/// Returns notes on data that the store has lost, if that may have been part of this selection.
 pub async fn loss_notes(connection: &mut Connection<'_>, selection: &Selection) -> Result<Vec<String>> {
     let sql = "SELECT note FROM losses WHERE at > $1 ORDER BY at";
     connection.query(sql, &[selection.during.start.into()], |row| row.get(0)).await
@@ -123,7 +123,8 @@ pub async fn loss_notes(connection: &mut Connection<'_>, selection: &Selection) 
 fn in_order(parts: impl Iterator<Item = ((Millis, Vec<String>), Totals)>, by: &[Dimension]) -> Vec<Group> {
     let mut sums: BTreeMap<(Millis, Vec<String>), Totals> = BTreeMap::new();
     parts.for_each(|(key, totals)| *sums.entry(key).or_default() += totals);
-    // A correction can leave a cell empty. A denied request has no model or the like, so it makes no group by those.
+    // Hide groups that a correction has emptied. A denied request has no model or the like, so it forms no group in
+    // those dimensions.
     let is_listed = |Group { names, totals, .. }: &Group| {
         let names_denials = by.contains(&Dimension::Denial) || !names.iter().any(String::is_empty);
         totals[Figure::RoundTrips] != 0 || totals[Figure::Calls] != 0 || (totals[Figure::Denied] != 0 && names_denials)

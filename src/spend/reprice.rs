@@ -19,7 +19,7 @@ pub struct Repricing<'a> {
     pub is_preview: bool,
 }
 
-/// The sums of one model's round-trips that change.
+/// The totals, before and after, of one model's round-trips whose cost changes.
 #[derive(Default)]
 pub struct Correction {
     pub before: Totals,
@@ -29,12 +29,12 @@ pub struct Correction {
 #[derive(Default)]
 pub struct Corrections {
     pub by_model: BTreeMap<String, Correction>,
-    /// How many round-trips today's prices would change, but not for the better.
+    /// The number of round-trips that are kept as they are, because today's prices would make them less accurate.
     pub left_alone: u64,
 }
 
 impl Repricing<'_> {
-    /// If it is stopped half way, it can simply be run again.
+    /// Reprices the selection. If this is interrupted, it can simply be run again.
     pub async fn run(&self, store: &Store, zone: &Zone) -> Result<Corrections> {
         let mut corrections = Corrections::default();
         let mut cursor = TripCursor::new(self.selection);
@@ -78,8 +78,9 @@ impl Repricing<'_> {
     }
 }
 
-/// A known cost never gives way to an unknown one, nor an exact price to a related model's. A record without charges
-/// does not say whether its cost was the provider's own figure, or which tier it went by.
+/// Whether the new cost is at least as reliable as the old one. A known cost is never replaced by an unknown one, nor
+/// an exact price by a related model's. An old record without charges is kept too, because it does not say whether its
+/// cost was the provider's own figure, or which tier applied.
 fn is_better(old: &RoundTrip, new: &RoundTrip) -> bool {
     let is_as_exact = old.charges.is_some() && (old.price_is_estimated || !new.price_is_estimated);
     new.cost.is_some() && (old.cost.is_none() || is_as_exact)

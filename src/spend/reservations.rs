@@ -1,4 +1,4 @@
-//! The store's side of a reservation, through which other processes learn of it.
+//! Reservations in the store, through which other processes learn of them.
 
 use super::accounts::Balance;
 use crate::runtime::now;
@@ -6,18 +6,18 @@ use crate::store::{self, Connection, Row, Value};
 use pleat_wire::prices::Money;
 use pleat_wire::time::{Millis, SECOND};
 
-/// A dead process's reservations last this long. A living one renews them well before.
+/// A dead process's reservations expire after this long. A running one renews them well before that.
 const LEASE: Millis = 30 * SECOND;
-/// The locks below this are those of the ledger, the migrations and the like.
+/// Lock ids below this belong to the ledger, the migrations and the like.
 const FIRST_LOCK: i64 = 1000;
 
 pub(super) struct ReservationRequest<'a> {
     pub holder: &'a str,
     pub trip: &'a str,
     pub amount: Money,
-    /// Each account with its limit, less what the holder counts by itself.
+    /// Each account with its limit, minus what the holder counts in memory.
     pub headroom: Vec<(&'a str, Money)>,
-    /// Requests that can share an account have the same one, and take turns.
+    /// Requests that can share an account have the same queue, and take turns.
     pub queue: &'a str,
 }
 
@@ -27,7 +27,8 @@ pub(super) struct ReservationAnswer {
     pub balances: Vec<Balance>,
 }
 
-/// Reserves in all of the accounts if each has any money free, and else in none. It waits for the store only once.
+/// Reserves in all of the accounts if each has money free, and otherwise in none. This takes one round-trip to the
+/// store.
 pub(super) async fn reserve(
     connection: &mut Connection<'_>,
     request: ReservationRequest<'_>,
@@ -65,13 +66,13 @@ pub(super) async fn reserve(
     Ok(ReservationAnswer { is_granted: granted.contains(&true), balances })
 }
 
-/// Extends the holder's reservations for these round-trips, or with `None` all that it has.
+/// Extends the holder's reservations for these round-trips or, given `None`, all of them.
 pub(super) async fn renew(
     connection: &mut Connection<'_>,
     holder: &str,
     trips: Option<Vec<String>>,
 ) -> store::Result<()> {
-    // Those that have just been made are passed over, since their booking may be deleting them at this moment.
+    // Skip fresh reservations, because their booking may be deleting them at this moment.
     let mut sql = format!("UPDATE reservations SET expires = $2 WHERE holder = $1 AND expires < $2 - {}", LEASE / 6);
     let mut values = vec![holder.into(), (now() + LEASE).into()];
     if let Some(trips) = trips {

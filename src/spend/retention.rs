@@ -1,6 +1,6 @@
-//! Deletes old round-trips, and bounds what is kept of their conversations. No other sum changes.
+//! Retention: deletes old records, and merges the sums of all but the costliest conversations. No total changes.
 //!
-//! The setting belongs to the store, so that no process deletes what another was told to keep.
+//! The setting is kept in the store, so that no process deletes what another was told to keep.
 
 use super::LEDGER_LOCK;
 use super::cells::{Cell, Granularity, SumChanges};
@@ -9,25 +9,25 @@ use crate::config::Retention;
 use crate::store::{Connection, Result};
 use pleat_wire::time::{DAY, Millis};
 
-/// Stands for the conversations and sessions whose names are gone.
+/// The name under which merged conversations and sessions are summed.
 pub(super) const OTHERS: &str = "(others)";
 const NAMED_PER_DAY: i64 = 20;
 const BATCH: i64 = 2000;
 
-/// Stores what a server or a run has been told. A server's setting outranks that of any run.
+/// Stores a server's or a run's retention setting. A server's overrides any run's.
 pub(super) async fn set(connection: &mut Connection<'_>, retention: Retention, is_servers: bool) -> Result<()> {
     let sql = "INSERT INTO retention VALUES ($1, $2) ON CONFLICT (is_servers) DO UPDATE SET days = excluded.days";
     let days = retention.days.map_or(0, |days| days as i64);
     connection.execute(sql, &[i64::from(is_servers).into(), days.into()]).await.map(drop)
 }
 
-/// The number of days for which the store keeps round-trips. `None` means for ever.
+/// The number of days for which the store keeps round-trips. `None` means forever.
 pub(super) async fn days(connection: &mut Connection<'_>) -> Result<Option<i64>> {
     let sql = "SELECT days FROM retention ORDER BY is_servers DESC LIMIT 1";
     Ok(connection.query(sql, &[], |row| row.get(0)).await?.pop().filter(|days| *days > 0))
 }
 
-/// A note for a report by conversation or session, if retention has removed names from its range of time.
+/// Returns a note for a report by conversation or session, if retention has merged some in its time range.
 pub(super) async fn note(connection: &mut Connection<'_>, selection: &Selection) -> Result<Option<String>> {
     let sql = "SELECT period FROM sums WHERE grain = 'thinned' AND conversation = $1 AND period >= $2 AND period < $3 LIMIT 1";
     let values = [OTHERS.into(), selection.during.start.into(), selection.during.end.into()];
@@ -39,7 +39,7 @@ pub(super) async fn note(connection: &mut Connection<'_>, selection: &Selection)
     }))
 }
 
-/// Does one batch of the work, on whole UTC days. Returns whether more may be left.
+/// Does one batch of retention, on whole UTC days. Returns true if more may be left.
 pub(super) async fn apply(connection: &mut Connection<'_>, now: Millis) -> Result<bool> {
     let Some(days) = days(connection).await? else { return Ok(false) };
     let before = (now / DAY - days) * DAY;
@@ -55,7 +55,7 @@ pub(super) async fn apply(connection: &mut Connection<'_>, now: Millis) -> Resul
 }
 
 async fn thin(connection: &mut Connection<'_>, day: Millis) -> Result<()> {
-    // Those that an earlier batch has kept take part, so each batch of a day finds the same ones.
+    // Include the cells that an earlier batch has thinned, so that every batch of a day picks the same conversations.
     let costliest = "SELECT conversation FROM sums WHERE grain IN ('fine', 'thinned') AND period >= $1 AND period < $2
                      AND conversation <> $3 GROUP BY conversation ORDER BY SUM(cost) DESC, SUM(received) DESC, 1 LIMIT $4";
     let values = [day.into(), (day + DAY).into(), OTHERS.into(), NAMED_PER_DAY.into()];

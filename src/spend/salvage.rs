@@ -1,8 +1,8 @@
-//! Moves what is left of a damaged or deleted embedded store into the new one.
+//! Copies what is left of a damaged or deleted SQLite store into the new one.
 //!
-//! The records are booked again, which works out the sums and the budgets anew. The old sums and budgets are then
-//! taken wherever they count more, since they include what retention had deleted and what can no longer be read. Each
-//! step can be repeated, so a salvage that is cut short simply starts over.
+//! The records are booked again, which rebuilds the sums and the accounts. The old sums and accounts then replace those
+//! wherever they are higher, since they include records that retention deleted or that can no longer be read. Each step
+//! can be repeated, so an interrupted salvage simply starts over.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,7 @@ use crate::store::{Damage, DamagedStore, KeyChanges, Result, Store, Value};
 use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
-/// How each record begins in the store.
+/// The bytes with which every stored record begins.
 const RECORD_START: &[u8] = br#"{"id":""#;
 
 pub(super) struct Salvage<'a> {
@@ -27,10 +27,10 @@ pub(super) struct Salvage<'a> {
     pub known_balances: Vec<(String, Money)>,
 }
 
-/// What became of the old store's records.
+/// How many of the old store's records were saved and lost.
 struct SalvagedRecords {
     saved: u64,
-    /// `None` if nothing tells how many there were.
+    /// `None` if the original number of records is unknown.
     lost: Option<u64>,
 }
 
@@ -61,14 +61,15 @@ impl Salvage<'_> {
         self.old.finish(!is_whole_copy)
     }
 
-    /// The accounts are rebuilt under the names that they had.
+    /// Copies the accounts' time zone, so that they are rebuilt under the same keys.
     async fn take_zone(&self) -> Result<()> {
         let rows = self.old.query("SELECT name FROM account_zone").unwrap_or_default();
         let Some(name) = rows.first().and_then(|row| row.get::<String>(0).ok()) else { return Ok(()) };
         self.new.connect().await?.execute("UPDATE account_zone SET name = $1", &[name.into()]).await.map(drop)
     }
 
-    /// Another process may have found the store gone first, and carried the budgets over without their records.
+    /// Undoes assumed spend. Another process may have found the store missing first, and carried the balances over
+    /// without their records.
     async fn take_back_assumed_spend(&self) -> Result<()> {
         let mut connection = self.new.connect().await?;
         connection.begin(LEDGER_LOCK);
@@ -80,7 +81,7 @@ impl Salvage<'_> {
     }
 
     async fn copy_records(&self) -> Result<SalvagedRecords> {
-        // The index of ids has pages of its own, so it may tell what a damaged table has lost.
+        // The index of ids is stored in separate pages, so it may show which rows a damaged table has lost.
         let ids = self.old.query("SELECT id FROM trips ORDER BY id");
         let expected: Option<HashSet<String>> = ids.map(|rows| rows.iter().filter_map(|row| row.get(0).ok()).collect());
         let mut saved = HashSet::new();
@@ -109,7 +110,8 @@ impl Salvage<'_> {
         Ok(SalvagedRecords { saved: saved.len() as u64, lost: if is_complete { Some(0) } else { missing } })
     }
 
-    /// A record that is not in the sums is still counted in `totals`, and is left for the migration to move.
+    /// Stores salvaged records. One that is not yet in `sums` is still counted in the old table `totals`, and is left
+    /// for the migration.
     async fn store_records(&self, trips: Vec<(RoundTrip, bool)>) -> Result<()> {
         let (summed, unmigrated): (Vec<_>, Vec<_>) = trips.into_iter().partition(|(_, is_in_sums)| *is_in_sums);
         if !summed.is_empty() {
@@ -148,7 +150,7 @@ impl Salvage<'_> {
         connection.commit().await
     }
 
-    /// Returns whether all could be read. A key that is lost opens nothing.
+    /// Copies the clients, keys and grants. Returns true if all could be read; a lost key no longer works.
     async fn copy_keys(&self) -> Result<bool> {
         let stay_revoked = "DO UPDATE SET revoked = COALESCE(revoked, excluded.revoked)";
         let has_all = self.copy("clients", "DO NOTHING").await? & self.copy("client_keys", stay_revoked).await?;
@@ -157,7 +159,8 @@ impl Salvage<'_> {
         Ok(has_all)
     }
 
-    /// Returns whether every row could be read. The old store may be of an older schema, so columns go by name.
+    /// Copies a table. Returns true if every row could be read. The old store may have an older schema, so columns are
+    /// matched by name.
     async fn copy(&self, table: &'static str, on_conflict: &str) -> Result<bool> {
         let mut scan = self.old.scan(table);
         let mut connection = self.new.connect().await?;
@@ -191,8 +194,8 @@ impl Salvage<'_> {
         if self.old.damage() == Damage::Deleted {
             let note = format!(
                 "Unless a pleat that is still running restores it in a moment, all but {saved} of its round-trips are \
-                 lost. The budgets go on from what a server last saw, so they can count more than the reports. Any \
-                 keys of `pleat keys` are lost too."
+                 lost. Limits continue from the balances that a server last saw, so they can count more than the \
+                 reports show. Any keys of `pleat keys` are lost too."
             );
             return vec![note];
         }
@@ -206,7 +209,7 @@ impl Salvage<'_> {
         };
         let of_sums = "The sums were worked out again from the saved records, so they may lack other round-trips, and the \
                        costs of tools.";
-        let of_objects = "Clients may have lost the access to what they had stored at a provider.";
+        let of_objects = "Clients may have lost access to what they had stored at a provider.";
         let of_keys = "Keys of `pleat keys` may be lost; `pleat keys list` shows those that are left.";
         let others = [(has_all_sums, of_sums), (has_all_objects, of_objects), (has_all_keys, of_keys)];
         let others = others.map(|(is_whole, note)| (!is_whole).then_some(note));
@@ -242,14 +245,14 @@ fn keep_the_fuller_cell() -> String {
     )
 }
 
-/// A row of `trips`, and whether the sums count it. Schemas before 4 lack that column.
+/// Parses a row of `trips`, and returns whether the sums already count it. Schemas before 4 lack that column.
 fn read_record(row: &[Value]) -> Option<(RoundTrip, bool)> {
     let Some(Value::Text(body)) = row.get(3) else { return None };
     let trip: RoundTrip = serde_json::from_str(body).ok()?;
     (!trip.id.is_empty()).then(|| (trip, row.get(4) == Some(&Value::Integer(1))))
 }
 
-/// The records that lie whole in these bytes of a store's file.
+/// Finds the complete records in these raw bytes of a store's file.
 fn find_records(bytes: &[u8]) -> impl Iterator<Item = RoundTrip> {
     let parse = |start| serde_json::Deserializer::from_slice(&bytes[start..]).into_iter::<RoundTrip>().next()?.ok();
     memchr::memmem::find_iter(bytes, RECORD_START).filter_map(parse).filter(|trip| !trip.id.is_empty() && trip.at > 0)

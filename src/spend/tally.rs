@@ -14,8 +14,8 @@ use pleat_wire::time::Millis;
 use pleat_wire::tokens::{Section, Sections};
 
 /// Clients name the tools and start the conversations, so the number of each is bounded.
-const MOST_TOOLS: usize = 4096;
-const MOST_CUTS: usize = 4096;
+const MAX_TOOLS: usize = 4096;
+const MAX_CUTS: usize = 4096;
 
 #[derive(Default)]
 pub struct Tally {
@@ -70,7 +70,7 @@ impl Tally {
             self.latest_failure = Some((trip.status, trip.outcome));
         }
         if let Some(cut) = trip.cut {
-            if self.cuts.len() == MOST_CUTS {
+            if self.cuts.len() == MAX_CUTS {
                 self.cuts.clear();
             }
             self.cuts.insert(trip.conversation.clone(), (trip.at, cut));
@@ -104,7 +104,7 @@ impl Tally {
     }
 
     fn add_tool(&mut self, ToolUse(name, _, cost, calls): &ToolUse) {
-        if self.tools.len() < MOST_TOOLS || self.tools.contains_key(name) {
+        if self.tools.len() < MAX_TOOLS || self.tools.contains_key(name) {
             let (all_cost, all_calls) = self.tools.entry(name.clone()).or_default();
             all_cost.0 += cost.0;
             *all_calls += calls;

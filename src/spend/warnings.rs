@@ -19,12 +19,12 @@ use crate::runtime::{blocking, now};
 use crate::store;
 use crate::upstream::{client_builder, describe};
 
-const MOST_REMEMBERED: u64 = 50_000;
+const MAX_REMEMBERED: u64 = 50_000;
 /// A warning beyond these is left for the next time that its account is seen.
-const MOST_WAITING: usize = 1000;
+const MAX_WAITING: usize = 1000;
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_mins(1);
+const MAX_PAUSE: Duration = Duration::from_mins(1);
 /// After this long its figures are stale.
 const LIFETIME: Duration = Duration::from_hours(1);
 
@@ -51,7 +51,7 @@ struct Warning {
 
 impl Warnings {
     pub fn new(ledger: Arc<Ledger>) -> Self {
-        Self { ledger, known: cache::of_count(MOST_REMEMBERED), waiting: Mutex::default(), arrived: Notify::new() }
+        Self { ledger, known: cache::of_count(MAX_REMEMBERED), waiting: Mutex::default(), arrived: Notify::new() }
     }
 
     /// Takes in where an account stands.
@@ -66,7 +66,7 @@ impl Warnings {
             return;
         }
         let mut waiting = self.waiting.lock();
-        if waiting.len() < MOST_WAITING && self.known.entry((budget.account.key.clone(), event)).or_default().is_fresh()
+        if waiting.len() < MAX_WAITING && self.known.entry((budget.account.key.clone(), event)).or_default().is_fresh()
         {
             waiting.push_back(Warning { event, budget: budget.clone(), made: Instant::now() });
             self.arrived.notify_one();
@@ -89,7 +89,7 @@ impl Warnings {
             } else {
                 self.waiting.lock().push_back(warning);
                 tokio::time::sleep(pause).await;
-                pause = (pause * 2).min(LONGEST_PAUSE);
+                pause = (pause * 2).min(MAX_PAUSE);
             }
         }
     }
@@ -126,7 +126,7 @@ impl Warnings {
 impl Warning {
     fn text(&self, zone: &Zone) -> String {
         let budget = &self.budget;
-        let (name, spent, reset) = (budget.name(), budget.spent, budget.on_reset(zone));
+        let (name, spent, reset) = (budget.name(), budget.amount_text(budget.spent), budget.on_reset(zone));
         let session = budget.account.session.as_ref().map(|name| format!(" in the session {}", name.escape_debug()));
         let session = session.unwrap_or_default();
         match self.event {

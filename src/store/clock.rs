@@ -7,7 +7,7 @@ use pleat_wire::time::{DAY, HOUR, Millis};
 
 const CLOCK_LOCK: i64 = 5;
 /// A machine that is used every day never takes a longer step.
-const LONGEST_STEP: Millis = 25 * HOUR;
+const MAX_STEP: Millis = 25 * HOUR;
 /// A leap is believed this long after it was first seen. A clock that is further on still has leapt again.
 const CONFIRMATION: std::ops::Range<Millis> = 3 * DAY..60 * DAY;
 
@@ -20,7 +20,7 @@ struct Clock {
 impl Clock {
     fn after_reading(self, now: Millis) -> Self {
         let since_leap = self.leap_seen.map(|seen| now - seen);
-        if now - self.trusted <= LONGEST_STEP || since_leap.is_some_and(|since| CONFIRMATION.contains(&since)) {
+        if now - self.trusted <= MAX_STEP || since_leap.is_some_and(|since| CONFIRMATION.contains(&since)) {
             return Self { trusted: now, leap_seen: None };
         }
         let is_same_leap = since_leap.is_some_and(|since| (0..CONFIRMATION.start).contains(&since));

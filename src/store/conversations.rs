@@ -1,7 +1,7 @@
 //! Cuts, and the states and openings of conversations, which the schema calls tips.
 
 use super::{Connection, Result, Row, Store, Value};
-use pleat_engine::{Cut, CutRow, Lookup, MOST_OPENINGS, Opening, Stored, hex};
+use pleat_engine::{Cut, CutRow, Lookup, MAX_OPENINGS, Opening, Stored, hex};
 use pleat_wire::prompt::Digest;
 use pleat_wire::time::{DAY, Millis};
 
@@ -16,10 +16,10 @@ impl Store {
             "SELECT body, made FROM {} CROSS JOIN cuts
              WHERE prefix = list.value AND ceiling >= $4 ORDER BY list.key DESC, generation DESC, made LIMIT {}",
             connection.list(1),
-            Lookup::MOST_CUTS
+            Lookup::MAX_CUTS
         );
         let [own, shared] = [0, 1].map(|list| {
-            let (keys, most) = (connection.list(list + 2), Lookup::MOST_STATES[list]);
+            let (keys, most) = (connection.list(list + 2), Lookup::MAX_STATES[list]);
             format!(
                 "SELECT body FROM {keys} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT {most}"
             )
@@ -46,7 +46,7 @@ impl Store {
     /// The latest runs that opened with this request. They lie among the states, under keys that go on from `key` in hex.
     pub async fn find_openings(&self, key: Digest) -> Result<Vec<Opening>> {
         let sql = "SELECT body FROM tips WHERE tip > $1 AND tip < $2 ORDER BY used DESC LIMIT $3";
-        let values = [hex(key).into(), format!("{}g", hex(key)).into(), (MOST_OPENINGS as i64).into()];
+        let values = [hex(key).into(), format!("{}g", hex(key)).into(), (MAX_OPENINGS as i64).into()];
         let bodies: Vec<String> = self.connect_fail_fast().await?.query(sql, &values, |row| row.get(0)).await?;
         Ok(bodies.iter().filter_map(|body| serde_json::from_str(body).ok()).collect())
     }

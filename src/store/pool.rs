@@ -14,7 +14,7 @@ use super::sqlite::Sqlite;
 use crate::runtime::blocking;
 
 /// The size of each of the two pools.
-const MOST_CONNECTIONS: usize = 8;
+const MAX_CONNECTIONS: usize = 8;
 
 pub(super) struct Pools {
     pub database: Arc<Database>,
@@ -47,12 +47,12 @@ pub(super) struct Connector {
 impl Pools {
     pub fn new(backend: Backend, opener: Opener) -> anyhow::Result<Self> {
         // SQLite takes one writer at a time, and the pool's queue is fairer and quicker than its sleeps.
-        let most_reserving = if matches!(backend, Backend::Sqlite(_)) { 1 } else { MOST_CONNECTIONS };
+        let most_reserving = if matches!(backend, Backend::Sqlite(_)) { 1 } else { MAX_CONNECTIONS };
         let database = Arc::new(Database { backend, opener, migration_notice: OnceLock::new(), id: RwLock::default() });
         let pool = |is_for_reservations, size| {
             Pool::builder(Connector { database: database.clone(), is_for_reservations }).max_size(size).build()
         };
-        let (general, for_reservations) = (pool(false, MOST_CONNECTIONS)?, pool(true, most_reserving)?);
+        let (general, for_reservations) = (pool(false, MAX_CONNECTIONS)?, pool(true, most_reserving)?);
         Ok(Self { database, general, for_reservations, health: Health::default() })
     }
 

@@ -13,11 +13,11 @@ use pleat_strategies::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// The input has only gained fields, so its version stays.
+/// The input has only gained fields, so its version has not changed.
 const INPUT_VERSION: u32 = 1;
 const PLAN_VERSION: u32 = 2;
 const PLAN_SHAPE: &str = r#"{"version": 2, "drop": [...], "edits": [...], "note": [...]}"#;
-const LARGEST_PLAN: u64 = 64 << 20;
+const MAX_PLAN_BYTES: u64 = 64 << 20;
 
 pub(super) struct Exec {
     program: String,
@@ -49,7 +49,7 @@ struct Versioned {
     version: u32,
 }
 
-/// What to drop and to edit. pleat writes the notes.
+/// The command's plan: what to drop and what to edit. pleat writes the notes about them.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct CommandOutput {
@@ -64,9 +64,9 @@ struct CommandOutput {
 }
 
 impl Exec {
-    /// The command is split as a shell would split it, but no shell runs it.
+    /// Parses the command. It is split into words as a shell would, but run without one.
     pub fn new(command: &str, timeout: Duration) -> Result<Self, String> {
-        let words = shlex::split(command).ok_or("the command has an open quote")?;
+        let words = shlex::split(command).ok_or("the command has an unclosed quote")?;
         let (program, arguments) = words.split_first().ok_or("write a command after exec:")?;
         if !crate::files::is_program(program) {
             return Err(format!("there is no program {program}, here or on the PATH"));
@@ -74,8 +74,8 @@ impl Exec {
         Ok(Self { program: program.clone(), arguments: arguments.to_vec(), timeout })
     }
 
-    /// The name under which the ledger books it: that of its script, or else of its program. Other arguments can be
-    /// secrets, so only a hash of them shows.
+    /// The strategy's name in the ledger: the script's name, or else the program's. Other arguments can be secrets, so
+    /// only their hash is shown.
     pub fn name(&self) -> String {
         let script = self.arguments.iter().position(|word| Path::new(word).is_file());
         let file = Path::new(script.map_or(&self.program, |index| &self.arguments[index]));
@@ -96,11 +96,11 @@ impl Exec {
         let mut child = Running(command.spawn().map_err(|error| format!("cannot start {}: {error}", self.program))?);
         let (mut stdin, output) = child.0.stdin.take().zip(child.0.stdout.take()).ok_or("it has no pipes")?;
         let (deadline, (done, answer)) = (Instant::now() + self.timeout, mpsc::channel());
-        // Either pipe can block for as long as the command likes.
+        // Use threads, because the command can block either pipe indefinitely.
         std::thread::Builder::new().spawn(move || stdin.write_all(&input))?;
         std::thread::Builder::new().spawn(move || {
             let mut printed = Vec::new();
-            done.send(output.take(LARGEST_PLAN).read_to_end(&mut printed).map(|_| printed))
+            done.send(output.take(MAX_PLAN_BYTES).read_to_end(&mut printed).map(|_| printed))
         })?;
         let late = || format!("the command gave no plan within {:?}; see --strategy-timeout", self.timeout);
         let printed = answer.recv_timeout(self.timeout).map_err(|_| late())??;
@@ -140,7 +140,7 @@ impl Strategy for Exec {
     }
 }
 
-/// A parameter's value as a number or a flag where it is written as one, and otherwise as text.
+/// Converts a parameter's value to a JSON number or boolean if it looks like one, and otherwise to a string.
 fn typed(value: &str) -> Value {
     serde_json::from_str(value)
         .ok()
@@ -148,18 +148,18 @@ fn typed(value: &str) -> Value {
         .unwrap_or_else(|| value.into())
 }
 
-/// The parser's own message can quote what was printed, which may be prompt text.
+/// Parses the command's output. The parser's own message is not used, because it can quote prompt text.
 fn parse<'a, T: Deserialize<'a>>(printed: &'a str) -> Result<T, String> {
     serde_json::from_str(printed).map_err(|error| {
         format!(
-            "the command must print {PLAN_SHAPE}, but its output departs from that at line {}, column {}",
+            "the command must print {PLAN_SHAPE}, but its output does not match at line {}, column {}",
             error.line(),
             error.column()
         )
     })
 }
 
-/// Ends the command, and all that it started, if it is still running.
+/// A child process that is killed on drop, together with everything that it started.
 struct Running(Child);
 
 impl Drop for Running {

@@ -1,4 +1,4 @@
-//! Strategies by name.
+//! Looks up strategies by name, including tuned ones and `exec:` commands.
 
 mod exec;
 mod parameters;
@@ -39,12 +39,12 @@ impl Strategies {
         Ok(())
     }
 
-    /// The strategy that a client asks for. A client can give a name, but never a command.
+    /// Returns the strategy that a client asks for. A client can give a name, but never a command.
     pub fn get(&self, name: &str) -> Option<&NamedStrategy> {
         self.0.iter().find(|strategy| strategy.name.eq_ignore_ascii_case(name.trim()))
     }
 
-    /// The strategy that the operator asks for: a name with any parameters, or `exec:COMMAND`.
+    /// Returns the strategy that the operator asks for: a name with optional parameters, or `exec:COMMAND`.
     pub fn resolve(&self, setting: &str, timeout: Duration) -> anyhow::Result<NamedStrategy> {
         let strategy = match setting.trim().strip_prefix("exec:") {
             Some(command) => {

@@ -1,4 +1,4 @@
-//! The parameters of strategies, as in `fold:whole-steps=5:markers=12`. A strategy of the user's own takes any.
+//! The parameters of strategies, as in `fold:whole-steps=5:markers=12`. A user's own strategy accepts any parameter.
 
 use std::ops::RangeInclusive;
 
@@ -34,7 +34,7 @@ pub fn read_assignment(assignment: &str) -> Result<(&str, &str), String> {
     parts.filter(|(name, value)| !name.is_empty() && !value.is_empty()).ok_or_else(|| "write NAME=VALUE".to_owned())
 }
 
-/// The strategy with this value for a parameter, which its name then shows.
+/// Returns the strategy with a parameter set, and with that setting appended to its name.
 pub fn with_parameter(mut strategy: NamedStrategy, name: &str, value: &str) -> Result<NamedStrategy, String> {
     let value = value.trim();
     let assignment = if strategy.built_in.is_some() {
@@ -50,8 +50,8 @@ pub fn with_parameter(mut strategy: NamedStrategy, name: &str, value: &str) -> R
     Ok(NamedStrategy { name: format!("{}:{assignment}", strategy.name).into(), ..strategy })
 }
 
-/// Gives each strategy that takes this parameter once with each value, and the others as they are. A parameter that
-/// none of the built-in strategies here has goes to the user's own.
+/// Expands each strategy that accepts this parameter into one variant for each value, and keeps the others as they are.
+/// A parameter that none of the given built-in strategies has goes to the user's own strategies.
 pub fn with_each_value(all: Vec<NamedStrategy>, name: &str, values: &[String]) -> Result<Vec<NamedStrategy>, String> {
     let is_of_built_in = all.iter().any(|strategy| Parameter::of(strategy, name).is_ok());
     let takes_it =

@@ -1,4 +1,4 @@
-//! `[split]`: the arms of an experiment on live conversations, and how one is drawn.
+//! `[split]`: an experiment that divides live conversations between strategies, called its arms.
 
 use std::sync::Arc;
 
@@ -16,13 +16,13 @@ pub struct Split {
 
 pub struct Arm {
     pub name: Arc<str>,
-    /// `None` for the control, whose conversations are left alone.
+    /// `None` for the control arm, whose conversations are never cut.
     pub strategy: Option<NamedStrategy>,
     weight: f64,
 }
 
 impl Split {
-    /// Makes a split of the configured weights. `None` without any arm.
+    /// Builds a split from the configured weights. Returns `None` if there are no arms.
     pub fn new(weights: &[(String, f64)], strategies: &Strategies) -> anyhow::Result<Option<Self>> {
         let arm = |(name, weight): &(String, f64)| {
             if name.eq_ignore_ascii_case(CONTROL) {
@@ -38,13 +38,13 @@ impl Split {
         Ok((!arms.is_empty()).then_some(Self { arms }))
     }
 
-    /// Picks an arm. Each draws a lot from the key and its own name, so all replicas agree without talking to each
-    /// other.
+    /// Picks an arm by weighted rendezvous hashing, so that all replicas agree without talking to each other.
     pub fn draw(&self, key: Digest) -> Option<&Arm> {
         let lot = |arm: &Arm| {
             let hash = digest(blake3::hash(&[&key.to_be_bytes(), arm.name.as_bytes()].concat()));
             let uniform = (f64::from(hash as u32) + 0.5) / (f64::from(u32::MAX) + 1.0);
-            // Of exponential waiting times, each is the shortest in proportion to its rate.
+            // Each arm draws an exponential waiting time, which is the shortest with a chance in proportion to its
+            // weight.
             -uniform.ln() / arm.weight
         };
         self.arms.iter().min_by(|one, other| lot(one).total_cmp(&lot(other)))

@@ -11,7 +11,7 @@ use crate::spend::budgets::sessions_near_limit;
 use crate::spend::{BudgetStatus, Denial, DenialCount, Period, recent_denials};
 use crate::store::{Connection, Result};
 
-const MOST_SHOWN: usize = 6;
+const MAX_SHOWN: usize = 6;
 
 /// The limits come with those that block first. None of this depends on the range of time that a page shows. `dated` are
 /// the daily and monthly limits in the view.
@@ -36,10 +36,10 @@ pub(super) async fn read(
     };
     denials.retain(|denials| view.shows_client(&denials.client, sources.roster) && !is_explained(denials));
     Ok(context! {
-        limits => limits.iter().take(MOST_SHOWN).map(|it| of_limit(it, view)).collect::<Vec<_>>(),
-        more_limits => limits.len().saturating_sub(MOST_SHOWN),
-        denials => denials.iter().take(MOST_SHOWN).map(|it| of_denials(it, view)).collect::<Vec<_>>(),
-        more_denials => denials.len().saturating_sub(MOST_SHOWN),
+        limits => limits.iter().take(MAX_SHOWN).map(|it| of_limit(it, view)).collect::<Vec<_>>(),
+        more_limits => limits.len().saturating_sub(MAX_SHOWN),
+        denials => denials.iter().take(MAX_SHOWN).map(|it| of_denials(it, view)).collect::<Vec<_>>(),
+        more_denials => denials.len().saturating_sub(MAX_SHOWN),
     })
 }
 

@@ -31,7 +31,7 @@ pub(super) fn is_shown(BudgetStatus { account, .. }: &BudgetStatus, view: &View<
 /// The amounts of a row have as many digits as its limit needs.
 pub(super) fn rows(budgets: &[BudgetStatus], view: &View<'_>) -> Vec<Value> {
     let row = |budget: &BudgetStatus| {
-        let digits = budget.account.limit.digits();
+        let digits = budget.account.limit.digits_of_limit();
         let [limit, spent, left] = [budget.account.limit, budget.spent, budget.left()].map(|it| it.text(digits));
         context! {
             client => budget.account.client,

@@ -12,9 +12,9 @@ use pleat_wire::tokens::{Section, Sections};
 
 const HEIGHT: f64 = 1000.0;
 /// A few bars are not blown up to the whole width.
-const FEWEST_SLOTS: usize = 12;
+const MIN_SLOTS: usize = 12;
 /// A narrow screen shows every other one of them.
-pub(super) const MOST_LABELS: usize = 8;
+pub(super) const MAX_LABELS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Chart {
@@ -66,7 +66,7 @@ impl Chart {
     /// The bars are round-trips, numbered from `first`.
     pub fn by_section(title: &str, mut bars: Vec<Bar>, first: usize, window: Option<u64>) -> Self {
         let steps = (0..9).flat_map(|power| [1, 2, 5].map(|factor| factor * 10usize.pow(power)));
-        let step = steps.into_iter().find(|step| step * MOST_LABELS >= bars.len().max(FEWEST_SLOTS)).unwrap_or(1);
+        let step = steps.into_iter().find(|step| step * MAX_LABELS >= bars.len().max(MIN_SLOTS)).unwrap_or(1);
         for (number, bar) in (first..).zip(&mut bars) {
             bar.label = (number % step == 0 || (number == 1 && step > 2)).then(|| format!("#{number}"));
         }
@@ -96,7 +96,7 @@ impl Chart {
     pub fn render(&self) -> anyhow::Result<Value> {
         let (top, ticks) = axis(self.height().max(self.scale.0));
         let limit = self.limit.filter(|(limit, _)| *limit <= top);
-        let slots = self.bars.len().max(self.scale.1).max(FEWEST_SLOTS);
+        let slots = self.bars.len().max(self.scale.1).max(MIN_SLOTS);
         let width = if slots > 150 { 10 } else { 8 };
         let mut paths = vec![String::new(); self.series.len()];
         for (index, bar) in self.bars.iter().enumerate() {

@@ -20,7 +20,7 @@ use pleat_wire::tokens::Sections;
 const TRIPS_PER_PAGE: usize = 1000;
 const COSTLIEST: usize = 5;
 /// So many of the latest failures and cache misses are listed.
-const MOST_TROUBLES: usize = 20;
+const MAX_TROUBLES: usize = 20;
 
 /// Round-trips are numbered from 1, among those that retention has left.
 #[derive(Default)]
@@ -102,7 +102,7 @@ impl<'a> Shown<'a> {
             shown.failed.extend(numbered.iter().filter(|(_, trip)| has_failed(trip)).cloned());
             shown.missed.extend(numbered.iter().filter(|(_, trip)| has_missed(trip)).cloned());
             for latest in [&mut shown.failed, &mut shown.missed] {
-                latest.drain(..latest.len().saturating_sub(MOST_TROUBLES));
+                latest.drain(..latest.len().saturating_sub(MAX_TROUBLES));
             }
             let is_in_view = |(_, trip): &&(usize, RoundTrip)| !view.is_narrowed() || view.selection.takes(trip);
             shown.costliest.extend(numbered.iter().filter(is_in_view).cloned());
@@ -136,7 +136,7 @@ impl<'a> Shown<'a> {
             last_cut => self.last_cut.as_ref().map(row),
             link => view.link(&[("id", self.id)]),
             csv_link => query_of([("conversation", self.id), (csv::PARAMETER, "trips")]),
-            most_troubles => MOST_TROUBLES,
+            most_troubles => MAX_TROUBLES,
             first,
             last,
             kept => self.kept,

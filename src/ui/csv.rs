@@ -13,7 +13,7 @@ use crate::store::Connection;
 
 pub(super) const PARAMETER: &str = "csv";
 /// A page's answer is made in memory. `pleat report` has no such bound.
-const MOST_CONVERSATIONS: usize = 100_000;
+const MAX_CONVERSATIONS: usize = 100_000;
 
 pub(super) fn link(view: &View<'_>, table: &str) -> String {
     view.link(&[(PARAMETER, table)])
@@ -46,8 +46,8 @@ async fn sums(connection: &mut Connection<'_>, view: &View<'_>, by: &str) -> any
 }
 
 async fn conversations(connection: &mut Connection<'_>, view: &View<'_>) -> anyhow::Result<String> {
-    let found = list::listing(view, 0, MOST_CONVERSATIONS)?.read(connection).await?;
-    if found.count > MOST_CONVERSATIONS {
+    let found = list::listing(view, 0, MAX_CONVERSATIONS)?.read(connection).await?;
+    if found.count > MAX_CONVERSATIONS {
         let fix = "choose a shorter time, or use `pleat report --by conversation --csv`";
         return Err(BadAddress(format!("this view has too many conversations for one file; {fix}")).into());
     }

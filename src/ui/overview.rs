@@ -15,7 +15,7 @@ use pleat_engine::MissReason;
 
 /// A table has this many rows, until `all` in the address names it.
 const ROWS: usize = 6;
-const MOST_ROWS: usize = 1000;
+const MAX_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
 const BROKEN_DOWN_BY: [Dimension; 11] = [
     Dimension::Team,
@@ -155,7 +155,7 @@ impl Tables<'_> {
 
     /// The rows that a table shows, and the rest.
     fn split<'r, Row>(&self, table: &str, rows: &'r [Row]) -> (&'r [Row], &'r [Row]) {
-        let most = if self.view.get("all") == Some(table) { MOST_ROWS } else { ROWS };
+        let most = if self.view.get("all") == Some(table) { MAX_ROWS } else { ROWS };
         rows.split_at(most.min(rows.len()))
     }
 

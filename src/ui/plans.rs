@@ -11,8 +11,8 @@ use crate::runtime::now;
 use crate::spend::{Dimension, Selection, WindowKey, WindowUse};
 use crate::store::Connection;
 
-const MOST_WINDOWS: usize = 12;
-const MOST_USERS: usize = 4;
+const MAX_WINDOWS: usize = 12;
+const MAX_USERS: usize = 4;
 
 /// The fullest windows of the clients that the view shows.
 pub(super) async fn read(
@@ -39,12 +39,12 @@ pub(super) async fn read(
             elsewhere => window.share_elsewhere(),
         }
     };
-    Ok(shown.into_iter().take(MOST_WINDOWS).map(row).collect())
+    Ok(shown.into_iter().take(MAX_WINDOWS).map(row).collect())
 }
 
 fn largest_users(view: &View<'_>, window: &WindowUse, by: Dimension, costs: &BTreeMap<String, Money>) -> Value {
     let costs = WindowUse::ranked(costs);
-    let (shown, rest) = costs.split_at(MOST_USERS.min(costs.len()));
+    let (shown, rest) = costs.split_at(MAX_USERS.min(costs.len()));
     let rows = shown.iter().map(|&(name, cost)| {
         context! { name => Selection::shown(name), link => view.link_to_name(by, name), share => window.share_of(cost) }
     });

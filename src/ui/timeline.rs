@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::chart::{Bar, Chart, MOST_LABELS};
+use super::chart::{Bar, Chart, MAX_LABELS};
 use super::csv;
 use super::view::View;
 use crate::calendar::{ALL_TIME, QUARTER_HOUR, Unit};
@@ -86,10 +86,10 @@ impl<'a> Timeline<'a> {
             Unit::QuarterHour => QUARTER_HOUR,
             Unit::Hour => HOUR,
             Unit::Day | Unit::Week | Unit::Month => {
-                return index.is_multiple_of(bars.div_ceil(MOST_LABELS - 2)).then(|| self.label(at));
+                return index.is_multiple_of(bars.div_ceil(MAX_LABELS - 2)).then(|| self.label(at));
             }
         };
-        let least = bars.max(MOST_LABELS + 1) as Millis * length / MOST_LABELS as Millis;
+        let least = bars.max(MAX_LABELS + 1) as Millis * length / MAX_LABELS as Millis;
         let step =
             [2 * QUARTER_HOUR].into_iter().chain(ROUND_HOURS.map(|hours| hours * HOUR)).find(|&it| it >= least)?;
         let on_the_clock = at + Millis::from(self.view.zone.offset_secs(at)) * SECOND;

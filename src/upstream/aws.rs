@@ -1,4 +1,5 @@
-//! AWS signs a request's host and body, so one that passes through pleat has to be signed again.
+//! Signs requests for AWS. A signature covers the host and the body, so a request that passes through pleat has to be
+//! signed again.
 
 use std::time::SystemTime;
 
@@ -12,23 +13,23 @@ use serde::Deserialize;
 use super::key::KeyCommand;
 
 const SCHEME: &str = "AWS4-HMAC-SHA256 Credential=";
-/// They belong to the client's signature.
+/// The headers that belong to the client's signature.
 pub(super) const SIGNATURE_HEADERS: [&str; 3] = ["x-amz-date", "x-amz-security-token", "x-amz-content-sha256"];
 
 pub enum AwsKey {
     Environment(Credentials),
-    /// It prints what AWS asks of a `credential_process`.
+    /// A command that prints credentials in the format of AWS's `credential_process`.
     Command(KeyCommand),
 }
 
-/// What a signature is made for.
+/// The region and the service that a signature is for.
 #[derive(Clone)]
 pub struct Scope {
     region: String,
     service: String,
 }
 
-/// What a client's own signature says.
+/// The fields of a client's own signature.
 pub struct ClientSignature {
     pub key_id: String,
     pub scope: Scope,
@@ -81,7 +82,7 @@ impl AwsKey {
         let identity = self.credentials().await?.into();
         let parameters = v4::SigningParams::builder().identity(&identity).region(&scope.region).name(&scope.service);
         let parameters = parameters.time(SystemTime::now()).settings(SigningSettings::default()).build()?.into();
-        // AWS wants the host and its own headers signed, and leaves the rest to the caller.
+        // AWS requires the host and its own headers to be signed. Other headers are optional.
         let own = headers.iter().filter(|(name, _)| name.as_str().starts_with("x-amz"));
         let own = own.filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
         let request = SignableRequest::new(method.as_str(), url.as_str(), own, SignableBody::Bytes(body))?;
@@ -100,7 +101,7 @@ impl AwsKey {
             Self::Environment(credentials) => return Ok(credentials.clone()),
             Self::Command(command) => command,
         };
-        // The parser's own message could quote the secret.
+        // The parser's own message is not used, because it could quote the secret.
         let printed: Option<Printed> = serde_json::from_str(&command.output().await?).ok();
         let printed = printed.context("its aws_command must print JSON with AccessKeyId and SecretAccessKey")?;
         Ok(Credentials::new(printed.access_key_id, printed.secret_access_key, printed.session_token, None, "command"))

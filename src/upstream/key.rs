@@ -1,4 +1,4 @@
-//! A key that pleat holds: as it is, or from a command that prints a short-lived one.
+//! A provider key that pleat holds: either a fixed one, or a command that prints a short-lived one.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
-/// Tokens mostly last an hour, and the command may hand out one that is half used.
+/// How long the command's output is reused. Most tokens last an hour, but the command may return one that is already
+/// old.
 const KEPT_FOR: Duration = Duration::from_mins(5);
-/// A provider that keeps refusing must not have the command run for each request.
+/// Even after a refusal the output is reused for this long, so that the command does not run for every request.
 const KEPT_AT_LEAST: Duration = Duration::from_secs(1);
 const COMMAND_WAIT: Duration = Duration::from_secs(30);
 
@@ -19,7 +20,7 @@ pub enum HeldKey {
 
 pub struct KeyCommand {
     words: Vec<String>,
-    /// What it last printed, and when. Requests that need a new one wait for the same run.
+    /// The command's last output, and when it ran. Requests that need a new key wait for the same run.
     printed: tokio::sync::Mutex<Option<(String, Instant)>>,
 }
 
@@ -33,10 +34,10 @@ impl HeldKey {
 }
 
 impl KeyCommand {
-    /// A command that prints a key. It is split as a shell would, but run without one. A relative path starts at
+    /// Parses the command. It is split into words as a shell would, but run without one. A relative path starts at
     /// `folder`.
     pub fn new(line: &str, folder: &Path) -> anyhow::Result<Self> {
-        let mut words = shlex::split(line).context("it has an open quote")?;
+        let mut words = shlex::split(line).context("it has an unclosed quote")?;
         let program = words.first_mut().context("it is empty")?;
         if program.contains('/') {
             *program = folder.join(&*program).display().to_string();
@@ -54,18 +55,19 @@ impl KeyCommand {
         Ok(printed.insert((text, Instant::now())).0.clone())
     }
 
-    /// The provider has refused what it printed.
+    /// Discards the cached key, because the provider has refused it.
     pub(super) fn forget(&self) {
         if let Ok(mut printed) = self.printed.try_lock() {
             printed.take_if(|(_, at)| at.elapsed() > KEPT_AT_LEAST);
         }
     }
 
-    /// The error can reach a client, so it has nothing of what the command printed.
+    /// Runs the command. The error can reach a client, so it includes none of the command's output.
     async fn run(&self) -> anyhow::Result<String> {
         let mut command = tokio::process::Command::new(&self.words[0]);
         command.args(&self.words[1..]).stdin(Stdio::null()).kill_on_drop(true);
-        let ran = tokio::time::timeout(COMMAND_WAIT, command.output()).await.ok().context("it did not end in time")?;
+        let ran =
+            tokio::time::timeout(COMMAND_WAIT, command.output()).await.ok().context("it did not finish in time")?;
         let ran = ran.context("it cannot be started; check its path, and that it is executable")?;
         ensure!(ran.status.success(), "it ended with {}; run it by hand to see why", ran.status);
         let text = crate::files::text_of(&ran.stdout)?.trim().to_owned();

@@ -36,7 +36,7 @@ const PRESETS: [(&str, &str); 13] = [
 
 /// The headers in which clients send a key.
 pub const CREDENTIALS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
-/// Every reply of a pleat names its store in this header.
+/// Every reply from a pleat has its store's id in this header.
 pub const STORE_HEADER: &str = "x-pleat-store";
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
@@ -49,24 +49,24 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
-/// A base URL may end in these, where a cloud's client has them in its own path.
+/// These are removed from the end of a base URL when a cloud's client already has them in its own path.
 const ROOTS: [&str; 3] = ["/v1", "/openai", "/v1beta"];
 const FETCH_WAIT: Duration = Duration::from_secs(20);
 const CONNECT_WAIT: Duration = Duration::from_secs(15);
 
-/// A base URL as an SDK takes it, or the name of a preset.
+/// A base URL in the form that an SDK expects, or the name of a preset.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BaseUrl(Url);
 
 pub struct Upstream {
     pub name: String,
     pub base: BaseUrl,
-    /// The provider's key, if pleat holds it in the clients' place.
+    /// The provider's key, if pleat holds it on the clients' behalf.
     key: Option<HeldKey>,
     aws_key: Option<AwsKey>,
-    /// Stands for this upstream in the store and in logs; it holds no credential.
+    /// Identifies this upstream in the store and in logs. It contains no credential.
     pub address: String,
-    /// If its latest reply came from another pleat, the id of that one's store.
+    /// If the upstream's latest reply came from another pleat: the id of that pleat's store.
     pleat_store: RwLock<Option<HeaderValue>>,
 }
 
@@ -84,7 +84,7 @@ impl FromStr for BaseUrl {
             let presets = PRESETS.map(|(name, _)| name).join(", ");
             return Err(format!("use a URL that starts with http:// or https://, or one of: {presets}"));
         };
-        // People paste whole endpoints, too.
+        // People also paste the URL of a whole endpoint, so strip the API's path.
         let path = url.path().trim_end_matches('/');
         let path = Api::ALL.iter().find_map(|api| path.strip_suffix(api.profile().path)).unwrap_or(path).to_owned();
         url.set_path(&path);
@@ -108,14 +108,14 @@ impl BaseUrl {
         self.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())
     }
 
-    /// Whether the URL has a login, or a key in its query as some gateways want it.
+    /// Whether the URL has a user name or password, or a key in its query as some gateways require.
     pub fn has_credential(&self) -> bool {
         const ENDINGS_OF_NAMES: [&str; 6] = ["key", "token", "secret", "password", "code", "sig"];
         let is_key = |name: &str| ENDINGS_OF_NAMES.iter().any(|ending| name.to_ascii_lowercase().ends_with(ending));
         self.0.password().is_some() || !self.0.username().is_empty() || self.0.query_pairs().any(|(it, _)| is_key(&it))
     }
 
-    /// Hosted providers are reached over TLS.
+    /// Whether this may be the user's own server. Hosted providers are always reached over TLS.
     pub fn may_be_self_hosted(&self) -> bool {
         self.0.scheme() == "http" || self.is_loopback()
     }
@@ -130,13 +130,14 @@ impl Upstream {
         Self { name: name.to_owned(), address: base.address(), base, key, aws_key, pleat_store: RwLock::default() }
     }
 
-    /// Whether pleat adds a key of its own to every call. AWS credentials from the environment count only where they
-    /// sign.
+    /// Whether pleat adds its own key to every call. AWS credentials from the environment do not count, because only
+    /// some calls are signed with them.
     pub fn holds_key(&self) -> bool {
         self.key.is_some() || self.base.has_credential() || matches!(self.aws_key, Some(AwsKey::Command(_)))
     }
 
-    /// What pleat signs a call for, if it has to. `headers` are without the client's key for pleat.
+    /// Returns the scope for which pleat must sign a call, or `None` if it need not. The client's key for pleat has
+    /// already been removed from `headers`.
     pub fn signing_scope(
         &self,
         mount: &Mount,
@@ -170,7 +171,7 @@ impl Upstream {
         key.sign(scope, method, url, body, headers).await
     }
 
-    /// The provider has refused a call's credentials, so a command is asked for new ones.
+    /// Discards the cached output of key commands, because the provider has refused a call's credentials.
     pub fn forget_short_lived_keys(&self) {
         if let Some(HeldKey::Command(command)) = &self.key {
             command.forget();
@@ -180,8 +181,8 @@ impl Upstream {
         }
     }
 
-    /// The URL for an API's `path`. OpenAI's SDK takes a base URL with the version in it, whatever that is called, and
-    /// Anthropic's adds `/v1` itself.
+    /// Returns the URL for an API's `path`. OpenAI's SDK expects a base URL that includes the version, whatever its
+    /// name, but Anthropic's SDK appends `/v1` itself.
     pub fn url(&self, mount: &Mount, path: &str, query: Option<&str>, headers: &HeaderMap) -> Url {
         let base = self.base.path();
         let lacks_version = base.is_empty() || (is_anthropic_style(path, headers) && !base.ends_with("/v1"));
@@ -203,15 +204,15 @@ impl Upstream {
         url
     }
 
-    /// The URL for a route beside `/v1`.
+    /// Returns the URL for a route outside `/v1`.
     pub fn root_url(&self, path: &str) -> Url {
         let mut url = self.base.0.clone();
         url.set_path(&format!("{}{path}", self.base.path().trim_end_matches("/v1")));
         url
     }
 
-    /// Turns the client's headers into the provider's.
-    pub async fn adopt(&self, mount: &Mount, path: &str, headers: &mut HeaderMap) -> anyhow::Result<()> {
+    /// Turns the client's headers into the provider's: removes pleat's own, and adds the key that pleat holds.
+    pub async fn prepare_headers(&self, mount: &Mount, path: &str, headers: &mut HeaderMap) -> anyhow::Result<()> {
         remove_hop_by_hop(headers);
         let own = headers.keys().filter(|name| name.as_str().starts_with("x-pleat-")).cloned().collect::<Vec<_>>();
         for name in own.into_iter().chain([header::HOST, header::EXPECT]) {
@@ -230,13 +231,14 @@ impl Upstream {
         Ok(())
     }
 
-    /// The API's own header, except at the providers that have another one for all their APIs.
+    /// Returns the header that carries the key. That is the API's usual one, unless the provider uses one header for
+    /// all its APIs.
     fn key_header(&self, mount: &Mount, path: &str, headers: &HeaderMap, key: &str) -> KeyHeader {
         let is_azure = self.base.host().ends_with(".azure.com") || matches!(mount, Mount::Azure { .. });
         if mount.takes_google_key() {
             Api::Gemini.profile().key_header
         } else if is_azure {
-            // Entra's tokens are JWTs, and go as bearer tokens.
+            // Microsoft Entra's tokens are JWTs, and are sent as bearer tokens.
             if key.starts_with("eyJ") { KeyHeader::Bearer } else { KeyHeader::Named("api-key") }
         } else if *mount != Mount::V1 || self.base.host() == "openrouter.ai" {
             KeyHeader::Bearer
@@ -248,7 +250,7 @@ impl Upstream {
         }
     }
 
-    /// A question of pleat's own, with the key from a caller's `headers`. `None` if there is no answer.
+    /// Sends a GET for pleat itself, with the key from a caller's `headers`. Returns `None` if there is no answer.
     pub async fn get(&self, url: Url, headers: &HeaderMap) -> Option<reqwest::Response> {
         let mut headers = headers.clone();
         for name in [header::CONTENT_LENGTH, header::CONTENT_TYPE, header::CONTENT_ENCODING, header::ACCEPT] {
@@ -258,7 +260,7 @@ impl Upstream {
         answer.ok().inspect(|answer| self.note_reply(answer.headers()))
     }
 
-    /// Learns from the head of a reply whether the upstream is another pleat.
+    /// Learns from a reply's headers whether the upstream is another pleat.
     pub fn note_reply(&self, headers: &HeaderMap) {
         let store = headers.get(STORE_HEADER);
         if self.pleat_store.read().as_ref() != store {
@@ -279,7 +281,7 @@ impl Upstream {
     }
 }
 
-/// Whether `url` leads to the server at `origin`, which is on loopback.
+/// Whether `url` points to the server at `origin`, which is on loopback.
 pub fn leads_to(url: &str, origin: &str) -> bool {
     let port_on_loopback = |text: &str| text.parse().ok().filter(BaseUrl::is_loopback)?.0.port_or_known_default();
     port_on_loopback(url).is_some_and(|port| Some(port) == port_on_loopback(origin))
@@ -289,9 +291,9 @@ fn is_anthropic_style(path: &str, headers: &HeaderMap) -> bool {
     path.starts_with(Api::Messages.profile().path) || headers.contains_key("anthropic-version")
 }
 
-/// Whether the caller has logged in to a plan, whose terms allow no other program to use the login.
+/// Whether the caller uses a subscription's login. The terms of those allow no other program to use it.
 pub fn is_subscription(headers: &HeaderMap) -> bool {
-    /// Claude's, ChatGPT's, and GitHub Copilot's.
+    /// The prefixes of the tokens of Claude, ChatGPT and GitHub Copilot.
     const LOGIN_STARTS: [&str; 5] = ["sk-ant-oat", "eyJ", "gho_", "ghu_", "tid="];
     let values = |name: &'static str| headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
     let mut keys = values("authorization").chain(values("x-api-key")).filter_map(|value| value.split(' ').next_back());
@@ -314,15 +316,15 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// The clients keep their connections warm, so there is one of each kind. Reading the system's certificates takes
-/// long and can fail, so plain HTTP does without; and `HTTP_PROXY` is not meant for this machine.
+/// Returns a shared HTTP client, so that connections are reused. Plain HTTP has its own, because loading the system's
+/// certificates is slow and can fail. So has loopback, to which `HTTP_PROXY` does not apply.
 fn client(uses_tls: bool, is_loopback: bool) -> Result<&'static reqwest::Client, String> {
     static CLIENTS: [OnceLock<Result<reqwest::Client, String>>; 4] = [const { OnceLock::new() }; 4];
     let slot = &CLIENTS[usize::from(uses_tls) * 2 + usize::from(is_loopback)];
     let build = || {
-        // A redirect could carry the key to another host.
+        // Follow no redirect, because it could carry the key to another host.
         let builder = client_builder().redirect(reqwest::redirect::Policy::none());
-        // Over HTTP/2 all calls would share one connection, and wait unseen at the provider's limit on its streams.
+        // Over HTTP/2, all calls would share one connection and silently queue at the provider's limit on streams.
         let builder = builder.http1_only();
         let builder = if uses_tls { builder } else { builder.tls_certs_only([]) };
         let builder = if is_loopback { builder.no_proxy() } else { builder };
@@ -335,7 +337,7 @@ pub fn client_builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder().connect_timeout(CONNECT_WAIT).tcp_keepalive(Duration::from_secs(30))
 }
 
-/// The cause of a failed call, without the URL, which can hold a key.
+/// Describes why a call failed. The URL is left out, because it can contain a key.
 pub fn describe(error: reqwest::Error) -> String {
     let error = anyhow::Error::from(error.without_url());
     error.root_cause().to_string()

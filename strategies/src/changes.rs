@@ -13,7 +13,7 @@ use crate::{Piece, Tokens, task_list};
 
 const REQUEST_BYTES: usize = 48;
 const LATEST_CHECKS: usize = 4;
-const MOST_SUBJECTS: usize = 8;
+const MAX_SUBJECTS: usize = 8;
 /// What a condensed line shows of each command.
 const SHORT_COMMAND: usize = 48;
 /// In a list that is too long, this share goes to the latest calls in order. The older ones are condensed.
@@ -179,7 +179,7 @@ impl<'o, 'a> Writer<'o, 'a> {
     }
 
     fn file_entry(&mut self, line: &Line<'o, 'a>) -> Vec<Piece> {
-        let files = line.action.subjects.iter().take(MOST_SUBJECTS);
+        let files = line.action.subjects.iter().take(MAX_SUBJECTS);
         let mut pieces: Vec<Piece> = files.flat_map(|&file| [", ".into(), self.path(file).in_record()]).collect();
         let outcome = line.action.outcome;
         match (line.times, outcome.name().filter(|_| !outcome.seems_fine())) {
@@ -213,15 +213,15 @@ impl<'o, 'a> Writer<'o, 'a> {
         let mut pieces = vec!["\n-".into()];
         pieces
             .extend(action.call.tool.iter().flat_map(|tool| [" ".into(), tool.first_line(REQUEST_BYTES).in_record()]));
-        for (number, &subject) in action.subjects.iter().take(MOST_SUBJECTS).enumerate() {
+        for (number, &subject) in action.subjects.iter().take(MAX_SUBJECTS).enumerate() {
             if action.effect == Effect::Writes {
                 pieces.extend([if number == 0 { " " } else { ", " }.into(), self.path(subject).in_record()]);
                 continue;
             }
             let shown = subject.first_line(bytes);
-            pieces.extend([" `".into(), shown.in_record(), if self.goes_on(shown) { "…`" } else { "`" }.into()]);
+            pieces.extend([" `".into(), shown.in_record(), if self.is_truncated(shown) { "…`" } else { "`" }.into()]);
         }
-        pieces.extend((action.subjects.len() > MOST_SUBJECTS).then(|| " and more".into()));
+        pieces.extend((action.subjects.len() > MAX_SUBJECTS).then(|| " and more".into()));
         pieces.extend((line.times > 1).then(|| format!(" ({} times)", line.times).into()));
         pieces.extend(action.outcome.name().map(|outcome| format!(": {outcome}").into()));
         pieces
@@ -233,7 +233,7 @@ impl<'o, 'a> Writer<'o, 'a> {
         if self.named.insert(path.text) || !is_unique { path } else { file_name(path) }
     }
 
-    fn goes_on(&self, quote: Quote<'_>) -> bool {
+    fn is_truncated(&self, quote: Quote<'_>) -> bool {
         let rest = self.outline.conversation.part(quote.at).map_or("", |part| &part.text[quote.end()..]);
         let rest = rest.trim_start();
         !(rest.is_empty() || ["```", "</", "\"}", "\"]"].iter().any(|end| rest.starts_with(end)))

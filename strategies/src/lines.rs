@@ -1,10 +1,10 @@
 //! The lines of a file, in whatever way a tool has shown them.
 
 /// A shorter line, such as a closing brace, can be written again without seeing it.
-pub(crate) const SHORTEST_QUOTE: usize = 20;
+pub(crate) const MIN_QUOTE: usize = 20;
 
 pub(crate) fn quotable_lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().map(without_gutter).filter(|line| line.len() >= SHORTEST_QUOTE)
+    text.lines().map(without_gutter).filter(|line| line.len() >= MIN_QUOTE)
 }
 
 /// The line as it stands in its file: without the number, path or sign that a viewer, `grep` or `diff` puts before it.

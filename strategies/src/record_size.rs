@@ -7,9 +7,9 @@ use crate::{Budget, Piece, Tokens, changes};
 pub(crate) const NOTE_TOKENS: Tokens = 20;
 const RECORD_TOKENS: Tokens = 45;
 const LIST_PERCENT: Tokens = 14;
-const LONGEST_LIST: Tokens = 6000;
+const MAX_LIST: Tokens = 6000;
 /// Even a small cut tells what was done last.
-const SHORTEST_LIST: Tokens = 60;
+const MIN_LIST: Tokens = 60;
 
 /// The longest record that a draft can end up with.
 pub(crate) fn longest_record(outline: &Outline<'_>, budget: Budget) -> (Vec<Piece>, Tokens) {
@@ -19,5 +19,5 @@ pub(crate) fn longest_record(outline: &Outline<'_>, budget: Budget) -> (Vec<Piec
 }
 
 pub(crate) fn list_allowance(budget: Budget) -> Tokens {
-    (budget.target * LIST_PERCENT / 100).clamp(SHORTEST_LIST, LONGEST_LIST).min(budget.limit / 8)
+    (budget.target * LIST_PERCENT / 100).clamp(MIN_LIST, MAX_LIST).min(budget.limit / 8)
 }

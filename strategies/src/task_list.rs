@@ -6,7 +6,7 @@ use crate::pattern::pattern;
 use crate::quote::Quote;
 use crate::{Piece, Tokens};
 
-const LONGEST_SUBJECT: usize = 90;
+const MAX_SUBJECT: usize = 90;
 
 struct Task<'a> {
     id: String,
@@ -36,13 +36,8 @@ pub(crate) fn state(outline: &Outline<'_>, end: usize, allowance: Tokens) -> Vec
 }
 
 fn line(task: &Task<'_>) -> Vec<Piece> {
-    let status = task.status.map_or("pending".into(), |status| status.first_line(LONGEST_SUBJECT).in_record());
-    vec![
-        format!("\n- #{} (", task.id).into(),
-        status,
-        ") ".into(),
-        task.subject.first_line(LONGEST_SUBJECT).in_record(),
-    ]
+    let status = task.status.map_or("pending".into(), |status| status.first_line(MAX_SUBJECT).in_record());
+    vec![format!("\n- #{} (", task.id).into(), status, ") ".into(), task.subject.first_line(MAX_SUBJECT).in_record()]
 }
 
 fn tasks<'a>(outline: &Outline<'a>, end: usize) -> Vec<Task<'a>> {

@@ -77,10 +77,10 @@ pub fn fuzz(quick_cases: usize, mut case: impl FnMut(&mut Fuzzer)) {
     let seconds = setting("PLEAT_FUZZ_SECONDS");
     let first = setting("PLEAT_FUZZ_SEED").unwrap_or(0);
     let started = Instant::now();
-    let goes_on = |done: &u64| {
+    let continues = |done: &u64| {
         seconds.map_or(*done < quick_cases as u64, |seconds| started.elapsed() < Duration::from_secs(seconds))
     };
-    let cases = (0..).take_while(goes_on).map(|done| first + done).inspect(|seed| {
+    let cases = (0..).take_while(continues).map(|done| first + done).inspect(|seed| {
         let mut fuzzer = Fuzzer(TestRng::from_seed(RngAlgorithm::ChaCha, blake3::hash(&seed.to_le_bytes()).as_bytes()));
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case(&mut fuzzer)));
         assert!(outcome.is_ok(), "run it again with PLEAT_FUZZ_SEED={seed}");

@@ -162,7 +162,7 @@ fn a_success_that_is_no_reply_costs_nothing_and_counts_as_failed() {
         assert_eq!(pleat.ok(Api::Chat, &Agent::after(Api::Chat, 3, 100).request()).text(), page);
         let total = pleat.total();
         assert_eq!([&total["cost_usd"], &total["failed"], &total["estimated"]], [&json!(0.0), &json!(1), &json!(0)]);
-        assert_has(&pleat.log(), &["no model's reply", "check its URL"]);
+        assert_has(&pleat.log(), &["other than a model's reply", "check its URL"]);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::support::*;
 /// What each call costs, which is its output cap.
 const CALL_USD: f64 = 0.03;
 /// An estimate also counts the prompt.
-const DEAREST_USD: f64 = 0.031;
+const MAX_USD: f64 = 0.031;
 const LIMIT_USD: f64 = 3.0;
 /// How often each kind of fault happens.
 const ROUNDS: usize = 4;
@@ -148,11 +148,11 @@ fn spend_under_faults(store_outage: &str, seed: u64) -> f64 {
 #[test]
 fn where_an_outage_refuses_a_limit_is_passed_by_one_call_at_most() {
     let spent = spend_under_faults("refuse", 1);
-    assert!((LIMIT_USD..=LIMIT_USD + DEAREST_USD).contains(&spent), "${spent}");
+    assert!((LIMIT_USD..=LIMIT_USD + MAX_USD).contains(&spent), "${spent}");
 }
 
 #[test]
 fn where_an_outage_admits_each_process_keeps_to_the_limit() {
     let spent = spend_under_faults("admit", 2);
-    assert!((LIMIT_USD..=2.0 * (LIMIT_USD + DEAREST_USD)).contains(&spent), "${spent}");
+    assert!((LIMIT_USD..=2.0 * (LIMIT_USD + MAX_USD)).contains(&spent), "${spent}");
 }

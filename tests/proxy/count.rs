@@ -109,7 +109,7 @@ fn the_catalogue_resolves_names_tells_its_sources_and_can_be_refreshed() {
     }
     let mini = home.run(&["models", "gpt-4o-mini", "--json"]).json();
     assert_eq!([&mini[0]["window"]["source"], &mini[0]["prices"]["source"]], ["config", "catalogue"]);
-    home.run(&["models", "brand-new"]).fails_with(&["unpriced", "pleat models update"]);
+    home.run(&["models", "brand-new"]).fails_with(&["no price and no window", "pleat models update"]);
     home.run(&["models", "update", "junk.json"]).fails_with(&["unchanged", "junk.json"]);
     let source =
         Provider::raw(|_, wire| wire.json(200, &json!({"brand-new": {"mode": "chat", "max_input_tokens": 4242}})));

@@ -41,7 +41,7 @@ fn denials_are_counted_by_client_and_reason_and_outlive_a_kill() {
     assert_eq!(denied(&pleat, "model"), ["m: 0"]);
     assert_eq!(pleat.report(&["--by", "session"])["total"]["denied"], 6);
     assert_eq!((&pleat.total()["round_trips"], pleat.trips().len()), (&json!(2), 2));
-    assert_has(&pleat.home.run(&["report"]).out, &["denied", "pleat turned 6 requests away"]);
+    assert_has(&pleat.home.run(&["report"]).out, &["denied", "pleat denied 6 requests"]);
 }
 
 #[test]
@@ -68,8 +68,8 @@ fn the_pages_open_with_who_is_refused_blocked_or_near_a_limit() {
     status(&pleat, Api::Chat.target(), "nobody");
     assert_has(&page("/"), &["No round-trips yet", "refused 1 request", "this proxy needs a client key"]);
     ["ann", "ann", "bo"].into_iter().for_each(|key| assert_eq!(status(&pleat, Api::Chat.target(), key), 200));
-    let of_bo = "<code>&lt;night&gt;</code></a> of bo <b>is near its limit</b>: it has used $0.3000 of the $0.3500";
-    assert_has(&page("/?range=2020"), &["ann</a> <b>is blocked</b>: it has used $0.6000 of its daily $0.5000", of_bo]);
+    let of_bo = "<code>&lt;night&gt;</code></a> of bo <b>is near its limit</b>: it has used $0.30 of the $0.35";
+    assert_has(&page("/?range=2020"), &["ann</a> <b>is blocked</b>: it has used $0.60 of its daily $0.50", of_bo]);
     assert_has(&page("/"), &["<code>invalid_api_key</code>"]);
     assert!(!page("/?client=bo").contains("is blocked"));
 }

@@ -24,11 +24,11 @@ fn it_tells_a_stopped_service_from_another_program_on_the_port() {
     enabled.stop();
     assert_has(&fault(&enabled, &[], ""), &["not running", "serve --enabled"]);
     let other = Pleat::at(Home::new(), &["--upstream", "openai", "--listen", &format!("127.0.0.1:{}", enabled.port)]);
-    assert_has(&fault(&enabled, &[], ""), &["another pleat holds the port", "--listen"]);
+    assert_has(&fault(&enabled, &[], ""), &["another pleat is listening on", "--listen"]);
     drop(other);
     let listener = std::net::TcpListener::bind(("127.0.0.1", enabled.port)).unwrap();
     std::thread::spawn(move || listener.incoming().for_each(drop));
-    assert_has(&fault(&enabled, &[], ""), &["another program holds the port"]);
+    assert_has(&fault(&enabled, &[], ""), &["another program is listening on"]);
 }
 
 #[test]

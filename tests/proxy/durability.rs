@@ -57,7 +57,7 @@ fn records_that_can_be_written_nowhere_are_named_as_lost() {
     signal(&pleat.child, Signal::TERM);
     assert_eq!(pleat.child.wait().unwrap().code(), Some(1));
     assert_has(&pleat.log(), &["2 records ($0.0001", "are lost"]);
-    assert_eq!(pleat.log().matches("of the client default is lost").count(), 2);
+    assert_eq!(pleat.log().matches("of client 'default' is lost").count(), 2);
 }
 
 const DOLLAR_A_DAY: &str = "[clients.ci]\nkey = 'sk-secret-caller'\ndaily_usd = 1";

@@ -25,10 +25,10 @@ fn a_key_works_at_once_on_every_replica_and_is_rotated_and_revoked_without_a_rel
     let new = pleat.add_key("ann");
     assert_eq!([statuses(&old), statuses(&new)], [all(200), all(200)]);
     pleat.try_keys("add ann").fails_with(&["2 keys already", "--older"]);
-    assert_has(&pleat.keys("revoke ann --older"), &["Revoked 1 key of ann, who has 1 key left"]);
+    assert_has(&pleat.keys("revoke ann --older"), &["Revoked 1 key. ann has 1 key left"]);
     eventually("the revocation", || statuses(&old) == all(401));
     assert_eq!(statuses(&new), all(200));
-    assert_has(&pleat.spend(&old).text(), &["the key of ann has been revoked"]);
+    assert_has(&pleat.spend(&old).text(), &["ann's key has been revoked"]);
     assert_eq!([listed(pleat, "status"), listed(pleat, "team")], [["revoked", "valid"], ["web", "web"]]);
     pleat.keys("revoke ann");
     eventually("the second revocation", || statuses(&new) == all(401));
@@ -47,7 +47,7 @@ fn a_key_expires() {
         pleat.home.move_clock(seconds);
         assert_eq!([&hour, &today].map(|key| pleat.spend(key).status()), statuses);
     }
-    assert_has(&pleat.spend(&today).text(), &["the key of bo expired at", "T00:00:00Z"]);
+    assert_has(&pleat.spend(&today).text(), &["bo's key expired at", "T00:00:00Z"]);
     assert_eq!(listed(&pleat, "status"), ["expired", "expired"]);
 }
 
@@ -60,7 +60,7 @@ fn a_mistake_names_its_fix_and_makes_no_key() {
     pleat.add_key("ann --team web");
     let mistakes = [
         ("add bo --team wbe", &["no team 'wbe'", "data or web"][..]),
-        ("add Ann", &["a client ann already"]),
+        ("add Ann", &["'ann' exists already"]),
         ("add default", &["cannot be a client's name"]),
         ("add <b>", &["cannot be a client's name"]),
         ("add ci --team web", &["[clients.ci]", "change it there"]),
@@ -70,9 +70,9 @@ fn a_mistake_names_its_fix_and_makes_no_key() {
         ("add bo --expires soon", &["90d"]),
         ("revoke Ann", &["did you mean ann?"]),
         ("revoke ann --id 0", &["no key with that id"]),
-        ("revoke ci", &["remove it from them and reload"]),
-        ("move bo web", &["no client 'bo'"]),
-        ("grant bo 5", &["no client 'bo'"]),
+        ("revoke ci", &["remove it there and reload"]),
+        ("move bo web", &["no key for a client named 'bo'"]),
+        ("grant bo 5", &["no key for a client named 'bo'"]),
         ("grant ci 5", &["no daily or monthly limit", "grant data 5 --team"]),
         ("list --data-dir typo", &["--data-dir"]),
     ];
@@ -100,7 +100,7 @@ fn a_grant_lasts_for_today_and_leaves_the_team_s_limit_alone() {
     assert_eq!(spend_all(), 1);
     grant("grant ann 0.1", json!(0.5));
     assert_eq!(spend_all(), 1);
-    assert_has(&grant("grant ann $5", json!(5.5)), &["$5.10 beyond", "for the team web, $0.1000 is left", "--team"]);
+    assert_has(&grant("grant ann $5", json!(5.5)), &["$5.10 beyond", "$0.10 is left of the daily limit", "--team"]);
     assert_eq!(spend_all(), 1);
     grant("grant web 0.2 --team", json!(5.7));
     assert_eq!(spend_all(), 2);
@@ -152,7 +152,7 @@ fn removing_the_table_that_held_a_client_s_rules_shuts_its_stored_key_out() {
     assert_eq!(pleat.me(&ann, "").json()["team"], "web");
     reload(&pleat, |settings| settings.replace(TABLE, ""));
     assert_has(&pleat.spend(&ann).text(), &["removed from the settings"]);
-    assert_eq!(listed(&pleat, "status"), ["shut out by the settings"]);
+    assert_eq!(listed(&pleat, "status"), ["not in the settings"]);
 }
 
 #[test]
@@ -196,11 +196,11 @@ fn letter_case_loses_no_limit_and_a_name_that_fits_nobody_is_pointed_out() {
 
     let tables = "[clients.Dora]\ndaily_usd = 0.05\n[clients.bbo]\ndaily_usd = 1\n";
     reload(&pleat, |file| file.replace("teams.ops", "teams.Ops").replace("teams.data", "teams.ml") + tables);
-    eventually("the grant holds", || pleat.spend(&olga).text().contains("$0.0700"));
+    eventually("the grant holds", || pleat.spend(&olga).text().contains("$0.07"));
     assert_eq!([pleat.spend(&olga).status(), pleat.spend(&dora).status()], [402, 402]);
-    pleat.try_keys("add Dora").fails_with(&["there is a client dora"]);
+    pleat.try_keys("add Dora").fails_with(&["'dora' exists already"]);
     for told in [pleat.log(), pleat.home.run(&["check"]).err] {
-        assert_has(&told, &["[clients.bbo] applies to nobody", "the keys of bob open nothing"]);
+        assert_has(&told, &["[clients.bbo] has no effect", "the keys of bob do not work"]);
         assert!(!told.contains("Dora"), "{told}");
     }
 }

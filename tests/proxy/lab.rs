@@ -200,8 +200,8 @@ fn the_demo_runs_without_a_key() {
             "pleat saved about",
             "could have saved",
             "in cache misses",
-            "The team platform has spent",
-            "for the client script is used up",
+            "Team 'platform' has spent",
+            "for client 'script' is used up",
         ],
     );
     assert_eq!(demo.err, "");

@@ -78,7 +78,7 @@ fn a_confirmed_lesson_that_contradicts_nothing_is_shared_shown_and_can_be_forgot
     let shown = pleat.home.run(&["models", "m"]).out;
     assert_has(
         &shown,
-        &["the window is 4000 tokens, as the provider said", "client anna, confirmed; holds for everyone"],
+        &["the window is 4000 tokens, as the provider said", "client 'anna', confirmed; applies to everyone"],
     );
 
     pleat.home.run(&["models", "forget", "n"]).fails_with(&["no upstream has served n"]);

@@ -328,6 +328,6 @@ fn a_session_limit_bounds_a_whole_run() {
         // Each of these begins a conversation of its own.
         let statuses = [(); 6].map(|()| run.call(Api::Responses.target(), &request).status());
         assert_eq!(statuses, [200, 200, 200, 200, 402, 402]);
-        assert_has(&run.end()[1], &["refused 2 requests", "applies to the whole run"]);
+        assert_has(&run.end()[1], &["denied 2 requests", "applies to the whole run"]);
     }
 }

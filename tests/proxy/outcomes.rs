@@ -60,8 +60,13 @@ fn a_csv_file_gives_each_arm_s_cost_per_solved_task_and_their_paired_difference(
     for (name, right) in [("solved", -0.75), ("cost", -0.5), ("cost_per_solved", 1.75)] {
         assert!((figure(name) - right).abs() < 1e-9, "{name}: {paired}");
     }
-    let told =
-        ["drop solves fewer tasks than fold", "2 trials could not be joined", "line 26", "line 27", "it has no score"];
+    let told = [
+        "drop solves fewer tasks than fold",
+        "2 trials could not be matched to the ledger",
+        "line 26",
+        "line 27",
+        "it has no score",
+    ];
     assert_has(
         &outcomes(&pleat, "results.csv --html page.html").out,
         &[&told[..], &["session <img>", "$0.2182"]].concat(),

@@ -115,11 +115,11 @@ fn an_unknown_model_goes_by_the_reply_s_or_else_by_a_relative() {
     assert_eq!(pleat.log().matches("no price for claude-opus-4-9").count(), 1);
     assert_has(
         &pleat.log(),
-        &["by that of claude-opus-4-8", "pleat models update", "no price for acme-7, so pleat cannot count its cost"],
+        &["from the price of claude-opus-4-8", "pleat models update", "no price for acme-7, so its cost is unknown"],
     );
     assert_has(
         &pleat.home.run(&["models", "claude-opus-4-9"]).out,
-        &["1,000,000 tokens", "its relative claude-opus-4-8"],
+        &["1,000,000 tokens", "the related model claude-opus-4-8"],
     );
     let table = pleat.home.run(&["report", "--by", "model"]).out;
     assert!(
@@ -141,11 +141,11 @@ fn a_deployment_s_name_finds_its_model_and_a_small_window_is_never_guessed() {
         ("us.anthropic.claude-opus-4-9-20270101-v1:0", "us.anthropic.claude-opus-4-8"),
     ];
     for (name, relative) in relatives {
-        assert_has(&home.run(&["models", name]).out, &[&format!("its relative {relative},")]);
+        assert_has(&home.run(&["models", name]).out, &[&format!("the related model {relative},")]);
     }
     assert!(home.run(&["models", "gpt-4-128k", "--json"]).json()[0]["window"].is_null());
     for name in ["gpt-oss-500b-v2", "gpt-image-1"] {
-        home.run(&["models", name]).fails_with(&["unpriced"]);
+        home.run(&["models", name]).fails_with(&["no price and no window"]);
     }
     for (name, input) in [("ft:gpt-4o-mini-2024-07-18:acme::abc", 0.3), ("gpt-35-turbo", 0.5)] {
         assert_eq!(
@@ -262,7 +262,7 @@ fn past_round_trips_keep_a_cost_that_cannot_be_bettered() {
     };
     pleat.leave_in_journal(&trips.map(line).concat());
     let said = pleat.home.run(&["report", "--reprice", "--apply", "--during", "2020"]).out;
-    assert_has(&said, &["would only be a worse guess", "leaves out 2 round-trips"]);
+    assert_has(&said, &["keeps the recorded cost of 2 round-trips"]);
     assert_dollars(pleat.report(&["--during", "2020"])["total"]["cost_usd"].as_f64().unwrap(), 0.77 + 0.5 + 0.125);
 }
 

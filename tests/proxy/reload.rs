@@ -90,7 +90,7 @@ fn a_bad_file_is_logged_and_the_old_settings_stay() {
         (format!("strategy = 'nonesuch'\n{good}{BO}"), "nonesuch"),
     ];
     for (file, cause) in faults {
-        assert_has(&reload(&pleat, |_| file.clone()), &["the old settings stay", cause]);
+        assert_has(&reload(&pleat, |_| file.clone()), &["the old ones stay in force", cause]);
         assert_eq!([status(&pleat, "secret-key-ann"), status(&pleat, "secret-key-bo")], [200, 401]);
         assert_eq!(pleat.metric("pleat_reload_failing", &[]), 1.0);
     }
@@ -118,17 +118,17 @@ fn a_key_that_is_taken_away_is_revoked_whatever_else_the_reload_finds() {
     assert_eq!(pleat.report(&["--by", "strategy"])["rows"][0]["name"], "drop");
     let refusal = open(&pleat, "secret-key-ann").read().unwrap();
     assert_eq!((refusal.status(), refusal.header("x-should-retry")), (401, Some("false")));
-    assert_has(&pleat.log(), &["is shut out", "keys/ann", "at 127.0.0.1:", "the key of ann has been revoked"]);
-    pleat.home.run(&["check", "--upstream", "openai"]).fails_with(&["keys/ann", "remove its table"]);
+    assert_has(&pleat.log(), &["a client cannot connect", "keys/ann", "at 127.0.0.1:", "ann's key has been revoked"]);
+    pleat.home.run(&["check", "--upstream", "openai"]).fails_with(&["keys/ann", "remove it from the settings"]);
 
     std::fs::remove_file(pleat.home.path("keys/cy")).unwrap();
-    assert_has(&reload(&pleat, |_| "not TOML".to_owned()), &["the old settings stay", "removed: cy"]);
+    assert_has(&reload(&pleat, |_| "not TOML".to_owned()), &["the old ones stay in force", "removed: cy"]);
     assert_eq!(admitted(), ["di"]);
-    assert_has(&reload(&pleat, |_| "strategy = 'nonesuch'".to_owned()), &["the old settings stay", "removed: di"]);
+    assert_has(&reload(&pleat, |_| "strategy = 'nonesuch'".to_owned()), &["the old ones stay in force", "removed: di"]);
     assert_eq!(admitted(), [""; 0]);
     assert_has(&reload(&pleat, |_| format!("{}{ANN}", tables[3])), &["added: ann, di"]);
     let with_typos = format!("typo = 1\n{}dayly_usd = 1", tables[3]);
-    assert_has(&reload(&pleat, |_| with_typos.clone()), &["the old settings stay", "removed: ann"]);
+    assert_has(&reload(&pleat, |_| with_typos.clone()), &["the old ones stay in force", "removed: ann"]);
     assert_eq!(admitted(), ["di"]);
     reload(&pleat, |_| String::new());
     assert_eq!((admitted().len(), status(&pleat, "anyone's")), (0, 401));

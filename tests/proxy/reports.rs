@@ -65,7 +65,7 @@ fn sums_go_by_several_things_and_any_of_them_filters() {
     }
     assert_has(
         &pleat.home.run(&["report", "--client", "anne"]).out,
-        &["No round-trip in this range has the client anne"],
+        &["No round-trip in this range matches --client anne"],
     );
     assert_has(&pleat.home.run(&["report", "--time-zone", "Asia/Kolkata"]).out, &["Time zone: Asia/Kolkata."]);
     assert_eq!(pleat.report(&["--during", "2020-11", "--until", "today"]), pleat.report(&["--during", "2020-11"]));
@@ -141,7 +141,10 @@ fn a_month_in_any_zone_is_the_same_after_retention() {
     for page in ["/", "/ui/conversations"] {
         assert_has(&pleat.call(&format!("GET {page}?range=2020"), &[], "").text(), &["20 costliest"]);
     }
-    assert_has(&pleat.home.run(&["report", "--each"]).err, &["768 more round-trips are past --retention-days"]);
+    assert_has(
+        &pleat.home.run(&["report", "--each"]).err,
+        &["768 more round-trips are counted in the totals but not listed"],
+    );
 }
 
 /// Starts a process, and waits until it has deleted what it is going to. Returns how many round-trips are left.

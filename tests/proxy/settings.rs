@@ -104,10 +104,16 @@ fn the_file_in_the_config_folder_is_read_from_inside_that_folder_too() {
 
 #[test]
 fn the_short_help_fits_one_screen_and_the_long_one_has_every_flag() {
-    for command in ["run", "serve", "check", "report", "compare"] {
+    for command in ["run", "enable", "serve", "check", "keys", "count", "compact", "report", "compare", "outcomes"] {
         let [short, long] = ["-h", "--help"].map(|flag| Home::new().run(&[command, flag]).out);
-        assert!(short.lines().count() <= 25 && short.contains("lists all flags"), "{short}");
-        assert!(long.contains("--data-dir") && !short.contains("--data-dir"), "{long}");
-        assert!(command == "check" || long.find("Examples:").is_some_and(|at| Some(at) < long.find("Options:")));
+        assert!(short.lines().count() <= 24 && short.contains("lists all flags"), "{short}");
+        assert!(long.contains("--data-dir <") && !short.contains("--data-dir <"), "{long}");
+        assert!(
+            command == "check"
+                || long.find("Examples:").is_some_and(|at| Some(at) < long.find("Options:").or(long.find("Files:")))
+        );
     }
+    let [short, long] = ["-h", "--help"].map(|flag| Home::new().run(&[flag]).out);
+    assert!(short.lines().count() <= 24 && short.contains("pleat demo"), "{short}");
+    assert!(long.contains("completions") && !short.contains("completions"), "{long}");
 }

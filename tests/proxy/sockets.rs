@@ -373,7 +373,7 @@ fn sockets_count_against_the_bounds_on_connections_and_memory() {
     codex.step(180_000);
     codex.work(3);
     assert_eq!(codex.frames.len(), 5);
-    assert_has(&pleat.log(), &["fill --in-flight-mib"]);
+    assert_has(&pleat.log(), &["have reached --in-flight-mib"]);
 }
 
 #[test]

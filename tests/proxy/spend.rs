@@ -75,7 +75,7 @@ fn parallel_requests_overspend_a_budget_by_one_at_most() {
     pleat.restart();
     let refusal = call(&pleat, &[]);
     assert_eq!((refusal.status(), refusal.header("x-should-retry")), (402, Some("false")));
-    assert_has(&refusal.text(), &["daily limit of $0.0660", "client ci", "resets at 20"]);
+    assert_has(&refusal.text(), &["daily limit of $0.0660", "client 'ci'", "resets at 20"]);
     assert_eq!(pleat.metric("pleat_budget_limit_usd", &[("period", "daily")]), 0.066);
 }
 

@@ -84,12 +84,12 @@ fn a_run_that_its_limit_stops_says_so() {
         run.end()
     };
     let [line, summary] = ended("m", &[200, 402]);
-    assert_has(&line, &["pleat: $0.", "| 1 refused by the spending limit"]);
-    assert_has(&summary, &["1 round-trip,", "pleat refused 1 request: the session limit of $0.001"]);
+    assert_has(&line, &["pleat: $0.", "| 1 denied by the spending limit"]);
+    assert_has(&summary, &["1 round-trip,", "pleat denied 1 request: the session limit of $0.001"]);
 
     let [line, summary] = ended("nameless", &[402]);
-    assert_eq!(line, "pleat: 1 refused by the spending limit\n");
-    assert_has(&summary, &["pleat refused 1 request", "nameless has no known price"]);
+    assert_eq!(line, "pleat: 1 denied by the spending limit\n");
+    assert_has(&summary, &["pleat denied 1 request", "nameless has no known price"]);
     assert!(!summary.contains("pleat serve"), "{summary}");
 }
 

@@ -19,10 +19,10 @@ fn members_have_their_own_limits_within_the_one_that_they_share() {
         [(); 4].map(|()| left(pleat.spend(&ann))),
         [["daily", "0.3"], ["daily", "0.2"], ["daily", "0.1"], ["daily", "0"]]
     );
-    assert_has(&pleat.spend(&ann).text(), &["the daily limit of $0.3000 for the client ann is used up"]);
+    assert_has(&pleat.spend(&ann).text(), &["the daily limit of $0.30 for client 'ann' is used up"]);
     assert_eq!(left(pleat.spend(&bo)), ["team_daily", "0.2"]);
     assert_eq!(statuses(&pleat, &bo), [200, 402]);
-    assert_has(&pleat.spend(&bo).text(), &["the daily limit of $0.5000 for the team web is used up"]);
+    assert_has(&pleat.spend(&bo).text(), &["the daily limit of $0.50 for team 'web' is used up"]);
     assert_eq!(pleat.spend(&cy).header("x-pleat-limit"), None);
 
     assert_eq!(pleat.cents_by("team"), json!({"web": 50, "data": 10}));
@@ -55,8 +55,8 @@ fn a_client_narrows_its_team_s_rules_and_cannot_widen_them() {
     let pleat = Pleat::for_teams(&obliging(), &[WEB, clients].concat());
     assert_has(&pleat.log(), &["[clients.ann] has a higher limit than [teams.web]"]);
     let refusal = |model| pleat.call_as(&key_of("ann"), Api::Chat.target(), asking(Api::Chat, model, json!({}))).text();
-    assert_has(&refusal("n"), &["the client ann may not use the model 'n'; its list of models has m, x"]);
-    assert_has(&refusal("x"), &["the team web may not use the model 'x'; its list of models has m, n"]);
+    assert_has(&refusal("n"), &["client 'ann' may not use the model 'n'; it may use m, x"]);
+    assert_has(&refusal("x"), &["team 'web' may not use the model 'x'; it may use m, n"]);
     assert_eq!(statuses(&pleat, &key_of("ann")), [200, 200, 200, 402]);
     assert_eq!(statuses(&pleat, &pleat.add_key("bo --team web")), [200, 402]);
 }
@@ -96,7 +96,7 @@ fn no_way_of_naming_a_model_gets_past_the_list() {
         assert_eq!(provider.posts().is_empty(), status == 403);
     }
     for unnamed in [chat(r#""n": 1"#), r#"{"model": "small-1", bad, "model": "large"}"#.to_owned()] {
-        assert_has(&pleat.call_as(&key, Api::Chat.target(), unnamed).text(), &["model_not_allowed", "finds none"]);
+        assert_has(&pleat.call_as(&key, Api::Chat.target(), unnamed).text(), &["model_not_allowed", "names no model"]);
     }
 }
 
@@ -129,7 +129,7 @@ fn a_client_is_shown_only_the_models_and_reaches_only_the_upstreams_that_it_may_
         [200, 403]
     );
     let refusal = pleat.call_as(&ann, "POST /other/v1/responses", ten_cents());
-    assert_has(&refusal.text(), &["the team web may not use the upstream 'other'; its list of upstreams has MAIN"]);
+    assert_has(&refusal.text(), &["team 'web' may not use the upstream 'other'; it may use MAIN"]);
     assert_eq!((refusal.status(), provider.posts().len()), (403, 0));
 }
 
@@ -154,7 +154,7 @@ fn a_team_s_budget_keeps_its_spend_in_a_new_time_zone_and_its_members_go_with_it
     reload(&pleat, |settings| format!("time_zone = 'Pacific/Kiritimati'\n{settings}"));
     assert_dollars(pleat.metric("pleat_budget_spent_usd", &[("client", "")]), 0.2);
     reload(&pleat, |settings| settings.replace(WEB, ""));
-    assert_has(&pleat.spend(&ann).text(), &["the team web of ann is not in the server's settings"]);
+    assert_has(&pleat.spend(&ann).text(), &["ann's team 'web' is not in the server's settings"]);
     assert_eq!(pleat.spend("sk-secret-caller").status(), 401);
 }
 

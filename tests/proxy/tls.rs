@@ -50,7 +50,7 @@ fn a_reload_takes_a_new_certificate_and_never_falls_back_on_plain_http() {
     assert_has(&ask(&pleat, &first, "POST /me", &login).unwrap(), &["; Secure"]);
 
     install(&pleat.home, &second, &first);
-    assert_has(&reload(&pleat, |settings| settings), &["refused", "has to be that of the first certificate"]);
+    assert_has(&reload(&pleat, |settings| settings), &["invalid", "must belong to the first certificate"]);
     assert_eq!(trusts(), [true, false]);
     install(&pleat.home, &second, &second);
     reload(&pleat, |settings| settings);

@@ -30,7 +30,7 @@ fn each_warning_comes_once_for_an_account_and_period_across_servers_and_restarts
     let text = hook.last().json()["text"].take();
     assert_has(
         text.as_str().unwrap(),
-        &["80% of the daily limit of $1.00 for the team web is used ($0.8000 spent); it resets at"],
+        &["80% of the daily limit of $1.00 for team 'web' is used ($0.80 spent); it resets at"],
     );
     spend([&pleat, &other], 8);
     eventually("the second warning", || events(&hook).len() >= 2);
@@ -54,7 +54,7 @@ fn a_name_cannot_mention_or_link() {
     pleat.call(Api::Responses.target(), &headers, ten_cents().to_string());
     eventually("the warning", || !hook.posts().is_empty());
     let posted = hook.last().json();
-    assert_has(posted["text"].as_str().unwrap(), &["for the client ann", "&lt;!channel&gt; &amp;"]);
+    assert_has(posted["text"].as_str().unwrap(), &["for client 'ann'", "&lt;!channel&gt; &amp;"]);
     assert!(posted["mrkdwn"] == false && !posted.to_string().contains('<'));
 }
 

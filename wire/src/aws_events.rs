@@ -7,11 +7,11 @@ use bytes::{Bytes, BytesMut};
 
 use crate::json::Json;
 use crate::splice::quoted;
-use crate::sse::{Frame, FrameSplitter, LARGEST_EVENT};
+use crate::sse::{Frame, FrameSplitter, MAX_EVENT};
 
 pub const MEDIA_TYPE: &str = "application/vnd.amazon.eventstream";
 /// Two lengths and two checksums.
-const SHORTEST_FRAME: usize = 16;
+const MIN_FRAME: usize = 16;
 
 #[derive(Default)]
 pub struct AwsSplitter {
@@ -30,7 +30,7 @@ impl FrameSplitter for AwsSplitter {
             return (!self.pending.is_empty()).then(|| self.rest());
         }
         let length = u32::from_be_bytes(*self.pending.first_chunk()?) as usize;
-        if !(SHORTEST_FRAME..=LARGEST_EVENT).contains(&length) {
+        if !(MIN_FRAME..=MAX_EVENT).contains(&length) {
             self.is_lost = true;
             return Some(self.rest());
         }

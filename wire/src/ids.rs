@@ -1,6 +1,6 @@
 //! The ids and names that providers send, which end up in records.
 
-const LONGEST_LABEL: usize = 512;
+const MAX_LABEL: usize = 512;
 /// Where providers give their id for a request.
 const REQUEST_ID_HEADERS: [&str; 4] = ["request-id", "x-request-id", "apim-request-id", "x-amzn-requestid"];
 
@@ -10,5 +10,5 @@ pub fn request_id(headers: &http::HeaderMap) -> Option<String> {
 
 /// A provider's word, cut to a length that a record can hold.
 pub(crate) fn label(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_LABEL)].to_owned()
+    text[..text.floor_char_boundary(MAX_LABEL)].to_owned()
 }

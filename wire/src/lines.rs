@@ -2,7 +2,7 @@
 
 use bytes::BytesMut;
 
-use crate::sse::{Frame, FrameSplitter, LARGEST_EVENT};
+use crate::sse::{Frame, FrameSplitter, MAX_EVENT};
 
 pub const MEDIA_TYPE: &str = "application/x-ndjson";
 
@@ -39,7 +39,7 @@ impl FrameSplitter for LineSplitter {
     /// A line that is too long is passed on in pieces, which read as nothing.
     fn next_frame(&mut self) -> Option<Frame> {
         let end = memchr::memchr(self.end, &self.pending[self.searched..]).map(|offset| self.searched + offset + 1);
-        let end = end.or((self.pending.len() > LARGEST_EVENT).then_some(self.pending.len()));
+        let end = end.or((self.pending.len() > MAX_EVENT).then_some(self.pending.len()));
         self.searched = if end.is_some() { 0 } else { self.pending.len() };
         Some(self.take_line(end?))
     }

@@ -16,7 +16,7 @@ use crate::{Attachment, Media, Profile};
 /// Past this many strings in one call's arguments, only the long ones get a block of their own.
 const MANY_ARGUMENTS: usize = 64;
 const LONG_ARGUMENT_BYTES: usize = 256;
-const SHORTEST_EMBEDDED_BYTES: usize = 4096;
+const MIN_EMBEDDED_BYTES: usize = 4096;
 /// The types of block through which the model learns of a deferred tool.
 const TOOL_LOADERS: [&str; 3] = ["tool_reference", "tool_search_tool_result", "tool_search_output"];
 /// One grey pixel.
@@ -397,7 +397,7 @@ fn replace_block(item: &Bytes, span: Span, block: Bytes) -> Splice {
 /// The media in a block that is mostly base64.
 fn embedded_media(block: Json<'_>) -> Option<Vec<Media>> {
     let mut strings = Vec::new();
-    if block.bytes.len() > SHORTEST_EMBEDDED_BYTES {
+    if block.bytes.len() > MIN_EMBEDDED_BYTES {
         collect_strings(block, Cow::default(), 0, &mut strings);
     }
     let encoded = |(_, string): (_, Json<'_>)| Some((Media::of_base64(string)?, string.bytes.len()));

@@ -8,11 +8,11 @@ use crate::time::{DAY, Millis, SECOND};
 
 const CLAUDE_PREFIX: &str = "anthropic-ratelimit-unified-";
 /// A provider names the windows, so their number and their names' length are bounded.
-const MOST_WINDOWS: usize = 8;
-const LONGEST_NAME: usize = 40;
+const MAX_WINDOWS: usize = 8;
+const MAX_NAME: usize = 40;
 /// A figure past these is taken for a slip, such as a percentage in the place of a fraction.
-const MOST_USED: f64 = 3.0;
-const LONGEST_WINDOW: Millis = 400 * DAY;
+const MAX_USED: f64 = 3.0;
+const MAX_WINDOW: Millis = 400 * DAY;
 
 /// What one reply says of its plan. It is stored with the round-trip.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -39,11 +39,11 @@ impl PlanReading {
     pub fn of(request: &HeaderMap, in_body: Option<&str>, reply: &HeaderMap, now: Millis) -> Option<Self> {
         let reading = |plan: &str, account: &str, window: fn(&HeaderMap, &str) -> Option<PlanWindow>| {
             let makes_sense = |window: &PlanWindow| {
-                let is_ahead = (now..now.saturating_add(LONGEST_WINDOW)).contains(&window.resets_at);
-                is_ahead && (0.0..=MOST_USED).contains(&window.used) && window.name.len() <= LONGEST_NAME
+                let is_ahead = (now..now.saturating_add(MAX_WINDOW)).contains(&window.resets_at);
+                is_ahead && (0.0..=MAX_USED).contains(&window.used) && window.name.len() <= MAX_NAME
             };
             let named = reply.keys().filter_map(|name| window(reply, name.as_str()));
-            let windows: Vec<PlanWindow> = named.filter(makes_sense).take(MOST_WINDOWS).collect();
+            let windows: Vec<PlanWindow> = named.filter(makes_sense).take(MAX_WINDOWS).collect();
             (!windows.is_empty()).then(|| Self { plan: plan.to_owned(), account: short_hash(account), windows })
         };
         let organization = Some(text(reply, "anthropic-organization-id")).filter(|id| !id.is_empty());

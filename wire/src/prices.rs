@@ -49,7 +49,7 @@ impl std::iter::Sum for Money {
 
 impl Money {
     /// No round-trip costs a million dollars; the cap keeps a provider's nonsense from overflowing the sums.
-    const MOST_PER_TRIP: i64 = 1_000_000_000_000_000;
+    const MAX_PER_TRIP: i64 = 1_000_000_000_000_000;
 
     pub fn from_usd(usd: f64) -> Self {
         Self((usd * 1e9).round() as i64)
@@ -60,7 +60,7 @@ impl Money {
     }
 
     pub fn capped(self) -> Self {
-        Self(self.0.min(Self::MOST_PER_TRIP))
+        Self(self.0.min(Self::MAX_PER_TRIP))
     }
 
     pub fn times(self, factor: f64) -> Self {
@@ -74,6 +74,11 @@ impl Money {
     /// The number of decimal places. All amounts in a table take those of its total.
     pub fn digits(self) -> usize {
         if self.0 == 0 || self.usd().abs() >= 1.0 { 2 } else { 4 }
+    }
+
+    /// The number of decimal places for a spending limit and the amounts beside it. A limit in whole cents has two.
+    pub fn digits_of_limit(self) -> usize {
+        if self.0 % Self::from_usd(0.01).0 == 0 { 2 } else { 4 }
     }
 
     /// The amount as people read it: `$1,234.50` or `-$0.0120`. A cost that is too small for the digits reads

@@ -5,7 +5,7 @@ use crate::{Charge, MediaTokens, Reported, Terms, Usage, label};
 
 /// The text of a reply is kept for a summary or an estimate; past this, only its length is.
 const TEXT_BYTES: usize = 1 << 20;
-const MOST_CALLS: usize = 256;
+const MAX_CALLS: usize = 256;
 
 #[derive(Debug, Default)]
 pub struct Reply {
@@ -110,7 +110,7 @@ impl Reply {
     }
 
     pub(crate) fn call(&mut self, id: Json<'_>, name: Json<'_>) {
-        if name.bytes.len() > 2 && name.is_string() && self.calls.len() < MOST_CALLS {
+        if name.bytes.len() > 2 && name.is_string() && self.calls.len() < MAX_CALLS {
             if self.calls.is_empty() {
                 self.first_call_id = label(&id.text());
             }
@@ -120,12 +120,12 @@ impl Reply {
 
     pub(crate) fn add_objects(&mut self, paths: impl IntoIterator<Item = String>) {
         self.made_objects.extend(paths);
-        self.made_objects.truncate(MOST_CALLS);
+        self.made_objects.truncate(MAX_CALLS);
     }
 
     pub(crate) fn list_item(&mut self, path: Option<String>) {
         self.items.extend(path);
-        self.items.truncate(MOST_CALLS);
+        self.items.truncate(MAX_CALLS);
     }
 
     pub(crate) fn fail(&mut self, error: Json<'_>) {

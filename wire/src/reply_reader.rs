@@ -6,7 +6,7 @@ use http::{HeaderMap, StatusCode, header};
 use regex::Regex;
 
 use crate::aws_events::{self, AwsSplitter};
-use crate::encoding::{LARGEST_BODY, decompress, encoding};
+use crate::encoding::{MAX_BODY, decompress, encoding};
 use crate::json::Json;
 use crate::lines::{self, LineSplitter};
 use crate::sse::{Frame, FrameSplitter, Splitter};
@@ -117,7 +117,7 @@ impl ReplyReader {
                 let frames: Vec<Frame> = std::iter::from_fn(|| splitter.next_frame()).collect();
                 frames.into_iter().for_each(|frame| self.pass(frame));
             }
-            BodyFormat::Document { bytes, is_held } if bytes.len() + chunk.len() <= LARGEST_BODY => {
+            BodyFormat::Document { bytes, is_held } if bytes.len() + chunk.len() <= MAX_BODY => {
                 bytes.extend_from_slice(&chunk);
                 if !*is_held {
                     self.has_content = true;

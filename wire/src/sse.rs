@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::{Bytes, BytesMut};
 
 /// A longer event is passed on in pieces, unread.
-pub const LARGEST_EVENT: usize = 16 << 20;
+pub const MAX_EVENT: usize = 16 << 20;
 
 /// A run of the stream: a whole event, or lines between events such as comments.
 pub struct Frame {
@@ -68,7 +68,7 @@ impl FrameSplitter for Splitter {
             }
         }
         self.searched = self.pending.len();
-        if self.pending.len() <= LARGEST_EVENT {
+        if self.pending.len() <= MAX_EVENT {
             return None;
         }
         // One byte stays, so that the end of this line is not taken for a blank one.
@@ -158,7 +158,7 @@ mod tests {
 
     #[test]
     fn an_oversized_event_passes_unread_and_the_next_is_read() {
-        let stream = format!("data: {}\n\ndata: next\n\n", "x".repeat(LARGEST_EVENT + (2 << 20)));
+        let stream = format!("data: {}\n\ndata: next\n\n", "x".repeat(MAX_EVENT + (2 << 20)));
         assert_eq!(events(&stream, 1 << 20), ["next"]);
     }
 }

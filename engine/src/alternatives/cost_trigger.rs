@@ -1,4 +1,4 @@
-//! A conversation as it would have gone under `--trigger cost`.
+//! Simulates how a conversation would have gone under `--trigger cost`, to estimate what that trigger would save.
 
 use pleat_strategies::{Budget, Item, Pressure, Tokens, Trigger, has_output_in_user_turns};
 use pleat_wire::prompt::Digest;
@@ -11,28 +11,30 @@ use crate::cutting::worthwhile_saving;
 use crate::memory::Memory;
 use crate::state::{CostSimulation, PossibleSummary};
 
-/// The more the model writes in a step, the likelier it needs something that was cut. On public sessions the lab finds
-/// about one starved step for so many tokens of output under a cut, up to this share of the longest steps.
+/// A starved step is one that needs text which a cut removed. The more the model writes in a step, the likelier that
+/// is. On public sessions the lab finds about one starved step per 2,500 output tokens under a cut, and the chance
+/// levels off at 40% for the longest steps.
 const OUTPUT_PER_STARVED_STEP: Tokens = 2500;
-const MOST_STARVED_PERCENT: Tokens = 40;
-/// Each is taken to cost a call of so many tokens, with a result of so many.
+const MAX_STARVED_PERCENT: Tokens = 40;
+/// The simulation charges each starved step one extra tool call and its result, of these sizes.
 const CALL_TOKENS: Tokens = 100;
 const REREAD_TOKENS: Tokens = 1500;
-/// So many of a chat's last items show whether the user's turns are the output of commands.
+/// The number of recent items that are sampled to tell whether a chat's user turns hold command output.
 const SAMPLED_ITEMS: usize = 12;
-/// A compaction from this share of the harness's own limit on is taken to be one that nobody asked for.
+/// A harness that compacts at or above this percentage of its own limit is assumed to have done so automatically.
 const NEAR_LIMIT_PERCENT: Tokens = 75;
 
 pub(super) struct UnderCostTrigger {
     pub next: CostSimulation,
     pub needless_summary: Option<Usage>,
     size: Tokens,
-    /// How much of its start the request before it had.
+    /// The number of tokens at the start of the prompt that the previous request also had.
     repeated: Tokens,
 }
 
 impl UnderCostTrigger {
-    /// `None` if that trigger is in force, could not cut, or would cut alike.
+    /// Simulates the request. Returns `None` if the cost trigger is already in force, could not cut, or would make the
+    /// same cuts as the window trigger.
     pub fn of(request: &RequestState, memory: &Memory) -> Option<Self> {
         let cannot_cut = request.received.options.server_holds_history() || request.no_cut_can_fit();
         if request.context.trigger == Trigger::Cost || cannot_cut {
@@ -40,25 +42,25 @@ impl UnderCostTrigger {
         }
         let uncut = match PossibleSummary::before(request, memory) {
             Some(summary) => summary.without_compaction(request),
-            None => Self::going_on(request),
+            None => Self::continuing(request),
         };
         let mut pressure = request.pressure(uncut.size);
         (pressure.carried, pressure.stays) = (uncut.next.carried, uncut.next.stays);
         if request.context.trigger == Trigger::Window && cuts_alike(pressure) {
             return None;
         }
-        Some(if request.is_side_job() { uncut } else { uncut.weighed(request, pressure) })
+        Some(if request.is_side_job() { uncut } else { uncut.with_due_cut(request, pressure) })
     }
 
-    fn going_on(request: &RequestState) -> Self {
+    fn continuing(request: &RequestState) -> Self {
         let next = request.last_state().map(|last| last.simulation).unwrap_or_default();
         let [size, repeated] =
             [request.received_size(), request.repeated_size()].map(|size| size.saturating_add_signed(-next.removed));
         Self { next, needless_summary: None, size, repeated }
     }
 
-    /// Makes the cut that is due, if it is worth making.
-    fn weighed(self, request: &RequestState, mut pressure: Pressure) -> Self {
+    /// Simulates the cut that is due, if it would be worth making.
+    fn with_due_cut(self, request: &RequestState, mut pressure: Pressure) -> Self {
         if let Some(budget) = Trigger::Cost.due(&pressure) {
             let history = history_under_cut(request, budget);
             let stays = history.saturating_sub(request.newest_step_size());
@@ -75,8 +77,8 @@ impl UnderCostTrigger {
         Self { next: CostSimulation { carried, stays, ..self.next }, ..self }
     }
 
-    /// The usage that the request would have had, with its share of reading again. `None` if it is the same as the real
-    /// `usage`.
+    /// Returns the usage that the request would have had, including the expected cost of re-reading text that was cut.
+    /// Returns `None` if that equals the real `usage`.
     pub fn usage(&self, request: &RequestState, usage: Usage) -> Option<Usage> {
         let hits = would_hit(request, usage) || self.needless_summary.is_some_and(|summary| summary.touches_cache());
         let is_different = self.next.removed != 0 || self.size != request.size();
@@ -84,7 +86,7 @@ impl UnderCostTrigger {
         if self.size >= request.size() || request.is_side_job() {
             return Some(own);
         }
-        let output = usage.output.min(OUTPUT_PER_STARVED_STEP * MOST_STARVED_PERCENT / 100);
+        let output = usage.output.min(OUTPUT_PER_STARVED_STEP * MAX_STARVED_PERCENT / 100);
         let (more, share) = (rereading(own), |tokens: Tokens| tokens * output / OUTPUT_PER_STARVED_STEP);
         Some(Usage {
             input: own.input + share(more.input),
@@ -99,7 +101,7 @@ impl UnderCostTrigger {
         let Some((key, usage)) = PossibleSummary::key(request).zip(reply.usage) else { return };
         let received = request.received_size();
         let is_near = request.harness_compacts_at().is_some_and(|at| received * 100 >= at * NEAR_LIMIT_PERCENT);
-        // Under a cut, the harness has compacted for a reason that no trigger takes away.
+        // If a cut is in force and the harness compacts anyway, no trigger would have prevented that compaction.
         if is_near && reply.calls.is_empty() && received == request.size() {
             let Self { size, repeated, next: simulation, .. } = *self;
             let usage = self.usage(request, usage).unwrap_or(usage);
@@ -116,7 +118,7 @@ impl PossibleSummary {
         Some(request.scope ^ request.sender())
     }
 
-    /// The summary that this request goes on from.
+    /// Returns the harness's own summary, if this request continues from one.
     fn before(request: &RequestState, memory: &Memory) -> Option<Self> {
         let summary = memory.possible_summaries.get(&Self::key(request)?)?;
         let is_agent = request.received.fixed_digest(true) != 0 && !request.is_said_to_be_side_job();
@@ -124,7 +126,7 @@ impl PossibleSummary {
         (is_agent && history(request.received_size()) * 2 < history(summary.received)).then_some(summary)
     }
 
-    /// The request that would have come in the place of both the summary's and this one.
+    /// Simulates the single request that would have replaced both the request for the summary and this one.
     fn without_compaction(self, request: &RequestState) -> UnderCostTrigger {
         let own = request.context.harness_compaction.unwrap_or_default();
         let newest = if own.keeps_newest_step { request.newest_step_size() } else { 0 };
@@ -134,7 +136,8 @@ impl PossibleSummary {
     }
 }
 
-/// The usage of one more round-trip after one with this `usage`, in which the agent reads again what was cut.
+/// Returns the usage of an extra round-trip in which the agent re-reads text that was cut. `usage` belongs to the
+/// round-trip before it.
 pub fn rereading(usage: Usage) -> Usage {
     let cache_read = if usage.touches_cache() { usage.prompt() } else { 0 };
     let cache_write = if usage.cache_write > 0 { REREAD_TOKENS } else { 0 };
@@ -142,8 +145,8 @@ pub fn rereading(usage: Usage) -> Usage {
     Usage { input, cache_read, cache_write, cache_write_long: 0, output: CALL_TOKENS }
 }
 
-/// Whether both triggers make the same cuts. In a small room, the cuts for the window come sooner than any for cost,
-/// and go as deep.
+/// Whether both triggers make the same cuts. That happens when the room is small: the window trigger then fires before
+/// the cost trigger would, and cuts as deep.
 fn cuts_alike(pressure: Pressure) -> bool {
     let Some(room) = pressure.room else { return false };
     let mut fullest = pressure;
@@ -152,21 +155,22 @@ fn cuts_alike(pressure: Pressure) -> bool {
     Trigger::Cost.due(&fullest).is_none() && Trigger::Cost.budget(&fullest) == Trigger::Window.budget(&fullest)
 }
 
-/// The newest step and most of the user's words stay whole, beside about half of what a cut aims for.
+/// Estimates the size of the history after a cut. The newest step and most of the user's words stay whole, and the rest
+/// shrinks to about half of the cut's target.
 fn history_under_cut(request: &RequestState, budget: Budget) -> Tokens {
     let (newest, words) = (request.newest_step_size(), user_words(request));
     let kept_whole = newest + words.min(2 * budget.target);
     let history = match kept_whole <= budget.limit {
         true => budget.target.max(kept_whole + budget.target / 2).min(budget.limit),
-        // What cannot fit is shortened, with room to go on.
+        // If these do not fit, they are shortened far enough to leave room for the next steps.
         false => budget.target.midpoint(budget.limit),
     };
     // A cut for cost shortens neither the task nor the request that the user has just made.
     history.max(words.min(request.calibration.scaled(opening_tokens(&request.received)) + newest))
 }
 
-/// The tokens that the user wrote, which a cut keeps. A harness without tool calls may send the output of commands in
-/// the user's turns, and a cut can take that.
+/// Returns the tokens that the user wrote, which a cut keeps. A harness without tool calls may send command output in
+/// user turns. That output can be cut, so it does not count.
 fn user_words(request: &RequestState) -> Tokens {
     let prompt = &request.received;
     let sections = prompt.sections();
@@ -175,7 +179,7 @@ fn user_words(request: &RequestState) -> Tokens {
         let items: Vec<&Item> = sample.iter().map(|entry| &prompt.counted(entry).item).collect();
         has_output_in_user_turns(&items)
     };
-    // Where the model has made no call, the newest item is no result.
+    // If the model has made no tool call, the newest item is the user's text and not a tool result.
     let newest = if sections[Section::ToolCalls] == 0 { sections[Section::Newest] } else { 0 };
     if are_output { 0 } else { request.calibration.scaled(sections[Section::User] + newest) }
 }

@@ -1,4 +1,5 @@
-//! What a round-trip would have used without pleat, and under the cost trigger. Both go by sizes and pauses alone.
+//! Estimates what a round-trip would have used without pleat, and under the cost trigger. The savings in reports come
+//! from these estimates, which use only the sizes of requests and the pauses between them.
 
 mod cost_trigger;
 mod harness_alone;
@@ -19,18 +20,18 @@ use harness_alone::HarnessAlone;
 pub struct Alternatives {
     /// The usage that the request would have had without pleat, where that differs.
     pub without_pleat: Option<Usage>,
-    /// The usage of the summary that the harness alone would have asked for before it.
+    /// The usage of the summary that the harness, without pleat, would have asked for before this request.
     pub spared_summary: Option<Usage>,
-    /// Without pleat the request would have been too long for the window, and the harness has no remedy.
+    /// Without pleat, the request would have overflowed the window, and this harness cannot compact by itself.
     pub is_beyond_window: bool,
-    /// The usage that it would have had under the cost trigger, where that differs.
+    /// The usage that the request would have had under the cost trigger, where that differs.
     pub under_cost_trigger: Option<Usage>,
-    /// The harness has just compacted, and would not have under the cost trigger. This is what the request for its
-    /// summary was taken to use there.
+    /// Set if the harness has just compacted but would not have needed to under the cost trigger. It holds the
+    /// simulated usage of the request for that summary, which is then taken back.
     pub needless_summary: Option<Usage>,
 }
 
-/// One request as it would have been in each of the two.
+/// The two simulations of one request: without pleat, and under the cost trigger.
 pub(crate) struct Simulations {
     alone: HarnessAlone,
     for_cost: Option<UnderCostTrigger>,
@@ -53,12 +54,12 @@ impl Simulations {
         }
     }
 
-    /// Remembers a reply that may be the harness's own summary, since only the next request can tell.
+    /// Remembers a reply that may be the harness's own summary. Only the next request can show whether it was one.
     pub fn watch_for_compaction(&self, request: &RequestState, memory: &Memory, reply: &Reply) {
         self.for_cost.iter().for_each(|simulation| simulation.watch_for_compaction(request, memory, reply));
     }
 
-    /// These two are for the conversation's next request.
+    /// This method and the next return the state that the simulations need for the conversation's next request.
     pub fn compacted(&self) -> Tokens {
         self.alone.compacted
     }

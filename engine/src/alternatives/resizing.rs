@@ -1,4 +1,4 @@
-//! The usage of a prompt that was not sent, by that of the one that was.
+//! Estimates the usage of a simulated prompt from the usage of the prompt that was really sent.
 
 use pleat_strategies::Tokens;
 use pleat_wire::Usage;
@@ -7,12 +7,12 @@ use pleat_wire::prompt::Prompt;
 use crate::RequestState;
 use crate::lineage::opening_items;
 
-/// pleat's own count of the history before the first reply, which neither a cut nor a harness's compaction removes.
+/// Counts the history before the model's first reply. Neither a cut nor a harness's compaction removes that part.
 pub(super) fn opening_tokens(prompt: &Prompt) -> Tokens {
     prompt.tokens_from(0).saturating_sub(prompt.tokens_from(opening_items(prompt)))
 }
 
-/// Whether any prompt that went on from the request before this one would have found that in the cache.
+/// Whether a prompt that extended the previous request would have found that request in the provider's cache.
 pub(super) fn would_hit(request: &RequestState, usage: Usage) -> bool {
     request.last().is_some_and(|last| {
         let rewritten = last.received_tokens.saturating_sub(request.repeated_size());
@@ -22,8 +22,8 @@ pub(super) fn would_hit(request: &RequestState, usage: Usage) -> bool {
     })
 }
 
-/// The usage of a prompt of this `size` in the real one's place. It reads `repeated` tokens from the cache, or else as
-/// many as the real one did.
+/// Returns `usage` as it would be for a prompt of `size` tokens. That prompt reads `repeated` tokens from the cache or,
+/// if that is `None`, as many as the real prompt did.
 pub(super) fn resized(request: &RequestState, usage: Usage, size: Tokens, repeated: Option<Tokens>) -> Usage {
     let prompt = (usage.prompt() + size).saturating_sub(request.size());
     let cache_read = repeated.unwrap_or(usage.cache_read).min(prompt);

@@ -1,16 +1,16 @@
-//! One request's way through the engine, as a machine of stages.
+//! The state machine that takes one request through the engine.
 //!
-//! The caller goes in this order. After each of the first three, it calls [`Compaction::step`] until that is done, and
-//! meets the needs that it returns.
+//! The caller makes these four calls in order. After each of the first three, it calls [`Compaction::step`] until that
+//! returns [`StepResult::Done`], and answers each [`Need`] that it returns.
 //!
 //! 1. [`Compaction::new`] finds the conversation and the cut in force.
 //! 2. [`Compaction::decide`] fills what was recalled, and makes a cut if one is due.
 //!    [`OutgoingBody::new`] then writes the body.
-//! 3. [`Compaction::take_refusal`] decides again, for each refusal.
+//! 3. [`Compaction::handle_refusal`] decides again, for each refusal.
 //! 4. [`Compaction::observe`] takes in the reply.
 //!
-//! Counting, rendering and planning can take milliseconds. [`Compaction::is_next_step_slow`] tells of such a step in
-//! advance, so that a server can run it off its I/O threads.
+//! Counting, rendering and planning can take milliseconds. [`Compaction::is_next_step_slow`] announces such a step, so
+//! that a server can run it off its I/O threads.
 
 mod recognition;
 mod trial;
@@ -34,8 +34,9 @@ use pleat_wire::prompt::{Digest, Memo, Prompt};
 use pleat_wire::{Refusal, Reply};
 use trial::RetryCheckpoint;
 
-/// How many cuts of the same request, retired or other runs', a new one steps over to find its generation.
-const MOST_RETIRED: usize = 64;
+/// A new cut takes the first generation number that is free for its request. This many may be taken already, by cuts
+/// that no longer apply or that belong to other runs.
+const MAX_TAKEN_GENERATIONS: usize = 64;
 
 pub struct Compaction {
     engine: Arc<Engine>,
@@ -44,26 +45,27 @@ pub struct Compaction {
     request: RequestState,
     stage: Stage,
     made: Option<CutMade>,
-    /// An older cut had shortened the request before that one was made.
+    /// An older cut was already shortening the request before `made` replaced it.
     had_cut: bool,
     search: CutSearch,
     summary: Option<Arc<PendingSummary>>,
-    /// The size at which a cut was last tried and found not worth making.
+    /// The request's size when a cut was last planned and then discarded because it saved too little.
     futile_at: Option<Tokens>,
     refusals: usize,
     trial: Option<RetryCheckpoint>,
 }
 
-/// What comes next. A stage that awaits something goes on with the caller's answer.
+/// The next step to take. A stage named `Await…` continues with the caller's answer to a [`Need`].
 enum Stage {
     Recognise,
     LookUp,
-    /// It holds the stage that follows the lookup.
+    /// Waits for the store's answer, then continues with the inner stage.
     AwaitLookup(Box<Stage>),
     FindOpenings,
     AwaitOpenings(Digest),
     Identify,
-    /// These two put the best of the known cuts in force, and go on with the stage that they hold.
+    /// `ChooseCut` picks the best of the known cuts and `Apply` puts it in force. Both then continue with the inner
+    /// stage.
     ChooseCut(Box<Stage>),
     Apply(Arc<Cut>, Box<Stage>),
     TakeOver,
@@ -71,38 +73,38 @@ enum Stage {
     AwaitRenewal(Arc<Cut>),
     FindFills,
     Fill(Vec<At>),
-    /// Goes by an upper bound on the size to see whether the request has to be counted before it is sent.
+    /// Uses an upper bound on the request's size to decide whether it must be counted before it is sent.
     Screen,
     Count,
     Weigh,
     AwaitPlan(DueCut),
     ShedAttachments,
     RemoveStaleReasoning,
-    /// The number says how many retired cuts held the generations that this one tried first.
+    /// Waits for the cut to be stored. The number counts the generations that were tried and found taken.
     AwaitSave(Box<Proposal>, usize),
     Rest,
 }
 
-/// The cuts that may match the request, and how the store has been asked for them.
+/// The cuts that may match the request, and which lookups have been made for them.
 #[derive(Default)]
 struct CutSearch {
     found: Vec<Arc<Cut>>,
     has_looked_up: bool,
     has_asked_for_last_cut: bool,
-    /// The history has come with replies in it, and no request of its sender has led up to it.
-    is_mid_flight: bool,
+    /// The history already has replies, but pleat has seen no earlier request of this sender that led to it.
+    is_resumed: bool,
 }
 
-/// What one step has come to.
+/// The result of one call of [`Compaction::step`].
 pub enum StepResult {
     /// There is another step to take.
-    GoesOn,
-    /// The next step takes the answer to this.
+    Continue,
+    /// The caller must do this and pass the answer to the next step.
     Needs(Need),
     Done,
 }
 
-/// The next stage, and what it needs first.
+/// The next stage, and the need that the caller must answer before it.
 type Transition = (Stage, Option<Need>);
 
 impl Compaction {
@@ -124,7 +126,7 @@ impl Compaction {
         }
     }
 
-    /// Takes a request up to what would be sent, for a caller that has no store.
+    /// Runs a request through the engine and returns the body that would be sent. This is for callers without a store.
     pub fn decide_offline(
         engine: &Arc<Engine>,
         received: Arc<Prompt>,
@@ -151,10 +153,10 @@ impl Compaction {
         self.stage = if self.request.may_edit() { Stage::FindFills } else { Stage::Rest };
     }
 
-    /// Learns from the refusal of `outgoing`, which can be slow work. Returns whether that can lead to another request.
-    pub fn take_refusal(&mut self, refusal: Refusal, outgoing: &OutgoingBody) -> bool {
+    /// Learns from the provider's refusal of `outgoing`, which can be slow. Returns true if a retry may differ from it.
+    pub fn handle_refusal(&mut self, refusal: Refusal, outgoing: &OutgoingBody) -> bool {
         if refusal == Refusal::Unknown {
-            return self.trial.is_none() && self.begin_trial(outgoing);
+            return self.trial.is_none() && self.begin_blind_retry(outgoing);
         }
         let Some(diagnosis) = refusals::diagnose(&self.request, refusal, outgoing, self.refusals == 0) else {
             return false;
@@ -170,18 +172,18 @@ impl Compaction {
         true
     }
 
-    /// Takes in the reply, and remembers where it leaves the conversation. `reply` is `None` if the provider did not
-    /// take the request.
+    /// Analyses the reply and saves the conversation's new state in memory. `reply` is `None` if the provider did not
+    /// accept the request.
     pub fn observe(&mut self, outgoing: &OutgoingBody, reply: Option<&Reply>) -> ReplyAnalysis {
         let evidence = analysis::read(&self.request, reply);
         if let Some(trial) = self.trial.take() {
-            self.end_trial(trial, evidence.is_accepted);
+            self.end_blind_retry(trial, evidence.is_accepted);
         }
         let accepted = analysis::accepted(&self.request, outgoing, &evidence, self.made.is_some());
         self.request.lessons = analysis::reviewed_lessons(&self.request, &evidence, &accepted, self.refusals);
         evidence.lesson.iter().for_each(|lesson| self.learn(lesson.clone()));
         self.request.calibration.anchor = evidence.measured.or(self.request.calibration.anchor);
-        analysis::tell_model(&self.request, &evidence, &accepted);
+        analysis::report_to_model(&self.request, &evidence, &accepted);
 
         self.measure_cut_again();
 
@@ -243,15 +245,15 @@ impl Compaction {
         }
     }
 
-    /// Takes the next step. `answer` meets the need that the last step returned. After a panic there is nothing left to
-    /// do.
+    /// Takes the next step. `answer` is the answer to the need that the previous step returned. If a step panics, the
+    /// next call returns [`StepResult::Done`].
     pub fn step(&mut self, answer: Answer) -> StepResult {
         let (next, need) = match std::mem::replace(&mut self.stage, Stage::Rest) {
             Stage::Recognise => self.recognise(),
             Stage::LookUp => self.look_up(),
-            Stage::AwaitLookup(next) => self.take_stored(answer, *next),
+            Stage::AwaitLookup(next) => self.handle_lookup(answer, *next),
             Stage::FindOpenings => self.find_openings(),
-            Stage::AwaitOpenings(key) => self.take_openings(answer, key),
+            Stage::AwaitOpenings(key) => self.handle_openings(answer, key),
             Stage::Identify => self.identify(),
             Stage::ChooseCut(next) => self.choose_cut(*next),
             Stage::Apply(cut, next) => {
@@ -261,7 +263,7 @@ impl Compaction {
             }
             Stage::TakeOver => self.take_over(),
             Stage::CarryOver(other) => self.propose(Some(cutting::carried_over(&self.request, &other)), Stage::Rest),
-            Stage::AwaitRenewal(cut) => self.take_renewal(answer, &cut),
+            Stage::AwaitRenewal(cut) => self.handle_renewal(answer, &cut),
             Stage::FindFills => match filling::candidates(&self.request) {
                 candidates if candidates.is_empty() => (Stage::Screen, None),
                 candidates => (Stage::Fill(candidates), None),
@@ -271,29 +273,29 @@ impl Compaction {
             Stage::Count if cutting::is_near(&self.request) => (Stage::Weigh, None),
             Stage::Screen | Stage::Count => (Stage::Rest, None),
             Stage::Weigh => self.weigh(),
-            Stage::AwaitPlan(due) => self.take_plan(answer, &due),
+            Stage::AwaitPlan(due) => self.handle_plan(answer, &due),
             Stage::ShedAttachments => self.propose(cutting::for_attachments(&self.request), Stage::Rest),
             Stage::RemoveStaleReasoning => self.propose(cutting::for_stale_reasoning(&self.request), Stage::Screen),
-            Stage::AwaitSave(proposal, retired) => self.take_saved(answer, *proposal, retired),
+            Stage::AwaitSave(proposal, taken) => self.handle_saved(answer, *proposal, taken),
             Stage::Rest => return StepResult::Done,
         };
         self.stage = next;
-        need.map_or(StepResult::GoesOn, StepResult::Needs)
+        need.map_or(StepResult::Continue, StepResult::Needs)
     }
 
-    /// Takes all steps on this thread, with `meet` for each need.
+    /// Takes all remaining steps on this thread, and calls `meet` to answer each need.
     pub fn advance_with(&mut self, mut meet: impl FnMut(Need) -> Answer) {
         let mut answer = Answer::Nothing;
         loop {
             answer = match self.step(answer) {
-                StepResult::GoesOn => Answer::Nothing,
+                StepResult::Continue => Answer::Nothing,
                 StepResult::Needs(need) => meet(need),
                 StepResult::Done => return,
             };
         }
     }
 
-    /// Brings the sizes of a new cut into line with the provider's count, so that a record has one size for one prompt.
+    /// Rescales a new cut's sizes to the provider's count, so that a record does not show two sizes for one prompt.
     fn measure_cut_again(&mut self) {
         let Some(made) = &mut self.made else { return };
         let (size, received) = (self.request.size(), self.request.received_size());
@@ -322,7 +324,7 @@ impl Compaction {
         )
     }
 
-    fn take_plan(&mut self, answer: Answer, due: &DueCut) -> Transition {
+    fn handle_plan(&mut self, answer: Answer, due: &DueCut) -> Transition {
         let plan = if let Answer::Plan(plan) = answer { plan } else { Err(PlanFault::of_strategy(&"it gave no plan")) };
         let measured = cutting::for_size(&self.request, &self.memo, due, plan);
         if self.request.context.trigger == Trigger::Cost {
@@ -336,24 +338,24 @@ impl Compaction {
         self.propose(proposal, Stage::ShedAttachments)
     }
 
-    /// A cut is stored before it is first sent.
+    /// Asks for the proposed cut to be stored, which must happen before it is first sent.
     fn propose(&self, proposal: Option<Proposal>, otherwise: Stage) -> Transition {
         let Some(proposal) = proposal else { return (otherwise, None) };
         let need = (!self.request.context.is_preview).then(|| Need::Save(proposal.cut.row()));
         (Stage::AwaitSave(Box::new(proposal), 0), need)
     }
 
-    /// Of two replicas that cut the same request, both send the first one's cut. Without a store the cut holds in
-    /// memory, and a later request saves it.
-    fn take_saved(&mut self, answer: Answer, mut proposal: Proposal, retired: usize) -> Transition {
+    /// Handles the store's answer and puts the cut in force. If two replicas cut the same request, both use the cut
+    /// that was stored first. If the store is down, the cut is kept in memory and a later request saves it.
+    fn handle_saved(&mut self, answer: Answer, mut proposal: Proposal, taken: usize) -> Transition {
         if let Answer::Saved(body) = answer {
             match Cut::parse(&body) {
                 Some(first) if first.is_same_as(&proposal.cut) => proposal.cut.mark_saved(self.request.context.now),
                 Some(first) if self.may_use(&first) => proposal.cut = first,
-                _ if retired < MOST_RETIRED => {
+                _ if taken < MAX_TAKEN_GENERATIONS => {
                     proposal.cut.generation += 1;
                     let row = proposal.cut.row();
-                    return (Stage::AwaitSave(Box::new(proposal), retired + 1), Some(Need::Save(row)));
+                    return (Stage::AwaitSave(Box::new(proposal), taken + 1), Some(Need::Save(row)));
                 }
                 _ => {}
             }
@@ -390,7 +392,8 @@ impl Compaction {
         self.request.cut = Some(cut);
     }
 
-    /// Takes the last reported size for the truth, as long as pleat has changed nothing of what it measured.
+    /// Anchors estimates on the size that the provider last reported, provided that this prompt still starts with that
+    /// one.
     fn reanchor(&mut self) {
         let Some(anchor) = self.request.last().and_then(|last| last.anchor) else { return };
         let holds = self.request.followed().is_some();
@@ -407,7 +410,7 @@ impl Compaction {
 
     fn review_facts(&mut self) {
         let RequestState { lessons, context, facts, received, .. } = &mut self.request;
-        // The request has been counted, so it keeps its counter.
+        // The request has already been counted, so its counter must not change.
         *facts = ModelFacts {
             counter: facts.counter.clone(),
             ..context.model.facts(received.api, context.requester(lessons))

@@ -1,4 +1,4 @@
-//! The first phase: finds the request that this one follows, its conversation, and the cut in force.
+//! The first phase of a request: finds the request that it follows, its conversation, and the cut in force.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,14 +12,14 @@ use crate::memory::{CachedState, Predecessor};
 use crate::state::CutKey;
 use crate::{Answer, Lookup, Need, RequestState, Stored, identity, lineage, marks, summaries};
 
-/// This leaves a margin for the estimate of the size.
+/// A side job is cut only when it fills this percentage of its room. The rest is a margin for errors in the estimate.
 const FULL_PERCENT: u64 = 98;
 
 impl Compaction {
-    /// Looks in this process's memory, and asks the store only if that may be incomplete.
+    /// Looks for the previous request in this process's memory. The store is asked only if memory may be out of date.
     pub(super) fn recognise(&mut self) -> Transition {
         let received = &self.request.received;
-        // What the server holds cannot be seen, so equal bodies say nothing about equal histories.
+        // If the server holds the history, pleat cannot see it, and equal bodies do not mean equal histories.
         if received.items().is_empty() || received.options.server_holds_history() {
             return (Stage::Rest, None);
         }
@@ -31,10 +31,10 @@ impl Compaction {
         (if is_up_to_date && !self.engine.has_peers { Stage::FindOpenings } else { Stage::LookUp }, None)
     }
 
-    /// Asks for what is newer than this process knows.
+    /// Asks the store for states and cuts that are newer than those in memory.
     pub(super) fn look_up(&mut self) -> Transition {
-        // Another run may have written a state since, over that of the request which this one follows.
-        let known = self.request.before.as_ref().filter(|before| before.goes_on);
+        // Another run may have overwritten the state of the request that this one follows.
+        let known = self.request.before.as_ref().filter(|before| before.advances);
         let state_keys = lineage::keys_to_find(&self.request, known.map_or(0, |before| before.shared));
         let lookup = Lookup { state_keys, ..self.newer_cuts() };
         (Stage::AwaitLookup(Box::new(Stage::FindOpenings)), Some(Need::Lookup(lookup)))
@@ -44,7 +44,7 @@ impl Compaction {
         (Stage::AwaitLookup(Box::new(next)), Some(Need::Lookup(self.newer_cuts())))
     }
 
-    pub(super) fn take_stored(&mut self, answer: Answer, next: Stage) -> Transition {
+    pub(super) fn handle_lookup(&mut self, answer: Answer, next: Stage) -> Transition {
         let Answer::Stored(stored) = answer else { return (next, None) };
         let Stored { cuts, states } = *stored;
         let remembered = &self.engine.memory.cuts;
@@ -61,11 +61,13 @@ impl Compaction {
                 known.into_iter().chain(states.into_iter().map(cached)).collect(),
             ));
         }
-        // The conversation has seen a smaller window, and cuts that were made for that were passed over.
+        // The stored state has lowered the known window. The first lookup skipped cuts for such a small window, so ask
+        // again.
         if self.request.ceiling().zip(ceiling).is_some_and(|(now, then)| now < then) {
             return self.look_up_cuts(next);
         }
-        // The cut that was in force may be another model's, or lie behind those of other runs.
+        // The lookup may have missed the previous cut, if that was for another model or other runs' cuts filled the
+        // result.
         let is_missing = |last: &CutKey| {
             self.search.found.iter().all(|cut| cut.id() != last.id || !cut.is_for(last.scope, &self.request.received))
         };
@@ -85,7 +87,7 @@ impl Compaction {
         }
     }
 
-    pub(super) fn take_openings(&self, answer: Answer, key: Digest) -> Transition {
+    pub(super) fn handle_openings(&self, answer: Answer, key: Digest) -> Transition {
         if let Answer::Openings(openings) = answer {
             identity::remember_openings(&self.engine.memory, key, openings);
         }
@@ -100,13 +102,13 @@ impl Compaction {
         let request = &mut self.request;
         let items = request.received.items().len();
         let has_replies = lineage::opening_items(&request.received) < items;
-        self.search.is_mid_flight = has_replies && !request.last_state().is_some_and(|last| request.is_from(last));
+        self.search.is_resumed = has_replies && !request.last_state().is_some_and(|last| request.is_from(last));
         if let Some(conversation) = identity::conversation(request, &self.engine.memory) {
             request.conversation = conversation;
         }
         if let Some(before) = &request.before {
             request.rewrites = before.state().rewrites.clone();
-            if before.goes_on && request.last().is_some() {
+            if before.advances && request.last().is_some() {
                 request.rewrites.push(before.state().items - before.shared);
             }
             self.summary = before.cached.summary.clone();
@@ -114,18 +116,19 @@ impl Compaction {
                 before.cached.awaits_next.store(false, Relaxed);
             }
         }
-        // Nothing follows a side job, so only one that does not fit gets a new cut.
+        // No later request continues a side job, so it gets a new cut only if it does not fit.
         if request.may_edit() && request.is_side_job() {
             request.context.trigger = Trigger::Window;
             request.context.thresholds.cut_at = request.context.thresholds.cut_at.max(FULL_PERCENT);
         }
         self.futile_at = request.last().and_then(|last| last.futile_at);
-        self.pass_over_other_branches();
+        self.ignore_cuts_of_other_branches();
         self.choose_cut(Stage::TakeOver)
     }
 
-    /// While the last request's cut holds, only one that a later request of this very history has made can replace it.
-    fn pass_over_other_branches(&mut self) {
+    /// Drops the cuts that other branches of a forked conversation made. While the previous request's cut still
+    /// matches, only a cut from a later request of this same history may replace it.
+    fn ignore_cuts_of_other_branches(&mut self) {
         let request = &self.request;
         let Some(last) = request.last().filter(|last| request.is_from(last) && last.started_at > 0) else { return };
         let is_last = |cut: &Cut| last.cut.is_some_and(|key| key.id == cut.id());
@@ -134,7 +137,8 @@ impl Compaction {
         }
     }
 
-    /// Of the cuts that the request may use, takes the one with the longest prefix and the highest generation.
+    /// Chooses, among the cuts that the request may use, the one with the longest prefix and then the highest
+    /// generation.
     pub(super) fn choose_cut(&self, next: Stage) -> Transition {
         let rank = |cut: &Cut| (cut.covers, cut.generation);
         let best = self.search.found.iter().rev().filter(|cut| self.may_use(cut)).max_by_key(|cut| rank(cut));
@@ -144,17 +148,18 @@ impl Compaction {
         }
     }
 
-    /// Takes over what the conversation had: its id if only a cut tells that, its anchor, and its cut for another model.
+    /// Inherits what the conversation already has: its id if only a cut reveals it, its anchor, and a cut that was made
+    /// for another model.
     pub(super) fn take_over(&mut self) -> Transition {
         let of_other_model = self.cut_of_other_model();
         let has_lost_cut =
             of_other_model.is_none() && self.last_cut().is_some_and(|last| last.scope != self.request.scope);
         let request = &mut self.request;
-        let rewritten = request.before.as_ref().filter(|before| before.goes_on && !before.is_extended());
+        let rewritten = request.before.as_ref().filter(|before| before.advances && !before.is_extended());
         request.size_under_lost_cut = rewritten.filter(|_| has_lost_cut).map(|before| before.state().sent_tokens);
         let found = of_other_model.as_ref().or(request.cut.as_ref());
         request.continues = request.before.is_some() || found.is_some();
-        if let Some(cut) = found.filter(|_| self.search.is_mid_flight) {
+        if let Some(cut) = found.filter(|_| self.search.is_resumed) {
             if request.before.is_none() && request.context.session.is_none() {
                 request.conversation.clone_from(&cut.conversation);
             }
@@ -171,7 +176,7 @@ impl Compaction {
         }
     }
 
-    pub(super) fn take_renewal(&self, answer: Answer, cut: &Cut) -> Transition {
+    pub(super) fn handle_renewal(&self, answer: Answer, cut: &Cut) -> Transition {
         if let Answer::Saved(_) = answer {
             cut.mark_saved(self.request.context.now);
         }
@@ -182,11 +187,13 @@ impl Compaction {
         self.request.is_matched_by(cut) && self.is_in_lineage(cut)
     }
 
-    /// A history that arrives in mid-flight inherits any cut, and a run that began at its first message makes its own.
+    /// Whether the cut belongs to this conversation or to one that it continues. A resumed history may inherit any
+    /// matching cut, but a run that pleat has seen from its first message uses only its own.
     fn is_in_lineage(&self, cut: &Cut) -> bool {
         let request = &self.request;
         let is_known = request.last_state().is_some_and(|last| {
-            // Without a session, two replicas may know one conversation by two ids. Earlier releases noted no times.
+            // Without a session, two replicas may know one conversation by two ids. States from earlier releases have
+            // no `started_at`.
             let may_be_own = (request.context.session.is_none() || last.started_at == 0)
                 && cut.made_at >= last.started_at
                 && cut.strategy.as_ref().is_none_or(|name| *name == request.context.strategy.name);
@@ -194,11 +201,11 @@ impl Compaction {
                 || last.cut.is_some_and(|key| key.id == cut.id())
                 || last.inherited_from.as_ref() == Some(&cut.conversation)
         });
-        is_known || self.search.is_mid_flight || cut.conversation == request.conversation
+        is_known || self.search.is_resumed || cut.conversation == request.conversation
     }
 
-    /// The cut that was in force when the conversation last went to another model, unless this model has the same or a
-    /// later one.
+    /// Returns the cut that was in force for the model that the conversation used last. Returns `None` if this
+    /// request's model already has the same cut or a later one.
     fn cut_of_other_model(&self) -> Option<Arc<Cut>> {
         let request = &self.request;
         let last = self.last_cut().filter(|last| last.scope != request.scope && request.may_edit())?;
@@ -213,7 +220,7 @@ impl Compaction {
         self.request.last_state()?.cut
     }
 
-    /// Asks for the cuts that cover as much as the last one, or more.
+    /// Builds a lookup for cuts that cover at least as many items as the previous request's cut.
     fn newer_cuts(&mut self) -> Lookup {
         self.search.has_looked_up = true;
         let request = &self.request;
@@ -224,7 +231,7 @@ impl Compaction {
         Lookup { cut_keys, ceiling: request.ceiling().unwrap_or(0), ..Lookup::default() }
     }
 
-    /// Takes `before` for the request that this one follows, with its lessons and its cut.
+    /// Makes `before` this request's predecessor, and takes over its lessons and its cut.
     fn follow(&mut self, before: Option<Predecessor>) {
         let state = before.as_ref().map(Predecessor::state);
         let lessons = state.filter(|it| it.lessons_scope == self.request.scope as u64).map(|it| it.lessons.clone());
@@ -238,8 +245,8 @@ impl Compaction {
     }
 }
 
-/// Whether a request of this very history has made the cut since the one that is known. A cut reaches the store before
-/// its request's state does.
+/// Whether the cut was made by a request of this same history that came after the known predecessor. That can happen
+/// because a cut reaches the store before its request's state does.
 fn is_of_later_request(request: &RequestState, cut: &Cut) -> bool {
     request.last_state().is_some_and(|last| cut.made_at >= last.at)
         && request.received.items().iter().any(|entry| entry.replies == cut.replies)

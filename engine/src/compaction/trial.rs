@@ -1,5 +1,5 @@
-//! The one try that follows a refusal which pleat does not understand. That may be the client's own fault, so what was
-//! tried is kept only if the provider takes it.
+//! The single retry after a refusal that pleat does not recognise. The refusal may be the client's own fault, so the
+//! change that was tried is kept only if the provider accepts the retry.
 
 use std::sync::Arc;
 
@@ -10,20 +10,21 @@ use crate::cut::Cut;
 use crate::models::Lesson;
 use crate::{CutMade, CutReason, Fallback, OutgoingBody, cutting, refusals};
 
-/// What to go back to if the try fails.
+/// The state to restore if the retry fails.
 pub(super) struct RetryCheckpoint {
     cut_before: Option<Arc<Cut>>,
     lessons_before: Vec<Lesson>,
 }
 
 impl Compaction {
-    /// Takes back the cut, or else pleat's own additions. Returns whether there is anything to take back.
-    pub(super) fn begin_trial(&mut self, outgoing: &OutgoingBody) -> bool {
+    /// Prepares the retry by simplifying the cut or, failing that, by removing pleat's own additions. Returns false if
+    /// there is nothing to change.
+    pub(super) fn begin_blind_retry(&mut self, outgoing: &OutgoingBody) -> bool {
         let request = &self.request;
         self.trial = Some(RetryCheckpoint { cut_before: request.cut.clone(), lessons_before: request.lessons.clone() });
         let is_cut = request.cut.as_ref().is_some_and(|cut| cut.plan.covers() > 0) && request.may_edit();
-        let plainest = is_cut.then(|| cutting::plainest(request, &self.memo)).flatten();
-        if let Some((sent, cut)) = plainest.and_then(|cut| Some((cutting::under(request, &self.memo, &cut)?, cut))) {
+        let safest_cut = is_cut.then(|| cutting::safest_cut(request, &self.memo)).flatten();
+        if let Some((sent, cut)) = safest_cut.and_then(|cut| Some((cutting::under(request, &self.memo, &cut)?, cut))) {
             self.request.sent = sent;
             self.request.cut = Some(Arc::new(cut));
             self.request.calibration.anchor = None;
@@ -33,8 +34,9 @@ impl Compaction {
         lesson.map(|lesson| self.learn(lesson)).is_some()
     }
 
-    /// A cut that has worked is stored by the next request, as one is that was made while the store was down.
-    pub(super) fn end_trial(&mut self, trial: RetryCheckpoint, has_worked: bool) {
+    /// Keeps or undoes the retry's change. A cut that worked is stored by the next request, like a cut that was made
+    /// while the store was down.
+    pub(super) fn end_blind_retry(&mut self, trial: RetryCheckpoint, has_worked: bool) {
         let is_new = |cut: &Arc<Cut>| trial.cut_before.as_ref().is_none_or(|before| !Arc::ptr_eq(before, cut));
         match self.request.cut.clone().filter(is_new) {
             Some(cut) if has_worked => {

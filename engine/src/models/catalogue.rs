@@ -1,6 +1,8 @@
-//! The table of hosted models' windows and prices: the bundled one, or a newer one in the data folder.
+//! The catalogue: a table of hosted models' windows and prices. One is bundled, and the data folder may hold a newer
+//! one.
 //!
-//! After a header, each line is a [row](super::catalogue_row). Of several with one name, the first counts.
+//! After a header, each line is a [row](super::catalogue_row). If several rows have the same name, the first one
+//! counts.
 
 use std::borrow::Cow;
 
@@ -12,7 +14,7 @@ use pleat_wire::time::Millis;
 
 const BUNDLED: &str = concat!(include_str!("catalogue.tsv"), include_str!("supplement.tsv"));
 const HEADER: &str = "# pleat catalogue 2\t";
-/// The rows of version 1 are rows of version 2 that have neither dates nor extras.
+/// The header of version 1. Its rows are valid rows of version 2, without dates or extras.
 const FIRST_HEADER: &str = "# pleat catalogue 1\t";
 
 /// The prefix that the table gives to the models of each host.
@@ -32,9 +34,9 @@ const HOSTS: [(&str, &str); 14] = [
     ("aliyuncs.com", "dashscope"),
     ("azure.com", "azure"),
 ];
-/// Companies that host their own models, whose price is the best guess wherever the name turns up.
+/// Companies that host their own models. Their price is the best guess when the name turns up at another host.
 const MAKERS: [&str; 6] = ["gemini", "deepseek", "xai", "moonshot", "zai", "mistral"];
-/// What Google has announced, and LiteLLM does not list.
+/// A price change that Google has announced and that LiteLLM's table does not list.
 const GEMINI_FLASH_CHANGE: PriceChange = PriceChange {
     models: &["gemini-3.6-flash", "gemini-3.7-flash", "gemini-3.8-flash"],
     prefixes: &["", "gemini/", "vertex_ai/"],
@@ -43,7 +45,7 @@ const GEMINI_FLASH_CHANGE: PriceChange = PriceChange {
     input_usd: [0.75, 1.5],
 };
 
-/// All prices of some models move on one day, in proportion to that of input.
+/// A dated change to all prices of some models, in proportion to the change in their input price.
 struct PriceChange {
     models: &'static [&'static str],
     prefixes: &'static [&'static str],
@@ -56,11 +58,11 @@ pub struct Catalogue {
     table: Cow<'static, str>,
 }
 
-/// What the catalogue has for a model.
+/// The result of looking up a model in the catalogue.
 #[derive(Debug, Clone)]
 pub struct Catalogued {
     pub row: CatalogueRow,
-    /// The model itself is missing, and the row is that of the nearest in its family.
+    /// The model itself is not listed, and the row belongs to the closest model of its family.
     pub is_relative: bool,
 }
 
@@ -69,7 +71,8 @@ impl Catalogue {
         Self { table: BUNDLED.into() }
     }
 
-    /// This table with the bundled one to fill its gaps, or the bundled one alone if that is newer.
+    /// Returns this table followed by the bundled one, which supplies missing rows. If the bundled table is newer, it
+    /// is returned alone.
     pub fn over_bundled(self) -> Self {
         let bundled = Self::bundled();
         if self.date() >= bundled.date() { Self { table: format!("{}{BUNDLED}", self.table).into() } } else { bundled }
@@ -101,7 +104,7 @@ impl Catalogue {
         self.lines().filter_map(|line| Some(line.split_once('\t')?.0))
     }
 
-    /// Finds a model's row, or that of its nearest relative. `host` is the upstream's.
+    /// Finds a model's row or, failing that, its closest relative's. `host` is the upstream's host name.
     pub fn find(&self, model: &str, host: &str) -> Option<Catalogued> {
         let provider = HOSTS.iter().find(|(domain, _)| host == *domain || host.ends_with(&format!(".{domain}")));
         let providers = provider.map(|(_, name)| *name).into_iter().chain([""]).chain(MAKERS);
@@ -132,7 +135,7 @@ impl Catalogue {
         self.table.lines().filter(|line| !line.starts_with('#'))
     }
 
-    /// A saved row that has no extras takes those of the bundled one.
+    /// Returns the row with this name. A downloaded row without extras takes the bundled row's extras.
     fn row(&self, name: &str) -> Option<CatalogueRow> {
         let opening = format!("\n{name}\t");
         let starts = memchr::memmem::find_iter(self.table.as_bytes(), &opening);
@@ -149,7 +152,7 @@ impl Catalogue {
 }
 
 impl PriceChange {
-    /// Adds the other side of the change to a tariff that was listed before it, or after it.
+    /// Gives the tariff both its old and its new prices, whether the table was made before or after the change.
     fn apply(&self, name: &str, tariff: &mut Tariff) {
         let is_named = |prefix: &&str| name.strip_prefix(prefix).is_some_and(|model| self.models.contains(&model));
         let listed = self.input_usd.into_iter().find(|&usd| tariff.prices("", 0).input == Rate::per_million(usd));

@@ -7,7 +7,7 @@ use pleat_strategies::Tokens;
 use pleat_wire::prices::{Money, Prices, Rate};
 use pleat_wire::tariff::{Extras, Tariff, Tier};
 
-/// The names of [`Extras::media`].
+/// The names of the rates in [`Extras::media`], in order.
 const MEDIA: [&str; 4] = ["audio_input", "audio_cache_read", "audio_output", "image_output"];
 
 #[derive(Debug, Clone)]
@@ -52,7 +52,7 @@ fn parse_tier(field: &str) -> Option<Tier> {
     Some(Tier { service: service.to_owned(), above: above.parse().ok()?, since, prices })
 }
 
-/// Prices that follow from the others are left out.
+/// Formats a tier. Trailing prices are left out if they equal the defaults that follow from the others.
 fn tier_text(Tier { service, above, since, prices }: &Tier) -> String {
     let parts = prices.parts();
     let implies_rest = |&given: &usize| {

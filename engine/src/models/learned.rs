@@ -1,4 +1,5 @@
-//! What an upstream has said and shown about one model. It is stored as JSON, so new fields need defaults.
+//! What pleat has learned about one model from its upstream: the listing, the lessons and the token ratios. It is
+//! stored as JSON, so new fields need defaults.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
@@ -28,7 +29,7 @@ pub struct Listed {
 }
 
 impl Learned {
-    /// Takes in what another process has learned.
+    /// Merges in what another process has learned.
     pub fn merge(&mut self, theirs: Self, now: Millis) {
         self.lessons.merge(theirs.lessons, now);
         self.ratios.merge(theirs.ratios);

@@ -1,5 +1,5 @@
-//! The one policy on what a reply may teach, and whom. A lesson always holds for the conversation that saw it. It
-//! reaches others only on evidence: see [`Lessons::reach`].
+//! Lessons: limits of a model that pleat has inferred from the provider's replies. A lesson always applies to the
+//! conversation that learned it. It applies to others only with enough evidence; see [`Lessons::reach`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,49 +8,49 @@ use serde::{Deserialize, Serialize};
 
 use pleat_wire::time::{DAY, Millis};
 
-/// Providers change, so a lesson lapses. How a model signs its reasoning hardly does.
+/// Providers change their limits, so a lesson expires. The way a model signs its reasoning rarely changes, so that
+/// lesson lasts longer.
 const LIFETIME: Millis = DAY;
 const REASONING_LIFETIME: Millis = 42 * DAY;
 const SEVERAL_CONVERSATIONS: usize = 3;
-const MOST_LESSONS_PER_CLIENT: usize = 24;
-/// Clients choose the beta headers, so the number of sets is bounded.
-const MOST_ACCEPTANCES: usize = 64;
-/// Bytes on the wire per token of history, on the safe side.
+const MAX_LESSONS_PER_CLIENT: usize = 24;
+/// There is one acceptance for each set of beta headers. Clients choose those, so the number needs a bound.
+const MAX_ACCEPTANCES: usize = 64;
+/// A generous estimate of the bytes on the wire for each token of history.
 pub const WIRE_BYTES_PER_TOKEN: u64 = 6;
 
-/// What a lesson is about: an upper limit on something in a request. A feature that is refused outright has the limit
-/// 0.
+/// The thing in a request that a lesson limits. A feature that the provider refuses outright has the limit 0.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Subject {
-    /// The tokens of prompt and reply
+    /// The size of the context window
     Window,
-    /// The bytes of a request
+    /// The largest request, in bytes
     Bytes,
-    /// The attachments of a request
+    /// The most attachments in a request
     Images,
-    /// Reasoning after an edit
+    /// That the model refuses reasoning which follows a cut
     BoundReasoning,
-    /// The field that asks for usage
+    /// That the provider refuses a request for usage in a stream
     UsageOption,
-    /// Cache marks
+    /// That the provider refuses cache marks
     CacheMarks,
 }
 
-/// What the upstream did.
+/// The behaviour of the upstream from which a lesson was inferred.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum LessonEvidence {
     Refusal,
-    /// A refusal that names no limit, so the lesson's is a guess.
+    /// The refusal gave no limit, so the lesson's limit is a guess.
     VagueRefusal,
     FullWindow,
     FlatUsage,
-    /// An earlier release stored the lesson, without its evidence.
+    /// An earlier release stored the lesson and did not record its evidence.
     Unrecorded,
 }
 
@@ -59,15 +59,16 @@ pub struct Lesson {
     pub subject: Subject,
     pub limit: u64,
     pub sign: LessonEvidence,
-    /// How much of the subject the request had, by pleat's own count.
+    /// The amount of the subject in the request, by pleat's own count.
     pub sent: u64,
-    /// A request within the limit was then accepted, or the reply itself shows the limit.
+    /// A retry within the limit was accepted, or the reply itself proved the limit.
     pub is_confirmed: bool,
-    /// A request beyond the limit has been accepted since.
+    /// The lesson is disproved: a request beyond the limit has since been accepted.
     pub is_void: bool,
-    /// The window by the config, the list or the catalogue. If that changes, the lesson was about another server.
+    /// The window according to the settings, the model list or the catalogue. If that changes, the server has changed
+    /// and the lesson no longer applies.
     pub stated_window: Option<Tokens>,
-    /// The set of beta headers, which can change a model's limits.
+    /// The hash of the request's beta headers, which can change a model's limits.
     pub betas: String,
     pub client: String,
     pub conversation: String,
@@ -82,19 +83,19 @@ pub enum LessonScope {
     Everyone,
 }
 
-/// Who wants to know a model's limits, and when.
+/// The request for which a model's limits are looked up.
 #[derive(Clone, Copy, Default)]
 pub struct Requester<'a> {
     pub client: &'a str,
     pub betas: &'a str,
     /// The window that the request itself asks for.
     pub window: Option<Tokens>,
-    /// What the conversation has seen for itself.
+    /// The lessons that the request's own conversation has learned.
     pub own_lessons: &'a [Lesson],
     pub now: Millis,
 }
 
-/// The most of a subject that the upstream has lately taken.
+/// The largest amount of a subject that the upstream has recently accepted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Acceptance {
     subject: Subject,
@@ -103,25 +104,26 @@ struct Acceptance {
     at: Millis,
 }
 
-/// All that conversations have seen of one model. Only evidence is kept, and its reach is worked out when asked.
+/// The lessons of all conversations about one model. Only the evidence is stored; whom a lesson applies to is computed
+/// on each lookup.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lessons {
     seen: Vec<Lesson>,
     accepted: Vec<Acceptance>,
-    /// When the operator last had each subject forgotten.
+    /// When the operator last ran `pleat models forget` for each subject.
     forgotten: BTreeMap<Subject, Millis>,
 }
 
 impl Subject {
-    /// Beta headers can change a model's window. The other limits hold whatever they are.
+    /// Returns the beta headers that matter for this subject. They can change a model's window, but no other limit.
     fn scope(self, betas: &str) -> &str {
         if self == Self::Window { betas } else { "" }
     }
 }
 
 impl Lesson {
-    /// Whether the request can really have passed the limit. Counts of tokens are estimates.
+    /// Whether the request could really have exceeded the limit. Token counts are estimates, so they get a wide margin.
     fn agrees_with_request(&self) -> bool {
         match self.subject {
             Subject::Window => self.sent * 2 > self.limit,
@@ -141,12 +143,12 @@ impl Lesson {
         self.is_about(other.subject, &other.betas) && self.conversation == other.conversation
     }
 
-    fn has_lapsed(&self, now: Millis) -> bool {
+    fn has_expired(&self, now: Millis) -> bool {
         now - self.at >= if self.subject == Subject::BoundReasoning { REASONING_LIFETIME } else { LIFETIME }
     }
 }
 
-/// The lesson in words, for the log and `pleat models`.
+/// Describes the lesson for the log and for `pleat models`.
 impl std::fmt::Display for Lesson {
     fn fmt(&self, text: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { limit, sent, .. } = self;
@@ -169,7 +171,7 @@ impl std::fmt::Display for Lesson {
 }
 
 impl Lessons {
-    /// The tightest limit that holds for this requester.
+    /// Returns the tightest learned limit that applies to this requester.
     pub fn limit(&self, subject: Subject, requester: Requester<'_>, stated_window: Option<Tokens>) -> Option<u64> {
         let applies = |lesson: &&Lesson| {
             lesson.is_about(subject, requester.betas) && self.is_current(lesson, stated_window, requester.now)
@@ -183,8 +185,10 @@ impl Lessons {
         requester.own_lessons.iter().filter(applies).chain(others).map(|lesson| lesson.limit).min()
     }
 
-    /// A lesson that agrees with what was sent reaches everyone if it is confirmed, is no guess, and contradicts
-    /// nothing better known. Otherwise it takes several conversations, and those of one client speak for it alone.
+    /// Decides whom a lesson applies to. A lesson that is implausible for its own request applies only to that
+    /// conversation. One that is confirmed, is not a guess and contradicts no better source applies to everyone. Any
+    /// other needs several conversations to agree, and if they all belong to one client, it applies only to that
+    /// client.
     pub fn reach(&self, lesson: &Lesson, now: Millis) -> LessonScope {
         let is_credible = |lesson: &Lesson| !lesson.is_void && lesson.agrees_with_request();
         if !is_credible(lesson) {
@@ -206,7 +210,7 @@ impl Lessons {
         }
     }
 
-    /// The lessons that have neither lapsed nor been forgotten, oldest first.
+    /// The lessons that have neither expired nor been forgotten, oldest first.
     pub fn current(&self, stated_window: Option<Tokens>, now: Millis) -> impl Iterator<Item = &Lesson> {
         self.seen.iter().filter(move |lesson| self.is_current(lesson, stated_window, now))
     }
@@ -217,7 +221,8 @@ impl Lessons {
         self.accepted.iter().find(is_wanted).map_or(0, |acceptance| acceptance.amount)
     }
 
-    /// A conversation counts once for a subject, with its latest lesson.
+    /// Adds a lesson. It replaces the same conversation's earlier lesson on that subject, so a conversation counts
+    /// once.
     pub fn add(&mut self, mut lesson: Lesson) {
         if let Some(known) = self.seen.iter().find(|known| known.is_same_as(&lesson)) {
             if known.at > lesson.at {
@@ -227,9 +232,9 @@ impl Lessons {
             lesson.is_void |= is_copy && known.is_void;
             lesson.is_confirmed |= is_copy && known.is_confirmed;
         }
-        self.seen.retain(|known| !known.is_same_as(&lesson) && !known.has_lapsed(lesson.at));
+        self.seen.retain(|known| !known.is_same_as(&lesson) && !known.has_expired(lesson.at));
         let is_same_client = |known: &Lesson| known.client == lesson.client;
-        let is_full = self.seen.iter().filter(|known| is_same_client(known)).count() >= MOST_LESSONS_PER_CLIENT;
+        let is_full = self.seen.iter().filter(|known| is_same_client(known)).count() >= MAX_LESSONS_PER_CLIENT;
         if let Some(oldest) = self.seen.iter().position(is_same_client).filter(|_| is_full) {
             self.seen.remove(oldest);
         }
@@ -237,8 +242,8 @@ impl Lessons {
         self.seen.sort_by(|a, b| (a.at, &a.conversation, a.subject).cmp(&(b.at, &b.conversation, b.subject)));
     }
 
-    /// Notes that the upstream took this much in a request that was sent `at` this time. Returns whether that voided
-    /// a lesson.
+    /// Records that the upstream accepted `amount` in a request sent at the time `at`. Returns true if that disproved a
+    /// lesson.
     pub fn accept(&mut self, subject: Subject, betas: &str, amount: u64, at: Millis) -> bool {
         if amount > 0 && amount >= self.largest_accepted(subject, betas, at) {
             self.keep(Acceptance { subject, betas: subject.scope(betas).to_owned(), amount, at });
@@ -251,13 +256,13 @@ impl Lessons {
         has_voided
     }
 
-    /// Forgets all lessons on a subject so far, including those that conversations hold for themselves.
+    /// Forgets all lessons on a subject up to now, including the copies in conversations' states.
     pub fn forget(&mut self, subject: Subject, now: Millis) {
         let forgotten = self.forgotten.entry(subject).or_insert(now);
         *forgotten = now.max(*forgotten);
     }
 
-    /// Takes in what another process has seen.
+    /// Merges in another process's lessons.
     pub fn merge(&mut self, theirs: Self, now: Millis) {
         theirs.forgotten.into_iter().for_each(|(subject, at)| self.forget(subject, at));
         theirs.seen.into_iter().for_each(|lesson| self.add(lesson));
@@ -268,13 +273,13 @@ impl Lessons {
         }
     }
 
-    /// Remembers an acceptance. If there are too many, that of the smallest window goes.
+    /// Stores an acceptance. If there are too many, the one for the smallest window is dropped.
     fn keep(&mut self, newest: Acceptance) {
         let is_other = |it: &Acceptance| (it.subject, &it.betas) != (newest.subject, &newest.betas);
         self.accepted.retain(|it| is_other(it) && newest.at - it.at < LIFETIME);
         self.accepted.push(newest);
         self.accepted.sort_by_key(|it| std::cmp::Reverse((it.subject, it.amount)));
-        self.accepted.truncate(MOST_ACCEPTANCES);
+        self.accepted.truncate(MAX_ACCEPTANCES);
     }
 
     fn contradicts(&self, lesson: &Lesson, now: Millis) -> bool {
@@ -288,7 +293,7 @@ impl Lessons {
 
     fn is_current(&self, lesson: &Lesson, stated_window: Option<Tokens>, now: Millis) -> bool {
         let is_forgotten = self.forgotten.get(&lesson.subject).is_some_and(|&at| lesson.at <= at);
-        !is_forgotten && !lesson.has_lapsed(now) && lesson.stated_window == stated_window
+        !is_forgotten && !lesson.has_expired(now) && lesson.stated_window == stated_window
     }
 }
 

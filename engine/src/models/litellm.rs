@@ -13,7 +13,7 @@ pub const URL: &str = "https://raw.githubusercontent.com/BerriAI/litellm/main/mo
 pub const CREDIT: &str = "from LiteLLM's model_prices_and_context_window.json, (c) Berri AI, MIT licence";
 
 const SERVICES: [&str; 5] = ["", "priority", "flex", "ultrafast", "balanced"];
-/// The names of each of [`Prices::parts`].
+/// LiteLLM's field names for each of [`Prices::parts`].
 const RATES: [&[&str]; 5] = [
     &["input_cost_per_token"],
     &["output_cost_per_token"],
@@ -21,7 +21,7 @@ const RATES: [&[&str]; 5] = [
     &["cache_creation_input_token_cost"],
     &["cache_creation_input_token_cost_above_1hr", "cache_creation_input_token_cost_above_12hr"],
 ];
-/// The names of each of [`Extras::media`].
+/// LiteLLM's field names for each of [`Extras::media`].
 const MEDIA_RATES: [&str; 4] = [
     "input_cost_per_audio_token",
     "cache_read_input_audio_token_cost",
@@ -32,9 +32,10 @@ const MEDIA_RATES: [&str; 4] = [
 pub fn rows(table: &Value) -> Vec<CatalogueRow> {
     let is_hosted_text = |(name, model): &(&String, &Value)| {
         let provider = model["litellm_provider"].as_str().unwrap_or_default();
-        // A local server's window is its own setting, and Bedrock's rows by region repeat its others.
+        // Skip local servers, whose window is their own setting, and Bedrock's rows for each region, which are
+        // duplicates.
         let is_regional = provider.starts_with("bedrock") && name.matches('/').count() > 1;
-        // Google's image models are called like its others.
+        // Google's image models use the same API as its chat models.
         let draws_in_chat = model["mode"] == "image_generation" && is_of_google(model);
         (draws_in_chat || matches!(model["mode"].as_str(), Some("chat" | "responses" | "completion" | "embedding")))
             && !(provider.starts_with("ollama") || is_regional || name.contains(char::is_whitespace))
@@ -55,7 +56,8 @@ fn is_of_google(model: &Value) -> bool {
     matches!(model["litellm_provider"].as_str(), Some("gemini" | "vertex_ai" | "vertex_ai-language-models"))
 }
 
-/// A request names a model alike at its maker and on Vertex, so the maker's row gets Vertex's surcharge too.
+/// Reads the prices besides those for text tokens. A model has the same name at its maker and on Vertex, so the maker's
+/// row also gets Vertex's regional surcharge.
 fn extras(model: &Value, on_vertex: &Value) -> Extras {
     let amount = |value: &Value| value.as_f64().filter(|&amount| amount >= 0.0);
     let web_search = amount(&model["search_context_cost_per_query"]["search_context_size_medium"]);
@@ -66,7 +68,8 @@ fn extras(model: &Value, on_vertex: &Value) -> Extras {
     ];
     Extras {
         web_search: web_search.map(Money::from_usd),
-        // Google's older models have a fee of $35 for a thousand replies, and its newer ones of $14 for as many queries.
+        // Google's older models charge $35 per thousand replies that search. Its newer ones charge $14 per thousand
+        // queries.
         bills_searches_once: is_of_google(model) && web_search.is_some_and(|usd| usd > 0.03),
         media: MEDIA_RATES.map(|name| amount(&model[name]).map(Rate::per_token)),
         regional: uplifts.into_iter().find_map(amount),
@@ -74,7 +77,7 @@ fn extras(model: &Value, on_vertex: &Value) -> Extras {
     }
 }
 
-/// The first tiers, and those of each change that is scheduled. A change lists only the prices that it moves.
+/// Reads the current tiers and the tiers of each scheduled price change. A change lists only the prices that differ.
 fn all_tiers(model: &Value) -> Vec<Tier> {
     let mut all = tiers(model);
     let Some(changes) = model["scheduled_pricing"].as_array().filter(|_| !all.is_empty()) else { return all };
@@ -115,7 +118,7 @@ fn tiers(model: &Value) -> Vec<Tier> {
             let length_suffix = if *thousands == 0 { String::new() } else { format!("_above_{thousands}k_tokens") };
             let long = rates(model, &length_suffix);
             let stated = rates(model, &format!("{length_suffix}{service_suffix}"));
-            // A price that is not stated for a tier moves as the input price does.
+            // A price that a tier does not state scales by the same factor as the tier's input price.
             let factor = |tier: &[Option<f64>; 5], part: usize| {
                 let of = |part: usize| Some(tier[part]? / base[part].filter(|&rate| rate > 0.0)?);
                 of(part).or_else(|| of(0)).unwrap_or(1.0)

@@ -1,5 +1,5 @@
-//! Windows, prices and other facts about models: from the config, the upstream's model list and the catalogue, in that
-//! order, and the lessons that narrow them.
+//! Windows, prices and other facts about models. They come from the settings, the upstream's model list and the
+//! catalogue, in that order of priority, and lessons can tighten the limits.
 
 mod catalogue;
 mod catalogue_row;

@@ -1,4 +1,4 @@
-//! One model at one upstream, and what pleat believes about it.
+//! One model at one upstream, and everything that pleat knows or assumes about it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,8 +17,9 @@ use pleat_wire::time::Millis;
 use pleat_wire::tokens::{Counter, OpenModel, claude_version};
 use pleat_wire::{Api, SignedReasoning};
 
-/// A guess that is too large costs one refusal, but nothing ever corrects one that is too small.
-const SMALLEST_GUESSED_WINDOW: Tokens = 128_000;
+/// A guessed window below this is ignored. A guess that is too large costs one refusal, but nothing would ever correct
+/// one that is too small.
+const MIN_GUESSED_WINDOW: Tokens = 128_000;
 
 pub struct Model {
     pub name: String,
@@ -26,13 +27,13 @@ pub struct Model {
     pub key: String,
     pub settings: ModelSettings,
     catalogued: Option<Catalogued>,
-    /// By the settings and the catalogue, for an upstream that lists no prices.
+    /// The prices from the settings and the catalogue, which apply if the upstream lists none.
     hosted_pricing: Option<Pricing>,
-    /// What has been learned outlives the settings and the catalogue.
+    /// This is shared with the model's successor when the settings or the catalogue change, so nothing learned is lost.
     state: Arc<Mutex<ModelState>>,
 }
 
-/// What the operator has set.
+/// The operator's settings for the model.
 #[derive(Debug, Clone, Default)]
 pub struct ModelSettings {
     pub window: Option<Tokens>,
@@ -44,8 +45,8 @@ pub struct ModelSettings {
 
 struct ModelState {
     learned: Learned,
-    /// There is something that the store should have now, and not only at the next listing.
-    has_news: bool,
+    /// Something has been learned that should be stored now, and not only when the model is next listed.
+    has_unsaved_changes: bool,
     counters: [Counter; Api::ALL.len()],
 }
 
@@ -57,7 +58,7 @@ pub enum Source {
     Refusal,
     ModelList,
     Catalogue,
-    /// The catalogue, for another model of the family.
+    /// The catalogue's row for another model of the same family.
     Relative,
 }
 
@@ -67,35 +68,36 @@ pub struct Pricing {
     pub source: Source,
 }
 
-/// The beliefs that one request goes by.
+/// A snapshot of the facts about a model, which one request uses throughout.
 #[derive(Clone)]
 pub struct ModelFacts {
     pub window: Option<(Tokens, Source)>,
-    /// The window apart from all lessons and guesses.
+    /// The window according to the request, the settings, the model list or the catalogue, ignoring lessons and
+    /// guesses.
     pub stated_window: Option<Tokens>,
     pub max_output: Option<(Tokens, Source)>,
     /// The prices at the time of the request.
     pub pricing: Option<Pricing>,
-    /// The catalogue applies at its upstream.
+    /// The upstream is a hosted provider, so the catalogue applies to it.
     pub is_hosted: bool,
     pub counter: Counter,
-    /// The provider's count over the counter's.
+    /// The provider's token count divided by the counter's.
     pub ratio: f64,
     pub reasoning: Reasoning,
     pub attachment_limit: AttachmentLoad,
-    pub most_bytes: Option<u64>,
-    pub takes_usage_option: bool,
-    pub takes_cache_marks: bool,
+    pub max_bytes: Option<u64>,
+    pub accepts_usage_option: bool,
+    pub accepts_cache_marks: bool,
 }
 
-/// What one round-trip has shown of the model.
+/// What one round-trip has revealed about the model.
 pub struct Observation<'a> {
     pub requester: Requester<'a>,
     pub conversation: &'a str,
     pub lessons: &'a [Lesson],
-    /// How much of each subject the upstream took.
+    /// The amount of each subject that the upstream accepted.
     pub accepted: &'a [(Subject, u64)],
-    /// The provider's count over this counter's.
+    /// The provider's token count divided by this counter's.
     pub ratio: Option<(f64, &'a Counter)>,
 }
 
@@ -106,13 +108,14 @@ impl Model {
 
     pub fn new(name: &str, address: &str, settings: ModelSettings, catalogued: Option<Catalogued>) -> Self {
         let counters = Api::ALL.map(|api| Counter::for_model(api, name));
-        let state = Arc::new(Mutex::new(ModelState { learned: Learned::default(), has_news: false, counters }));
+        let state =
+            Arc::new(Mutex::new(ModelState { learned: Learned::default(), has_unsaved_changes: false, counters }));
         let base = catalogued.as_ref().and_then(|it| Some((it.row.tariff.as_ref()?, it.source())));
         let hosted_pricing = Pricing::new(&settings.prices, base);
         Self { name: name.to_owned(), key: Self::key_of(name, address), settings, catalogued, hosted_pricing, state }
     }
 
-    /// This model, with all that has been learned of `earlier`.
+    /// Returns this model, sharing everything that has been learned about `earlier`.
     pub fn succeeding(self, earlier: &Self) -> Self {
         Self { state: earlier.state.clone(), ..self }
     }
@@ -125,12 +128,12 @@ impl Model {
         self.pricing_under(&self.state.lock().learned.listed)
     }
 
-    /// Whether the catalogue applies at its upstream.
+    /// Whether the upstream is a hosted provider, to which the catalogue applies.
     pub fn is_hosted(&self) -> bool {
         self.server() == Server::Other
     }
 
-    /// Whether a newer catalogue could give it a price of its own.
+    /// Whether the model's price is missing or guessed, so that a newer catalogue might supply it.
     pub fn lacks_own_price(&self) -> bool {
         self.is_hosted() && self.pricing().is_none_or(|pricing| pricing.is_estimate())
     }
@@ -139,7 +142,7 @@ impl Model {
         let state = self.state.lock();
         let learned = &state.learned;
         let counter = state.counters[api as usize].clone();
-        // What the server lists is the window of whoever loaded the model last.
+        // A window in the request outranks the listed one, which only reflects whoever last loaded the model.
         let asked = requester.window.filter(|&asked| self.settings.window.is_none_or(|configured| asked < configured));
         let stated = asked.map(|window| (window, Source::Request)).or(self.stated_window(&learned.listed));
         let stated_window = stated.map(|(window, _)| window);
@@ -148,9 +151,9 @@ impl Model {
         let catalogued = |figure: fn(&CatalogueRow) -> Option<Tokens>| {
             self.catalogued(&learned.listed).and_then(|it| Some((figure(&it.row)?, it.source())))
         };
-        let guessed_window = catalogued(|row| row.window).filter(|(window, _)| *window >= SMALLEST_GUESSED_WINDOW);
+        let guessed_window = catalogued(|row| row.window).filter(|(window, _)| *window >= MIN_GUESSED_WINDOW);
         let usual = (api.profile().attachment_limit)(stated_window.or(guessed_window.map(|(window, _)| window)));
-        let most_bytes = limit(Subject::Bytes);
+        let max_bytes = limit(Subject::Bytes);
         ModelFacts {
             window: taught.map(|window| (window, Source::Refusal)).or(stated).or(guessed_window),
             stated_window,
@@ -166,30 +169,30 @@ impl Model {
             reasoning: self.reasoning(api, limit(Subject::BoundReasoning).is_some()),
             attachment_limit: AttachmentLoad {
                 count: limit(Subject::Images).unwrap_or(usual.count),
-                bytes: most_bytes.map_or(usual.bytes, |bytes| (bytes / 10 * 9).min(usual.bytes)),
+                bytes: max_bytes.map_or(usual.bytes, |bytes| (bytes / 10 * 9).min(usual.bytes)),
             },
-            most_bytes,
-            takes_usage_option: limit(Subject::UsageOption).is_none(),
-            takes_cache_marks: limit(Subject::CacheMarks).is_none(),
+            max_bytes,
+            accepts_usage_option: limit(Subject::UsageOption).is_none(),
+            accepts_cache_marks: limit(Subject::CacheMarks).is_none(),
         }
     }
 
-    /// The only way in for what replies show.
+    /// Learns from a round-trip. Everything that replies reveal about a model comes in through this method.
     pub fn observe(&self, observation: &Observation<'_>) {
         let Requester { client, betas, now, .. } = observation.requester;
         let mut state = self.state.lock();
-        let ModelState { learned, has_news, .. } = &mut *state;
+        let ModelState { learned, has_unsaved_changes, .. } = &mut *state;
         for &(subject, amount) in observation.accepted {
-            *has_news |= learned.lessons.accept(subject, betas, amount, now);
+            *has_unsaved_changes |= learned.lessons.accept(subject, betas, amount, now);
         }
         for lesson in observation.lessons {
             learned.lessons.add(lesson.clone());
-            *has_news = true;
+            *has_unsaved_changes = true;
         }
         if let Some((ratio, counter)) = observation.ratio {
             let before = learned.ratios.get(client, counter.id());
             learned.ratios.add(client, observation.conversation, counter.id(), ratio);
-            *has_news |= (learned.ratios.get(client, counter.id()) / before - 1.0).abs() > 0.1;
+            *has_unsaved_changes |= (learned.ratios.get(client, counter.id()) / before - 1.0).abs() > 0.1;
         }
     }
 
@@ -197,14 +200,14 @@ impl Model {
         self.state.lock().learned.lessons.largest_accepted(subject, requester.betas, requester.now)
     }
 
-    /// The current lessons, oldest first, each with whom it applies to.
+    /// The current lessons, oldest first, each with the scope in which it applies.
     pub fn lessons(&self, now: Millis) -> Vec<(Lesson, LessonScope)> {
         let Learned { listed, lessons, .. } = &self.state.lock().learned;
         let stated_window = self.stated_window(listed).map(|(window, _)| window);
         lessons.current(stated_window, now).map(|lesson| (lesson.clone(), lessons.reach(lesson, now))).collect()
     }
 
-    /// Each client's ratio under this counter.
+    /// Each client's token ratio for this counter.
     pub fn ratios(&self, counter: &Counter) -> Vec<(String, f64)> {
         let ratios = &self.state.lock().learned.ratios;
         ratios.clients().map(|client| (client.to_owned(), ratios.get(client, counter.id()))).collect()
@@ -214,15 +217,14 @@ impl Model {
         self.state.lock().learned.lessons.forget(subject, now);
     }
 
-    pub fn has_news(&self) -> bool {
-        self.state.lock().has_news
+    pub fn has_unsaved_changes(&self) -> bool {
+        self.state.lock().has_unsaved_changes
     }
 
-    /// Notes that the model's news has been saved. `stored` is what the store now has. Something newer may have come
-    /// meanwhile.
+    /// Records that `stored` has been saved. `has_unsaved_changes` stays true if something was learned in the meantime.
     pub fn mark_stored(&self, stored: &Learned) {
         let mut state = self.state.lock();
-        state.has_news &= state.learned != *stored;
+        state.has_unsaved_changes &= state.learned != *stored;
     }
 
     pub fn counter(&self, api: Api) -> Counter {
@@ -242,7 +244,7 @@ impl Model {
         self.state.lock().learned.listed.clone()
     }
 
-    /// Takes in what is stored, and returns what should be.
+    /// Merges in the stored facts, and returns the result, which should be stored in their place.
     pub fn merge(&self, stored: Learned, now: Millis) -> Learned {
         let mut state = self.state.lock();
         state.learned.merge(stored, now);
@@ -261,13 +263,15 @@ impl Model {
         }
     }
 
-    /// A relative's window is a guess, which no lesson has to argue with.
+    /// The window from the settings, the model list or the model's own catalogue row. A relative's window is only a
+    /// guess, and so must not be able to contradict a lesson.
     fn stated_window(&self, listed: &Listed) -> Option<(Tokens, Source)> {
         let own_row = self.catalogued(listed).filter(|it| !it.is_relative);
         first_stated(self.settings.window, listed.window, own_row.and_then(|it| Some((it.row.window?, it.source()))))
     }
 
-    /// A self-hosted model has neither the window nor the price of a hosted one with the same name.
+    /// The catalogue's row, unless the model is self-hosted. That one has neither the window nor the price of a hosted
+    /// model with the same name.
     fn catalogued(&self, listed: &Listed) -> Option<&Catalogued> {
         self.catalogued.as_ref().filter(|_| listed.server == Server::Other)
     }
@@ -322,9 +326,9 @@ impl Pricing {
 }
 
 impl ModelFacts {
-    /// The tokens that a reply has beyond the window, where the catalogue's figure for that limits only the prompt.
+    /// The tokens that a reply may use on top of the window, for models whose catalogued window limits only the prompt.
     pub fn room_for_reply(&self) -> Tokens {
-        // OpenAI divides windows of these sizes, and the catalogue has the two parts.
+        // OpenAI splits windows of these sizes into input and output, and the catalogue lists the two parts.
         const DIVIDED_WINDOWS: [Tokens; 2] = [400_000, 1_050_000];
         match (self.window, self.max_output) {
             (Some((input, Source::Catalogue)), Some((output, Source::Catalogue)))

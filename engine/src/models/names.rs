@@ -1,18 +1,18 @@
-//! The ways in which one model is spelled, and which models are of one family.
+//! Parses model names: the different spellings of one model, and which models belong to one family.
 
-/// A version that is further off is some other number.
-const MOST_GENERATIONS: u32 = 4;
-/// These say more of a price than any word before them.
+/// Major versions that differ by more than this are probably not versions at all, but sizes or dates.
+const MAX_GENERATIONS: u32 = 4;
+/// A size at the end of a name predicts the price better than the words before it.
 const SIZES: [&str; 3] = ["pro", "mini", "nano"];
 
-/// A name taken apart: `gpt-6.2-sol` has the words `gpt` and `sol`, and the version 6.2.
+/// A parsed model name: `gpt-6.2-sol` has the words `gpt` and `sol`, and the version 6.2.
 #[derive(Debug, PartialEq, Eq)]
-struct Lineage {
+struct ParsedName {
     words: Vec<String>,
     version: Vec<u32>,
 }
 
-/// The name as given and then ever plainer: without its provider, its variant and its date.
+/// Returns the name as given, followed by simpler forms without its provider, its variant and its date.
 pub fn spellings(model: &str) -> Vec<String> {
     let name = model.trim().trim_start_matches("models/").to_ascii_lowercase();
     let suffixes = std::iter::successors(Some(name.as_str()), |name| Some(name.split_once('/')?.1)).take(4);
@@ -37,7 +37,7 @@ fn without_variant(name: &str) -> &str {
     [":nitro", ":floor", ":online", ":thinking", "-latest"].iter().fold(plain, |name, end| name.trim_end_matches(end))
 }
 
-/// Takes off -2024-08-06, -20250929 or -0613.
+/// Removes a date suffix such as -2024-08-06, -20250929 or -0613.
 fn without_date(name: &str) -> &str {
     let is_date = |end: &str| {
         let is_digits = end.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
@@ -47,41 +47,42 @@ fn without_date(name: &str) -> &str {
     splits.find(|(_, end)| is_date(end)).map_or(name, |(name, _)| name)
 }
 
-impl Lineage {
-    /// Splits a model's name into its family and version. `None` for a name without a version, which could be anybody's
-    /// alias.
+impl ParsedName {
+    /// Splits a model's name into its words and its version. Returns `None` for a name without a version, which could
+    /// be an alias for any model.
     fn of(name: &str) -> Option<Self> {
-        let mut lineage = Self { words: Vec::new(), version: Vec::new() };
+        let mut parsed = Self { words: Vec::new(), version: Vec::new() };
         // Bedrock ends a name with a revision, as in `-v1:0`.
         let model =
             name.rsplit_once("-v").filter(|(_, revision)| revision.contains(':')).map_or(name, |(model, _)| model);
         for piece in without_date(without_variant(model)).split(['-', '.', '_']).filter(|&piece| piece != "preview") {
-            // `o5` and `v4` hold a version, while `72b` and `4o` are words.
+            // `o5` and `v4` end in a version, but `72b` and `4o` are words.
             let word = piece.trim_end_matches(|letter: char| letter.is_ascii_digit());
-            lineage.words.extend((!word.is_empty()).then(|| word.to_owned()));
-            lineage.version.extend(piece[word.len()..].parse::<u32>().ok());
+            parsed.words.extend((!word.is_empty()).then(|| word.to_owned()));
+            parsed.version.extend(piece[word.len()..].parse::<u32>().ok());
         }
-        (!lineage.words.is_empty() && !lineage.version.is_empty()).then_some(lineage)
+        (!parsed.words.is_empty() && !parsed.version.is_empty()).then_some(parsed)
     }
 
-    /// The newest of the names with these `words` that is no newer, or else the oldest.
+    /// Among the `names` that have these `words`, returns the newest that is not newer than this model. If all are
+    /// newer and the words are this model's own, returns the oldest.
     fn nearest<'a>(&self, words: &[String], names: &[&'a str]) -> Option<&'a str> {
-        let is_kin =
-            |other: &Self| other.words == words && other.version[0].abs_diff(self.version[0]) <= MOST_GENERATIONS;
-        let lineages = names.iter().filter_map(|&name| Some((Self::of(name).filter(is_kin)?.version, name)));
-        let mut family: Vec<(Vec<u32>, &str)> = lineages.collect();
+        let is_related =
+            |other: &Self| other.words == words && other.version[0].abs_diff(self.version[0]) <= MAX_GENERATIONS;
+        let versions = names.iter().filter_map(|&name| Some((Self::of(name).filter(is_related)?.version, name)));
+        let mut family: Vec<(Vec<u32>, &str)> = versions.collect();
         family.sort_by_key(|(version, name)| (version.clone(), std::cmp::Reverse(name.len())));
         let no_newer = family.iter().rfind(|(version, _)| *version <= self.version);
         no_newer.or(family.first().filter(|_| words == self.words)).map(|(_, name)| *name)
     }
 }
 
-/// Of `names`: another version of the same model or size, else the model that `name` adds an ending to, as a
-/// deployment's does, else a version of its wider family.
+/// Finds the closest relative of `name` among `names`. In order, it tries another version of the same model, a model of
+/// the same size, a model whose name is a prefix of this one (as with a deployment), and the wider family.
 pub(super) fn nearest_relative<'a>(name: &str, names: &[&'a str]) -> Option<&'a str> {
-    let lineage = Lineage::of(name);
-    let with_words = |words: &[String]| lineage.as_ref()?.nearest(words, names);
-    let words = lineage.as_ref().map_or(&[][..], |it| &it.words);
+    let parsed = ParsedName::of(name);
+    let with_words = |words: &[String]| parsed.as_ref()?.nearest(words, names);
+    let words = parsed.as_ref().map_or(&[][..], |it| &it.words);
     let of_same_size = || match words {
         [maker, _, .., size] if SIZES.contains(&size.as_str()) => with_words(&[maker.clone(), size.clone()]),
         _ => None,

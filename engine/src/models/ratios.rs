@@ -1,6 +1,7 @@
-//! The provider's count over pleat's, for a conversation that has no figure of its own yet.
+//! The ratio of the provider's token count to pleat's, for a conversation that has not yet had a reply.
 //!
-//! Each client has its own ratio, the median over its latest conversations, so that no single one can move it.
+//! Each client has its own ratio. It is the median over the client's latest conversations, so one outlier cannot move
+//! it.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -8,14 +9,14 @@ use std::ops::RangeInclusive;
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
 
-/// In a smaller request, framing that pleat does not know would swamp the ratio.
-const SMALLEST_SAMPLE: Tokens = 512;
+/// In a smaller request, the provider's unknown formatting tokens would distort the ratio.
+const MIN_SAMPLE_TOKENS: Tokens = 512;
 const RATIOS: RangeInclusive<f64> = 0.5..=3.0;
-/// A figure this far under pleat's count is not a count of the whole prompt.
+/// A reported size below this fraction of pleat's count cannot be a count of the whole prompt.
 const IMPLAUSIBLE_RATIO: f64 = 0.4;
-const MOST_SAMPLES: usize = 5;
-/// With fewer samples, a ratio of 1 stands in for each missing one.
-const FEWEST_SAMPLES: usize = 3;
+const MAX_SAMPLES: usize = 5;
+/// With fewer samples than this, the missing ones count as a ratio of 1.
+const MIN_SAMPLES: usize = 3;
 
 /// The ratios that each client's conversations have shown, oldest first.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ pub struct Ratios(BTreeMap<String, Vec<RatioSample>>);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct RatioSample {
     conversation: String,
-    /// The counter that gave pleat's figure.
+    /// The id of the counter that produced pleat's count.
     counter: u64,
     ratio: f64,
 }
@@ -33,9 +34,10 @@ pub fn is_plausible(billed: Tokens, counted: Tokens) -> bool {
     billed as f64 >= counted as f64 * IMPLAUSIBLE_RATIO
 }
 
-/// The ratio that one request shows, if it shows any.
+/// Returns the ratio for one request, or `None` if the request is too small or the provider's count is implausible.
 pub fn ratio_of(billed: Tokens, counted: Tokens) -> Option<f64> {
-    (counted >= SMALLEST_SAMPLE && is_plausible(billed, counted)).then(|| within_bounds(billed as f64 / counted as f64))
+    (counted >= MIN_SAMPLE_TOKENS && is_plausible(billed, counted))
+        .then(|| within_bounds(billed as f64 / counted as f64))
 }
 
 fn within_bounds(ratio: f64) -> f64 {
@@ -46,7 +48,7 @@ impl Ratios {
     pub fn get(&self, client: &str, counter: u64) -> f64 {
         let samples = self.0.get(client).into_iter().flatten().filter(|sample| sample.counter == counter);
         let mut ratios: Vec<f64> = samples.map(|sample| sample.ratio).collect();
-        ratios.resize(ratios.len().max(FEWEST_SAMPLES), 1.0);
+        ratios.resize(ratios.len().max(MIN_SAMPLES), 1.0);
         ratios.sort_by(f64::total_cmp);
         within_bounds(ratios[(ratios.len() - 1) / 2])
     }
@@ -55,14 +57,14 @@ impl Ratios {
         let samples = self.0.entry(client.to_owned()).or_default();
         samples.retain(|sample| sample.conversation != conversation);
         samples.push(RatioSample { conversation: conversation.to_owned(), counter, ratio });
-        samples.drain(..samples.len().saturating_sub(MOST_SAMPLES));
+        samples.drain(..samples.len().saturating_sub(MAX_SAMPLES));
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    /// Takes in the clients that only another process has seen.
+    /// Adds the clients that only another process has seen.
     pub fn merge(&mut self, theirs: Self) {
         for (client, samples) in theirs.0 {
             self.0.entry(client).or_insert(samples);

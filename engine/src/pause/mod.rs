@@ -1,4 +1,4 @@
-//! Whether a ping is worth its price, while a conversation pauses and its cache runs out.
+//! Decides whether a ping is worth its price when a conversation pauses and its cached prompt is about to expire.
 
 #[cfg(test)]
 mod replay;
@@ -9,43 +9,46 @@ use pleat_wire::Usage;
 use pleat_wire::prices::{Money, Prices};
 use pleat_wire::time::{HOUR, Millis, SECOND};
 
-const MOST_PINGS: usize = 6;
-/// A ping goes out this long before the cache lapses: 20 seconds of five minutes, and three at least.
-const LEADS_IN_LIFETIME: Millis = 15;
-const SHORTEST_LEAD: Millis = 3 * SECOND;
-/// Not every conversation that goes on hits the cache, and the longest are the likeliest to be over.
+const MAX_PINGS: usize = 6;
+/// A ping is sent this fraction of the cache's lifetime before expiry: 20 seconds for a cache of five minutes, and at
+/// least `MIN_LEAD`.
+const LEAD_DIVISOR: Millis = 15;
+const MIN_LEAD: Millis = 3 * SECOND;
+/// A discount on the expected gain. Not every conversation that resumes hits the cache, and the longest conversations
+/// are the likeliest to be over.
 const CAUTION: f64 = 0.8;
-/// What is usual counts for as much as this many of an agent's own pauses.
-const WEIGHT_OF_USUAL: f64 = 20.0;
-/// Past this many pauses, the older ones count half.
-const LONGEST_MEMORY: f64 = 200.0;
+/// The prior, which is fitted to public sessions, weighs as much as this many of an agent's own pauses.
+const PRIOR_WEIGHT: f64 = 20.0;
+/// After this many pauses the counts are halved, so that recent pauses weigh more.
+const MAX_COUNTED_PAUSES: f64 = 200.0;
 
-/// What one ping costs, and what it saves if the conversation goes on in time.
+/// The price of one ping, and what it saves if the conversation resumes before the cache expires again.
 #[derive(Debug, Clone, Copy)]
 pub struct PingValue {
     price: Money,
     gain: Money,
 }
 
-/// What a pause waits for. A tool nearly always comes back, and a user often does not.
+/// What a paused conversation is waiting for. A tool nearly always returns, but a user often does not.
 #[derive(Debug, Clone, Copy)]
 pub enum Awaited {
     Tool,
     User,
 }
 
-/// How the pauses of one client's agent have ended, by what they waited for and by ping.
+/// How one agent's pauses have ended, by what they waited for and by the number of the ping.
 #[derive(Default)]
-pub struct PauseHistory([[Outcomes; MOST_PINGS]; 2]);
+pub struct PauseHistory([[Outcomes; MAX_PINGS]; 2]);
 
-/// How many pauses lasted until a ping was due, and how many of those it would have bridged.
+/// `reached` counts the pauses that lasted until this ping was due. `bridged` counts those among them that ended while
+/// this ping alone kept the cache.
 #[derive(Default)]
 struct Outcomes {
     reached: f64,
     bridged: f64,
 }
 
-/// The time after a request, for which its prompt stays in the cache only if it is read again.
+/// The idle time after a request, during which its prompt expires from the cache unless something reads it.
 #[derive(Debug, Clone, Copy)]
 pub struct Pause {
     started: Millis,
@@ -56,7 +59,8 @@ pub struct Pause {
 }
 
 impl PingValue {
-    /// Once the `cached` tokens have lapsed, the next request has to write `rewritten`, which a cut can make fewer.
+    /// Values a ping for a prompt with this `usage`. If the cache expires, the next request must write `rewritten`
+    /// tokens, which is fewer than were cached if it makes a cut.
     pub fn new(prices: &Prices, usage: Usage, rewritten: Tokens) -> Self {
         let cached = usage.cache_read + usage.cache_write;
         let read = Usage { cache_read: cached, ..Usage::default() };
@@ -69,45 +73,46 @@ impl PingValue {
 }
 
 impl Pause {
-    /// Begins a pause. `None` for a cache of an hour or more: few who stay away that long come back within the next.
+    /// Begins a pause. Returns `None` for a cache that lasts an hour or more, because few users who stay away that long
+    /// return within the next hour.
     pub fn new(started: Millis, lifetime: Millis, awaited: Awaited, value: PingValue) -> Option<Self> {
-        (2 * SHORTEST_LEAD..HOUR).contains(&lifetime).then_some(Self { started, lifetime, awaited, value, pings: 0 })
+        (2 * MIN_LEAD..HOUR).contains(&lifetime).then_some(Self { started, lifetime, awaited, value, pings: 0 })
     }
 
     pub fn next_ping_at(&self) -> Millis {
         self.started + self.due_after(self.pings)
     }
 
-    pub fn lapses_at(&self) -> Millis {
-        self.started + self.lapses_after(self.pings)
+    pub fn expires_at(&self) -> Millis {
+        self.started + self.expires_after(self.pings)
     }
 
-    /// Whether the pause has lasted longer than any pings could have kept the cache.
+    /// Whether the pause has lasted longer than the maximum number of pings could keep the cache.
     pub fn is_over_at(&self, now: Millis) -> bool {
-        now - self.started > self.lapses_after(MOST_PINGS)
+        now - self.started > self.expires_after(MAX_PINGS)
     }
 
-    /// Whether the next ping is expected to gain more than it costs. If so, it counts as sent.
+    /// Returns true if the next ping is expected to save more than it costs, and then counts it as sent.
     pub fn take_ping(&mut self, history: &PauseHistory) -> bool {
         let ping = self.pings;
         let Some(Outcomes { reached, bridged }) = history.0[self.awaited as usize].get(ping) else { return false };
         let still_pausing = |length| self.awaited.still_pausing(length);
-        let ended_in_time = still_pausing(self.lapses_after(ping)) - still_pausing(self.lapses_after(ping + 1));
-        let usual = ended_in_time / still_pausing(self.due_after(ping));
-        let chance = (usual * WEIGHT_OF_USUAL + bridged) / (WEIGHT_OF_USUAL + reached);
+        let ended_in_time = still_pausing(self.expires_after(ping)) - still_pausing(self.expires_after(ping + 1));
+        let prior = ended_in_time / still_pausing(self.due_after(ping));
+        let chance = (prior * PRIOR_WEIGHT + bridged) / (PRIOR_WEIGHT + reached);
         let pays = self.value.gain.times(chance * CAUTION) > self.value.price;
         self.pings += usize::from(pays);
         pays
     }
 
-    /// Notes in the history how long it lasted, whether or not there were pings.
+    /// Records the pause's length in `history`, whether or not any ping was sent.
     pub fn end(&self, now: Millis, history: &mut PauseHistory) {
         let length = now - self.started;
         let by_ping = history.0[self.awaited as usize].iter_mut().enumerate();
         for (ping, Outcomes { reached, bridged }) in by_ping.take_while(|(ping, _)| length > self.due_after(*ping)) {
             *reached += 1.0;
-            *bridged += f64::from(self.lapses_after(ping) < length && length <= self.lapses_after(ping + 1));
-            if *reached > LONGEST_MEMORY {
+            *bridged += f64::from(self.expires_after(ping) < length && length <= self.expires_after(ping + 1));
+            if *reached > MAX_COUNTED_PAUSES {
                 *reached /= 2.0;
                 *bridged /= 2.0;
             }
@@ -116,19 +121,20 @@ impl Pause {
 
     /// The time from the pause's start until the next ping is due, after this many pings.
     fn due_after(&self, pings: usize) -> Millis {
-        let lead = (self.lifetime / LEADS_IN_LIFETIME).max(SHORTEST_LEAD);
+        let lead = (self.lifetime / LEAD_DIVISOR).max(MIN_LEAD);
         (self.lifetime - lead) * (pings as Millis + 1)
     }
 
-    /// From the start to the end of the cache, with so many pings.
-    fn lapses_after(&self, pings: usize) -> Millis {
+    /// The time from the pause's start until the cache expires, after this many pings.
+    fn expires_after(&self, pings: usize) -> Millis {
         self.lifetime + pings.checked_sub(1).map_or(0, |last| self.due_after(last))
     }
 }
 
 impl Awaited {
-    /// In proportion to how many pauses last this long. Some of those that reach 280 seconds never end. This is fitted
-    /// to Claude Code sessions with a cache of an hour, whose users had no reason to hurry.
+    /// A value proportional to the share of pauses that last at least `length`. Some of the pauses that reach 280
+    /// seconds never end. The curve is fitted to Claude Code sessions with a one-hour cache, whose users had no reason
+    /// to hurry.
     fn still_pausing(self, length: Millis) -> f64 {
         let endless = match self {
             Self::Tool => 0.05,

@@ -1,5 +1,6 @@
-//! Replays the timings of real sessions with a simulated clock. `PLEAT_TIMINGS` names a gzip file with one to a line:
-//! `{"calls": [[seconds, model, input, cache read, 5-minute write, 1-hour write, output, 1 if the user spoke], ...]}`.
+//! Replays the timings of real sessions with a simulated clock. `PLEAT_TIMINGS` names a gzip file with one session per
+//! line: `{"calls": [[seconds, model, input, cache read, 5-minute write, 1-hour write, output, 1 if the user spoke],
+//! ...]}`.
 
 use serde::Deserialize;
 
@@ -34,15 +35,16 @@ fn calls_of(session: TimedSession, catalogue: &Catalogue) -> Vec<TimedCall> {
     session.calls.into_iter().filter_map(call).collect()
 }
 
-/// What `next` wrote of what `call` had left in the cache.
+/// The tokens that `call` had cached and that `next` had to write again.
 fn missed(call: &TimedCall, next: &TimedCall) -> u64 {
     // A prompt shrinks a little when old reasoning goes, and a lot when the harness compacts.
-    let goes_on = next.model == call.model && next.usage.prompt() * 5 >= call.usage.prompt() * 4;
+    let advances = next.model == call.model && next.usage.prompt() * 5 >= call.usage.prompt() * 4;
     let cached = call.usage.cache_read + call.usage.cache_write;
-    if goes_on { cached.saturating_sub(next.usage.cache_read).min(next.usage.cache_write) } else { 0 }
+    if advances { cached.saturating_sub(next.usage.cache_read).min(next.usage.cache_write) } else { 0 }
 }
 
-/// The share of the cache that was missed after the user spoke in good time, which no ping can help.
+/// The share of cached tokens that were missed although the user answered before the cache expired. No ping can help
+/// there.
 fn share_missed_anyway(sessions: &[&Vec<TimedCall>], lifetime: Millis) -> f64 {
     let pairs = sessions.iter().flat_map(|calls| calls.windows(2));
     let in_time = pairs.filter(|pair| pair[1].follows_user && pair[1].at - pair[0].at < lifetime);
@@ -51,7 +53,8 @@ fn share_missed_anyway(sessions: &[&Vec<TimedCall>], lifetime: Millis) -> f64 {
     sums.0 as f64 / sums.1 as f64
 }
 
-/// What pings save, as a share of the bill. The proxy keeps running for `lingers` after a session's last call.
+/// The net saving from pings, as a share of the bill. The proxy keeps running for `lingers` after a session's last
+/// call.
 fn net_saving(sessions: &[&Vec<TimedCall>], lifetime: Millis, lingers: Millis) -> f64 {
     let helped = 1.0 - share_missed_anyway(sessions, lifetime);
     let (mut bill, mut spent, mut gained, mut pings) = (0.0, 0.0, 0.0, 0);
@@ -68,7 +71,7 @@ fn net_saving(sessions: &[&Vec<TimedCall>], lifetime: Millis, lingers: Millis) -
                 spent += value.price.usd();
                 pings += 1;
             }
-            if let Some(next) = next.filter(|_| call.at + lifetime < end && end <= pause.lapses_at()) {
+            if let Some(next) = next.filter(|_| call.at + lifetime < end && end <= pause.expires_at()) {
                 let kept = Usage { cache_read: missed(call, next), ..Usage::default() };
                 gained += PingValue::new(&next.prices, kept, kept.cache_read).gain.usd() * helped;
             }

@@ -1,4 +1,4 @@
-//! What stands in the place of a placeholder with a handle.
+//! Builds the text that replaces a recall placeholder which asks for a handle.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use super::ImageSlot;
 use super::handle::{Handle, Name};
 use super::sources::{RecallSource, RecallSources, opening};
 
-/// About what a marker with a title costs, or an entry of the list of steps.
+/// The approximate size of a marker with a title, or of one entry in the list of steps.
 pub(super) const TITLE_TOKENS: Tokens = 35;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl RecallAnswer {
         self.pieces.push(words.into());
     }
 
-    /// Adds a quote, and ends its line.
+    /// Appends a quote from the history, and a newline if it lacks one.
     pub fn quote(&mut self, source: &RecallSource<'_>, bytes: Range<usize>) {
         self.tokens += source.tokens_in(&bytes);
         let ends_line = source.part.text[bytes.clone()].ends_with('\n');
@@ -41,7 +41,7 @@ impl RecallAnswer {
         self.pieces.extend((!ends_line).then(|| "\n".into()));
     }
 
-    /// Says where the quote that follows is from.
+    /// Appends a line that says where the next quote comes from.
     pub fn introduce(&mut self, sources: &RecallSources<'_>, source: &RecallSource<'_>, start: usize, more: &str) {
         let line = source.part.text[..start].matches('\n').count() + 1;
         self.say(format!("[pleat: from line {line} of "));
@@ -51,14 +51,14 @@ impl RecallAnswer {
     }
 }
 
-/// From the offset to the end of its hole, or as much of that as is allowed.
+/// Recalls a part's text from `offset` to the end of the omitted range there, within `allowance` tokens.
 pub(super) fn text(sources: &RecallSources<'_>, name: Name, offset: usize, allowance: Tokens) -> RecallAnswer {
     let is_text = |source: &&RecallSource<'_>| source.part.kind != Kind::Attachment && offset < source.part.text.len();
     let Some(source) = sources.named(name).filter(is_text) else { return RecallAnswer::unknown_handle() };
     let text = &source.part.text;
     let start = text.floor_char_boundary(offset);
     let holes = sources.omitted(source);
-    // A later cut may have brought this text back, and it is given all the same.
+    // A later cut may have restored this text. It is recalled anyway.
     let end = holes.iter().find(|hole| hole.contains(&start)).map_or(text.len(), |hole| hole.end);
     let given = source.start_of(start..end, allowance.saturating_sub(2 * TITLE_TOKENS));
     let next_hole = holes.iter().find(|hole| hole.start >= end).map(|hole| hole.start);
@@ -91,7 +91,7 @@ pub(super) fn image(sources: &RecallSources<'_>, name: Name, slot: Option<At>, a
     RecallAnswer { tokens: source.part.tokens, images: vec![ImageSlot { at, source: Some(source.at) }], ..answer }
 }
 
-/// Lists what is omitted in whole or in part, newest first.
+/// Lists the parts that are omitted or shortened, newest first.
 pub(super) fn steps(sources: &RecallSources<'_>, skipped: usize, allowance: Tokens) -> RecallAnswer {
     let is_listed = |source: &&RecallSource<'_>| {
         let has_content = source.part.kind != Kind::Argument && !source.part.text.trim().is_empty();

@@ -1,9 +1,9 @@
-//! What a cut stores of the results that it has filled.
+//! The record that a cut keeps of the recall results that it has filled.
 
 use pleat_strategies::{At, Tokens};
 use serde::{Deserialize, Serialize};
 
-/// Says that the plan's edit of this result adds to it. It is stored with the cut.
+/// Marks the plan's edit of this result as one that adds text instead of removing it. It is stored with the cut.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fill {
     pub at: At,
@@ -12,7 +12,7 @@ pub struct Fill {
     pub images: Vec<ImageSlot>,
 }
 
-/// A blank image that came with a placeholder, and the image that is sent in its place, if any.
+/// A blank image that came with a placeholder, and the recalled image that replaces it, if any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageSlot {
     pub at: At,

@@ -1,4 +1,4 @@
-//! The short names by which a model asks for what was omitted.
+//! Handles: the short names by which a model asks for omitted content.
 
 use std::fmt;
 
@@ -18,14 +18,14 @@ pub enum Handle {
     Image {
         name: Name,
     },
-    /// The list of what is omitted, without its first entries.
+    /// The list of omitted parts, after skipping its first entries.
     Steps {
         skipped: usize,
     },
 }
 
-/// Of a part. It depends on the text as well as the place, so that it fetches nothing else once the harness has
-/// rewritten its history. Stored cuts hold names, so the hash may never change.
+/// The name of a part. It hashes the text as well as the position, so that it cannot fetch something else after the
+/// harness has rewritten its history. Stored cuts contain names, so this hash must never change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Name(u32);
 
@@ -43,7 +43,7 @@ impl Name {
 }
 
 impl Handle {
-    /// Models copy a handle with what stands around it.
+    /// Parses a handle, ignoring the words and punctuation that models copy along with it.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.to_ascii_lowercase();
         let handle = text.split_whitespace().last()?.trim_matches(|letter: char| !letter.is_ascii_alphanumeric());
@@ -56,7 +56,7 @@ impl Handle {
         })
     }
 
-    /// The words by which a marker names this handle.
+    /// The text with which a marker gives this handle.
     pub(super) fn in_marker(self) -> String {
         format!("{IN_MARKER}{self}")
     }

@@ -9,7 +9,7 @@ use super::sources::is_image;
 
 const HINT: &str = "[pleat: the recall tool gives back omitted text, by words or by handle. The handle `steps` lists omitted steps.]\n";
 
-/// Gives a handle to each marker that has none, and tells of the tool at the last gap.
+/// Adds a handle to each marker that has none, and a hint about the recall tool to the last gap's note.
 pub fn add_handles(prompt: &Prompt, plan: &mut Plan, fills: &[Fill]) {
     let conversation = prompt.conversation();
     for edit in plan.edits.iter_mut().filter(|edit| fills.iter().all(|fill| fill.at != edit.at())) {
@@ -28,7 +28,7 @@ pub fn add_handles(prompt: &Prompt, plan: &mut Plan, fills: &[Fill]) {
     }
 }
 
-/// A marker's hole begins where the quote before it ends.
+/// Adds handles to the markers of one edit. The omitted text of a marker starts where the quote before it ends.
 fn label(edit: &mut Edit, handle_at: impl Fn(usize) -> Handle) {
     let own = edit.at();
     let mut offset = 0;

@@ -24,17 +24,17 @@ use placeholder::Query;
 use pleat_wire::prompt::Prompt;
 use sources::{RecallSource, RecallSources};
 
-/// What was recalled outlasts the cuts of this many steps.
+/// A cut keeps recalled text that is at most this many steps old.
 const FRESH_STEPS: usize = 5;
-/// The fills of one request, and those that outlast a cut, take at most the room divided by this.
+/// The fills of one request, and the fills that a cut keeps, may each use the room divided by this.
 const ROOM_DIVISOR: Tokens = 4;
-/// The upper limit on that share, which also applies where the window is not known.
-const LARGEST_SHARE: Tokens = 25_000;
-const LARGEST_PIECE: Tokens = 3000;
+/// The upper limit on that share, in tokens. It also applies when the window is not known.
+const MAX_SHARE_TOKENS: Tokens = 25_000;
+const MAX_ANSWER_TOKENS: Tokens = 3000;
 /// The number of queries is bounded, because each one reads all omitted text.
-const MOST_QUERIES: usize = 32;
+const MAX_QUERIES: usize = 32;
 /// The tool answers a request for an image with a tiny blank one, which the real image then replaces.
-const LARGEST_BLANK_IMAGE_BYTES: u64 = 400;
+const MAX_BLANK_IMAGE_BYTES: u64 = 400;
 const OMITTED_AGAIN: &str = "[pleat: what was recalled here is omitted]";
 const TOO_MANY: &str = "[pleat: that is too much to recall in one step]";
 
@@ -42,14 +42,14 @@ const TOO_MANY: &str = "[pleat: that is too much to recall in one step]";
 pub struct Filler<'a> {
     pub prompt: &'a Prompt,
     pub conventions: &'a Conventions,
-    /// `--recall`. Without it, only results that say "unchanged" are filled.
+    /// The recall tool is on (`--recall`). Without it, only results that say "unchanged" are filled.
     pub has_tool: bool,
-    /// What the window leaves for the history.
+    /// The tokens that the window leaves for the history.
     pub room: Option<Tokens>,
 }
 
 impl Filler<'_> {
-    /// The results from the item `first` on that may need filling. This counts no tokens.
+    /// Returns the results, from the item `first` on, that may need a fill. This counts no tokens.
     pub fn candidates(&self, first: usize, filled: &[Fill]) -> Vec<At> {
         let newest_step = self.start_of_last(1);
         let first = if self.has_tool { first } else { first.max(newest_step) };
@@ -65,7 +65,7 @@ impl Filler<'_> {
         results.map(|(at, _)| at).filter(|at| filled.iter().all(|fill| fill.at != *at)).collect()
     }
 
-    /// Adds the edits of those candidates that do need filling.
+    /// Adds an edit to `plan` and an entry to `fills` for each candidate that does need a fill.
     pub fn fill(&self, candidates: &[At], plan: &mut Plan, fills: &mut Vec<Fill>) {
         if candidates.is_empty() {
             return;
@@ -79,7 +79,7 @@ impl Filler<'_> {
         let requests: usize = fresh.map(|result| placeholder::all_in(&result.part.text).count().max(1)).sum();
         let mut round = Round {
             sources: &sources,
-            share: self.share() / requests.clamp(1, MOST_QUERIES) as Tokens,
+            share: self.share() / requests.clamp(1, MAX_QUERIES) as Tokens,
             queries: 0,
             slots: Vec::new(),
         };
@@ -96,7 +96,7 @@ impl Filler<'_> {
         }
     }
 
-    /// The fills that the next cut keeps as they are, newest first.
+    /// Returns the fills that the next cut keeps unchanged, newest first.
     pub fn fresh<'f>(&self, fills: &'f [Fill]) -> Vec<&'f Fill> {
         let first_fresh = self.start_of_last(FRESH_STEPS);
         let mut fresh: Vec<&Fill> = fills.iter().filter(|fill| fill.at.item >= first_fresh).collect();
@@ -111,7 +111,8 @@ impl Filler<'_> {
         fresh
     }
 
-    /// A new plan is made from the original history, so it knows of no fills. This brings over those of the old one.
+    /// Copies the old plan's fills into a new plan. A new plan is made from the original history, and so starts with
+    /// none.
     pub fn carry_over(&self, old_plan: &Plan, old_fills: &[Fill], plan: &mut Plan) -> Vec<Fill> {
         let conversation = self.prompt.conversation();
         let fresh = self.fresh(old_fills);
@@ -138,10 +139,10 @@ impl Filler<'_> {
     }
 
     fn share(&self) -> Tokens {
-        self.room.map_or(LARGEST_SHARE, |room| (room / ROOM_DIVISOR).min(LARGEST_SHARE))
+        self.room.map_or(MAX_SHARE_TOKENS, |room| (room / ROOM_DIVISOR).min(MAX_SHARE_TOKENS))
     }
 
-    /// The item after the reply that opens the last so many steps.
+    /// Returns the index of the item that follows the reply of the `steps`-th step from the end.
     fn start_of_last(&self, steps: usize) -> usize {
         let items = self.prompt.items();
         let is_reply = |index: usize| items[index].role == Role::Assistant;
@@ -150,13 +151,13 @@ impl Filler<'_> {
     }
 }
 
-/// The answers to one request's placeholders.
+/// The state for answering all placeholders of one request.
 struct Round<'a> {
     sources: &'a RecallSources<'a>,
-    /// The tokens that each may take.
+    /// The tokens that each answer may use.
     share: Tokens,
     queries: usize,
-    /// The blank images that are spoken for.
+    /// The blank images that an answer has already claimed.
     slots: Vec<At>,
 }
 
@@ -179,14 +180,14 @@ impl Round<'_> {
 
     fn try_count_query(&mut self) -> bool {
         self.queries += 1;
-        self.queries <= MOST_QUERIES
+        self.queries <= MAX_QUERIES
     }
 
     fn answer(&mut self, query: &Query, slot: Option<At>) -> RecallAnswer {
         if !self.try_count_query() {
             return RecallAnswer::plain(TOO_MANY);
         }
-        let allowance = self.share.min(LARGEST_PIECE);
+        let allowance = self.share.min(MAX_ANSWER_TOKENS);
         match query {
             Query::Words(words) => search::answer(self.sources, words, allowance),
             Query::Handle(handle) => match Handle::parse(handle) {
@@ -198,14 +199,15 @@ impl Round<'_> {
         }
     }
 
-    /// Where results cannot hold images, harnesses put them in a user turn that follows.
+    /// Claims the next blank image in the result's step. Where results cannot hold images, harnesses put them in the
+    /// user turn that follows.
     fn take_slot(&mut self, result: At) -> Option<At> {
         let conversation = self.sources.conversation;
         let rest = conversation.parts(result.item..conversation.items.len()).filter(|(at, _)| *at > result);
         let mut in_step = rest.take_while(|(at, _)| conversation.items[at.item].role != Role::Assistant);
         let (at, _) = in_step.find(|(at, part)| {
             sources::is_image(self.sources.prompt, *at)
-                && part.bytes <= LARGEST_BLANK_IMAGE_BYTES
+                && part.bytes <= MAX_BLANK_IMAGE_BYTES
                 && !self.slots.contains(at)
         })?;
         self.slots.push(at);

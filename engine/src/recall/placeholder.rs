@@ -1,5 +1,5 @@
-//! What the tool answers, and the proxy replaces. Harnesses wrap a tool's answer and escape it as JSON, so it has no
-//! character that they would change.
+//! The placeholder that the recall tool returns and the proxy replaces. Harnesses wrap a tool's result and escape it as
+//! JSON, so the placeholder uses no character that they would change.
 
 use std::sync::LazyLock;
 
@@ -9,9 +9,9 @@ use regex::Regex;
 use super::Handle;
 
 const START: &str = "[pleat-recall ";
-/// The user reads this in the harness, and the model only if no proxy has replaced it.
+/// The user sees this text in the harness. The model sees it only if no proxy has replaced the placeholder.
 const END: &str = " - for the model, pleat puts the text here. That needs --recall on, and a trigger that is not off]";
-const LONGEST_QUERY: usize = 400;
+const MAX_QUERY_BYTES: usize = 400;
 
 static PATTERN: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(&format!(r"{}((?:handle|words)=[A-Za-z0-9*._+%-]*){}", regex::escape(START), regex::escape(END))).ok()
@@ -29,11 +29,12 @@ impl Query {
             Self::Handle(handle) => ("handle", handle),
             Self::Words(words) => ("words", words),
         };
-        let value = &value[..value.floor_char_boundary(LONGEST_QUERY)];
+        let value = &value[..value.floor_char_boundary(MAX_QUERY_BYTES)];
         format!("{START}{key}={}{END}", form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>())
     }
 
-    /// Whether an image is asked for. Its placeholder comes with a blank one, so that the harness makes a place for it.
+    /// Whether the query asks for an image. Its placeholder then comes with a blank image, so that the harness leaves a
+    /// place for the real one.
     pub fn is_for_image(&self) -> bool {
         matches!(self, Self::Handle(handle) if matches!(Handle::parse(handle), Some(Handle::Image { .. })))
     }
@@ -52,7 +53,7 @@ pub(super) fn all_in(text: &str) -> impl Iterator<Item = (std::ops::Range<usize>
     })
 }
 
-/// The text of the part at `at`, with an answer in the place of each placeholder.
+/// Returns the text of the part at `at`, with each placeholder replaced by its answer.
 pub(super) fn replace(at: At, text: &str, mut answer: impl FnMut(Query) -> Vec<Piece>) -> Vec<Piece> {
     let mut pieces = Vec::new();
     let mut position = 0;

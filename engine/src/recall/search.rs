@@ -1,4 +1,4 @@
-//! Finds the omitted passages that have the rarest of some words.
+//! Searches omitted text by words. Passages that contain rarer words rank higher.
 
 use std::ops::Range;
 
@@ -9,19 +9,19 @@ use super::answer::{RecallAnswer, TITLE_TOKENS};
 use super::sources::{RecallSource, RecallSources, whole_lines};
 
 const PASSAGE_BYTES: usize = 500;
-const MOST_PASSAGES: usize = 8;
-/// This many words, with the pairs of neighbours among them, fit the bits of a `u32`.
-const MOST_WORDS: usize = 16;
-/// A word in a call, such as a file's name, speaks for all passages of its result, but less than their own words do.
+const MAX_PASSAGES: usize = 8;
+/// This many words, and the pairs of adjacent words, need one bit each in a `u32`.
+const MAX_WORDS: usize = 16;
+/// A word in a tool call, such as a file name, counts for every passage of the call's result, with this weight.
 const WEIGHT_IN_CALL: f64 = 0.5;
-/// A passage that scores less, against the best, has only the common words.
-const LOWEST_SHARE_OF_BEST: f64 = 0.5;
-const LONGEST_CALL: usize = 1000;
+/// A passage that scores below this fraction of the best one matches only the common words, and is dropped.
+const MIN_SHARE_OF_BEST: f64 = 0.5;
+const MAX_CALL_BYTES: usize = 1000;
 
 struct SearchHit<'a> {
     source: &'a RecallSource<'a>,
     bytes: Range<usize>,
-    /// One bit for each word or pair.
+    /// One bit for each word or pair that was found in the passage's text, and in its call.
     in_text: u32,
     in_call: u32,
 }
@@ -54,21 +54,21 @@ pub(super) fn answer(sources: &RecallSources<'_>, words: &str, allowance: Tokens
     answer
 }
 
-/// Matches each word and each pair of neighbours, so that a phrase counts for more than its words.
+/// Builds a matcher for each word and each adjacent pair, so that a phrase scores more than its separate words.
 fn matcher(words: &str) -> Option<RegexSet> {
     let bare =
         words.split([' ', '\n', '\t', '|', ',']).map(|word| word.trim_matches(|letter| "\"'`,;:.?()".contains(letter)));
-    // A word may be part of a longer name, but 3 is not in 73.
+    // A word may match inside a longer name, but the number 3 must not match 73.
     let pattern = |word: &str| match word.bytes().all(|byte| byte.is_ascii_digit()) {
         true => format!(r"(?-u:\b){word}(?-u:\b)"),
         false => regex::escape(word),
     };
-    let singles: Vec<String> = bare.filter(|word| !word.is_empty()).take(MOST_WORDS).map(pattern).collect();
+    let singles: Vec<String> = bare.filter(|word| !word.is_empty()).take(MAX_WORDS).map(pattern).collect();
     let pairs = singles.windows(2).map(|pair| pair.join("[[:space:][:punct:]]+"));
     RegexSetBuilder::new(singles.iter().cloned().chain(pairs)).case_insensitive(true).build().ok()
 }
 
-/// Best first. Of equals, the newest part comes first, from its start.
+/// Returns the best passages, best first. Ties go to the newest part, and within it to the earliest passage.
 fn best_passages<'a>(sources: &'a RecallSources<'a>, words: &RegexSet) -> Vec<SearchHit<'a>> {
     let omitted = sources.all.iter().rev().filter(|source| !sources.is_from_recall(source));
     let passages: Vec<SearchHit<'_>> = omitted.flat_map(|source| passages_of(sources, source, words)).collect();
@@ -85,17 +85,18 @@ fn best_passages<'a>(sources: &'a RecallSources<'a>, words: &RegexSet) -> Vec<Se
     let mut scored: Vec<(f64, SearchHit<'_>)> =
         passages.into_iter().map(|passage| (score(&passage), passage)).collect();
     scored.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-    let lowest = scored.first().map_or(0.0, |(best, _)| best * LOWEST_SHARE_OF_BEST);
+    let lowest = scored.first().map_or(0.0, |(best, _)| best * MIN_SHARE_OF_BEST);
     let good = scored.into_iter().take_while(|(score, _)| *score > 0.0 && *score >= lowest);
-    good.take(MOST_PASSAGES).map(|(_, passage)| passage).collect()
+    good.take(MAX_PASSAGES).map(|(_, passage)| passage).collect()
 }
 
 fn passages_of<'a>(sources: &RecallSources<'_>, source: &'a RecallSource<'a>, words: &RegexSet) -> Vec<SearchHit<'a>> {
     let found_in = |text: &str| words.matches(text).iter().fold(0, |bits, word| bits | 1 << word);
     let text = &source.part.text;
     let call = sources.call_of(source).filter(|_| source.part.kind != Kind::Argument);
-    let in_call = call.map_or(0, |(_, arguments)| found_in(&arguments[..arguments.floor_char_boundary(LONGEST_CALL)]));
-    // An argument of one line, such as a path, shows in the title of its result.
+    let in_call =
+        call.map_or(0, |(_, arguments)| found_in(&arguments[..arguments.floor_char_boundary(MAX_CALL_BYTES)]));
+    // Skip a one-line argument such as a path, which already appears in the title of its result.
     let is_in_title = source.part.kind == Kind::Argument && text.len() < PASSAGE_BYTES && !text.contains('\n');
     let mut passages = Vec::new();
     for mut rest in sources.omitted(source).into_iter().filter(|_| !is_in_title) {

@@ -10,9 +10,10 @@ use super::placeholder;
 use pleat_wire::prompt::Prompt;
 use pleat_wire::{Block, Detail};
 
-const LONGEST_TITLE: usize = 80;
-/// A part's average says little of its densest stretch, so no text is taken to have more.
-const MOST_BYTES_PER_TOKEN: u64 = 5;
+const MAX_TITLE_BYTES: usize = 80;
+/// A stretch of text can have more tokens than its part's average suggests, so estimates assume at most this many bytes
+/// per token.
+const MAX_BYTES_PER_TOKEN: u64 = 5;
 
 pub(super) struct RecallSources<'a> {
     pub prompt: &'a Prompt,
@@ -25,15 +26,15 @@ pub(super) struct RecallSources<'a> {
 pub(super) struct RecallSource<'a> {
     pub at: At,
     pub part: &'a Part,
-    /// The call that it answers or belongs to.
+    /// The tool call that this part answers or belongs to.
     pub call: Option<At>,
 }
 
-/// Finds each part's call, in the order of the history. Calls that share an id are answered in order.
+/// Pairs each part with its tool call, walking the history in order. Calls that share an id are answered in order.
 #[derive(Default)]
 struct Pairing<'a> {
     unanswered: VecDeque<(&'a str, At)>,
-    /// The item and the id of the part before, if that was of a result, and its call.
+    /// If the previous part belonged to a result: its item, its call id and its call.
     answering: Option<(usize, &'a str, At)>,
 }
 
@@ -81,22 +82,23 @@ impl<'a> RecallSources<'a> {
         self.all.iter().rfind(|source| Name::of(source.at, source.part) == name)
     }
 
-    /// The tool's name and the arguments, as they were written.
+    /// Returns the tool's name and its arguments as the model wrote them.
     pub fn call_of(&self, source: &RecallSource<'_>) -> Option<(&'a str, &'a str)> {
         let call = block(self.prompt, source.call?)?;
         if let Detail::Arguments(written, _) = &call.detail { Some((&call.text, written)) } else { None }
     }
 
-    /// A file or a page that merely shows a placeholder asks for nothing.
+    /// Whether the part is a result of the recall tool. A file or a page that merely contains a placeholder is not.
     pub fn is_from_recall(&self, source: &RecallSource<'_>) -> bool {
-        // Some harnesses call a server's tools from a script, or through one tool that takes their names.
+        // Some harnesses call an MCP server's tools from a script, or through one generic tool that takes the tool's
+        // name.
         let names_tool = |(tool, arguments): (&str, &str)| {
             tool.ends_with("recall") || arguments.contains("recall(") || arguments.contains("recall\"")
         };
         self.call_of(source).is_some_and(names_tool) && placeholder::is_in(&source.part.text)
     }
 
-    /// The bytes that the model is not sent, in order.
+    /// The byte ranges of the part that the model is not sent, in order.
     pub fn omitted(&self, source: &RecallSource<'_>) -> Vec<Range<usize>> {
         let kept = match self.plan.edit(source.at) {
             _ if self.plan.removes(self.conversation, source.at) => &[][..],
@@ -119,7 +121,7 @@ impl<'a> RecallSources<'a> {
         holes
     }
 
-    /// Says what it is: "the result of read `src/main.rs`".
+    /// Describes the part, for example as "the result of read `src/main.rs`".
     pub fn title(&self, source: &RecallSource<'_>) -> Vec<Piece> {
         let Some(call) = source.call else {
             let title = match self.conversation.items[source.at.item].role {
@@ -146,17 +148,18 @@ impl RecallSource<'_> {
 
     pub fn tokens_in(&self, bytes: &Range<usize>) -> Tokens {
         let by_average = (self.part.tokens * bytes.len() as u64).div_ceil(self.part.text.len().max(1) as u64);
-        by_average.max(bytes.len() as u64 / MOST_BYTES_PER_TOKEN)
+        by_average.max(bytes.len() as u64 / MAX_BYTES_PER_TOKEN)
     }
 
-    /// The start of `bytes` that has about so many tokens at most.
+    /// Returns the longest start of `bytes` that has at most about `tokens` tokens.
     pub fn start_of(&self, bytes: Range<usize>, tokens: Tokens) -> Range<usize> {
         let most = bytes.len() as u64 * tokens / self.tokens_in(&bytes).max(1);
         whole_lines(&self.part.text, bytes, most as usize)
     }
 }
 
-/// The start of `bytes`, about `most` long. It ends with a line or else a word, unless that would lose half of it.
+/// Returns about the first `most` bytes of the range. It ends at a line break or else between words, unless that would
+/// lose over half of them.
 pub(super) fn whole_lines(text: &str, bytes: Range<usize>, most: usize) -> Range<usize> {
     if bytes.len() <= most {
         return bytes;
@@ -166,22 +169,22 @@ pub(super) fn whole_lines(text: &str, bytes: Range<usize>, most: usize) -> Range
     bytes.start..last(&['\n']).or(last(&[' ', ',', ';'])).map_or(reach, |end| bytes.start + end + 1)
 }
 
-/// The tool's name and its most telling argument: "read `src/main.rs`".
+/// Describes a call by the tool's name and its most informative argument, such as "read `src/main.rs`".
 pub fn call_title(conversation: &Conversation<'_>, call: At) -> Vec<Piece> {
     let mut parts = conversation.parts(call.item..call.item + 1).skip(call.part);
     let tool = parts.next().map(|(at, part)| opening(at, part));
     let arguments: Vec<_> = parts.take_while(|(_, part)| part.kind == Kind::Argument).collect();
-    // A path or a command tells more than a file's content.
+    // A path or a command says more than a file's content does.
     let telling = arguments.iter().find(|(_, part)| !part.text.contains('\n')).or(arguments.first());
-    let telling = command_of(conversation, call, LONGEST_TITLE).or(telling.map(|(at, part)| opening(*at, part)));
+    let telling = command_of(conversation, call, MAX_TITLE_BYTES).or(telling.map(|(at, part)| opening(*at, part)));
     tool.into_iter().chain(telling.into_iter().flat_map(|piece| [" `".into(), piece, "`".into()])).collect()
 }
 
-/// The start of its first line.
+/// Quotes the start of the part's first line.
 pub(super) fn opening(at: At, part: &Part) -> Piece {
     let start = part.text.len() - part.text.trim_start().len();
     let line = part.text[start..].lines().next().unwrap_or_default();
-    Piece::quote(at, start..start + line.floor_char_boundary(LONGEST_TITLE))
+    Piece::quote(at, start..start + line.floor_char_boundary(MAX_TITLE_BYTES))
 }
 
 pub(super) fn is_image(prompt: &Prompt, at: At) -> bool {

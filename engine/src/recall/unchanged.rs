@@ -1,4 +1,5 @@
-//! A harness answers a repeated read with "unchanged", in the belief that the model still has the first.
+//! Restores a file's text when a harness answers a repeated read with "unchanged". The harness assumes that the model
+//! still has the first read, but a cut may have removed it.
 
 use pleat_strategies::{Kind, Piece, Tokens};
 
@@ -8,7 +9,7 @@ use super::{Fill, Filler};
 
 const INTRODUCTION: &str = "\n[pleat: the earlier result is omitted above, so here it is again]\n";
 
-/// The result of the same call before, unless the model is sent all of that.
+/// Returns the earlier result of the same call, or `None` if the model is still sent all of it.
 pub(super) fn answer(
     filler: &Filler<'_>,
     sources: &RecallSources<'_>,
@@ -51,7 +52,7 @@ pub(super) fn answer(
     Some(answer)
 }
 
-/// Models write the same arguments in another order, and with other spaces.
+/// Whether two calls are the same, ignoring the order of their arguments and whitespace.
 fn are_alike((tool, arguments): (&str, &str), (other_tool, other_arguments): (&str, &str)) -> bool {
     let parsed = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
     let mean_the_same = || parsed(arguments).is_some_and(|value| Some(value) == parsed(other_arguments));

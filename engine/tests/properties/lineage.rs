@@ -16,7 +16,7 @@ use crate::world::World;
 const WINDOW: Tokens = 4000;
 const STEP_TOKENS: usize = 150;
 /// A cut leaves room for about ten steps.
-const FEWEST_STEPS_PER_CUT: usize = 5;
+const MIN_STEPS_PER_CUT: usize = 5;
 const CASES: u32 = 24;
 
 #[derive(Debug, Clone, Copy)]
@@ -95,7 +95,7 @@ fn play(world: &mut World, api: usize, habit: Habit, happenings: &[Happening]) -
         conversations.insert(sent.conversation);
     }
     prop_assert_eq!(conversations.len(), 1);
-    prop_assert!(cuts <= happenings.len() / FEWEST_STEPS_PER_CUT + detours, "{cuts} cuts");
+    prop_assert!(cuts <= happenings.len() / MIN_STEPS_PER_CUT + detours, "{cuts} cuts");
     Ok(cuts)
 }
 

@@ -76,7 +76,7 @@ impl World {
             if prompt + outgoing.cap.unwrap_or(0) > window {
                 let overflow = Overflow { limit: Some(window), prompt: Some(prompt), total: None };
                 refusals += 1;
-                assert!(compaction.take_refusal(Refusal::Overflow(overflow), &outgoing) && refusals < 4);
+                assert!(compaction.handle_refusal(Refusal::Overflow(overflow), &outgoing) && refusals < 4);
                 continue;
             }
             let made = compaction.made();
@@ -98,11 +98,11 @@ impl World {
                     rows.sort_by_key(|row| -row.generation);
                     rows.into_iter().map(|row| Cut::parse(&row.body).unwrap())
                 };
-                let states = lookup.state_keys.iter().zip(Lookup::MOST_STATES).flat_map(|(keys, most)| {
+                let states = lookup.state_keys.iter().zip(Lookup::MAX_STATES).flat_map(|(keys, most)| {
                     keys.iter().rev().filter_map(|&key| self.states.get(&hex(key))).take(most)
                 });
                 Answer::Stored(Box::new(Stored {
-                    cuts: lookup.cut_keys.iter().rev().flat_map(cuts_at).take(Lookup::MOST_CUTS).collect(),
+                    cuts: lookup.cut_keys.iter().rev().flat_map(cuts_at).take(Lookup::MAX_CUTS).collect(),
                     states: states.map(|body| serde_json::from_str(body).unwrap()).collect(),
                 }))
             }

@@ -76,7 +76,7 @@ pub(super) fn step_lines(saved: &SavedConversation, setting: &Setting, run: &Run
     run.steps.iter().map(line).collect()
 }
 
-/// The fields of both, with those of `more` in the place of any that have the same name.
+/// Merges two JSON objects. A field of `more` replaces one of the same name in `head`.
 fn joined(mut head: Value, more: impl Serialize) -> Value {
     if let (Some(head), Value::Object(more)) = (head.as_object_mut(), json!(more)) {
         head.extend(more);

@@ -1,4 +1,4 @@
-//! `pleat compare --live`: the price first, and then the questions.
+//! `pleat compare --live`: quotes the price, and then asks a real model.
 
 use crate::config;
 use clap::Args;
@@ -10,26 +10,26 @@ use crate::lab::live::{Live, LiveEndpoint, LiveFigures, LiveSpend, Sampling};
 use pleat_wire::numbers::counted;
 use pleat_wire::prices::Money;
 
-/// It is no flag, as other users of the machine can see those.
+/// The key is not a flag, because other users of the machine can see a process's flags.
 const KEY_VARIABLE: &str = "PLEAT_LIVE_KEY";
 
 #[derive(Args)]
 #[command(next_help_heading = "Ask a real model")]
 pub struct LiveFlags {
-    /// A server of Chat Completions, or a preset, to ask for the next action with and without a cut, and for the
-    /// summaries of `summarize`. Your conversations are sent there. Its key comes from PLEAT_LIVE_KEY
+    /// Ask a model at this Chat Completions server or preset for its next action, with and without a cut. It also
+    /// writes the summaries for `summarize`. Your conversations are sent there. Set its key in PLEAT_LIVE_KEY
     #[arg(long, value_name = "URL")]
     live: Option<String>,
     /// The model to ask [default: --model, or else each conversation's own]
     #[arg(long, value_name = "NAME", requires = "live")]
     live_model: Option<String>,
-    /// How many steps after cuts to ask about, for each setting
+    /// How many steps after a cut to sample for each setting
     #[arg(long, value_name = "N", requires = "live", default_value_t = 20)]
     live_steps: usize,
-    /// The longest next action in tokens, with the model's reasoning
+    /// The most output tokens for each answer, including reasoning
     #[arg(long, value_name = "N", requires = "live", value_parser = clap::value_parser!(Tokens).range(1..=1_000_000), default_value_t = 2048)]
     live_tokens: Tokens,
-    /// Make no call that could take this run past so many dollars; 0 only shows the price
+    /// The spending limit for this run; 0 only shows the price
     #[arg(long, value_name = "USD", requires = "live", value_parser = values::dollars, default_value = "1")]
     max_usd: f64,
 }
@@ -76,7 +76,7 @@ pub(super) fn compare<'a>(
     let quote = live.endpoint.account();
     eprintln!(
         "--live sends the text of your conversations to {address}.\n\
-         It would cost up to {} for {}, beside {} from the cache. It stops at {} (--max-usd).",
+         It would cost up to {} for {}, and reuse {} from earlier runs. It stops at {} (--max-usd).",
         quote.cost,
         counted(quote.calls, "call"),
         counted(quote.cached, "answer"),

@@ -1,4 +1,4 @@
-//! `pleat compare`
+//! `pleat compare`: replays saved conversations under several strategies, and compares their cost and loss.
 
 mod json;
 mod live;
@@ -28,20 +28,20 @@ pub const EXAMPLES: &str = "Examples:
 
 #[derive(Args)]
 pub struct CompareArguments {
-    /// Transcripts, requests, recordings or lists of messages; files or folders, plain, gzip or zstd
+    /// Transcripts, saved requests or recordings: files or folders, plain, gzip or zstd
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Count and price as this model [default: the recorded one, or else o200k_base at $3 in, $15 out, $0.30 to read
-    /// and $3.75 to write]
+    /// Count and price as this model [default: the recorded one; without that, o200k_base at $3.00 input, $15.00
+    /// output, $0.30 cache read and $3.75 cache write per million tokens]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     /// Print JSON, with the figures of each conversation
     #[arg(long)]
     json: bool,
-    /// Also write one self-contained page. It holds the text of the conversations
+    /// Also write a web page, which includes the conversations' text
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Also write a line of JSON for each step under each setting, with what the model was missing
+    /// Also write one line of JSON for each step and setting, with the text that the model was missing
     #[arg(long, value_name = "FILE")]
     steps: Option<PathBuf>,
     #[command(flatten)]
@@ -63,7 +63,7 @@ struct Comparison<'a> {
 struct Replayed<'a> {
     saved: &'a SavedConversation,
     scores: Vec<Score>,
-    /// For each setting, why steps have failed or run under a fallback.
+    /// For each setting, the reasons why steps failed or needed a fallback.
     fault_reasons: Vec<Vec<String>>,
     /// See [`Script::steps_owed_to_pleat`].
     steps_owed_to_pleat: Option<usize>,
@@ -81,7 +81,7 @@ struct Findings<'a> {
 }
 
 pub fn run(arguments: &CompareArguments, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Config::for_reading(arguments.places.clone())?;
     let strategies = arguments.sweep.strategies(&config, strategies, arguments.live.is_on())?;
     let thresholds = arguments.sweep.thresholds(&config)?;
@@ -104,7 +104,7 @@ pub fn run(arguments: &CompareArguments, strategies: Strategies) -> anyhow::Resu
     let scores = |setting: usize| replayed.iter().map(|it| &it.scores[setting]).collect();
     let totals = Total::of_each(&(0..settings.len()).map(scores).collect::<Vec<_>>());
     let findings = Findings { comparison: &comparison, replayed, totals, live };
-    // A reader that closes the pipe early must not cost the files.
+    // Write the files even if printing fails, as it does when a reader closes the pipe early.
     let printed = super::print(&if arguments.json { json::results(&findings) } else { text::results(&findings) });
     findings.write_files().and(printed)
 }
@@ -114,7 +114,7 @@ fn read_corpus(paths: &[PathBuf]) -> anyhow::Result<Corpus> {
     for skipped in &corpus.skipped {
         eprintln!("{}", plain(&format!("skipped {}: {}", skipped.path, skipped.error)));
     }
-    corpus.torn.iter().for_each(|torn| super::request_file::tell_of_torn(&torn.path, &torn.lines));
+    corpus.torn.iter().for_each(|torn| super::request_file::warn_of_torn_lines(&torn.path, &torn.lines));
     ensure!(
         !corpus.conversations.is_empty(),
         "there is no conversation to replay; name transcripts or saved requests, or folders with them"

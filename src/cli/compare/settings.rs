@@ -1,4 +1,4 @@
-//! The flags that list what to try, and all their combinations.
+//! The flags that list what to try, and the settings that result from all their combinations.
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
@@ -11,16 +11,16 @@ use crate::strategy::{Strategies, read_assignment, with_each_value};
 use pleat_engine::NamedStrategy;
 
 /// The window of a conversation whose file records no usage.
-const USUAL_WINDOW: Tokens = 32_768;
+const DEFAULT_WINDOW: Tokens = 32_768;
 
 #[derive(Args)]
 #[command(next_help_heading = "What to try, in every combination")]
 pub struct Sweep {
-    /// Strategies: names, separated by commas, or one exec:COMMAND each time
+    /// Strategies, separated by commas; give each exec:COMMAND its own --strategy
     #[arg(long, value_name = "NAME", default_value = "fold,truncate,mask,drop")]
     strategy: Vec<String>,
-    /// Values for a parameter: whole-steps, whole-percent, markers, marker-price, old-result, summary, or any of a
-    /// strategy of your own
+    /// Values to try for a parameter: whole-steps, whole-percent, markers, marker-price, old-result, summary, or any
+    /// parameter of your own strategy
     #[arg(long, value_name = "NAME=N,N", value_parser = parameter_values)]
     set: Vec<ParameterValues>,
     /// Triggers [default: window; also cost, if files record usage and no window or budget is given]
@@ -32,19 +32,19 @@ pub struct Sweep {
     /// Limits on the prompt's size in tokens, whatever the window
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = values::tokens)]
     budget: Vec<Tokens>,
-    /// What a cut for cost keeps [default: as for `serve`]
+    /// How many tokens of history a cut for cost keeps [default: as for `serve`]
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = values::tokens)]
     keep: Vec<Tokens>,
-    /// How long a cut for cost waits [default: as for `serve`]
+    /// How long to wait before a cut for cost; higher values cut less often [default: as for `serve`]
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = values::patience)]
     patience: Vec<u64>,
-    /// The share of the room at which a cut for the window is due [default: as for `serve`]
+    /// Cut when the history fills this percentage of the space available for it [default: as for `serve`]
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = values::percent)]
     cut_at: Vec<u64>,
-    /// The share of the room that it keeps [default: as for `serve`]
+    /// Cut the history down to this percentage of the space available for it [default: as for `serve`]
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = values::percent)]
     cut_to: Vec<u64>,
-    /// The time that an exec: strategy has for a plan [default: 10s]
+    /// How long an exec: strategy may take to make a plan [default: 10s]
     #[arg(long, env = "PLEAT_STRATEGY_TIMEOUT", value_name = "TIME", value_parser = values::duration)]
     strategy_timeout: Option<std::time::Duration>,
 }
@@ -130,7 +130,8 @@ impl Sweep {
         for &trigger in triggers {
             for budget in each_or_none(&self.budget) {
                 let needs_window = trigger == Trigger::Window && budget.is_none() && !all_have_usage;
-                let usual = [Window { tokens: needs_window.then_some(USUAL_WINDOW), prefers_recorded: any_has_usage }];
+                let usual =
+                    [Window { tokens: needs_window.then_some(DEFAULT_WINDOW), prefers_recorded: any_has_usage }];
                 let windows = if self.window.is_empty() { &usual[..] } else { &self.window };
                 limits.extend(windows.iter().map(|&window| (trigger, budget, window)));
             }

@@ -1,4 +1,4 @@
-//! A comparison, for people to read.
+//! Formats a comparison as tables and notes.
 
 use super::live::LiveFindings;
 use super::{Comparison, Findings};
@@ -10,15 +10,15 @@ use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
 const LEGEND: &str = "\
-Cost is the bill as a share of that with no proxy and no window.
+Cost is the bill divided by the bill without any cuts.
 A starved step is one whose next action used something that had been cut.
-With rereading is the cost if the agent took one more round-trip on each starved step, to read that again.
-Intervals hold 95%. To tell two settings apart, go by the interval of their difference, which pairs each conversation
-with itself. docs/lab.md explains the other columns.
+The cost with rereading adds one round-trip for each starved step, in which the agent reads that text again.
+Intervals are 95% confidence intervals. To tell two settings apart, use the interval of their difference.
+docs/lab.md explains the other columns.
 ";
 const LIVE_LEGEND: &str = "\
-The model agrees if its action after the cut is the one that it takes with the whole history. A cut did no harm that
-shows here if it agrees as often as two actions with the whole history do.
+The model agrees if it takes the same action after the cut as with the whole history.
+A cut shows no harm if the model agrees as often as it agrees with itself on the whole history.
 ";
 const NOTHING: &str = "-";
 
@@ -53,7 +53,7 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
     format!("{}\n{notes}\n{LEGEND}{}", tables.join("\n"), if findings.live.is_some() { LIVE_LEGEND } else { "" })
 }
 
-/// What a reader has to know of the figures, in sentences.
+/// The caveats and totals that are printed below the tables.
 pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
     let Comparison { corpus, bench, .. } = findings.comparison;
     let Some(Total { figures, .. }) = findings.totals.first() else { return Vec::new() };
@@ -77,7 +77,8 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
     let listed = |models: Vec<String>| (!models.is_empty()).then(|| models.join(", "));
     let notes = [
         has_faults.then(|| {
-            "Steps that failed to fit, or for which truncate took over, are billed as uncut and left out of the loss."
+            "Steps that did not fit, or that fell back to `truncate`, are billed as if uncut and are not counted in \
+             the losses."
                 .to_owned()
         }),
         Some(format!(
@@ -89,11 +90,17 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
         (!has_faults && findings.totals.iter().all(|total| total.figures.cuts == 0))
             .then(|| "No setting made a cut. To see what one does, try a smaller --window.".to_owned()),
         (corpus.repeated_steps > 0).then(|| {
-            format!("Left out: {} that forks, resumes or logs repeat.", counted(corpus.repeated_steps, "step"))
+            format!(
+                "Left out: {} repeated by a fork, a resumed session or a log.",
+                counted(corpus.repeated_steps, "step")
+            )
         }),
         (!corpus.skipped.is_empty()).then(|| format!("Skipped: {}.", counted(corpus.skipped.len(), "file"))),
         listed(bench.unpriced_models()).map(|names| {
-            format!("No price is known for {names}, so this assumes $3 in and $15 out per million tokens; set a price under [models].")
+            format!(
+                "No price is known for {names}, so this assumes $3.00 for input and $15.00 for output per million \
+                 tokens; set a price under [models]."
+            )
         }),
         listed(bench.guessed_models())
             .map(|names| format!("No price is listed for {names}, so this uses a related model's price.")),
@@ -111,7 +118,8 @@ fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
     });
     (!owed.is_empty()).then(|| {
         format!(
-            "The bills of {} show cuts, as when recorded behind pleat, so the cost without cuts is an estimate.{}",
+            "The bills of {} show that the history was already cut, probably by pleat, so the cost without cuts is an \
+             estimate.{}",
             counted(owed.len(), "conversation"),
             left_out.unwrap_or_default()
         )
@@ -130,7 +138,9 @@ fn live_notes(
             counted(account.cached, "answer")
         )),
         account.is_out_of_money.then(|| {
-            "The calls stopped at --max-usd, and each missing summary counts as a fallback. Raise --max-usd to go on.".to_owned()
+            "The calls stopped at --max-usd, and each missing summary counts as a fallback. Raise --max-usd to \
+             continue."
+                .to_owned()
         }),
         (account.blanks > 0).then(|| {
             format!(
@@ -138,10 +148,9 @@ fn live_notes(
                 counted(account.blanks, "empty answer")
             )
         }),
-        account
-            .first_refusal
-            .as_ref()
-            .map(|said| format!("It refused {}, the first with {said}", counted(account.refusals, "call"))),
+        account.first_refusal.as_ref().map(|said| {
+            format!("The server refused {}. The first error was: {said}", counted(account.refusals, "call"))
+        }),
         (figures.iter().all(|it| it.sampled == 0) && !has_faults).then(|| {
             "No step has both a cut and a whole history that fits the model; try a smaller --window.".to_owned()
         }),
@@ -149,7 +158,7 @@ fn live_notes(
     notes.into_iter().flatten()
 }
 
-/// `titles` has a bar between those of two columns.
+/// Formats a table. `titles` has the column titles, separated by `|`.
 fn table(titles: &str, rows: impl Iterator<Item = Vec<String>>) -> String {
     let titles = titles.split('|').map(str::to_owned).collect();
     columns(&[titles].into_iter().chain(rows).collect::<Vec<_>>(), |column| column > 2)

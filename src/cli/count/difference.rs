@@ -1,4 +1,4 @@
-//! What one request added to another, and where a provider's cache would stop matching.
+//! Compares two requests: what the second one added, and where a provider's cache would stop matching.
 
 use pleat_strategies::Tokens;
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! `pleat count`
+//! `pleat count`: counts the tokens of a saved request, by section.
 
 mod difference;
 mod text;
@@ -21,13 +21,18 @@ use pleat_wire::template::TemplateInput;
 use pleat_wire::tokens::{Section, Sections};
 use pleat_wire::{Api, Usage};
 
-const LARGEST_SHOWN: usize = 5;
+pub const EXAMPLES: &str = "\
+Examples:
+  pleat count request.json               Tokens by section, tool and message
+  pleat count first.json second.json     What the second request added, and where its cache would miss";
+
+const MAX_SHOWN: usize = 5;
 
 #[derive(Args)]
 pub struct CountArguments {
-    /// A request as JSON, or a transcript for its last request; plain, gzip or zstd; - reads standard input
+    /// A request as JSON, or a transcript, of which the last request is used; - reads standard input
     file: PathBuf,
-    /// A later request, to show what it added and where its cacheable prefix differs
+    /// A later request, to show what it added and where it stops matching the first
     second: Option<PathBuf>,
     /// The request's API [default: detected]
     #[arg(long, ignore_case = true)]
@@ -85,7 +90,7 @@ struct ToolCount {
 
 #[derive(Serialize)]
 struct MessageCount {
-    /// In the request's list, where reasoning and the item that follows from it count as one.
+    /// The position in the request's history. Reasoning and the item that it leads to count as one message.
     index: usize,
     role: Role,
     tokens: Tokens,
@@ -100,7 +105,7 @@ impl Count {
 }
 
 pub fn run(arguments: CountArguments) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Config::for_reading(arguments.places.clone())?;
     let count = super::block_on(async {
         let (first, first_view) = count_file(&arguments.file, &arguments, &config).await?;
@@ -129,7 +134,7 @@ async fn count_file(path: &Path, arguments: &CountArguments, config: &Config) ->
         }
         None => (view.sections(), false),
     };
-    // A template shows no attachments, so they go by the usual rules.
+    // A chat template does not render attachments, so they are estimated as usual.
     let attachments = view.sections()[Section::Attachments];
     sections[Section::Attachments] = attachments;
     sections[Section::System] += unrecorded;
@@ -166,7 +171,8 @@ async fn count_file(path: &Path, arguments: &CountArguments, config: &Config) ->
     Ok((count, view))
 }
 
-/// A tokenizer that was asked for must load. One that the model's name suggests may give way to an estimate.
+/// Loads the model and its tokenizer. A tokenizer from `--tokenizer` must load. If one that was inferred from the
+/// model's name does not, the count is estimated.
 async fn model(name: &str, arguments: &CountArguments, config: &Config) -> anyhow::Result<Model> {
     let model = config.model(name, "", &catalogue_file::load(&config.data_dir));
     let settings = &model.settings;
@@ -199,7 +205,7 @@ fn tools(view: &Prompt) -> Vec<ToolCount> {
     tools
 }
 
-/// The messages with the most tokens. `scale` is what the sections were scaled by.
+/// The messages with the most tokens. `scale` is the factor that was applied to the sections.
 fn largest_messages(view: &Prompt, scale: f64) -> Vec<MessageCount> {
     let counts = view.entries().iter().enumerate().map(|(index, entry)| {
         let item = &view.counted(entry).item;
@@ -213,6 +219,6 @@ fn largest_messages(view: &Prompt, scale: f64) -> Vec<MessageCount> {
     });
     let mut counts: Vec<_> = counts.collect();
     counts.sort_by_key(|message| std::cmp::Reverse(message.tokens));
-    counts.truncate(LARGEST_SHOWN);
+    counts.truncate(MAX_SHOWN);
     counts
 }

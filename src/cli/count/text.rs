@@ -1,4 +1,4 @@
-//! A count, for people to read.
+//! Formats a count as text.
 
 use std::fmt::{Display, Formatter, Result};
 
@@ -46,7 +46,7 @@ impl Display for Count {
         match &self.cost_usd {
             Some(cost) => writeln!(
                 out,
-                "Price   {} cold, {} cached, before the reply",
+                "Price   {} uncached, or {} from the cache, without the reply",
                 Money::from_usd(cost.cold),
                 Money::from_usd(cost.cached)
             )?,

@@ -1,4 +1,4 @@
-//! `pleat enable`
+//! `pleat enable`: points the installed harnesses at pleat for good, and starts pleat as the user's own service.
 
 mod saved_flags;
 mod service;
@@ -12,7 +12,7 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgMatches, Args};
 
 use super::{print, serve};
-use crate::config::{Config, FileFlags, USUAL_ADDRESS};
+use crate::config::{Config, DEFAULT_ADDRESS, FileFlags};
 use crate::enable::service_manager::{ARGUMENTS, ServiceManager};
 use crate::enable::{EnabledHarness, Enablement, listed};
 use crate::harness::{Harness, Wiring};
@@ -26,7 +26,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   pleat enable                          Send each installed harness through pleat from now on
   pleat enable claude --trigger cost    Only Claude Code, and spend less
-  pleat enable codex --upstream URL     Put pleat before a company's gateway
+  pleat enable codex --upstream URL     Put pleat in front of a company's gateway
   pleat enable --no-service             Change only the settings, and start pleat yourself";
 
 #[derive(Args)]
@@ -45,7 +45,7 @@ pub struct EnableArguments {
 }
 
 pub fn run(arguments: &EnableArguments, matches: &ArgMatches, strategies: Strategies) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let earlier = Enablement::read()?;
     let mut enablement = with_new_settings(earlier.clone(), arguments, matches)?;
     if let Some(Err(cause)) = (!arguments.no_service).then(|| ServiceManager::OF_THIS_SYSTEM.check()) {
@@ -71,13 +71,13 @@ pub fn run(arguments: &EnableArguments, matches: &ArgMatches, strategies: Strate
         }
     }
     if faults.len() < wirings.len() {
-        print(&closing_words(&enablement, is_running, can_add_status_line)?)?;
+        print(&closing_message(&enablement, is_running, can_add_status_line)?)?;
     }
-    ensure!(faults.is_empty(), "{}. Put that right and run this again, or run `pleat disable`", faults.join("; "));
+    ensure!(faults.is_empty(), "{}. Fix that and run this again, or run `pleat disable`", faults.join("; "));
     Ok(())
 }
 
-/// What is not given stays as it was.
+/// Applies the flags to the earlier enablement, if there is one. A flag that is not given keeps its value.
 fn with_new_settings(
     earlier: Option<Enablement>,
     arguments: &EnableArguments,
@@ -85,7 +85,7 @@ fn with_new_settings(
 ) -> anyhow::Result<Enablement> {
     let asked = arguments.serve.flags.listen;
     let mut enablement = earlier.unwrap_or_else(|| Enablement {
-        address: asked.unwrap_or(USUAL_ADDRESS),
+        address: asked.unwrap_or(DEFAULT_ADDRESS),
         program: String::new(),
         flags: BTreeMap::new(),
         has_service: false,
@@ -99,7 +99,7 @@ fn with_new_settings(
     );
     ensure!(
         address.ip().is_loopback() && address.port() != 0,
-        "invalid value '{address}' for --listen: use a fixed port on this machine, such as {USUAL_ADDRESS}"
+        "invalid value '{address}' for --listen: use a fixed port on this machine, such as {DEFAULT_ADDRESS}"
     );
     enablement.program = own_path()?;
     super::serve::refuse_tls(matches)?;
@@ -109,7 +109,8 @@ fn with_new_settings(
     Ok(enablement)
 }
 
-/// A package manager links to each new version from one place on the `PATH`, so that outlasts an upgrade.
+/// Returns the path by which the service starts pleat. It prefers the link on the `PATH`, which a package manager keeps
+/// in place across upgrades.
 fn own_path() -> anyhow::Result<String> {
     let real = std::env::current_exe().context("cannot find pleat's own file")?;
     let is_this =
@@ -118,8 +119,8 @@ fn own_path() -> anyhow::Result<String> {
     Ok(path.to_str().context("pleat's own path is not UTF-8; move the program")?.to_owned())
 }
 
-/// Works out each harness's changes, and gives the enablement their routes. A harness that was enabled before and is
-/// not named now keeps its upstreams, and follows the new flags.
+/// Works out each harness's changes, and adds their routes to the enablement. A harness that was enabled before and is
+/// not named now keeps its upstreams, but gets the new flags.
 fn wire(enablement: &mut Enablement, arguments: &EnableArguments) -> anyhow::Result<BTreeMap<Harness, Wiring>> {
     let mut wirings = BTreeMap::new();
     for harness in Harness::ALL {
@@ -130,7 +131,7 @@ fn wire(enablement: &mut Enablement, arguments: &EnableArguments) -> anyhow::Res
             continue;
         }
         let mut own = earlier.cloned().unwrap_or_default();
-        // A base URL that the user has set since is their latest word.
+        // If the user has set another base URL since, that replaces the saved upstream.
         let saved = own.upstream.clone().filter(|_| own.points_at(&enablement.origin()));
         own.upstream = arguments.serve.flags.upstream.clone().filter(|_| is_chosen).or(saved);
         let wiring = match checked_wiring(enablement, harness, &own) {
@@ -157,7 +158,7 @@ fn wire(enablement: &mut Enablement, arguments: &EnableArguments) -> anyhow::Res
     Ok(wirings)
 }
 
-/// A wiring whose edits all fit their files.
+/// Returns the harness's wiring, after checking that every edit can be applied and saved.
 fn checked_wiring(enablement: &Enablement, harness: Harness, own: &EnabledHarness) -> anyhow::Result<Wiring> {
     let wiring = enablement.wiring(harness, own.upstream.as_deref())?;
     for (path, edits) in &wiring.edits {
@@ -175,7 +176,7 @@ fn wire_again(
     enabled.map(|(&harness, own)| Ok((harness, checked_wiring(enablement, harness, own)?))).collect()
 }
 
-/// `None` if nobody is there to ask.
+/// Asks whether to add the status line. Returns `None` if there is no terminal to ask on.
 fn ask_for_status_line() -> Option<bool> {
     if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
         return None;
@@ -185,7 +186,8 @@ fn ask_for_status_line() -> Option<bool> {
     Some(matches!(&*answer, "" | "y" | "yes"))
 }
 
-/// Returns what it has changed, in words. Each change is on record before it is made, so that a crash loses no way back.
+/// Edits a harness's settings files, and returns a description of the changes. Each change is recorded before it is
+/// made, so that it can still be undone after a crash.
 fn change_settings(enablement: &mut Enablement, harness: Harness, wiring: &Wiring) -> anyhow::Result<String> {
     let own = enablement.harnesses.get(&harness).cloned().unwrap_or_default();
     let mut report = format!("{} goes through pleat to {}.\n", harness.title(), listed(own.routes.values()));
@@ -222,7 +224,7 @@ fn change_settings(enablement: &mut Enablement, harness: Harness, wiring: &Wirin
     Ok(report)
 }
 
-fn closing_words(enablement: &Enablement, is_running: bool, can_add_status_line: bool) -> anyhow::Result<String> {
+fn closing_message(enablement: &Enablement, is_running: bool, can_add_status_line: bool) -> anyhow::Result<String> {
     let mut text = String::new();
     if crate::files::on_path("copilot").is_some() {
         writeln!(text, "Copilot CLI takes its base URL from a variable; start it with `pleat run -- copilot`.")?;

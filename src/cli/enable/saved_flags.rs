@@ -8,18 +8,18 @@ use clap::{ArgMatches, Args};
 
 use crate::config::{FileFlags, Flags, without_password};
 
-/// The first two are kept in places of their own, and the service speaks no TLS.
+/// The first two are saved elsewhere, and the service does not use TLS.
 const NOT_SAVED: [&str; 4] = ["listen", "upstream", "tls_cert", "tls_key"];
 const PATHS: [&str; 3] = ["config", "data_dir", "record"];
 
-/// Each flag that the command line or a variable has set, under its key in `pleat.toml`.
+/// Returns each flag that was set on the command line or by a variable, under its key in `pleat.toml`.
 pub(super) fn of(matches: &ArgMatches) -> anyhow::Result<BTreeMap<String, String>> {
     let known = Flags::augment_args(FileFlags::augment_args(clap::Command::new("pleat")));
     let keys = known.get_arguments().map(|flag| flag.get_id().as_str()).filter(|key| !NOT_SAVED.contains(key));
     let mut flags = BTreeMap::new();
     for key in keys {
         let Some(given) = matches.get_raw(key).and_then(Iterator::last) else { continue };
-        // The service starts in another folder.
+        // Make paths absolute, because the service starts in another folder.
         let is_path = PATHS.contains(&key) || (key == "tokenizer" && Path::new(given).is_dir());
         let value = if is_path { std::path::absolute(given)?.into_os_string() } else { given.to_owned() };
         let value = value.to_str().with_context(|| format!("the value of {} is not UTF-8", flag(key)))?;
@@ -28,7 +28,7 @@ pub(super) fn of(matches: &ArgMatches) -> anyhow::Result<BTreeMap<String, String
     Ok(flags)
 }
 
-/// As they would be typed, without any secret.
+/// Formats the flags as they would be typed, with secrets hidden.
 pub(super) fn text(flags: &BTreeMap<String, String>) -> String {
     let shown = |(key, value): (&String, &String)| match key.as_str() {
         "admin_token" | "notify" => format!("{} ***", flag(key)),

@@ -1,4 +1,4 @@
-//! Gets the service running before any harness is pointed at it.
+//! Starts the service, which must happen before any harness is pointed at it.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,7 +14,8 @@ use crate::harness::{Harness, Wiring};
 use crate::proxy::about::{About, Build, Destinations};
 
 const START_WAIT: Duration = Duration::from_secs(15);
-/// A service has none of the shell's variables, and needs these to find its folders, its commands and its upstreams.
+/// A service does not inherit the shell's variables. It needs these to find its folders, its commands and its
+/// upstreams.
 const KEPT_VARIABLES: [&str; 15] = [
     "ALL_PROXY",
     "HF_HOME",
@@ -33,8 +34,8 @@ const KEPT_VARIABLES: [&str; 15] = [
     "no_proxy",
 ];
 
-/// Saves the enablement and, unless `no_service`, has the service manager run it. If that fails, all is as it was.
-/// Returns whether pleat runs.
+/// Saves the enablement and, unless `no_service`, has the service manager run it. If that fails, everything is
+/// restored. Returns whether pleat is running.
 pub(super) fn start(
     enablement: &Enablement,
     earlier: Option<&Enablement>,
@@ -56,7 +57,10 @@ pub(super) fn start(
         enablement.save()?;
         return about.map_or(Ok(false), |about| wait_for_reload(address, &about, destinations).map(|()| true));
     }
-    ensure!(had_service || about.is_none(), "the pleat that you started by hand holds {address}; stop it first");
+    ensure!(
+        had_service || about.is_none(),
+        "the pleat that you started by hand is listening on {address}; stop it first"
+    );
     manager.check_files_are_free()?;
 
     let of_shell = KEPT_VARIABLES.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
@@ -70,7 +74,7 @@ pub(super) fn start(
     enablement.save()?;
     let Err(error) = manager.install(&texts).and_then(|()| wait_for_answer(manager, address)) else { return Ok(true) };
     earlier.map_or_else(Enablement::delete, Enablement::save)?;
-    // The first fault is the one to report.
+    // Ignore a failure of the rollback, because the first error is the one to report.
     let _ = if had_service { manager.install(&earlier_texts) } else { manager.uninstall() };
     Err(error.context("the service did not start, so nothing has changed"))
 }
@@ -84,19 +88,19 @@ fn wait_for_answer(manager: ServiceManager, address: SocketAddr) -> anyhow::Resu
     Ok(())
 }
 
-/// A pleat that runs already takes new routes by itself, but not another store.
+/// Waits until a running pleat has picked up the new routes. It does that by itself, but a new store needs a restart.
 fn wait_for_reload(address: SocketAddr, about: &About, wanted: &Destinations) -> anyhow::Result<()> {
     if about.destinations.store != wanted.store || about.build != Build::of_this_process() {
-        eprintln!("note: restart the pleat that is running, as it still has its old program or store");
+        eprintln!("note: restart the pleat that is running, because it still uses its old program or store");
     }
     ensure!(
         wait_for_service(address, |about| about.destinations.upstreams == wanted.upstreams)?,
-        "the pleat on {address} has not taken the new settings; stop it, and run this again"
+        "the pleat on {address} has not loaded the new settings; stop it, and run this again"
     );
     Ok(())
 }
 
-/// Returns whether the service has answered in time with something that `is_ready` accepts.
+/// Waits until the service gives an answer that `is_ready` accepts. Returns false on a timeout.
 fn wait_for_service(address: SocketAddr, is_ready: impl Fn(&About) -> bool) -> anyhow::Result<bool> {
     let started = Instant::now();
     while !matches!(holder_of(address)?, PortHolder::Service(about) if is_ready(&about)) {

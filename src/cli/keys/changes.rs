@@ -1,4 +1,5 @@
-//! The subcommands of `pleat keys` that change the store. All but a new key is said on standard error.
+//! The subcommands of `pleat keys` that change the store. Only a new key goes to standard output, and all other
+//! messages go to standard error.
 
 use std::sync::Arc;
 
@@ -14,9 +15,9 @@ use crate::runtime::now;
 use crate::spend::{BudgetStatus, budgets, zone_of_accounts};
 use crate::store::{ClientRow, GrantRow, KeyChanges, KeyRow, Store, StoredKeys};
 
-/// The second is for the time that it takes to rotate.
-const MOST_KEYS: usize = 2;
-const LONGEST_NAME: usize = 100;
+/// A client may have a second key so that it can rotate without downtime.
+const MAX_KEYS: usize = 2;
+const MAX_NAME_BYTES: usize = 100;
 
 pub struct KeyManager<'a> {
     pub config: &'a Arc<Config>,
@@ -28,11 +29,11 @@ impl KeyManager<'_> {
         let zone = &self.config.zone;
         let team = team.map(|team| self.team_for(name, team)).transpose()?;
         let mut changes = KeyChanges::begin(self.store.connect().await?).await?;
-        self.check_name(name, &changes.before)?;
+        self.check_case_of_name(name, &changes.before)?;
         let valid = valid_keys(&changes.before, name).len();
         ensure!(
-            valid < MOST_KEYS,
-            "{name} has {MOST_KEYS} keys already; revoke one first, as with `pleat keys revoke {name} --older`"
+            valid < MAX_KEYS,
+            "{name} has {MAX_KEYS} keys already; revoke one first, for example with `pleat keys revoke {name} --older`"
         );
         let expires = self.expiry(expires, changes.before.of_client(name).next_back())?;
         let known = changes.before.of_client(name).next().map(|key| key.client.clone());
@@ -53,14 +54,14 @@ impl KeyManager<'_> {
         crate::cli::print(&format!("{key}\n"))?;
 
         let team = table.and_then(|table| table.team.clone()).or(team);
-        let in_team = team.as_ref().map(|team| format!(" in the team {team}")).unwrap_or_default();
-        let until = expires.map(|at| format!(", until {}", zone.rfc_3339(at))).unwrap_or_default();
+        let in_team = team.as_ref().map(|team| format!(" in team '{team}'")).unwrap_or_default();
+        let until = expires.map(|at| format!(", valid until {}", zone.rfc_3339(at))).unwrap_or_default();
         eprintln!(
-            "This is a key of {name}{in_team}{until}. It is not shown again; {} has only its hash.",
+            "Created a key for {name}{in_team}{until}. It will not be shown again; {} has only its hash.",
             self.store.name()
         );
         if let Some(earlier) = earlier_team.filter(|earlier| Some(earlier) != team.as_ref()) {
-            eprintln!("{name} has moved there from the team {earlier}.");
+            eprintln!("{name} was in team '{earlier}' before.");
         }
         if valid > 0 {
             eprintln!("The older key works too, until you run `pleat keys revoke {name} --older`.");
@@ -83,7 +84,8 @@ impl KeyManager<'_> {
             false => (&name.to_owned(), id.map(str::to_owned)),
         };
         let has_key_in_settings = self.config.clients.get(name).is_some_and(|table| table.names_key);
-        let in_settings = format!("the settings have a key of {name}; to revoke that, remove it from them and reload");
+        let in_settings =
+            format!("{name} has a key in the settings file; to revoke that key, remove it there and reload");
         if changes.before.of_client(name).next().is_none() {
             bail!(if has_key_in_settings { in_settings } else { self.no_such_client(name, &changes.before) });
         }
@@ -99,7 +101,7 @@ impl KeyManager<'_> {
         keys.iter().for_each(|key| changes.revoke(key));
         changes.commit().await?;
         let [revoked, left] = [keys.len(), all - keys.len()].map(|count| counted(count as u64, "key"));
-        eprintln!("Revoked {revoked} of {name}, who has {left} left in the store.");
+        eprintln!("Revoked {revoked}. {name} has {left} left in the store.");
         if has_key_in_settings {
             eprintln!("warning: {in_settings}.");
         }
@@ -112,13 +114,13 @@ impl KeyManager<'_> {
         if changes.before.of_client(name).next().is_none() {
             ensure!(
                 !self.config.clients.contains_key(name),
-                "{name} has no key in the store; set `team` in its table of the settings"
+                "{name} has no key in the store; set `team` under [clients.{name}] in the settings"
             );
             bail!(self.no_such_client(name, &changes.before));
         }
         changes.put_client(ClientRow { name: name.to_owned(), team: Some(team.clone()), needs_table: false });
         changes.commit().await?;
-        eprintln!("{name} is now in the team {team}. Past spend stays with the team that it was made in.");
+        eprintln!("{name} is now in team '{team}'. Past spend stays with the earlier team.");
         Ok(())
     }
 
@@ -133,7 +135,8 @@ impl KeyManager<'_> {
         let limits = budget.with_context(|| self.no_such_client(name, &changes.before))?.limits;
         if limits.daily.or(limits.monthly).is_none() {
             let of_team = client.and_then(|client| client.team_name());
-            let pointer = of_team.map(|team| format!("; for its team's, use `pleat keys grant {team} {usd} --team`"));
+            let pointer =
+                of_team.map(|team| format!("; to raise its team's limits, use `pleat keys grant {team} {usd} --team`"));
             bail!("the settings give {name} no daily or monthly limit of its own{}", pointer.unwrap_or_default());
         }
         let name_in_store = GrantRow::stored_name(is_team, name);
@@ -145,7 +148,7 @@ impl KeyManager<'_> {
         changes.commit().await?;
         eprintln!("{name} may spend {amount} beyond the usual limits until {}.", zone.rfc_3339(expires));
 
-        // Whoever grants money expects the client to go on, so the limit that now comes first is named.
+        // Show the limit that is now the tightest, because it may still stop the client.
         let connection = &mut self.store.connect().await?;
         let roster = Roster::new(self.config.clone(), Arc::new(StoredKeys::read(connection).await?));
         if let Some(client) = roster.client(name).filter(|_| !is_team) {
@@ -155,7 +158,8 @@ impl KeyManager<'_> {
         Ok(())
     }
 
-    /// When a new key expires. Unless `typed` says otherwise, rotating gives nobody more time than they had.
+    /// Returns when a new key expires. By default that is when the client's newest key does, so that rotating extends
+    /// nobody's access.
     fn expiry(&self, typed: Option<&str>, newest: Option<&KeyRow>) -> anyhow::Result<Option<Millis>> {
         match (typed, newest.and_then(|key| Some((key.expires?, &key.client.name)))) {
             (Some(text), _) if text.trim().eq_ignore_ascii_case("never") => Ok(None),
@@ -164,14 +168,15 @@ impl KeyManager<'_> {
                 .map_err(|fix| anyhow!("invalid value '{text}' for --expires: {fix}")),
             (None, Some((end, name))) if end <= now() => {
                 bail!(
-                    "the last key of {name} has expired; say when the new one does, as with --expires 90d or --expires never"
+                    "{name}'s last key has expired; set the new key's expiry, for example with --expires 90d or \
+                     --expires never"
                 )
             }
             (None, earlier) => Ok(earlier.map(|(end, _)| end)),
         }
     }
 
-    /// The team's name as the settings spell it. Without any settings it is taken as typed.
+    /// Returns the team's name as the settings spell it. Without a settings file, it is accepted as typed.
     fn team_for(&self, name: &str, team: &str) -> anyhow::Result<String> {
         if self.config.file.is_none() {
             ensure!(!team.trim().is_empty(), "the team's name is empty");
@@ -180,24 +185,18 @@ impl KeyManager<'_> {
         }
         let team = existing_team(&self.config.teams, team)?;
         match table_of(&self.config.clients, name).and_then(|table| table.team.as_ref()) {
-            Some(own) if own != team => bail!("[clients.{name}] in the settings has the team {own}; change it there"),
+            Some(own) if own != team => {
+                bail!("the settings put {name} in team '{own}', under [clients.{name}]; change it there")
+            }
             _ => Ok(team.clone()),
         }
     }
 
-    fn check_name(&self, name: &str, stored: &StoredKeys) -> anyhow::Result<()> {
-        let is_plain = name.starts_with(char::is_alphanumeric)
-            && name.len() <= LONGEST_NAME
-            && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@+'".contains(letter));
-        ensure!(
-            self.config.clients.contains_key(name) || (is_plain && name != ONLY_CLIENT),
-            "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{ONLY_CLIENT}'",
-            plain(name)
-        );
+    fn check_case_of_name(&self, name: &str, stored: &StoredKeys) -> anyhow::Result<()> {
         let is_known = self.config.clients.get(name).is_some_and(|table| table.names_key)
             || stored.of_client(name).next().is_some();
         match self.in_other_case(name, stored).filter(|_| !is_known) {
-            Some(other) => bail!("there is a client {other} already; use that spelling, or another name"),
+            Some(other) => bail!("a client named '{other}' exists already; use that spelling, or another name"),
             None => Ok(()),
         }
     }
@@ -206,7 +205,8 @@ impl KeyManager<'_> {
         let remedy = match self.in_other_case(name, stored) {
             _ if stored.of_client(name).next().is_some() => {
                 return format!(
-                    "the settings lack the team or the table of {name}; pass the server's --config, or use `pleat keys move`"
+                    "{name} has a key, but the settings have neither its team nor [clients.{name}]; pass the server's \
+                     --config, or use `pleat keys move`"
                 );
             }
             _ if existing_team(&self.config.teams, name).is_ok() => {
@@ -215,7 +215,7 @@ impl KeyManager<'_> {
             Some(other) => format!("did you mean {other}?"),
             None => "`pleat keys list` shows them all".to_owned(),
         };
-        format!("{} has no client '{}'; {remedy}", self.store.name(), plain(name))
+        format!("{} has no key for a client named '{}'; {remedy}", self.store.name(), plain(name))
     }
 
     fn in_other_case<'a>(&'a self, name: &str, stored: &'a StoredKeys) -> Option<&'a String> {
@@ -224,7 +224,19 @@ impl KeyManager<'_> {
     }
 }
 
-/// The oldest first.
+pub fn check_form_of_name(config: &Config, name: &str) -> anyhow::Result<()> {
+    let is_plain = name.starts_with(char::is_alphanumeric)
+        && name.len() <= MAX_NAME_BYTES
+        && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@+'".contains(letter));
+    ensure!(
+        config.clients.contains_key(name) || (is_plain && name != ONLY_CLIENT),
+        "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{ONLY_CLIENT}'",
+        plain(name)
+    );
+    Ok(())
+}
+
+/// The client's valid keys, oldest first.
 fn valid_keys(stored: &StoredKeys, client: &str) -> Vec<KeyRow> {
     stored.of_client(client).filter(|key| key.is_valid_at(now())).cloned().collect()
 }
@@ -232,5 +244,5 @@ fn valid_keys(stored: &StoredKeys, client: &str) -> Vec<KeyRow> {
 fn on_what_is_left(tightest: &BudgetStatus) -> String {
     let of_team = tightest.account.team.as_ref().filter(|_| tightest.account.client.is_none());
     let pointer = of_team.map(|team| format!(" To raise that too, use `pleat keys grant {team} USD --team`."));
-    format!("Of {}, {} is left.{}", tightest.name(), tightest.left(), pointer.unwrap_or_default())
+    format!("{} is left of {}.{}", tightest.amount_text(tightest.left()), tightest.name(), pointer.unwrap_or_default())
 }

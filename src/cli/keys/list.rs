@@ -63,8 +63,8 @@ fn status(key: &KeyRow, roster: &Roster) -> &'static str {
     match roster.client(&key.client.name) {
         _ if key.revoked.is_some() => "revoked",
         _ if !key.is_valid_at(now()) => "expired",
-        // Without the server's settings, nothing tells whether they have its team.
-        None if roster.config.file.is_some() => "shut out by the settings",
+        // Without the server's settings, pleat cannot tell whether the client's team exists.
+        None if roster.config.file.is_some() => "not in the settings",
         _ => "valid",
     }
 }

@@ -1,4 +1,4 @@
-//! `pleat keys`
+//! `pleat keys`: manages the keys of a server's clients.
 
 mod changes;
 mod list;
@@ -14,12 +14,11 @@ use crate::store::Opener;
 
 pub const EXAMPLES: &str = "\
 Examples:
-  pleat keys add anna --team web --expires 90d    Print a new key, once
-  pleat keys add anna                             Rotate: both keys work,
-  pleat keys revoke anna --older                  until the older one is revoked
+  pleat keys add anna --team web --expires 90d    Create a key, and print it once
+  pleat keys revoke anna --older                  After a second `add`, revoke the first key
   pleat keys grant anna 10                        Let her spend $10 more today
 
-Pass the server's --config, and its --data-dir or --database if the file lacks that. Servers follow within seconds.";
+Pass the same --config, --data-dir and --database as the server. It applies changes within seconds.";
 
 #[derive(Args)]
 #[command(mut_args = |flag| flag.global(true))]
@@ -32,15 +31,15 @@ pub struct KeysArguments {
 
 #[derive(Subcommand)]
 enum KeysAction {
-    /// Make a key for a client, and print it. It is not shown again
+    /// Create a key for a client, and print it once
     Add {
         /// The client, such as a person's login
         name: String,
-        /// The client's team, from [teams] in the settings [default: the one that it is in]
+        /// The client's team, from [teams] in the settings [default: the client's current team]
         #[arg(long)]
         team: Option<String>,
-        /// A length of time (90d), a last day (2027-03-31), a time (2027-03-31T18:00) or never [default: when the
-        /// client's last key does]
+        /// A duration (90d), a last day (2027-03-31), a time (2027-03-31T18:00) or never [default: the expiry of the
+        /// client's newest key]
         #[arg(long, value_name = "WHEN")]
         expires: Option<String>,
     },
@@ -52,16 +51,16 @@ enum KeysAction {
     },
     /// Revoke all of a client's keys, or one of them
     Revoke {
-        /// The client, or a key that has leaked
+        /// The client, or the key itself
         name: String,
         /// Keep the newest key
         #[arg(long, conflicts_with = "id")]
         older: bool,
-        /// Only the key with this id in the list
+        /// Revoke only the key with this id, from `pleat keys list`
         #[arg(long)]
         id: Option<String>,
     },
-    /// Move a client to another team. Its keys stay, and so does its past spend
+    /// Move a client to another team, with its keys
     Move {
         /// The client
         name: String,
@@ -70,9 +69,9 @@ enum KeysAction {
     },
     /// Raise a client's daily and monthly limits until the end of today
     Grant {
-        /// The client, or with --team the team
+        /// The client or, with --team, the team
         name: String,
-        /// How many dollars more. Grants of one day add up, and 0 takes them back
+        /// The extra amount in dollars. Grants on the same day add up, and 0 takes them back
         #[arg(value_parser = values::dollars)]
         usd: f64,
         /// Raise the limits that a team's members share
@@ -82,18 +81,22 @@ enum KeysAction {
 }
 
 pub fn run(arguments: KeysArguments) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Arc::new(Config::for_managing_keys(arguments.places)?);
     let store = Arc::new(config.store(Opener::Command)?);
-    // A mistyped folder must not pass for one without keys. The first key can come before the server's first start.
+    // Fail on a mistyped folder, which would look like one without keys. Only `add` may create the store, because the
+    // first key can come before the server's first start.
     let (folder, fix) = (config.data_dir.display(), "pass the server's --config, --data-dir or --database");
+    if let KeysAction::Add { name, .. } = &arguments.action {
+        changes::check_form_of_name(&config, name.trim())?;
+    }
     if matches!(arguments.action, KeysAction::Add { .. }) && store.is_unmade() {
-        eprintln!("warning: this makes a new store in {folder}. If your server has started before, {fix}.");
+        eprintln!("warning: this creates a new store in {folder}. If your server has started before, {fix}.");
     } else {
         ensure!(store.is_shared() || config.data_dir.is_dir(), "there is no store in {folder}; {fix}");
     }
     super::block_on(async {
-        // This salvages a damaged store, whose keys would otherwise be missed.
+        // This salvages a damaged store, whose keys would otherwise be missing.
         Ledger::new(store.clone(), config.clone(), LedgerRole::Reader).flush_all().await?;
         let keys = changes::KeyManager { config: &config, store: &store };
         match arguments.action {

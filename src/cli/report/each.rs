@@ -1,10 +1,10 @@
-//! `pleat report --each`
+//! `pleat report --each`: lists round-trips one by one.
 
 use std::io::Write;
 
 use pleat_wire::numbers::grouped;
 
-use super::note_on_nothing;
+use super::explain_empty_result;
 use crate::calendar::Zone;
 use crate::spend::report;
 use crate::spend::report::ReportQuery;
@@ -12,7 +12,7 @@ use crate::spend::trips::TripCursor;
 use crate::spend::{Figure, Selection, export};
 use crate::store::Connection;
 
-/// After a fault of the store it can go on where it was.
+/// The export's position, so that it can resume after a fault of the store.
 pub struct Export<'a> {
     selection: &'a Selection,
     zone: &'a Zone,
@@ -41,9 +41,12 @@ impl<'a> Export<'a> {
         let unlisted = report.total().count(Figure::RoundTrips).saturating_sub(self.listed);
         let why = if losses.is_empty() { "past --retention-days" } else { "lost or past --retention-days" };
         let note = match unlisted {
-            0 => note_on_nothing(self.selection).filter(|_| self.listed == 0),
-            1 => Some(format!("1 more round-trip is {why}, and only in the sums")),
-            _ => Some(format!("{} more round-trips are {why}, and only in the sums", grouped(unlisted))),
+            0 => explain_empty_result(self.selection).filter(|_| self.listed == 0),
+            1 => Some(format!("1 more round-trip is counted in the totals but not listed, because it is {why}")),
+            _ => Some(format!(
+                "{} more round-trips are counted in the totals but not listed, because they are {why}",
+                grouped(unlisted)
+            )),
         };
         losses.into_iter().chain(note).for_each(|note| eprintln!("note: {note}"));
         Ok(())

@@ -1,4 +1,4 @@
-//! `pleat report`
+//! `pleat report`: its flags and filters.
 
 mod each;
 mod reprice;
@@ -13,18 +13,17 @@ use super::table::plain;
 use crate::config::{Config, FileFlags};
 use crate::spend::{Dimension, Selection};
 
-pub const FILTERS: &str =
-    "Give a filter several times to match any of its names. The name \"(none)\" matches round-trips that have none.";
+pub const FILTERS: &str = "Repeat a filter to match any of several values. \"(none)\" matches an unset value.";
 
 pub const EXAMPLES: &str = "\
 Examples:
   pleat report --by client,model --during 'last month'    Spend per person per model
-  pleat report --by hour --during today --client ci       When it jumped
+  pleat report --by hour --during today --client ci       Find the hour when spend jumped
   pleat report --each --during 2026-11 --csv              Every round-trip, for finance";
 
 #[derive(Args)]
 pub struct ReportArguments {
-    /// What to sum by; separate several with commas
+    /// Group by these fields; separate several with commas
     #[arg(long, default_value = "day", value_delimiter = ',', ignore_case = true, value_name = "WHAT")]
     by: Vec<Dimension>,
     /// List every round-trip instead, as CSV or, with --json, as JSON lines
@@ -77,16 +76,16 @@ struct Filters {
     /// Only this upstream
     #[arg(long, value_name = "NAME")]
     upstream: Vec<String>,
-    /// Only requests of this kind
+    /// Only requests of this kind; `--by kind` lists the kinds
     #[arg(long, value_name = "NAME")]
     kind: Vec<String>,
     /// Only what is billed by the token (api), or what a subscription covers (plan)
     #[arg(long, value_name = "NAME")]
     billing: Vec<String>,
-    /// Only the requests that pleat turned away for this reason
+    /// Only requests that pleat denied for this reason; `--by denial` lists the reasons
     #[arg(long, value_name = "NAME")]
     denial: Vec<String>,
-    /// Only cache misses for this reason
+    /// Only cache misses for this reason; `--by miss` lists the reasons
     #[arg(long, value_name = "NAME")]
     miss: Vec<String>,
     /// Only this conversation
@@ -95,7 +94,7 @@ struct Filters {
     /// Only this session
     #[arg(long, value_name = "ID")]
     session: Vec<String>,
-    /// Only what carrying this tool cost
+    /// Only the cost of sending this tool's definition
     #[arg(long, value_name = "NAME")]
     tool: Vec<String>,
 }
@@ -127,14 +126,14 @@ impl Filters {
 }
 
 pub fn run(arguments: &ReportArguments) -> anyhow::Result<()> {
-    super::start_warning();
+    super::log_only_warnings();
     let config = Arc::new(Config::for_reading(arguments.places.clone())?);
     let zone = arguments.time.zone(&config);
     let selection = arguments.filters.narrow(arguments.time.selection(&config)?);
     selection.check(&arguments.by)?;
     let repeated = arguments.by.iter().enumerate().find(|(index, it)| arguments.by[..*index].contains(it));
     if let Some((_, dimension)) = repeated {
-        anyhow::bail!("--by names {} twice; leave out one", dimension.name());
+        anyhow::bail!("`{}` appears twice in --by; leave out one", dimension.name());
     }
     let mut export = each::Export::new(&selection, zone, arguments.json);
     ledger::read(&config, async |store| {
@@ -150,16 +149,15 @@ pub fn run(arguments: &ReportArguments) -> anyhow::Result<()> {
     })
 }
 
-/// A mistyped name must not pass for one that spent nothing.
-fn note_on_nothing(selection: &Selection) -> Option<String> {
+/// Explains an empty result, so that a mistyped name does not look like zero spend.
+fn explain_empty_result(selection: &Selection) -> Option<String> {
     if selection.filters.contains_key(&Dimension::Denial) {
-        return Some("A denied request is no round-trip, and is only counted; see `pleat report --by denial`.".into());
+        return Some("Denied requests have no cost or tokens. To count them, run `pleat report --by denial`.".into());
     }
-    let filters =
-        selection.filters.iter().map(|(it, names)| format!("the {} {}", it.name(), plain(&names.join(" or "))));
+    let filters = selection.filters.iter().map(|(it, names)| format!("--{} {}", it.name(), plain(&names.join(" or "))));
     let by: Vec<&str> = selection.filters.keys().map(|dimension| dimension.name()).collect();
     (!by.is_empty()).then(|| {
         let filters = filters.collect::<Vec<_>>().join(" and ");
-        format!("No round-trip in this range has {filters}; `pleat report --by {}` lists the names.", by.join(","))
+        format!("No round-trip in this range matches {filters}; `pleat report --by {}` lists the values.", by.join(","))
     })
 }

@@ -1,4 +1,4 @@
-//! `pleat report --reprice`
+//! `pleat report --reprice`: recalculates past costs at today's prices.
 
 use std::collections::HashMap;
 
@@ -14,13 +14,13 @@ use crate::spend::{Correction, Corrections, Dimension, Figure, Repricing, RoundT
 use crate::store::Store;
 use pleat_engine::models::{Catalogue, Model, Pricing};
 
-/// Today's prices, by the config, the catalogue and what upstreams last listed.
+/// Today's prices, from the settings, the catalogue and the upstreams' last model lists.
 struct CurrentPrices<'a> {
     config: &'a Config,
     catalogue: Catalogue,
     /// The key is the upstream's address and the model's name.
     models: Mutex<HashMap<(String, String), Model>>,
-    /// For records that do not have their upstream's address: one at which each model was served.
+    /// One address at which each model was served, for old records that lack their upstream's address.
     addresses: HashMap<String, String>,
 }
 
@@ -80,7 +80,7 @@ fn text(corrections: &Corrections, is_preview: bool) -> String {
     let left_alone = match corrections.left_alone {
         0 => String::new(),
         count => format!(
-            "This leaves out {}, for which today's prices would only be a worse guess.\n",
+            "This keeps the recorded cost of {}: today's price is missing or only an estimate, or the record is too old to say how it was priced.\n",
             counted(count, "round-trip")
         ),
     };

@@ -1,9 +1,9 @@
-//! A report's sums, as a table, JSON or CSV.
+//! Formats a report's totals as a table, JSON or CSV.
 
 use pleat_wire::numbers::{counted, for_count, grouped};
 use serde_json::json;
 
-use super::{ReportArguments, note_on_nothing};
+use super::{ReportArguments, explain_empty_result};
 use crate::calendar::{ALL_TIME, Zone};
 use crate::cli::table::{columns, percent};
 use crate::spend::report::{Group, Report, ReportQuery};
@@ -18,14 +18,14 @@ pub async fn text(
 ) -> anyhow::Result<String> {
     let by = &arguments.by[..];
     let mut report = ReportQuery::new(selection, zone, by).ask(connection).await?;
-    // Rows of tools and of misses do not add up to the bill.
+    // Rows for tools and for cache misses do not add up to the bill, so the total needs its own query.
     let total = match by.contains(&Dimension::Tool) || by.contains(&Dimension::Miss) {
         true => ReportQuery::new(selection, zone, &[]).ask(connection).await?.total(),
         false => report.total(),
     };
     report.keep_only_events(by);
     let Report { groups, mut notes, .. } = report;
-    notes.extend(note_on_nothing(selection).filter(|_| total[Figure::RoundTrips] + total[Figure::Denied] == 0));
+    notes.extend(explain_empty_result(selection).filter(|_| total[Figure::RoundTrips] + total[Figure::Denied] == 0));
     let names: Vec<&str> = by.iter().map(|dimension| dimension.name()).collect();
     if arguments.json {
         let edge = |at, open| (at != open).then(|| zone.rfc_3339(at));
@@ -112,12 +112,11 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     let shown_name = |name: &String| Selection::shown(name).to_owned();
     rows.extend(groups.iter().map(|group| row(group.names.iter().map(shown_name).collect(), &group.totals)));
     rows.extend(is_of_round_trips.then(|| row(vec!["total".to_owned()], total)));
-    let legend =
-        "\"Could save\" is what --trigger cost would take off, after allowing for what the agent would read again.\n";
+    let legend = "\"Could save\" is what --trigger cost would save, allowing for text that the agent would have to read again.\n";
     let split = if is_of_round_trips { split_text(total) } else { String::new() };
     columns(&rows, |column| column >= by.len())
         + &split
-        + &footnotes(total, is_of_denials)
+        + &footnotes(total, is_of_round_trips, is_of_denials)
         + if could_save { legend } else { "" }
 }
 
@@ -127,12 +126,16 @@ fn split_text(total: &Totals) -> String {
     if parts.is_empty() { String::new() } else { format!("The cost is {}.\n", parts.join(", ")) }
 }
 
-fn footnotes(total: &Totals, is_of_denials: bool) -> String {
+fn footnotes(total: &Totals, shows_savings: bool, is_of_denials: bool) -> String {
     let note = |figure: Figure, noun: &str, sentence: &dyn Fn(String, u64) -> String| match total.count(figure) {
         0 => String::new(),
         count => sentence(counted(count, noun), count) + "\n",
     };
     let beyond_cost = total.money(Figure::BeyondWindowCost).text(total.digits());
+    let beyond_window = note(Figure::BeyondWindow, "request", &|requests, count| {
+        let them = for_count(count, "it", "them");
+        format!("{requests} ({beyond_cost}) fitted only because pleat shortened {them}. \"Saved\" leaves {them} out.")
+    });
     [
         note(Figure::Unpriced, "unpriced round-trip", &|trips, _| {
             format!("The cost leaves out {trips}. To price a model, add it under [models] and run this with --reprice.")
@@ -144,18 +147,14 @@ fn footnotes(total: &Totals, is_of_denials: bool) -> String {
         note(Figure::Estimated, "round-trip", &|trips, _| {
             format!("The cost of {trips} is an estimate (~): the usage or a part of the price was not known.")
         }),
-        note(Figure::BeyondWindow, "request", &|requests, count| {
-            let them = for_count(count, "it", "them");
-            format!(
-                "{requests} ({beyond_cost}) fitted only because pleat shortened {them}. \"Saved\" leaves {them} out."
-            )
-        }),
+        if shows_savings { beyond_window } else { String::new() },
         note(Figure::Denied, "request", &|requests, _| {
-            let pointer = if is_of_denials { "" } else { "; `pleat report --by client,denial` says whose, and why" };
-            format!("pleat turned {requests} away{pointer}.")
+            let pointer =
+                if is_of_denials { "" } else { "; `pleat report --by client,denial` shows who was denied and why" };
+            format!("pleat denied {requests}{pointer}.")
         }),
         note(Figure::Fallbacks, "cut", &|cuts, _| {
-            format!("The strategy failed in {cuts}, so truncate took over there.")
+            format!("The strategy failed and fell back to `truncate` in {cuts}.")
         }),
     ]
     .concat()

@@ -24,7 +24,7 @@ use pleat_wire::{
 /// A local model may take minutes to read a long history.
 const ANSWER_WAIT: Duration = Duration::from_mins(30);
 const RETRY_WAITS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(20)];
-const LARGEST_REPLY: usize = 16 << 20;
+const MAX_REPLY: usize = 16 << 20;
 /// Another tokenizer may count this much more than pleat does.
 const COUNT_MARGIN: f64 = 1.3;
 const SHOWN_OF_REPLY: usize = 300;
@@ -153,11 +153,11 @@ impl LiveEndpoint {
     async fn call(&self, body: &Bytes) -> anyhow::Result<(StatusCode, Bytes)> {
         let path = Api::Chat.profile().path;
         let mut headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(JSON_TYPE))]);
-        self.upstream.adopt(&Mount::V1, path, &mut headers).await?;
+        self.upstream.prepare_headers(&Mount::V1, path, &mut headers).await?;
         let url = self.upstream.url(&Mount::V1, path, None, &headers);
         let request = self.upstream.client().map_err(anyhow::Error::msg)?.post(url).headers(headers).body(body.clone());
         let response = request.timeout(ANSWER_WAIT).send().await.map_err(|error| anyhow!(describe(error)))?;
-        Ok((response.status(), read_body(response, LARGEST_REPLY).await?.into()))
+        Ok((response.status(), read_body(response, MAX_REPLY).await?.into()))
     }
 }
 

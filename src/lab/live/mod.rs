@@ -26,7 +26,7 @@ use pleat_wire::prompt::{Digest, Prompt};
 use pleat_wire::{Api, Message, Options, Usage, as_chat};
 
 /// A shorter piece of a strategy's own text may be in an answer by chance.
-const SHORTEST_MARKER: usize = 12;
+const MIN_MARKER: usize = 12;
 
 pub struct Sampling {
     /// `None` for each conversation's own.
@@ -190,7 +190,7 @@ impl Probe<'_> {
                 match self.live.endpoint.ask(&LiveRequest { model: &model, body, cap: question.cap, attempt: 0 })? {
                     LiveOutcome::Answered(answer) => NextAction::of(&answer).said,
                     LiveOutcome::Quoted => stand_in.clone(),
-                    LiveOutcome::Refused(Some(overflow)) => match draft.take_overflow(question, overflow.limit) {
+                    LiveOutcome::Refused(Some(overflow)) => match draft.handle_overflow(question, overflow.limit) {
                         Ok(()) => continue,
                         Err(fallback) => return Ok(Err(fallback)),
                     },
@@ -198,7 +198,7 @@ impl Probe<'_> {
                 };
             usage.input += question.tokens(&model.facts);
             usage.output += model.facts.counter.text(&answer);
-            if let Err(fallback) = draft.take_answer(&question, &answer) {
+            if let Err(fallback) = draft.handle_answer(&question, &answer) {
                 return Ok(Err(fallback));
             }
         }
@@ -213,7 +213,7 @@ impl LiveSample {
             Piece::Literal(text) => Some(text.trim()),
             Piece::Quote { .. } => None,
         });
-        let markers = own_words.filter(|text| text.len() >= SHORTEST_MARKER).chain(["[pleat", "pleat_record"]);
+        let markers = own_words.filter(|text| text.len() >= MIN_MARKER).chain(["[pleat", "pleat_record"]);
         Self { whole: script.whole.clone(), entries, cut, markers: markers.map(str::to_owned).collect() }
     }
 }

@@ -16,7 +16,7 @@ use pleat_wire::time::Millis;
 
 const BATCH: usize = 500;
 /// A scan steps over a damaged page one row at a time. After this many steps in a row, the rest of the table is lost.
-const MOST_FAILED_STEPS: usize = 100_000;
+const MAX_FAILED_STEPS: usize = 100_000;
 const CHUNK_BYTES: u64 = 1 << 20;
 /// More than a page of SQLite's, so that each row that lies within one is whole in some chunk.
 const CHUNK_OVERLAP: usize = 8 << 10;
@@ -116,7 +116,7 @@ impl TableScan {
     pub fn next_batch(&mut self, store: &DamagedStore<'_>) -> Option<Vec<Vec<Value>>> {
         let connection = &store.connection.as_ref()?.lock();
         let mut batch = Vec::new();
-        for _ in 0..MOST_FAILED_STEPS {
+        for _ in 0..MAX_FAILED_STEPS {
             let position = self.position?;
             if self.read_after(connection, position, &mut batch).is_err() {
                 self.is_complete = false;

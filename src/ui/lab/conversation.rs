@@ -19,7 +19,7 @@ use crate::ui::{markup, render};
 use pleat_wire::tokens::Section;
 
 /// How much of a reply without calls stands for its action.
-const LONGEST_ACTION: usize = 200;
+const MAX_ACTION: usize = 200;
 /// Most turns look the same under all cuts, so markup is split before each and stored once.
 const TURN_START: &str = "<div class=\"turn ";
 
@@ -98,7 +98,7 @@ fn actions(conversation: &Conversation<'_>, reply: Range<usize>) -> Vec<String> 
     let of_kind = |kind: Kind| conversation.parts(reply.clone()).filter(move |(_, part)| part.kind == kind);
     let calls: Vec<String> =
         of_kind(Kind::Call).map(|(at, _)| Piece::join(&call_title(conversation, at), conversation)).collect();
-    let start = |text: &str| text.trim().chars().take(LONGEST_ACTION).collect();
+    let start = |text: &str| text.trim().chars().take(MAX_ACTION).collect();
     if calls.is_empty() { of_kind(Kind::Text).take(1).map(|(_, part)| start(&part.text)).collect() } else { calls }
 }
 

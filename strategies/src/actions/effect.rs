@@ -7,9 +7,9 @@ use crate::conventions::{Convention, Conventions};
 use crate::pattern::pattern;
 use crate::quote::Quote;
 
-const LONGEST_PATH: usize = 200;
-const LONGEST_DETAIL: usize = 60;
-const MOST_DETAILS: usize = 3;
+const MAX_PATH: usize = 200;
+const MAX_DETAIL: usize = 60;
+const MAX_DETAILS: usize = 3;
 
 /// The shell scripts of a call. Of a program with a list of arguments, that is the program.
 pub(super) fn scripts<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
@@ -32,7 +32,7 @@ fn is_argument_list(call: &ToolCall<'_>) -> bool {
 }
 
 pub(super) fn effect<'a>(call: &ToolCall<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
-    let paths = call.paths().map(|path| path.first_line(LONGEST_PATH));
+    let paths = call.paths().map(|path| path.first_line(MAX_PATH));
     let paths: Vec<Quote<'a>> = paths.filter(|path| !path.text.is_empty()).collect();
     let mut commands: Vec<Quote<'a>> = call.commands().collect();
     let is_view = commands.iter().any(|command| command.text == "view");
@@ -79,7 +79,7 @@ fn patched_files<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let in_argument = |&(_, patch): &(&str, Quote<'a>)| {
         header.captures_iter(patch.text).filter_map(move |groups| Some(patch.slice(groups.name("file")?.range())))
     };
-    call.arguments.iter().flat_map(in_argument).map(|file| file.first_line(LONGEST_PATH)).collect()
+    call.arguments.iter().flat_map(in_argument).map(|file| file.first_line(MAX_PATH)).collect()
 }
 
 /// Ids and titles say most about a call of a tool that nothing else is known of.
@@ -88,7 +88,7 @@ fn details<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     arguments.sort_by_key(|(field, value)| {
         let is_name = pattern!(r"(?i)id\z|\A(title|subject|name|description|key|method)\z").is_match(field);
         let is_origin = pattern!(r"(?i)\A(source|src|from|old)").is_match(field);
-        (!is_name, !is_origin, value.text.len() > LONGEST_DETAIL)
+        (!is_name, !is_origin, value.text.len() > MAX_DETAIL)
     });
-    arguments.into_iter().take(MOST_DETAILS).map(|(_, value)| value.first_line(LONGEST_DETAIL)).collect()
+    arguments.into_iter().take(MAX_DETAILS).map(|(_, value)| value.first_line(MAX_DETAIL)).collect()
 }

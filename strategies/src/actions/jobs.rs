@@ -12,7 +12,7 @@ use crate::pattern::pattern;
 use crate::{Conversation, Kind, Role};
 
 /// A job that nothing has spoken of while so many others began is given up, which bounds the search.
-const MOST_OPEN: usize = 32;
+const MAX_OPEN: usize = 32;
 const HANDLE_WITHIN_BYTES: usize = 600;
 
 struct Job<'a> {
@@ -50,7 +50,7 @@ pub(super) fn follow(actions: &mut [Action<'_>], conversation: &Conversation<'_>
                 }
                 None if action.outcome == CallOutcome::Running => {
                     open.extend(handle(first_text(&action.results)).map(|handle| Job { start: next, handle }));
-                    open.drain(..open.len().saturating_sub(MOST_OPEN));
+                    open.drain(..open.len().saturating_sub(MAX_OPEN));
                 }
                 None => {}
             }

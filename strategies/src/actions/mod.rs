@@ -109,7 +109,7 @@ impl<'a> Action<'a> {
 }
 
 /// The first line of the shell command that a call runs, also where a script or a list of arguments wraps it.
-pub fn command_of(conversation: &Conversation<'_>, call: At, most_bytes: usize) -> Option<Piece> {
+pub fn command_of(conversation: &Conversation<'_>, call: At, max_bytes: usize) -> Option<Piece> {
     let parts: Vec<_> = conversation.parts(call.item..call.item + 1).skip(call.part).collect();
     let call = ToolCall::all_in(&parts).into_iter().next()?;
     // An editor's command, such as `create`, tells less than its file.
@@ -117,7 +117,7 @@ pub fn command_of(conversation: &Conversation<'_>, call: At, most_bytes: usize) 
         .into_iter()
         .next()
         .filter(|script| script.text.contains(' ') || call.paths().next().is_none())?;
-    Some(script.first_line(most_bytes).piece())
+    Some(script.first_line(max_bytes).piece())
 }
 
 /// Some harnesses give no status for a command that worked, but flag each one that did not. Where a tool has been seen to

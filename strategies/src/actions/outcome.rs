@@ -29,7 +29,7 @@ impl CallOutcome {
         let is_open_ended = matches!(effect, Effect::Checks | Effect::Runs);
         let status = exit_status(text);
         // Gemini CLI says at the end what a command has left running.
-        let goes_on =
+        let continues =
             || says(Convention::RunningPatterns) || pattern!(r"(?m)^Background PIDs: \d").is_match(ending(text));
         let has_worked = match scope {
             StatusScope::NoCommand => says(Convention::SuccessPatterns) || has_status_zero(text),
@@ -40,7 +40,7 @@ impl CallOutcome {
             Self::Refused
         } else if is_flagged(results) || says(Convention::FailurePatterns) {
             Self::Failed
-        } else if results.iter().any(|(_, part)| part.is_open) || (is_open_ended && goes_on()) {
+        } else if results.iter().any(|(_, part)| part.is_open) || (is_open_ended && continues()) {
             Self::Running
         } else if effect != Effect::Writes && status.is_some_and(|status| status != 0) {
             Self::Failed

@@ -9,7 +9,7 @@ const STATUS_BYTES: usize = 240;
 /// A test run's verdict is among so many lines at its end.
 const VERDICT_LINES: usize = 100;
 const FRAME_LINES: usize = 8;
-const LONGEST_KEY_LINE: usize = 240;
+const MAX_KEY_LINE: usize = 240;
 
 pub(super) fn opening(output: &str) -> &str {
     &output[..output.floor_char_boundary(STATUS_BYTES)]
@@ -112,6 +112,6 @@ fn error_lines(output: &str) -> impl Iterator<Item = usize> {
 
 /// The line with its end, or the start of a very long one.
 fn line_from(output: &str, start: usize) -> Range<usize> {
-    let reach = &output[start..output.floor_char_boundary(start + LONGEST_KEY_LINE)];
+    let reach = &output[start..output.floor_char_boundary(start + MAX_KEY_LINE)];
     start..start + reach.find('\n').map_or(reach.len(), |end| end + 1)
 }

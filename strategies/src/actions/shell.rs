@@ -8,7 +8,7 @@ use crate::quote::Quote;
 /// What the record shows from the first command that changes something, and of each later one.
 const FIRST_BYTES: usize = 90;
 const LATER_BYTES: usize = 44;
-const MOST_SHOWN: usize = 3;
+const MAX_SHOWN: usize = 3;
 
 /// One command of a list or pipeline.
 struct SimpleCommand<'a> {
@@ -25,7 +25,7 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
     let changing: Vec<&SimpleCommand<'a>> =
         commands.iter().filter(|command| !only_reads(command, conventions)).collect();
     let Some(first) = changing.first() else {
-        return (Effect::Reads, commands.iter().flat_map(files_of).take(MOST_SHOWN).collect());
+        return (Effect::Reads, commands.iter().flat_map(files_of).take(MAX_SHOWN).collect());
     };
     let from_first = script.slice(first.text.start - script.start..script.text.len());
     let mut shown = vec![from_first.first_line(FIRST_BYTES)];
@@ -34,7 +34,7 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
         let is_shown = shown.last().is_some_and(|last| opening.end() <= last.end());
         if !is_shown {
             // Of many, the last says best where the script left things.
-            shown.truncate(MOST_SHOWN - 1);
+            shown.truncate(MAX_SHOWN - 1);
             shown.push(command.text.first_line(LATER_BYTES));
         }
     }

@@ -11,13 +11,13 @@ use crate::outline::{Files, Outline};
 use crate::{At, Draft, Kind, Part, Role};
 
 /// A passage ends at the first blank line between these sizes, or else at the last line end.
-const SHORTEST_PASSAGE: usize = 200;
+const MIN_PASSAGE: usize = 200;
 const PASSAGE_BYTES: usize = 440;
-const LONGEST_LINE: usize = 2000;
+const MAX_LINE: usize = 2000;
 /// The reach bounds the work of one cut: older text can only be dropped. It is at least twice what the cut can keep.
 const REACH_BYTES_PER_TOKEN: usize = 8;
-const SHORTEST_REACH: usize = 512 << 10;
-const LONGEST_REACH: usize = 4 << 20;
+const MIN_REACH: usize = 512 << 10;
+const MAX_REACH: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -76,7 +76,7 @@ impl<'a> Index<'a> {
             *sum += item.parts.iter().map(|part| part.text.len()).sum::<usize>();
             Some(*sum)
         });
-        let reach = (draft.goal() as usize).saturating_mul(REACH_BYTES_PER_TOKEN).clamp(SHORTEST_REACH, LONGEST_REACH);
+        let reach = (draft.goal() as usize).saturating_mul(REACH_BYTES_PER_TOKEN).clamp(MIN_REACH, MAX_REACH);
         let first_item = items.len() - sizes.take_while(|&sum| sum <= reach).count();
         let mut index = Self {
             outline: draft.outline.clone(),
@@ -174,7 +174,7 @@ fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut start = 0;
     let mut is_in_long_line = false;
     std::iter::from_fn(move || {
-        let reach = if is_in_long_line { 2 * PASSAGE_BYTES } else { LONGEST_LINE };
+        let reach = if is_in_long_line { 2 * PASSAGE_BYTES } else { MAX_LINE };
         let reach = &text[start..text.floor_char_boundary(start + reach)];
         let mut length = 0;
         for line in reach.split_inclusive('\n') {
@@ -182,7 +182,7 @@ fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
                 break;
             }
             length += line.len();
-            if length >= SHORTEST_PASSAGE && without_gutter(line).is_empty() {
+            if length >= MIN_PASSAGE && without_gutter(line).is_empty() {
                 break;
             }
         }

@@ -4,10 +4,10 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use crate::lines::{SHORTEST_QUOTE, without_gutter};
+use crate::lines::{MIN_QUOTE, without_gutter};
 
-const SHORTEST_NAME: usize = 5;
-const LONGEST_NAME: usize = 200;
+const MIN_NAME: usize = 5;
+const MAX_NAME: usize = 200;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Class {
@@ -40,16 +40,16 @@ impl Term<'_> {
 
 pub(super) fn each_term<'a>(line: &'a str, mut found: impl FnMut(Term<'a>)) {
     let quotable = without_gutter(line);
-    if quotable.len() >= SHORTEST_QUOTE {
+    if quotable.len() >= MIN_QUOTE {
         found(Term { text: quotable, class: Class::Line });
     }
     let mut word = |text: &'a str| {
-        if (SHORTEST_NAME..=LONGEST_NAME).contains(&text.len()) {
+        if (MIN_NAME..=MAX_NAME).contains(&text.len()) {
             found(Term { text, class: if is_name(text) { Class::Name } else { Class::Word } });
         }
     };
     let is_in_run = |letter: char| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '.' | '/' | '-');
-    for run in line.split(|letter| !is_in_run(letter)).filter(|run| run.len() >= SHORTEST_NAME) {
+    for run in line.split(|letter| !is_in_run(letter)).filter(|run| run.len() >= MIN_NAME) {
         let run = run.trim_start_matches(|letter: char| !(letter.is_ascii_alphabetic() || letter == '_'));
         let run = run.trim_end_matches(['.', '/', '-']);
         word(run);

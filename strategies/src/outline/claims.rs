@@ -14,10 +14,10 @@ use crate::{At, Conventions, Kind, Part, Role, Tokens};
 
 /// Supplied files are looked for among this many final items.
 const SUPPLY_REACH: usize = 6;
-const SMALLEST_SUPPLY: Tokens = 200;
-const LONGEST_ACKNOWLEDGEMENT: Tokens = 40;
+const MIN_SUPPLY: Tokens = 200;
+const MAX_ACKNOWLEDGEMENT: Tokens = 40;
 const ERROR_TOKENS: Tokens = 250;
-const MOST_ERRORS: usize = 2;
+const MAX_ERRORS: usize = 2;
 
 /// Text that stays or yields as one.
 #[derive(Debug, Clone)]
@@ -193,7 +193,7 @@ impl Outline<'_> {
                 claims.push(Claim::of_step(Rank::Favoured, action.step, texts.take(1).map(around_error).collect()));
             }
             passes_later |= is_check && action.outcome.seems_fine();
-            if claims.len() == MOST_ERRORS {
+            if claims.len() == MAX_ERRORS {
                 break;
             }
         }
@@ -212,11 +212,9 @@ impl Outline<'_> {
         let usual = sizes.get(sizes.len() / 2).copied().unwrap_or(0).min(latest);
         let is_supply = |claim: &&Claim| {
             let is_acknowledged = items.get(item(claim) + 1).is_some_and(|reply| {
-                reply.role == Role::Assistant
-                    && !reply.has(Kind::Call)
-                    && reply.text_tokens() <= LONGEST_ACKNOWLEDGEMENT
+                reply.role == Role::Assistant && !reply.has(Kind::Call) && reply.text_tokens() <= MAX_ACKNOWLEDGEMENT
             });
-            is_acknowledged && items[item(claim)].text_tokens() >= SMALLEST_SUPPLY.max(3 * usual)
+            is_acknowledged && items[item(claim)].text_tokens() >= MIN_SUPPLY.max(3 * usual)
         };
         let has_calls = items.iter().any(|item| item.has(Kind::Call));
         let is_current =

@@ -17,9 +17,9 @@ const JOIN_TOKENS: Tokens = 4;
 /// The start of the reply that must follow a held step.
 const BRIDGE_TOKENS: Tokens = 40;
 const FAVOURED_PERCENT: Tokens = 14;
-const MOST_FAVOURED_REPLIES: usize = 5;
+const MAX_FAVOURED_REPLIES: usize = 5;
 /// Subagents are often sent out a few at a time.
-const MOST_STANDING_REPORTS: usize = 3;
+const MAX_STANDING_REPORTS: usize = 3;
 
 /// What stays of one part.
 #[derive(Debug)]
@@ -59,7 +59,7 @@ impl Outline<'_> {
             spent += self.grant_in_part(claim, allowance - spent);
         }
         let mut reports = self.reports(Rank::Standing);
-        reports.truncate(MOST_STANDING_REPORTS);
+        reports.truncate(MAX_STANDING_REPORTS);
         spent += self.grant_within(&mut reports, (allowance - spent).min(budget.target / 2));
 
         let newest = self.steps.last().map_or(0..0, |step| step.items.clone());
@@ -73,8 +73,8 @@ impl Outline<'_> {
         let mut spent = self.grant_within(&mut self.open_errors(), allowance * 2 / 3);
         spent += self.grant_within(left_over, allowance - spent);
         let mut replies = self.closing_replies(Rank::Favoured);
-        replies.truncate(1 + MOST_FAVOURED_REPLIES);
-        replies.extend(self.reports(Rank::Favoured).into_iter().take(MOST_STANDING_REPORTS + MOST_FAVOURED_REPLIES));
+        replies.truncate(1 + MAX_FAVOURED_REPLIES);
+        replies.extend(self.reports(Rank::Favoured).into_iter().take(MAX_STANDING_REPORTS + MAX_FAVOURED_REPLIES));
         let place = |claim: &Claim| claim.step.or_else(|| self.step_of(claim.stretches.first()?.0.item));
         replies.sort_by_key(|claim| std::cmp::Reverse(place(claim)));
         self.grant_within(&mut replies, allowance - spent);

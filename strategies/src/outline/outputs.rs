@@ -6,8 +6,8 @@ use crate::pattern::pattern;
 use crate::{Item, Kind, Role};
 
 /// One turn that looks like output could be a person pasting a log.
-const SHORTEST_HABIT: usize = 3;
-const LONGEST_CAPTION: usize = 200;
+const MIN_HABIT: usize = 3;
+const MAX_CAPTION: usize = 200;
 
 /// Whether each item is output. Text is so only for a harness without tool calls, most of whose turns look like output.
 pub(crate) fn outputs(items: &[&Item]) -> Vec<bool> {
@@ -46,22 +46,22 @@ fn mark_images(items: &[&Item], marks: &mut [bool]) {
         (1..items.len()).filter(follows_result).map(|index| (index, caption(index))).collect();
     let mut times: FxHashMap<&str, usize> = FxHashMap::default();
     turns.iter().for_each(|(_, caption)| *times.entry(caption).or_default() += 1);
-    for (index, caption) in turns.iter().filter(|(_, caption)| caption.len() <= LONGEST_CAPTION) {
+    for (index, caption) in turns.iter().filter(|(_, caption)| caption.len() <= MAX_CAPTION) {
         let results =
             items[..*index].iter().rev().take_while(|item| item.role == Role::Tool).flat_map(|item| &item.parts);
         let speaks_of_image = |text: &str| {
-            text.len() <= 2 * LONGEST_CAPTION
+            text.len() <= 2 * MAX_CAPTION
                 && pattern!(r"(?i)image|screenshot|attach|\.(png|jpe?g|webp|gif|pdf)\b").is_match(text)
         };
         let is_announced = results.into_iter().any(|part| part.text.is_empty() || speaks_of_image(&part.text));
         let names_tool = pattern!(r"(?i)\btool[ _-](result|call|output|response)|\bfrom (the )?(previous )?tool\b")
             .is_match(caption);
-        marks[*index] = names_tool || times[caption.as_str()] >= SHORTEST_HABIT || (caption.is_empty() && is_announced);
+        marks[*index] = names_tool || times[caption.as_str()] >= MIN_HABIT || (caption.is_empty() && is_announced);
     }
 }
 
 fn is_habit(times: usize, chances: usize) -> bool {
-    times >= SHORTEST_HABIT && times * 3 >= chances * 2
+    times >= MIN_HABIT && times * 3 >= chances * 2
 }
 
 fn looks_like_output(reply: &Item, text: &str) -> bool {
@@ -84,6 +84,6 @@ fn framed(outputs: &[(usize, &str)]) -> Vec<usize> {
     }
     let mut counts: FxHashMap<&str, usize> = FxHashMap::default();
     outputs.iter().flat_map(|(_, text)| edges(text)).for_each(|line| *counts.entry(line).or_default() += 1);
-    let has_frame = |text: &str| is_marked_up(text) || edges(text).any(|line| counts[line] >= SHORTEST_HABIT);
+    let has_frame = |text: &str| is_marked_up(text) || edges(text).any(|line| counts[line] >= MIN_HABIT);
     outputs.iter().filter(|(_, text)| has_frame(text)).map(|(index, _)| *index).collect()
 }

@@ -7,10 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::{Conversation, Kind, Role};
 
 /// A run of user messages longer than this is a feed, not one turn, and may be cut within.
-const LONGEST_USER_TURN: usize = 8;
+const MAX_USER_TURN: usize = 8;
 
 /// A call and a result that are more steps apart than this do not make all between them one step.
-const LONGEST_WAIT: usize = 4;
+const MAX_WAIT: usize = 4;
 
 /// One reply of the model, with its results and whatever the user said next.
 #[derive(Debug)]
@@ -84,7 +84,7 @@ fn starts(conversation: &Conversation<'_>) -> (Vec<usize>, FxHashSet<usize>) {
     for (index, item) in conversation.items.iter().enumerate().filter(|(_, item)| item.role != Role::System) {
         run = if previous == Some(item.role) { run + 1 } else { 0 };
         let takes_turn = item.role == Role::Assistant && run == 0 && previous.is_some();
-        if takes_turn || (item.role == Role::User && run >= LONGEST_USER_TURN) {
+        if takes_turn || (item.role == Role::User && run >= MAX_USER_TURN) {
             starts.push(index);
         }
         previous = Some(item.role);
@@ -95,7 +95,7 @@ fn starts(conversation: &Conversation<'_>) -> (Vec<usize>, FxHashSet<usize>) {
                 Some((call, is_closed)) if part.kind != Kind::Call => {
                     *is_closed = if part.kind == Kind::Argument { *is_closed } else { !part.is_open };
                     match starts.partition_point(|start| start <= call) {
-                        own if starts.len() - own <= LONGEST_WAIT => starts.truncate(own),
+                        own if starts.len() - own <= MAX_WAIT => starts.truncate(own),
                         _ => waiting.extend([*call, index]),
                     }
                 }

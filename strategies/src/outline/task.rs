@@ -15,11 +15,11 @@ use crate::pattern::pattern;
 use crate::{At, Kind, Part, Role, Tokens};
 
 /// A message that names more files than this is a log, a review or a plan, and does not point to each of them.
-const MOST_DOCUMENTS: usize = 6;
-const MOST_OTHER_FILES: usize = 3;
+const MAX_DOCUMENTS: usize = 6;
+const MAX_OTHER_FILES: usize = 3;
 /// A shorter result is no copy of a file, and no report.
-const SMALLEST_TEXT: Tokens = 60;
-const MOST_JOBS: usize = 8;
+const MIN_TEXT: Tokens = 60;
+const MAX_JOBS: usize = 8;
 const HANDLE_TOKENS: Tokens = 160;
 
 impl<'a> Outline<'a> {
@@ -74,7 +74,7 @@ impl<'a> Outline<'a> {
         let is_notice = |(at, part): &(At, &Part)| {
             self.conversation.items[at.item].role != Role::Assistant
                 && part.kind == Kind::Text
-                && part.tokens >= 3 * SMALLEST_TEXT
+                && part.tokens >= 3 * MIN_TEXT
                 && conventions.matches(Convention::OutputPatterns, &part.text)
         };
         let notices = self.conversation.parts(0..self.conversation.items.len()).filter(is_notice);
@@ -94,7 +94,7 @@ impl<'a> Outline<'a> {
         let claim = |action: &Action<'_>| {
             Claim::of_step(Rank::Standing, action.step, action.results.iter().take(1).flat_map(ends).collect())
         };
-        running.take(MOST_JOBS).map(claim).collect()
+        running.take(MAX_JOBS).map(claim).collect()
     }
 
     /// The names of the files, and the addresses, that the user has pointed to.
@@ -110,11 +110,11 @@ impl<'a> Outline<'a> {
                 .filter_map(|remark| Some(&self.conversation.part(remark.at)?.text[remark.bytes.clone()]));
             let mentions = texts.flat_map(mentions).collect::<FxHashSet<&str>>();
             let (documents, mut others): (Vec<&str>, Vec<&str>) = mentions.into_iter().partition(is_document);
-            names.extend(documents.iter().filter(|_| documents.len() <= MOST_DOCUMENTS));
+            names.extend(documents.iter().filter(|_| documents.len() <= MAX_DOCUMENTS));
             let is_first_or_latest = number == 0 || number + 1 == messages.len();
             let is_data = |name: &str| pattern!(r"(?i)\.(ya?ml|json|proto|graphql|xsd|sql|csv|html?)\z").is_match(name);
             others.retain(|name| !written.contains(name) && (is_first_or_latest || is_data(name)));
-            names.extend(others.iter().filter(|_| others.len() <= MOST_OTHER_FILES));
+            names.extend(others.iter().filter(|_| others.len() <= MAX_OTHER_FILES));
         }
         names
     }
@@ -137,7 +137,7 @@ fn is_document(name: &&str) -> bool {
 }
 
 fn has_text(action: &Action<'_>) -> bool {
-    !is_flagged(&action.results) && action.results.iter().map(|(_, part)| part.tokens).sum::<Tokens>() >= SMALLEST_TEXT
+    !is_flagged(&action.results) && action.results.iter().map(|(_, part)| part.tokens).sum::<Tokens>() >= MIN_TEXT
 }
 
 /// Whether the result is the text of a file that the user called `name`. In a script without spaces, the words before the

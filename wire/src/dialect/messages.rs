@@ -12,9 +12,9 @@ use crate::{
     Thinking, ToolChoice, Usage, content, turns,
 };
 
-const SMALLEST_THINKING_BUDGET: Tokens = 1024;
+const MIN_THINKING_BUDGET: Tokens = 1024;
 /// Iterations beyond this many are priced together.
-const MOST_ITERATIONS: usize = 64;
+const MAX_ITERATIONS: usize = 64;
 
 static PROFILE: Profile = Profile {
     path: MESSAGES,
@@ -229,7 +229,7 @@ pub(super) fn lower_cap_with_thinking(thinking: Json<'_>, cap: &Cap, tokens: Tok
     let Some(thinking) = budget.count().filter(|&thinking| thinking >= tokens) else {
         return vec![cap.set_to(tokens)];
     };
-    let thinking = (tokens / 2).max(SMALLEST_THINKING_BUDGET).min(thinking);
+    let thinking = (tokens / 2).max(MIN_THINKING_BUDGET).min(thinking);
     let tokens = tokens.max(thinking + 1);
     vec![cap.set_to(tokens), Splice::new(budget.span(), thinking.to_string())]
 }
@@ -244,7 +244,7 @@ fn read_block(block: Json<'_>, reply: &mut Reply) {
     }
     reply.prompt_was_changed |= matches!(&*block.get("type").text(), "server_tool_use" | "mcp_tool_use" | "compaction");
     let is_billed_handover = block.get("type").text() == "fallback" && is_billed_refusal(block.get("trigger"));
-    if is_billed_handover && reply.billed_refusers.len() < MOST_ITERATIONS {
+    if is_billed_handover && reply.billed_refusers.len() < MAX_ITERATIONS {
         reply.billed_refusers.push(crate::label(&block.get("from").get("model").text()));
     }
 }
@@ -289,7 +289,7 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
             part.cache_write_long += long;
             unlisted -= long;
         }
-        reply.iterations.truncate(MOST_ITERATIONS);
+        reply.iterations.truncate(MAX_ITERATIONS);
     }
     reply.reports_no_tokens = usage == Usage::default();
     reply.usage = Some(usage).filter(|_| !reply.reports_no_tokens);

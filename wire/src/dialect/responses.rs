@@ -16,7 +16,7 @@ use crate::{
     SignedReasoning, Splice, content, turns,
 };
 
-const SMALLEST_CAP: &str = "16";
+const MIN_CAP: &str = "16";
 
 static PROFILE: Profile = Profile {
     path: RESPONSES,
@@ -159,7 +159,7 @@ impl Dialect for Responses {
             false => Splice::set(request, "prompt_cache_options", r#"{"prewarm":true}"#),
         };
         // A server that does not know the option would write a whole reply.
-        vec![prewarm, Splice::set(request, PROFILE.cap_field, SMALLEST_CAP)]
+        vec![prewarm, Splice::set(request, PROFILE.cap_field, MIN_CAP)]
     }
 
     fn read_document(&self, document: Json<'_>, reply: &mut Reply) {

@@ -11,8 +11,8 @@ use crate::Message;
 use crate::tokens::{CountedItem, Section, Sections};
 
 /// No provider charges more for one image or one message's framing.
-const DEAREST_ATTACHMENT: Tokens = 50_000;
-const DEAREST_FRAMING: Tokens = 64;
+const MAX_ATTACHMENT: Tokens = 50_000;
+const MAX_FRAMING: Tokens = 64;
 
 impl Prompt {
     /// One of this request's entries, with its counts.
@@ -73,15 +73,13 @@ impl Prompt {
     pub fn tokens_at_most(&self) -> Tokens {
         let at_most = |decoded: &DecodedItem| match decoded.if_counted() {
             Some(counted) => counted.sections.total(),
-            None => {
-                decoded.bytes as Tokens + DEAREST_FRAMING + DEAREST_ATTACHMENT * decoded.message.attachments().count
-            }
+            None => decoded.bytes as Tokens + MAX_FRAMING + MAX_ATTACHMENT * decoded.message.attachments().count,
         };
         let uncounted = self.uncounted();
         // An entry that has not even been decoded is taken to have all the attachments that the history has.
         let of_entry = |entry: &Entry| {
-            let attachments = DEAREST_ATTACHMENT * entry.totals().attachments.count;
-            self.if_decoded(entry).map_or(entry.span().len() as Tokens + DEAREST_FRAMING + attachments, at_most)
+            let attachments = MAX_ATTACHMENT * entry.totals().attachments.count;
+            self.if_decoded(entry).map_or(entry.span().len() as Tokens + MAX_FRAMING + attachments, at_most)
         };
         let counted = self.counts().sum(self.items().len() - uncounted.len()).total();
         let overhead = if self.options.format.is_some() { self.body.len() as Tokens } else { self.overhead().total() };

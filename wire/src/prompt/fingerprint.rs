@@ -11,7 +11,7 @@ use crate::json::Span;
 use crate::tokens::{Counter, PackedSections, Sections, Tokenised, narrow};
 
 /// A harness may take turns between models that count differently.
-const MOST_COUNTERS: usize = 2;
+const MAX_COUNTERS: usize = 2;
 
 /// One message of a history, or several elements that cannot be parted.
 #[derive(Clone, Copy)]
@@ -178,7 +178,7 @@ impl Fingerprint {
         let own = known.iter().find(|counts| counts.counter == counter.id());
         let own = own.map_or_else(|| ItemCounts::new(counter), |counts| counts.first(items));
         let others = known.iter().filter(|counts| counts.counter != counter.id()).map(|counts| counts.first(items));
-        [own].into_iter().chain(others).take(MOST_COUNTERS).collect()
+        [own].into_iter().chain(others).take(MAX_COUNTERS).collect()
     }
 
     /// Its size in memory once it has been counted, roughly.

@@ -25,7 +25,7 @@ const LITTLE_SCANNING: usize = 8 * LITTLE_WORK;
 /// Harnesses rewrite no more than so many items at the end of a history, as a rule.
 const REWRITTEN_ITEMS: usize = 16;
 /// Decoded items serve only the next few requests, so more memory for them would not help.
-const MOST_ITEM_BYTES: u64 = 8 << 20;
+const MAX_ITEM_BYTES: u64 = 8 << 20;
 /// A provider's cache has long expired by then, and reading the history again costs little beside that.
 const LIFETIME: Duration = Duration::from_hours(2);
 
@@ -51,7 +51,7 @@ struct Entries {
 
 impl Memo {
     pub fn new(bytes: u64) -> Self {
-        let item_bytes = (bytes / 8).min(MOST_ITEM_BYTES);
+        let item_bytes = (bytes / 8).min(MAX_ITEM_BYTES);
         let decoded = |bytes: u64| cache::of_bytes(bytes, |item: &Arc<DecodedItem>| item.memory_bytes());
         Self {
             fingerprints: LargeValues::new(bytes - bytes / 8 - item_bytes, LIFETIME),

@@ -13,8 +13,8 @@ use crate::json::{Cursor, Span, SyntaxError, count_values};
 use crate::{Api, Options};
 
 /// Past these a request is forwarded unread, since tiny values take far more memory decoded than on the wire.
-const MOST_ITEMS: usize = 200_000;
-const MOST_VALUES: usize = 2_000_000;
+const MAX_ITEMS: usize = 200_000;
+const MAX_VALUES: usize = 2_000_000;
 const SAMPLE_BYTES: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,7 +23,7 @@ pub enum Unreadable {
     NotJson(#[from] SyntaxError),
     #[error("expected a field `{0}` with a list of objects")]
     NoHistory(&'static str),
-    #[error("it has more than {MOST_ITEMS} items or {MOST_VALUES} JSON values")]
+    #[error("it has more than {MAX_ITEMS} items or {MAX_VALUES} JSON values")]
     TooComplex,
 }
 
@@ -129,7 +129,7 @@ impl Scanner<'_> {
         let mut history = ScannedHistory::default();
         cursor.eat(b'[');
         let mut more = cursor.peek() != Some(b']');
-        while more && history.system.len() < MOST_ITEMS && has_system_role(Cursor::new(body, cursor.position)) {
+        while more && history.system.len() < MAX_ITEMS && has_system_role(Cursor::new(body, cursor.position)) {
             let element = Cursor::new(body, cursor.position).value()?;
             if self.api.dialect().joins_next(element) {
                 break;
@@ -162,7 +162,7 @@ impl Scanner<'_> {
                 Some(item) if is_open => item.end = element.span().end,
                 _ => history.new.push(element.span()),
             }
-            if known + history.new.len() > MOST_ITEMS {
+            if known + history.new.len() > MAX_ITEMS {
                 return Err(Unreadable::TooComplex);
             }
             is_open = self.api.dialect().joins_next(element);
@@ -207,10 +207,10 @@ fn has_system_role(mut cursor: Cursor<'_>) -> bool {
 }
 
 pub fn has_too_many_values(body: &[u8]) -> bool {
-    may_have_too_many_values(body) && count_values(body) > MOST_VALUES
+    may_have_too_many_values(body) && count_values(body) > MAX_VALUES
 }
 
 /// Each value takes two bytes at least, so a shorter body needs no counting.
 pub(super) fn may_have_too_many_values(body: &[u8]) -> bool {
-    body.len() > 2 * MOST_VALUES
+    body.len() > 2 * MAX_VALUES
 }

@@ -271,12 +271,12 @@ fn from(pieces: &[Bytes], mut offset: usize) -> Bytes {
 /// The items of an output, in a form that the provider takes back. Reasoning that is neither stored nor sealed lives
 /// only in the socket, and an item with an id may not come without its reasoning.
 fn repeatable(items: &[Json<'_>], is_stored: bool) -> Vec<Vec<u8>> {
-    let is_passing = |item: &Json<'_>| {
+    let is_temporary = |item: &Json<'_>| {
         let item = item.object();
         !is_stored && item.get("type").text() == "reasoning" && !item.get("encrypted_content").is_present()
     };
-    if items.iter().any(is_passing) {
-        items.iter().filter(|item| !is_passing(item)).map(|item| without_fields(*item, &["id"])).collect()
+    if items.iter().any(is_temporary) {
+        items.iter().filter(|item| !is_temporary(item)).map(|item| without_fields(*item, &["id"])).collect()
     } else {
         items.iter().map(|item| item.bytes.to_vec()).collect()
     }

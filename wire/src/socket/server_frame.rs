@@ -9,7 +9,7 @@ use crate::label;
 
 /// In this frame, a pleat gives the pleat before it the headers that it would have sent with a reply over HTTP.
 const HEAD: &str = "pleat.head";
-const MOST_HEADERS: usize = 64;
+const MAX_HEADERS: usize = 64;
 
 pub enum ServerFrame<'a> {
     /// A response begins. This is the response.
@@ -92,7 +92,7 @@ pub fn head_frame(headers: &HeaderMap, lane: Option<&str>) -> String {
 }
 
 fn headers_in(object: Json<'_>) -> HeaderMap {
-    let fields = object.object().fields.into_iter().take(MOST_HEADERS);
+    let fields = object.object().fields.into_iter().take(MAX_HEADERS);
     fields.filter_map(|field| Some((field.name.parse().ok()?, field.value.text().parse().ok()?))).collect()
 }
 

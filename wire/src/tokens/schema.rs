@@ -10,7 +10,7 @@ use crate::{Format, Tool};
 /// A schema can refer to itself.
 const DEEPEST_SCHEMA: usize = 8;
 /// References can multiply a schema; no real one comes near this.
-const LONGEST_TYPE: usize = 1 << 20;
+const MAX_TYPE: usize = 1 << 20;
 
 pub(super) fn tool(tool: &Tool, family: Family, annotates: bool) -> String {
     match (family, &tool.schema) {
@@ -119,7 +119,7 @@ impl TypeWriter<'_> {
     fn value(&mut self, schema: &Value, depth: usize) {
         let target = schema["$ref"].as_str().and_then(|path| self.root.pointer(path.trim_start_matches('#')));
         let options = ["anyOf", "oneOf", "allOf"].into_iter().find_map(|keyword| schema[keyword].as_array());
-        if depth > DEEPEST_SCHEMA || self.text.len() > LONGEST_TYPE {
+        if depth > DEEPEST_SCHEMA || self.text.len() > MAX_TYPE {
             self.text += "any";
         } else if let Some(target) = target {
             self.value(target, depth + 1);

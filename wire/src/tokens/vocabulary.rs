@@ -6,7 +6,7 @@ use pleat_strategies::Tokens;
 use tiktoken::{CoreBpe, encoding};
 
 /// An unbroken run of letters or signs takes 25 times its size to tokenise, so no more than this goes in at once.
-const LONGEST_STRETCH: usize = 16 * 1024;
+const MAX_STRETCH: usize = 16 * 1024;
 
 pub(super) static O200K: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary(encoding::o200k_base()));
 pub(super) static CL100K: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary(encoding::cl100k_base()));
@@ -36,7 +36,7 @@ fn stretches(mut rest: &str) -> impl Iterator<Item = &str> {
         last.is_ascii_alphabetic() && next.is_ascii() && !next.is_ascii_alphabetic() && *next != b'\''
     };
     std::iter::from_fn(move || {
-        let most = rest.floor_char_boundary(LONGEST_STRETCH);
+        let most = rest.floor_char_boundary(MAX_STRETCH);
         let last_word_end = || rest.as_bytes()[..most].array_windows().rposition(ends_word).map(|last| last + 1);
         let end = if most == rest.len() { most } else { last_word_end().unwrap_or(most) };
         let stretch;
@@ -63,8 +63,8 @@ mod tests {
 
     #[test]
     fn an_unbroken_run_is_split_between_characters() {
-        let text = "中".repeat(LONGEST_STRETCH);
-        assert!(stretches(&text).all(|stretch| stretch.len() <= LONGEST_STRETCH));
+        let text = "中".repeat(MAX_STRETCH);
+        assert!(stretches(&text).all(|stretch| stretch.len() <= MAX_STRETCH));
         assert_eq!(stretches(&text).collect::<String>(), text);
     }
 }

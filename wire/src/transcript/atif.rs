@@ -21,11 +21,11 @@ fn with_subagents(trajectory: &Value, is_subagent: bool) -> Vec<Transcript> {
         let reply = reply_of(step, agent);
         let calls: Vec<Value> = list(&step["tool_calls"]).iter().map(call).collect();
         // Some converters give each call of a reply a step of its own, after the one that has the usage.
-        let goes_on = is_in_metered_reply && reply.usage.is_none() && !calls.is_empty();
-        is_in_metered_reply = goes_on || reply.usage.is_some();
+        let continues = is_in_metered_reply && reply.usage.is_none() && !calls.is_empty();
+        is_in_metered_reply = continues || reply.usage.is_some();
         if step["source"] != "agent" {
             history.push(number, json!({"role": step["source"], "content": words(&step["message"])}));
-        } else if let Some(begun) = history.latest_reply().filter(|_| goes_on) {
+        } else if let Some(begun) = history.latest_reply().filter(|_| continues) {
             begun["tool_calls"] = [list(&begun["tool_calls"]), &calls].concat().into();
         } else {
             if step["is_copied_context"] != true {

@@ -23,9 +23,9 @@ pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
             versions.push(messages.clone());
             messages.truncate(end);
         } else if let Some(all) = record["messages"].as_array().or(record["$set"]["messages"].as_array()) {
-            let goes_on = messages.len() <= all.len() && messages.iter().zip(all).all(|(a, b)| a["id"] == b["id"]);
+            let continues = messages.len() <= all.len() && messages.iter().zip(all).all(|(a, b)| a["id"] == b["id"]);
             let before = std::mem::replace(&mut messages, all.iter().collect());
-            versions.extend((!goes_on).then_some(before));
+            versions.extend((!continues).then_some(before));
         } else if let Some(index) = position(&record["id"]) {
             // A message is written again when its calls have ended.
             messages[index] = record;
