@@ -64,7 +64,7 @@ fn a_mistake_names_its_fix_and_makes_no_key() {
         ("add default", &["cannot be a client's name"]),
         ("add <b>", &["cannot be a client's name"]),
         ("add ci --team web", &["[clients.ci]", "change it there"]),
-        ("add bo --expires 2020-01-01", &["--expires", "has passed"]),
+        ("add bo --expires 2020-01-01", &["--expires", "is in the past"]),
         ("add bo", &["without limits", "--team", "[clients.bo]"]),
         ("add bo --expires 3m", &["3 minutes", "3 months"]),
         ("add bo --expires soon", &["90d"]),
