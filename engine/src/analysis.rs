@@ -8,13 +8,14 @@ use pleat_strategies::{Reasoning, Role, Tokens};
 use crate::alternatives::{Alternatives, Simulations};
 use crate::calibration::Anchor;
 use crate::lineage::{opening_items, reply_hash};
-use crate::memory::{CachedState, Memory};
+use crate::memory::{CachedState, Memory, Predecessor};
 use crate::models::{Lesson, LessonEvidence, Observation, Subject, is_plausible, ratio_of};
+use crate::sliding::RecentReplies;
 use crate::stall::{MIN_WINDOW, Measurement, UsageStall};
 use crate::state::ConversationState;
 use crate::tail::TailHashes;
 use crate::tool_changes::{self, ToolChanges};
-use crate::{CachedPrompt, MissReason, OutgoingBody, RequestState};
+use crate::{CachedPrompt, CutReason, MissReason, OutgoingBody, RequestState};
 use pleat_wire::time::{MINUTE, Millis};
 use pleat_wire::tokens::{Section, Sections};
 use pleat_wire::{Reply, Usage};
@@ -194,11 +195,16 @@ pub(crate) fn report_to_model(request: &RequestState, evidence: &Evidence, accep
     });
 }
 
-pub(crate) fn settle(request: &RequestState, memory: &Memory, has_cut: bool, reply: Option<&Reply>) -> ReplyAnalysis {
+pub(crate) fn settle(
+    request: &RequestState,
+    memory: &Memory,
+    cut: Option<CutReason>,
+    reply: Option<&Reply>,
+) -> ReplyAnalysis {
     let analysis = ReplyAnalysis::before_reply(request);
     let Some(reply) = reply else { return analysis };
     let tools = request.sent.tools();
-    let miss = miss(request, memory, has_cut, reply.usage.filter(|_| reply.reports_cache));
+    let miss = miss(request, memory, cut, reply.usage.filter(|_| reply.reports_cache));
     let is_miss_by = |reason| miss.is_some_and(|(own, _)| own == reason);
     ReplyAnalysis {
         pause: request.last().filter(|_| is_miss_by(MissReason::Expired)).map(|last| request.context.now - last.at),
@@ -227,13 +233,14 @@ pub(crate) fn next_state(
     state.streak = state.streak.saturating_add(request.before.is_some().into());
     state.session = Some(request.session as u64);
     state.agent = request.agent as u64;
-    let is_first = !request.continues || (state.is_opening && state.items == items);
+    let is_first = !request.continues || request.repeats_opening();
     // A first request that already needs a cut is a resumed conversation, not a new one.
     state.is_opening = is_first && request.cut.is_none();
     state.first_reply = reply.filter(|_| opening_items(&request.received) == items).map(reply_hash);
     state.tail = TailHashes::of(&request.received);
     state.first_item = request.received.chain(1).unwrap_or(0) as u32;
     state.replies = request.received.items().last().map_or(0, |entry| entry.replies);
+    state.recent_replies = RecentReplies::latest(&request.received).map(|replies| replies.hash);
     state.rewrites = request.rewrites.clone();
     // If pleat may not edit this request, the previous cut stays in the state, so that a later request can carry it
     // over to its model.
@@ -269,7 +276,12 @@ pub(crate) fn next_state(
 
 /// Returns why the cache missed, and how many tokens missed it. `usage` is `None` if the provider does not report on
 /// its cache; a changed prefix counts as a miss even then.
-fn miss(request: &RequestState, memory: &Memory, has_cut: bool, usage: Option<Usage>) -> Option<(MissReason, Tokens)> {
+fn miss(
+    request: &RequestState,
+    memory: &Memory,
+    cut: Option<CutReason>,
+    usage: Option<Usage>,
+) -> Option<(MissReason, Tokens)> {
     let rewritten = rewritten(request, memory);
     let last = rewritten.as_ref().map(|latest| &latest.state).or(request.last_state())?;
     if last.sent_tokens == 0 || last.conversation != request.conversation || request.is_side_job() {
@@ -279,11 +291,16 @@ fn miss(request: &RequestState, memory: &Memory, has_cut: bool, usage: Option<Us
     let missed = usage.map(|usage| expected.saturating_sub(usage.cache_read));
     let is_significant =
         missed.is_some_and(|missed| expected >= MIN_CACHED_TOKENS && missed > (expected / 10).max(256));
+    let is_mostly_cached = usage.is_some_and(|usage| usage.cache_read * 2 > expected);
     let reason = match request.harness_change(last) {
         // The harness returned to a model or system prompt that it used a moment ago, and which was still cached.
-        Some(_) if !is_significant && usage.is_some_and(|usage| usage.cache_read * 2 > expected) => return None,
+        Some(_) if !is_significant && is_mostly_cached => return None,
         Some(reason) => reason,
-        None if rewritten.is_some() && !has_cut => MissReason::HistoryRewritten,
+        None if rewritten.is_some() && cut.is_none_or(|it| it == CutReason::HistoryRewritten) => {
+            MissReason::HistoryRewritten
+        }
+        // Another branch, or a request whose state was lost, made the cut and has paid for writing it.
+        None if cut.is_none() && last.cut != request.cut_key() && is_mostly_cached => return None,
         None if !last.is_extended_by(&request.sent) => MissReason::Cut,
         None if !is_significant || !last.is_cached => return None,
         None if request.idle_time() > request.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
@@ -295,7 +312,9 @@ fn miss(request: &RequestState, memory: &Memory, has_cut: bool, usage: Option<Us
 
 /// Returns the conversation's latest state, if this request does not extend it.
 fn rewritten(request: &RequestState, memory: &Memory) -> Option<Arc<CachedState>> {
-    let latest = memory.latest.get(&request.root()).filter(|_| request.received.items().len() > 1);
+    // The branches of a fork each extend their own previous request, which need not be the latest.
+    let extends_parent = request.before.as_ref().is_some_and(Predecessor::is_extended) && request.follows_directly();
+    let latest = memory.latest.get(&request.root()).filter(|_| request.received.items().len() > 1 && !extends_parent);
     let is_skipped = |latest: &Arc<CachedState>| {
         latest.state.conversation == request.conversation
             && request.last_state().is_none_or(|last| last.at < latest.state.at)

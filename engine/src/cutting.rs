@@ -18,6 +18,8 @@ const SUMMARY_LEAD_PERCENT: Tokens = 25;
 /// The size of shortened text is an estimate, so a plan can come out over the limit. It is then made again with a
 /// smaller budget, up to this many times.
 const MAX_REPLANS: usize = 4;
+/// The items at the end that the harness rewrites are left whole if they take at most this share of a cut's limit.
+const MAX_TAIL_PERCENT: Tokens = 75;
 /// When attachments reach `SHED_AT_PERCENT` of their limit, the oldest are removed down to `SHED_TO_PERCENT`.
 const SHED_AT_PERCENT: u64 = 90;
 const SHED_TO_PERCENT: u64 = 40;
@@ -93,10 +95,7 @@ impl PlanJob {
             conventions: request.context.conventions.clone(),
             tuning: request.context.strategy.tuning,
             parameters: request.context.strategy.parameters.clone(),
-            budget: Budget::new(
-                unscaled(budget.target).saturating_sub(tail).max(unscaled(budget.target) / 2),
-                limit - tail,
-            ),
+            budget: Budget::new(target_before_tail(unscaled(budget.target), limit, tail), limit - tail),
         }
     }
 
@@ -140,7 +139,7 @@ impl PlanFault {
 
 /// Returns how many leading items the strategy may change. A cut that depended on items which the harness rewrites
 /// would last for only one request. So those items, and the calls that they answer, are left whole unless they would
-/// take over half of the limit.
+/// take most of the limit.
 fn plannable_items(request: &RequestState, budget: Budget) -> usize {
     let items = request.received.items();
     let continues_step = |index: usize| match items.get(index) {
@@ -149,7 +148,16 @@ fn plannable_items(request: &RequestState, budget: Budget) -> usize {
         None => false,
     };
     let boundary = (1..=request.stable_items()).rfind(|&index| !continues_step(index));
-    boundary.filter(|&first| request.received.tokens_from(first) <= budget.limit / 2).unwrap_or(items.len())
+    boundary
+        .filter(|&first| request.received.tokens_from(first) <= budget.limit * MAX_TAIL_PERCENT / 100)
+        .unwrap_or(items.len())
+}
+
+/// The target for the items before a `tail` that is left whole. It is at least half of the usual target, unless that
+/// would leave the history too little room to grow.
+fn target_before_tail(target: Tokens, limit: Tokens, tail: Tokens) -> Tokens {
+    let leaving_room = (limit - tail) * 2 / 5;
+    target.saturating_sub(tail).max((target / 2).min(leaving_room))
 }
 
 /// Proposes another model's cut for this request's model.
@@ -248,8 +256,10 @@ impl MeasuredCut {
         let Self { cut, size: after, fallback } = self;
         let (before, budget) = (request.size(), due.budget);
         let pressure = request.pressure(before);
+        let is_due = request.context.trigger.due(&pressure).is_some();
         let reason = match Trigger::Window.due(&pressure) {
             _ if due.follows_refusal => CutReason::Refusal,
+            _ if request.has_lost_cut_to_rewrite() && is_due => CutReason::HistoryRewritten,
             Some(_) => CutReason::Window,
             None if request.size_under_lost_cut.is_some() => CutReason::ModelChanged,
             None => CutReason::Cost,

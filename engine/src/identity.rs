@@ -17,9 +17,8 @@ pub const MAX_OPENINGS: usize = 64;
 /// Whether the request starts a new run, although the state `before` matches it. Repeating a request that the provider
 /// did not accept is a retry, not a new run.
 pub(crate) fn begins_run(request: &RequestState, before: &ConversationState) -> bool {
-    let is_repeated_opening = before.is_opening && before.items == request.received.items().len();
     let is_retry = before.was_not_taken && request.is_from(before);
-    (is_repeated_opening || opening_items(&request.received) == request.received.items().len()) && !is_retry
+    (request.repeats_opening() || opening_items(&request.received) == request.received.items().len()) && !is_retry
 }
 
 /// Returns the conversation's id, if the request's predecessor or its session determines it.

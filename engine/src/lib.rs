@@ -33,6 +33,7 @@ mod refusals;
 mod render;
 mod request;
 mod retrospect;
+mod sliding;
 mod stall;
 mod state;
 mod summaries;

@@ -17,6 +17,7 @@ use pleat_wire::{Block, Reply};
 
 use crate::RequestState;
 use crate::memory::{CachedState, Memory, Predecessor};
+use crate::sliding::{RecentReplies, end_of_slid_history};
 use crate::state::ConversationState;
 
 /// A checkpoint is at least `CHECKPOINT_DISTANCE` items before the end of the history, and at least `CHECKPOINT_MARGIN`
@@ -50,6 +51,13 @@ pub(crate) fn keys_to_save(request: &RequestState, state: &ConversationState) ->
     let by_reply = state.first_reply.map(|reply| reply_key(own_scope, reply));
     let by_replies = replies_keys(request, own_scope).next().filter(|_| state.rewrites.depth() > 0);
     own.into_iter().chain(shared).chain(by_reply).chain(by_replies).chain(session_key(request)).collect()
+}
+
+/// Returns a further key for the request's state, by which a history with another start finds it. It is used only in
+/// memory, and only without a session, because a session's latest state has a key of its own.
+pub(crate) fn key_in_memory(request: &RequestState, state: &ConversationState) -> Option<Digest> {
+    let is_needed = request.context.session.is_none() && !request.is_side_job();
+    state.recent_replies.filter(|_| is_needed).map(|hash| sliding_key(own_scope(request), hash))
 }
 
 /// Returns the keys of the states that the request may follow, for prefixes of about `from_items` items and longer,
@@ -86,7 +94,8 @@ pub(crate) fn remembered(request: &RequestState, memory: &Memory) -> Vec<Arc<Cac
             break;
         }
     }
-    let keys = other_keys(request, own_scope).chain(replies_keys(request, own_scope));
+    let sliding_key = RecentReplies::before_last(&request.received).map(|it| sliding_key(own_scope, it.hash));
+    let keys = other_keys(request, own_scope).chain(replies_keys(request, own_scope)).chain(sliding_key);
     found.extend(keys.filter_map(|key| memory.states.get(&key)).chain(memory.latest.get(&request.root())));
     found
 }
@@ -146,7 +155,8 @@ pub(crate) fn text_hash(text: &str) -> u64 {
 /// deep, and a conversation that is too new to have shown how deep it rewrites.
 ///
 /// A harness may also rewrite the whole history, as Claude Code does when it changes to another family of models. Such
-/// a history is recognised by the model's replies, together with its session or its first item.
+/// a history is recognised by the model's replies, together with its session or its first item. `sliding.rs` handles
+/// a history that also loses its oldest replies.
 fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predecessor> {
     let (prompt, state) = (&request.received, &cached.state);
     let shared = state.tail.shared_with(state.items, prompt);
@@ -154,6 +164,7 @@ fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predeces
     let is_in_session = request.context.session.is_some() && request.is_from(state);
     let opens_alike = request.received.chain(1).is_some_and(|first| first as u32 == state.first_item);
     let by_replies = end_of_replies(prompt, state).filter(|_| state.streak > 0 && (is_in_session || opens_alike));
+    let by_replies = by_replies.or_else(|| end_of_slid_history(request, state, shared));
     let may_be_second = state.streak == 0 && request.context.now - state.started_at < SECOND_REQUEST_WAIT;
     let is_related = if shared == state.items || by_replies.is_some() {
         true
@@ -213,6 +224,10 @@ fn replies_keys(request: &RequestState, own_scope: Digest) -> impl Iterator<Item
 fn session_key(request: &RequestState) -> Option<Digest> {
     let has_replies = request.received.items().last().is_some_and(|entry| entry.replies != 0);
     request.context.session.as_ref().filter(|_| has_replies).map(|_| request.client_scope ^ request.sender())
+}
+
+fn sliding_key(own_scope: Digest, recent_replies: u32) -> Digest {
+    own_scope ^ link(recent_replies.into(), 1)
 }
 
 fn reply_key(own_scope: Digest, reply: u64) -> Digest {

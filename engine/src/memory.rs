@@ -121,6 +121,11 @@ impl Predecessor {
     pub fn is_extended(&self) -> bool {
         self.shared == self.state().items
     }
+
+    /// Whether the harness has rewritten most of the history, so that little of it can be in the provider's cache.
+    pub fn is_mostly_rewritten(&self) -> bool {
+        self.advances && self.shared * 2 < self.reach
+    }
 }
 
 impl Memory {

@@ -25,6 +25,8 @@ pub enum CutReason {
     Reasoning,
     /// The harness rewrote its history for another model, so the previous cut no longer matched and was made again.
     ModelChanged,
+    /// The harness rewrote items that the previous cut depended on, so that cut was made again.
+    HistoryRewritten,
     #[default]
     #[serde(other)]
     Unknown,

@@ -159,12 +159,41 @@ impl RequestState {
         self.cut.as_ref().filter(|_| self.may_edit())?.strategy.as_deref()
     }
 
-    /// Whether this is a side job, such as writing a title: a request that its conversation does not continue from. If
-    /// the harness does not say, a request with an agent's history but without its tools counts as one.
+    /// Whether this is a side job, such as writing a title: a request that its conversation does not continue from.
     pub fn is_side_job(&self) -> bool {
-        let lacks_tools = |last: &ConversationState| last.tools != 0 && self.received.fixed_digest(true) == 0;
-        let is_guessed = |last| self.context.hints.kind.is_none() && lacks_tools(last);
+        let is_guessed = |last| self.context.hints.kind.is_none() && self.looks_like_side_job_of(last);
         self.last_state().is_some_and(|last| self.is_said_to_be_side_job() || is_guessed(last))
+    }
+
+    /// A side job has no tools. In a chat, which has none either, it goes to another model with another system prompt.
+    /// A chat that has changed both for good is recognised by its second request.
+    fn looks_like_side_job_of(&self, last: &ConversationState) -> bool {
+        let [tools, system] = self.harness();
+        let has_other_setup = last.sent_tokens > 0 && last.scope != self.scope as u64 && last.system != system;
+        tools == 0 && (last.tools != 0 || (has_other_setup && self.follows_directly()))
+    }
+
+    /// Whether the predecessor was the first request of its run, and this is the same request again.
+    pub(crate) fn repeats_opening(&self) -> bool {
+        self.before.as_ref().is_some_and(|before| {
+            before.state().is_opening && before.state().items == self.received.items().len() && !before.advances
+        })
+    }
+
+    /// Whether the history has at most one reply that its predecessor lacked, so that no request came between them.
+    pub(crate) fn follows_directly(&self) -> bool {
+        self.before.as_ref().is_some_and(|before| {
+            let added = self.received.items().get(before.reach..).unwrap_or_default();
+            let turns = added.chunk_by(|a, b| a.role == b.role);
+            turns.filter(|turn| turn[0].role == Role::Assistant).nth(1).is_none()
+        })
+    }
+
+    /// Whether the harness has rewritten items that the previous request's cut depended on, so that it no longer applies.
+    pub(crate) fn has_lost_cut_to_rewrite(&self) -> bool {
+        let is_rewritten = self.before.as_ref().is_some_and(|before| before.advances && !before.is_extended());
+        let covered_now = self.cut.as_ref().map_or(0, |cut| cut.covers);
+        is_rewritten && self.last().and_then(|last| last.cut).is_some_and(|cut| covered_now < cut.covers)
     }
 
     pub(crate) fn is_said_to_be_side_job(&self) -> bool {
@@ -391,10 +420,9 @@ impl RequestState {
                 last.setups.sent_at(self.setup()).is_some_and(|at| self.context.now - at <= self.cache_lifetime());
             last.sent_tokens > 0 && self.harness_change(last).is_some() && !is_warm
         };
-        let is_rewritten = |before: &Predecessor| before.advances && before.shared * 2 < before.reach;
         self.cache_has_expired()
             || self.last_state().is_some_and(has_changed)
-            || self.before.as_ref().is_some_and(is_rewritten)
+            || self.before.as_ref().is_some_and(Predecessor::is_mostly_rewritten)
     }
 
     pub(crate) fn cache_has_expired(&self) -> bool {

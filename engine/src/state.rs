@@ -43,6 +43,9 @@ pub struct ConversationState {
     /// The hashes of the history's first item and of its replies.
     pub first_item: u32,
     pub replies: u32,
+    /// The hash of the history's last two replies, for a harness that changes the start of its history.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recent_replies: Option<u32>,
     pub rewrites: Rewrites,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cut: Option<CutKey>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pleat_strategies::{Budget, Summary};
 
 use crate::cutting::PlanJob;
-use crate::memory::Memory;
+use crate::memory::{Memory, Predecessor};
 use crate::{PendingSummary, RequestState, SummaryNeed};
 use pleat_wire::time::{MINUTE, Millis};
 
@@ -49,7 +49,9 @@ pub(crate) fn need(
         return (!pending.is_finished()).then(|| SummaryNeed { pending: pending.clone(), request: None, must_wait });
     }
     // Without this check, a harness that rewrites its history would make pleat pay for a new summary on every request.
-    if unused.is_some() && request.last().is_none_or(|last| last.streak < APPENDING_STREAK) {
+    let is_rewritten = request.before.as_ref().is_some_and(Predecessor::is_mostly_rewritten);
+    let may_not_append = is_rewritten || request.last().is_none_or(|last| last.streak < APPENDING_STREAK);
+    if (unused.is_some() && may_not_append) || (is_rewritten && request.rewrites.are_frequent()) {
         return None;
     }
     let ahead_of_need = || request.with_limit(context.trigger.budget(&request.pressure(request.size())));

@@ -13,6 +13,7 @@ use crate::runtime::{blocking, now};
 use crate::spend::{Bill, Finality, JournalLine, Outcome, ParentSpan, Reservation, RoundTrip, ToolUse, WorkTimes};
 use crate::store::ObjectRow;
 use pleat_engine::ReplyAnalysis;
+use pleat_wire::hints::RequestKind;
 use pleat_wire::objects::path_of;
 use pleat_wire::panics::survive;
 use pleat_wire::{Charge, Refusal, Reply, Route};
@@ -142,14 +143,16 @@ impl EndedTrip {
             survive(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing)));
         }
         let analysis = survive(|| compaction.observe(&self.attempt.outgoing, reply));
-        self.record.cut = compaction.made();
         let request = compaction.request();
-        self.record.inherited_cut.clone_from(&request.inherited_from);
+        if request.is_side_job() {
+            self.record.kind.get_or_insert(RequestKind::Auxiliary);
+        }
         // Book the request under the strategy whose cut it was sent with. An arm of a split, or a request that chose
         // its strategy, uses only its own cuts.
         if let Some(strategy) = request.strategy_in_force().filter(|_| request.context.experiment.is_none()) {
             strategy.clone_into(&mut self.record.strategy);
         }
+        self.payload.describe_cut(&mut self.record);
         analysis.unwrap_or_default()
     }
 

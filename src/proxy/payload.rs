@@ -150,6 +150,14 @@ impl Payload {
         tools
     }
 
+    /// Adds the cut that this request has made or inherited to its record.
+    pub fn describe_cut(&self, record: &mut RoundTrip) {
+        if let Self::Compacted(compaction) = self {
+            record.cut = compaction.made();
+            record.inherited_cut.clone_from(&compaction.request().inherited_from);
+        }
+    }
+
     /// Adds the API, the model and the conversation to a record that so far has only the call's own fields.
     pub fn describe(&self, call: &Call, record: RoundTrip) -> RoundTrip {
         match self {

@@ -240,6 +240,7 @@ impl Trip {
             analysis: &analysis,
         };
         payload.price(&self.services.models, &self.call, bill, &mut estimate);
+        payload.describe_cut(&mut estimate);
         estimate.outcome = Outcome::Interrupted;
         self.services.accounting.ledger.note_in_flight(&self.call.id, &JournalLine::of(estimate));
     }

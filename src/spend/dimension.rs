@@ -19,7 +19,7 @@ pub enum Dimension {
     Session,
     /// The cost of sending each tool's definition, and how often it was called
     Tool,
-    /// What the harness said a request was for: main, subagent, workflow, compaction or auxiliary
+    /// What a request was for: main, subagent, workflow, compaction or auxiliary
     Kind,
     /// api for what is billed by the token, and plan for what a subscription covers
     Billing,

@@ -110,7 +110,7 @@ pub struct RoundTrip {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
     pub conversation: String,
-    /// What the request is for, if the harness has said.
+    /// What the request is for, if the harness has said or pleat has recognised a side job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<RequestKind>,
     /// The id of the `pleat run` that relayed it.

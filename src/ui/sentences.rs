@@ -31,7 +31,7 @@ fn of_tools(ToolChanges { added, removed, rewritten, unnamed }: &ToolChanges) ->
         let (tools, were) = for_count(names.len() as u64, "tool was", "tools were").split_once(' ')?;
         (!names.is_empty()).then(|| format!("the {tools} {} {were} {verb}", names.join(", ")))
     };
-    let named = [(added, "added"), (removed, "removed"), (rewritten, "described anew")].into_iter().filter_map(clause);
+    let named = [(added, "added"), (removed, "removed"), (rewritten, "changed")].into_iter().filter_map(clause);
     let clauses: Vec<String> = named.chain((*unnamed > 0).then(|| format!("{unnamed} more changed"))).collect();
     (!clauses.is_empty()).then(|| clauses.join(", and "))
 }
@@ -40,17 +40,17 @@ fn of_tools(ToolChanges { added, removed, rewritten, unnamed }: &ToolChanges) ->
 pub(super) fn on_cut(trip: &RoundTrip) -> Option<String> {
     let cut = trip.cut?;
     let why = match cut.reason {
-        CutReason::Window => ", as it neared the window",
-        CutReason::Cost => ", as that had become cheaper than carrying it on",
-        CutReason::Attachments => ", as it had too many attachments",
-        CutReason::Refusal => ", as the provider had refused it",
-        CutReason::Reasoning => ", as the provider had refused its reasoning",
-        CutReason::ModelChanged => ", as the harness had written it anew for another model",
+        CutReason::Window => ", because it neared the model's window",
+        CutReason::Cost => ", because that had become cheaper than sending it all again",
+        CutReason::Attachments => ", because it had too many attachments",
+        CutReason::Refusal => ", because the provider had refused it",
+        CutReason::Reasoning => ", because the provider had refused its reasoning",
+        CutReason::ModelChanged => ", because the harness had rewritten it for another model",
+        CutReason::HistoryRewritten => ", because the harness rewrote messages under the previous cut",
         CutReason::Unknown => "",
     };
     let (before, after) = (grouped(cut.before), grouped(cut.after));
-    let stand_in =
-        failure_of_strategy(trip).map(|failure| format!(" It took the place of {}, {failure}.", trip.strategy));
+    let stand_in = failure_of_strategy(trip).map(|failure| format!(" It replaced {}, {failure}.", trip.strategy));
     Some(format!(
         "The prompt was cut by {} from {before} to {after} tokens{why}.{}",
         maker_of_cut(trip),
@@ -72,7 +72,7 @@ fn failure_of_strategy(trip: &RoundTrip) -> Option<&'static str> {
     Some(match trip.cut?.fallback.filter(|_| maker_of_cut(trip) != trip.strategy)? {
         Fallback::StrategyFailed | Fallback::Unknown => "which failed",
         Fallback::InvalidPlan => "whose plan was invalid",
-        Fallback::TooLarge => "whose plan left too much",
+        Fallback::TooLarge => "whose plan was too large",
         Fallback::SummaryFailed => "whose summary failed",
         Fallback::SummaryLate => "whose summary came too late",
         Fallback::SummaryBlank => "whose summary was empty",

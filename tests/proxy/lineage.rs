@@ -187,3 +187,107 @@ fn chats_that_open_with_the_same_examples_stay_apart() {
     let ids: Vec<String> = (0..3).flat_map(converse).collect();
     assert_eq!((ids.len(), HashSet::<&String>::from_iter(&ids).len()), (3, 3));
 }
+
+/// The request after `steps` steps, from a harness that sends its task and only the last `kept` of them.
+fn sliding(api: Api, steps: usize, kept: usize) -> Agent {
+    let mut agent = Agent::new(api);
+    let opening = agent.history.len();
+    (0..steps.saturating_sub(kept)).for_each(|_| _ = agent.step(300));
+    let dropped = agent.history.len();
+    (steps.saturating_sub(kept)..steps).for_each(|_| _ = agent.step(300));
+    agent.history.drain(opening..dropped);
+    agent
+}
+
+#[test]
+fn a_sliding_history_is_one_conversation_and_is_not_marked() {
+    for (first_step, headers) in [(0, &[][..]), (8, &[]), (8, &[("x-pleat-session", "one")])] {
+        let provider = Provider::easy();
+        let pleat = Pleat::new(&provider, &[]);
+        let ids: HashSet<String> =
+            (first_step..20).map(|steps| send(&pleat, &sliding(Api::Messages, steps, 6), headers)).collect();
+        assert_eq!(ids.len(), 1, "from step {first_step} with {headers:?}");
+        let sent = provider.last().json();
+        assert!(sent["system"].to_string().contains("cache_control"));
+        assert!(!sent["messages"].to_string().contains("cache_control"));
+    }
+}
+
+#[test]
+fn a_sliding_history_pays_for_no_summary_that_its_next_request_could_not_use() {
+    let provider = Strict::new(6000).start();
+    let pleat = Pleat::new(&provider, &["--strategy", "summarize"]);
+    (0..40).for_each(|steps| _ = send(&pleat, &sliding(Api::Chat, steps, 16), &[]));
+    let summaries = provider.posts().iter().filter(|request| request.json()["tools"].is_null()).count();
+    assert!((1..=3).contains(&summaries), "{summaries} summaries");
+}
+
+#[test]
+fn a_history_that_its_harness_has_compacted_begins_a_new_conversation() {
+    let provider = Provider::easy();
+    let (pleat, session) = (Pleat::new(&provider, &[]), [("x-pleat-session", "one")]);
+    let (_, id) = run(&pleat, Api::Chat, 18, &session);
+    let mut compacted = sliding(Api::Chat, 19, 5);
+    compacted.history[1]["content"] = "A summary of the earlier steps.".into();
+    assert_ne!(send(&pleat, &compacted, &session), id);
+}
+
+#[test]
+fn an_edit_under_a_cut_is_booked_to_the_harness() {
+    let provider = Strict::new(6000).start();
+    let pleat = Pleat::new(&provider, &[]);
+    let (mut agent, id) = run(&pleat, Api::Chat, 18, &[]);
+    agent.history[5]["content"] = "An edited result.".into();
+    assert_eq!(send(&pleat, agent.step(20), &[]), id);
+    assert_eq!(figures(&pleat, "miss", "round_trips"), json!({"cut": 1, "history_rewritten": 1}));
+    let page = pleat.call(&format!("GET /ui/conversation?id={id}"), &[], "").text();
+    assert_has(&page, &["because the harness rewrote messages under the previous cut"]);
+}
+
+#[test]
+fn the_branches_of_a_fork_are_not_taken_for_rewrites() {
+    let provider = Strict::new(6000).start();
+    let pleat = Pleat::new(&provider, &[]);
+    let (trunk, _) = run(&pleat, Api::Chat, 10, &[]);
+    let mut branches = ["Go left.", "Go right."].map(|words| trunk.clone().say("Which way?").user(words).clone());
+    for _ in 0..12 {
+        branches.iter_mut().for_each(|branch| _ = send(&pleat, branch.step(300), &[]));
+    }
+    let misses = figures(&pleat, "miss", "round_trips");
+    assert!(misses["cut"].as_u64() > Some(0) && misses["history_rewritten"].is_null(), "{misses}");
+}
+
+#[test]
+fn a_title_for_a_chat_is_a_side_job_and_a_lasting_change_is_not() {
+    let provider = Provider::easy();
+    let pleat = Pleat::new(&provider, &["--record", "saved"]);
+    let mut chat = Agent::new(Api::Chat);
+    chat.frame["tools"].take();
+    let id = send(&pleat, &chat, &[]);
+    (0..4).for_each(|turn| _ = send(&pleat, chat.say(&words(turn, 50)).user("Go on."), &[]));
+    let recording = || std::fs::read_to_string(pleat.home.path(&format!("saved/{id}.json"))).unwrap();
+
+    let mut other = chat.clone();
+    other.frame["model"] = "small".into();
+    other.history[0]["content"] = "You write a TITLE.".into();
+    assert_eq!(send(&pleat, other.say("Done.").user("Name this chat."), &[]), id);
+    assert!(!recording().contains("TITLE"));
+    assert_eq!(figures(&pleat, "kind", "round_trips")["auxiliary"], 1);
+    assert_eq!(figures(&pleat, "miss", "round_trips"), json!({}));
+
+    assert_eq!(send(&pleat, other.say("A name.").user("And another?"), &[]), id);
+    assert!(recording().contains("TITLE"));
+}
+
+#[test]
+fn two_processes_on_one_folder_book_one_miss_for_one_cut() {
+    let provider = Strict::new(6000).start();
+    let first = Pleat::new(&provider, &[]);
+    let second = Pleat::new(&provider, &["--data-dir", first.home.path("data").to_str().unwrap()]);
+    let mut agent = Agent::new(Api::Chat);
+    for turn in 0..20 {
+        send([&first, &second][turn % 2], agent.step(300), &[("x-pleat-session", "one")]);
+        eventually("the round-trip is booked", || first.total()["round_trips"] == turn + 1);
+    }
+    assert_eq!((first.cuts(), figures(&first, "miss", "round_trips")), (1, json!({"cut": 1})));
+}

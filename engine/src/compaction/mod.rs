@@ -189,7 +189,7 @@ impl Compaction {
 
         let (request, memory) = (&self.request, &self.engine.memory);
         let simulations = Simulations::of(request, memory);
-        let mut analysis = analysis::settle(request, memory, self.made.is_some(), reply);
+        let mut analysis = analysis::settle(request, memory, self.made.map(|made| made.reason), reply);
         if let Some(reply) = reply {
             analysis.alternatives = simulations.alternatives(request, outgoing, reply);
             simulations.watch_for_compaction(request, memory, reply);
@@ -211,7 +211,8 @@ impl Compaction {
             remembered.keep_twins_of(&older);
         }
         analysis.cached_prompt = reply.and_then(|reply| CachedPrompt::of(request, reply, &remembered));
-        keys.into_iter().for_each(|key| memory.states.insert(key, remembered.clone()));
+        let further_key = lineage::key_in_memory(request, &remembered.state);
+        keys.into_iter().chain(further_key).for_each(|key| memory.states.insert(key, remembered.clone()));
         if !request.is_side_job() {
             analysis.opening = reply.and_then(|reply| identity::note_run(request, memory, &remembered.state, reply));
             memory.latest.insert(request.root(), remembered);

@@ -26,8 +26,9 @@ impl Compaction {
         self.follow(lineage::predecessor(&self.request, lineage::remembered(&self.request, &self.engine.memory)));
         let request = &self.request;
         let has_last_cut = self.last_cut().is_none() || self.search.found.iter().any(|cut| request.is_matched_by(cut));
-        let is_ancestor = request.before.as_ref().is_some_and(|before| before.is_ancestor);
-        let is_up_to_date = is_ancestor && has_last_cut && request.last().is_some_and(|last| request.is_from(last));
+        // If a request is missing in between, another process on the same data folder may have served it.
+        let is_parent = request.before.as_ref().is_some_and(|before| before.is_ancestor) && request.follows_directly();
+        let is_up_to_date = is_parent && has_last_cut && request.last().is_some_and(|last| request.is_from(last));
         (if is_up_to_date && !self.engine.has_peers { Stage::FindOpenings } else { Stage::LookUp }, None)
     }
 

@@ -134,3 +134,14 @@ fn cuts_keep_clear_of_a_moving_note() {
 fn cuts_keep_clear_of_the_results_that_a_harness_will_shorten() {
     check(3, (1..4usize).prop_map(Habit::KeepsLastResults));
 }
+
+#[test]
+fn cuts_keep_clear_of_rewritten_results_that_take_over_half_of_the_window() {
+    const STEPS: usize = 60;
+    let (mut world, habit) = (World::new("fold", WINDOW), Habit::KeepsLastResults(12));
+    let wire_api = Api::detect(Json::new(request(0, habit, 0, &[0]).to_string().as_bytes())).unwrap();
+    let steps: Vec<usize> = (0..STEPS).collect();
+    let sent = (0..STEPS).map(|count| world.send("anna", wire_api, &request(0, habit, 0, &steps[..count]), WINDOW));
+    let cuts = sent.filter(|sent| sent.has_cut).count();
+    assert!((1..=STEPS / 3).contains(&cuts), "{cuts} cuts");
+}

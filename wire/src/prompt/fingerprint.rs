@@ -24,6 +24,8 @@ pub struct Entry {
     /// A short hash of the model's replies alone up to here, or 0 before the first. It survives whatever a harness does
     /// to its own side, and is stored too.
     pub replies: u32,
+    /// A short hash of what this item alone means. It is stored too.
+    pub meaning: u16,
     /// The hash of the history's bytes up to here, also without the leading system messages. It means nothing to
     /// another process.
     pub spelling: u64,
@@ -97,6 +99,7 @@ impl Entry {
             start: span.start as u32,
             end: span.end as u32,
             chain,
+            meaning: item.meaning() as u16,
             spelling,
             role: message.role,
             has_reasoning: message.has_reasoning(),
