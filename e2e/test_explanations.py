@@ -55,7 +55,7 @@ def test_a_cache_miss_is_told_with_its_cause_and_its_remedy(page, tmp_path):
         page.goto(proxy)
         expect(page.locator("#miss")).to_contain_text("Try --keep-warm on.")
         open_conversation(page, proxy)
-        expect(page.locator("#missed-1")).to_contain_text("expired in a pause of 75 minutes; try --keep-warm on.")
+        expect(page.locator("#missed-1")).to_contain_text("expired during a pause of 75 minutes; try --keep-warm on.")
         assert_fits_and_is_text(page)
         page.locator(".plot .mark.miss").last.click()
         cause = "the tool <img>tickets was added; connect all tool servers before the first message."
@@ -82,7 +82,7 @@ def test_a_cut_has_its_true_maker_and_one_size_and_the_history_follows_it(page, 
         expect(page.locator("#change-1")).to_be_visible()
         expect(page.get_by_role("link", name="See the cut")).to_be_visible()
         sentence = page.locator("p.hint", has_text="The latest cut").inner_text()
-        assert "cut by truncate" in sentence and "the place of mine, which failed" in sentence
+        assert "cut by truncate" in sentence and "It replaced mine, which failed" in sentence
         sizes = numbers(sentence)[1:3]
         assert numbers(page.get_by_text("The harness sent").inner_text().split("The harness sent")[1])[:2] == sizes
         page.locator(".plot .mark.cut").click()

@@ -85,7 +85,7 @@ def write_weights(sampler: Path, folders: list[Path], target: Path) -> None:
     width = max(map(len, pairs))
     rows = "".join(f"    {pair:{width}} // {name}\n" for pair, name in zip(pairs, names, strict=True))
     target.write_text(
-        "//! `scripts/fit_fold.py` has written this file.\n\n"
+        "//! The fitted weights of `fold`. `scripts/fit_fold.py` writes this file.\n\n"
         "/// The weight of each sign in `need.rs`, for names and for lines.\n"
         "#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
         f"pub(super) const WEIGHTS: [[f32; 2]; {len(names)}] = [\n{rows}];\n"

@@ -1,4 +1,4 @@
-//! One arm against another, on the tasks that both have tried.
+//! Compares one arm with the baseline arm, on the tasks that both have tried.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,14 @@ use serde::Serialize;
 
 use crate::paired::{Difference, Estimate, cases_to_show};
 
-/// The smallest difference in the share of solved tasks for which a number of tasks is advised.
-const MIN_OF_INTEREST: f64 = 0.05;
-/// Fewer tasks say little of how often outcomes flip by chance. The advice then allows for the share that
-/// rossoctl/context-guru has reported between identical runs.
+/// The smallest difference in the solve rate for which a number of tasks is advised.
+const MIN_DIFFERENCE_OF_INTEREST: f64 = 0.05;
+/// With fewer tasks, the results say little about how often outcomes flip by chance. The advice then assumes the share
+/// of flips that rossoctl/context-guru has reported between identical runs.
 const FEW_TASKS: usize = 50;
 const USUAL_SHARE_FLIPPED: f64 = 0.23;
 
-/// The trials of one task in one arm.
+/// The totals of one task's trials in one arm.
 #[derive(Clone, Copy, Default)]
 pub(super) struct TaskSums {
     pub trials: u64,
@@ -25,20 +25,20 @@ pub(super) struct TaskSums {
 
 pub(super) type Tasks<'a> = BTreeMap<&'a str, TaskSums>;
 
-/// Every task weighs the same, however many trials it has.
+/// The differences between two arms. Every task has the same weight, however many trials it has.
 #[derive(Serialize)]
 pub struct ArmComparison {
     pub against: String,
     /// How many tasks both arms have tried.
     pub tasks: usize,
-    /// The share of trials that are solved, less the other arm's.
+    /// This arm's solve rate minus the other's.
     pub solved: Option<Difference>,
-    /// The change in cost, as a share of the other arm's. `None` if a price is unknown.
+    /// The relative change in cost from the other arm. `None` if a price is unknown.
     pub cost: Option<Difference>,
     pub cost_per_solved: Option<Difference>,
-    /// About how many tasks it would take to tell, if these are too few.
+    /// An estimate of how many tasks would show a clear difference, if these are too few.
     pub tasks_needed: Option<u64>,
-    /// All this in sentences.
+    /// The conclusion, in sentences.
     pub verdict: String,
 }
 
@@ -50,15 +50,15 @@ impl ArmComparison {
         };
         let (rates, costs) = (columns(|sums| sums.solved as f64), columns(|sums| sums.usd));
         let tasks = pairs.len() as f64;
-        // Where few outcomes differ between the arms, the variance that they show is too small, and with none it is
-        // zero. So it is widened as by one more trial that differs, in the manner of Agresti and Min (2005).
+        // If few outcomes differ between the arms, their observed variance is too small, and with none it is zero. So
+        // it is widened as if one more trial differed, following Agresti and Min (2005).
         let one_trial = 2.0 * tasks / pairs.iter().flatten().map(|sums| sums.trials as f64).sum::<f64>();
 
         let gains: Vec<[f64; 2]> = rates.iter().map(|[own, other]| [own - other, 1.0]).collect();
         let solved =
             Estimate::of(&gains, |[gain, tasks]| gain / tasks).map(|it| it.widened_by((one_trial / tasks).powi(2)));
 
-        // Costs are skewed, so their ratios are estimated by their logarithms.
+        // Costs are skewed, so their ratios are estimated on a logarithmic scale.
         let cost = Estimate::of(&costs, |[own, other]| (own / other).ln());
         let both: Vec<[f64; 4]> =
             costs.iter().zip(&rates).map(|(usd, rate)| [usd[0], rate[0], usd[1], rate[1]]).collect();
@@ -71,7 +71,7 @@ impl ArmComparison {
 
         let difference = solved.map(|it| it.difference().map(|share| share.clamp(-1.0, 1.0)));
         let is_open = |it: &Difference| {
-            !it.is_clear() && it.interval().is_some_and(|[low, high]| high.max(-low) > MIN_OF_INTEREST)
+            !it.is_clear() && it.interval().is_some_and(|[low, high]| high.max(-low) > MIN_DIFFERENCE_OF_INTEREST)
         };
         let tasks_needed =
             difference.filter(is_open).zip(solved.and_then(Estimate::variance_of_one_case)).map(|(it, seen)| {
@@ -90,7 +90,7 @@ impl ArmComparison {
         Self { verdict: comparison.in_words(name), ..comparison }
     }
 
-    /// The three differences, each with the unit of its hundredths.
+    /// The three differences, each with the unit that it has after being multiplied by 100.
     pub fn figures(&self) -> [(Option<Difference>, &'static str); 3] {
         [(self.solved, " points"), (self.cost, "%"), (self.cost_per_solved, "%")]
     }
@@ -137,10 +137,10 @@ impl ArmComparison {
 }
 
 fn size_of_interest(solved: Difference) -> f64 {
-    solved.difference.abs().max(MIN_OF_INTEREST)
+    solved.difference.abs().max(MIN_DIFFERENCE_OF_INTEREST)
 }
 
-/// Rounds up, since more digits would claim too much.
+/// Rounds up to two significant digits, since more would overstate the precision.
 fn to_two_digits(number: u64) -> u64 {
     number.next_multiple_of(10u64.pow(number.max(10).ilog10() - 1))
 }

@@ -1,4 +1,4 @@
-//! Harbor's results: a folder for each trial, with `result.json` and the agent's trajectory.
+//! Reads Harbor's results: a folder for each trial, with `result.json` and the agent's trajectory.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use super::trial::Trial;
 use crate::files;
 
 const RESULT_FILE: &str = "result.json";
-/// Harbor's own agents send the trial's name and this as their session.
+/// Harbor's own agents use the trial's name with this suffix as their session id.
 const SESSION_ENDING: &str = "__agent";
 
 #[derive(Deserialize)]
@@ -38,9 +38,9 @@ struct Trajectory {
     session_id: String,
 }
 
-/// Whether this is a trial's folder. A job's folder has a result too, but no trial's name in it.
+/// Whether this is a trial's folder. A job's folder has a result file too, but without a trial's name in it.
 pub(super) fn is_trial(folder: &Path) -> bool {
-    // The files of a trial that was broken off can be missing or torn.
+    // The files of an interrupted trial can be missing or incomplete.
     let names_a_trial = |name: &str| {
         let text = files::read_text(&folder.join(name)).unwrap_or_default();
         match serde_json::from_str::<Map<String, Value>>(&text) {
@@ -51,7 +51,7 @@ pub(super) fn is_trial(folder: &Path) -> bool {
     folder.join("trial.log").is_file() || [RESULT_FILE, "config.json"].into_iter().any(names_a_trial)
 }
 
-/// The folder of the trial or job that this file is the result of, if it is one.
+/// If `file` is a result file, returns the folder of its trial or job.
 pub(super) fn folder_of(file: &Path) -> Option<&Path> {
     let folder = file.parent().filter(|_| file.ends_with(RESULT_FILE))?;
     Some(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })
@@ -59,7 +59,7 @@ pub(super) fn folder_of(file: &Path) -> Option<&Path> {
 
 pub(super) fn read(folder: &Path) -> anyhow::Result<Trial> {
     let path = folder.join(RESULT_FILE);
-    anyhow::ensure!(path.exists(), "it has not ended, as it has no {RESULT_FILE}");
+    anyhow::ensure!(path.exists(), "it has not ended, because it has no {RESULT_FILE}");
     let result: TrialResult =
         serde_json::from_str(&files::read_text(&path)?).with_context(|| format!("its {RESULT_FILE} is damaged"))?;
     let rewards = result.verifier_result.and_then(|it| it.rewards).unwrap_or_default();
@@ -78,12 +78,14 @@ pub(super) fn read(folder: &Path) -> anyhow::Result<Trial> {
     })
 }
 
-/// The session of the trial that this one is a part of. Terminus adds to the name when it has summarized its history.
+/// Returns the trial's session for a session that is a part of it. Terminus appends to the id after it summarises its
+/// history.
 pub(super) fn whole_session(session: &str) -> Option<&str> {
     session.rfind(&format!("{SESSION_ENDING}-")).map(|start| &session[..start + SESSION_ENDING.len()])
 }
 
-/// An installed agent, such as Claude Code, names its own session. A task of several steps has a folder for each.
+/// Reads the session ids from the trajectories. An installed agent, such as Claude Code, chooses its own id. A task
+/// with several steps has a folder for each.
 fn sessions_in_trajectories(folder: &Path) -> impl Iterator<Item = String> {
     let entries = walkdir::WalkDir::new(folder).max_depth(4).sort_by_file_name().into_iter().flatten();
     entries.filter(|entry| entry.path().ends_with("agent/trajectory.json")).filter_map(|entry| {

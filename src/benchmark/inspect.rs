@@ -1,4 +1,5 @@
-//! Inspect's logs: an `.eval` file, which is a zip archive with an entry for each sample, or one JSON document.
+//! Reads Inspect's logs: either an `.eval` file, which is a zip archive with an entry for each sample, or one JSON
+//! document.
 
 use std::io::{BufReader, Read};
 use std::path::Path;
@@ -14,7 +15,7 @@ use zip::ZipArchive;
 use super::trial::{Caveat, LoggedCall, Trial, score_of};
 use crate::files;
 
-/// The log of a run that has not ended has only the second.
+/// The log of an unfinished run has only the second of these entries.
 const HEADER_ENTRIES: [&str; 2] = ["header.json", "_journal/start.json"];
 const SESSION_HEADER: &str = "x-pleat-session";
 
@@ -38,11 +39,11 @@ struct EvalSample {
     scores: Option<Map<String, Value>>,
     error: Option<IgnoredAny>,
     events: Vec<EvalEvent>,
-    /// The attempts that ended in an error before this one.
+    /// The earlier attempts, which ended in an error.
     error_retries: Option<Vec<EvalSample>>,
 }
 
-/// The fields that matter of any kind of event. Their types differ between kinds.
+/// The fields that pleat needs from any kind of event. They are untyped, because their types differ between kinds.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct EvalEvent {
@@ -56,21 +57,21 @@ struct EvalEvent {
     call: Value,
 }
 
-/// Whether this text is a log at all, whole or torn.
+/// Whether this text is one of Inspect's logs, even an incomplete one.
 pub(super) fn is_log(text: &str) -> bool {
     let mut after_keys = text.split("\"eval\"").skip(1).filter_map(|rest| rest.trim_start().strip_prefix(':'));
     after_keys.any(|value| value.trim_start().starts_with('{'))
 }
 
 pub(super) fn read_json(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
-    let log: EvalLog = parse(text).context("it is JSON, but no whole log of Inspect")?;
+    let log: EvalLog = parse(text).context("it is JSON, but not a complete Inspect log")?;
     Ok(log.samples.iter().flatten().map(|sample| sample.trial(file, &log)).collect())
 }
 
 pub(super) fn read_archive(file: &str, path: &Path) -> anyhow::Result<Vec<Trial>> {
     let mut archive = ZipArchive::new(BufReader::new(std::fs::File::open(path)?))?;
     let header = HEADER_ENTRIES.iter().find_map(|name| archive.index_for_name(name));
-    let header = header.context("it is a zip archive, but no log of Inspect; save a spreadsheet as CSV")?;
+    let header = header.context("it is a zip archive, but not an Inspect log; save a spreadsheet as CSV")?;
     let mut log: EvalLog = read_entry(archive.by_index(header)?)?;
     if archive.index_for_name(HEADER_ENTRIES[0]).is_none() {
         log.status = Some("started".to_owned());
@@ -91,7 +92,7 @@ fn read_entry<T: DeserializeOwned>(entry: impl Read) -> anyhow::Result<T> {
     parse(&files::text_of(&files::unpack(entry, "zip")?)?)
 }
 
-/// Python writes numbers that JSON does not have, such as the score of a sample that was not scored.
+/// Parses JSON after replacing `NaN` and `Infinity`, which Python writes for values such as a missing score.
 fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     static NON_NUMBER: LazyLock<Result<Regex, regex::Error>> =
         LazyLock::new(|| Regex::new(r"([:,\[]\s*)(?:NaN|-?Infinity)(?-u:\b)"));
@@ -119,7 +120,7 @@ impl EvalSample {
         }
     }
 
-    /// The calls that reached a model, up to the scoring. What a grader costs is no part of the task's price.
+    /// The calls that reached a model before scoring began. A grader's cost is not part of the task's cost.
     fn agent_calls(&self) -> impl Iterator<Item = &EvalEvent> {
         let before_scoring = self.events.iter().take_while(|event| event.span_type != "scorers");
         before_scoring.filter(|event| event.event == "model" && event.cache != "read")
@@ -144,7 +145,7 @@ impl EvalEvent {
     }
 }
 
-/// A scorer that gives several values has a score for each, as `scorer/key`.
+/// Reads a score. A scorer that returns several values yields one score for each, named `scorer/key`.
 fn scores_in(name: &str, value: &Value) -> Vec<(String, f64)> {
     let score = match value {
         Value::Object(values) => {

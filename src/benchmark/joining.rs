@@ -1,4 +1,4 @@
-//! Finds the round-trips of each trial in the ledger, and the arm that they put it in.
+//! Matches each trial to its round-trips in the ledger, and works out its arm from them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -16,14 +16,15 @@ use crate::spend::trips::TripCursor;
 use crate::spend::{Dimension, Figure, Outcome, Purpose, RoundTrip, Selection, Totals};
 use crate::store::Connection;
 
-/// What stands between the names of an arm whose trials ran under several.
+/// Joins the values in an arm's name if one trial ran under several, such as two strategies.
 pub(super) const MIXED: &str = " + ";
-/// What stands between the names of an arm if `--by` has several words.
+/// Joins the parts of an arm's name if `--by` has several fields.
 pub(super) const KEY_SEPARATOR: &str = " / ";
-/// A name with less than this share of a trial's prompts is that of a side job, such as a title by a small model.
+/// A value that accounts for less than this share of a trial's prompt tokens belongs to a side job, such as a title by
+/// a small model, and does not name the arm.
 const MIN_SHARE_OF_ARM: f64 = 0.1;
 
-/// One of the things that tell arms apart.
+/// A field of `--by`, by which trials are grouped into arms.
 pub enum ArmKey {
     Ledger(Dimension),
     Label(String),
@@ -45,11 +46,11 @@ pub(super) struct JoinedTrial {
     pub totals: Totals,
 }
 
-/// The round-trips that may belong to a trial, and which trial each has been given to.
+/// The round-trips that may belong to a trial, and the trial to which each has been assigned.
 struct Candidates {
     trips: Vec<RoundTrip>,
     owners: Vec<Option<usize>>,
-    /// The sums of all that each `pleat run` has relayed, by its id.
+    /// The totals of each `pleat run`, by its id.
     runs: HashMap<String, Totals>,
 }
 
@@ -65,7 +66,7 @@ impl ArmKey {
         Dimension::Project,
     ];
 
-    /// Reads a word of `--by`. A column of the user's own outranks the ledger's name.
+    /// Parses a field of `--by`. A column in the user's file overrides a ledger dimension of the same name.
     pub fn new(word: &str, results: &Results) -> anyhow::Result<Self> {
         let word = word.trim().to_lowercase();
         let labels = results.labels();
@@ -103,7 +104,7 @@ impl ArmKey {
     }
 }
 
-/// Gives each trial its round-trips within the selection: by the ids of its replies, or failing that by its sessions.
+/// Assigns the selection's round-trips to trials: by the ids of their replies or, failing that, by their sessions.
 pub async fn join(
     connection: &mut Connection<'_>,
     selection: &Selection,
@@ -125,19 +126,16 @@ pub async fn join(
         let missing_calls = trial.calls.len() - found_calls[index];
         if let Some(rival) = rivals.get(&index) {
             let place = &trials[*rival].place;
-            unjoined.push(trial.left_out(format!("its session is also that of {place}; give each trial its own")));
+            unjoined.push(trial.left_out(format!("it has the same session as {place}; give each trial its own")));
         } else if trips.is_empty() {
-            unjoined.push(
-                trial.left_out(match (trial.calls.is_empty(), trial.sessions.first()) {
-                    (false, _) => "the ledger has none of its replies".to_owned(),
-                    (true, Some(session)) => format!("the ledger has no round-trip of the session {session}"),
-                    (true, None) if trial.has_error => "it ended in an error before the model's first reply".to_owned(),
-                    (true, None) => {
-                        "it has no session and no reply's id; a reply from Inspect's cache has none in the ledger"
-                            .to_owned()
-                    }
-                }),
-            );
+            unjoined.push(trial.left_out(match (trial.calls.is_empty(), trial.sessions.first()) {
+                (false, _) => "the ledger has none of its replies".to_owned(),
+                (true, Some(session)) => format!("the ledger has no round-trip of the session {session}"),
+                (true, None) if trial.has_error => "it ended in an error before the model's first reply".to_owned(),
+                (true, None) => {
+                    "it has no session and no reply id; replies from Inspect's cache never reach the ledger".to_owned()
+                }
+            }));
         } else {
             if found_calls[index] > 0 && missing_calls > 0 {
                 let (place, all) = (&trial.place, trial.calls.len());
@@ -167,12 +165,12 @@ pub async fn join(
     Ok(Joined { trials: joined, unjoined, notes })
 }
 
-/// A session as it is, and as that of the whole trial if it is a part of one.
+/// The round-trip's session and, if that is a part of a Harbor trial, the trial's session too.
 fn sessions_of(trip: &RoundTrip) -> impl Iterator<Item = &str> {
     trip.session.iter().flat_map(|session| [Some(session.as_str()), harbor::whole_session(session)]).flatten()
 }
 
-/// Whether a benchmark would not have logged this round-trip: it is pleat's own, or it gave no whole reply.
+/// Whether a benchmark would not have logged this round-trip, because it is pleat's own or got no complete reply.
 fn is_unlogged(trip: &RoundTrip) -> bool {
     trip.purpose != Purpose::Call || trip.outcome != Outcome::Completed
 }
@@ -197,21 +195,22 @@ impl Candidates {
         Ok(Self { owners: vec![None; trips.len()], trips, runs })
     }
 
-    /// Tells what the runs that these round-trips come from have spent besides, so that no money goes missing unsaid.
+    /// Reports what the same runs spent outside these round-trips, so that no cost disappears silently.
     fn note_on_rest_of_runs(&self, trips: &[&RoundTrip]) -> Option<String> {
         let runs: HashSet<&String> = trips.iter().flat_map(|trip| &trip.run).collect();
         let in_trials = trips.iter().filter(|trip| trip.run.is_some()).map(|trip| -Totals::of(trip));
         let rest: Totals = runs.into_iter().filter_map(|run| self.runs.get(run).copied()).chain(in_trials).sum();
         (rest[Figure::RoundTrips] > 0).then(|| {
             format!(
-                "The same runs have also made {} for {}, which no arm counts: graders, retries or trials that are left out.",
+                "The same runs also made {} costing {}, which no arm counts. They come from graders, retries or trials \
+                 that were left out.",
                 counted(rest.count(Figure::RoundTrips), "round-trip"),
                 rest.cost_text()
             )
         })
     }
 
-    /// Returns how many of each trial's calls it has found.
+    /// Assigns round-trips by the ids of their replies. Returns the number of calls found for each trial.
     fn assign_by_response_id(&mut self, trials: &[Trial]) -> Vec<usize> {
         let mut with_id: HashMap<&str, Vec<usize>> = HashMap::new();
         for (index, trip) in self.trips.iter().enumerate().filter(|(_, trip)| trip.purpose == Purpose::Call) {
@@ -230,7 +229,7 @@ impl Candidates {
         found
     }
 
-    /// A summary, a ping or a failed call goes with the nearest logged call of its conversation.
+    /// Assigns each summary, ping or failed call to the trial of the nearest logged call in its conversation.
     fn assign_by_conversation(&mut self) {
         let mut logged: HashMap<&str, Vec<(Millis, usize)>> = HashMap::new();
         for (trip, owner) in self.trips.iter().zip(&self.owners).filter(|(trip, _)| !trip.conversation.is_empty()) {
@@ -245,7 +244,8 @@ impl Candidates {
         }
     }
 
-    /// Serves the trials of which no reply was found. Returns a rival for each one that shares a session in the ledger.
+    /// Assigns round-trips by session, for the trials with no matching reply. Returns, for each trial that shares a
+    /// session, another trial that has it too.
     fn assign_by_session(&mut self, trials: &[Trial], found_calls: &[usize]) -> HashMap<usize, usize> {
         let mut claims: HashMap<&str, BTreeSet<usize>> = HashMap::new();
         for (index, trial) in trials.iter().enumerate().filter(|(index, _)| found_calls[*index] == 0) {
@@ -263,7 +263,7 @@ impl Candidates {
     }
 }
 
-/// How unlikely it is that this round-trip is that call. Their tokens tell more than their times.
+/// How badly a round-trip matches a logged call. Token counts weigh more than times.
 fn distance(call: &LoggedCall, trip: &RoundTrip) -> (bool, u64) {
     let tokens_differ = call.total_tokens.is_some_and(|tokens| tokens != trip.usage.prompt() + trip.usage.output);
     (tokens_differ, call.at.map_or(0, |at| at.abs_diff(trip.at)))

@@ -1,4 +1,4 @@
-//! Joins a benchmark's results to the ledger, to tell what a solved task cost. pleat runs no benchmark itself.
+//! Joins a benchmark's results to the ledger, to show what a solved task cost. pleat does not run benchmarks itself.
 //!
 //! [`Results::read`] gives the trials, [`join`] finds the round-trips of each, and [`Study`] compares the arms.
 

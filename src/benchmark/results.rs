@@ -1,4 +1,4 @@
-//! Finds the trials in the user's files and folders, and whether each was solved.
+//! Finds the trials in the user's files and folders, and decides whether each was solved.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
@@ -14,7 +14,7 @@ use crate::files;
 pub struct Results {
     pub(super) trials: Vec<Trial>,
     pub(super) unjoined: Vec<Unjoined>,
-    /// What a reader has to know of the figures, in sentences.
+    /// Caveats to print below the table.
     pub(super) notes: Vec<String>,
 }
 
@@ -25,7 +25,7 @@ struct TrialFinder {
 }
 
 impl Results {
-    /// Reads the trials, and judges each by the score of this name, or else by its first.
+    /// Reads the trials, and judges each by the named `score` or else by the first score in its file.
     pub fn read(paths: &[PathBuf], score: Option<&str>) -> anyhow::Result<Self> {
         let mut finder = TrialFinder::default();
         for path in paths {
@@ -41,7 +41,7 @@ impl Results {
                 path.display(),
                 cause
                     .as_deref()
-                    .unwrap_or("; name a CSV file, a job's folder of Harbor, or a log of Inspect with its samples")
+                    .unwrap_or("; name a CSV file, a Harbor job folder, or an Inspect log with its samples")
             );
         }
         let mut results = Self { unjoined: finder.unreadable, ..Self::default() };
@@ -54,7 +54,8 @@ impl Results {
         self.trials.iter().flat_map(|trial| trial.labels.keys()).map(String::as_str).collect()
     }
 
-    /// A file can be named twice, and Inspect copies the finished samples into the log of a retry.
+    /// Removes duplicate trials. A file can be named twice, and Inspect copies finished samples into the log of a
+    /// retry.
     fn without_copies(trials: Vec<Trial>) -> Vec<Trial> {
         let (mut distinct, mut places) = (Vec::new(), HashMap::new());
         for trial in trials {
@@ -70,7 +71,7 @@ impl Results {
     }
 
     fn judge(&mut self, trials: Vec<Trial>, wanted: Option<&str>) -> anyhow::Result<()> {
-        // A trial that lacks its file's first score must not be judged by another.
+        // A trial that lacks its file's first score must not be judged by another score.
         let mut names: Vec<String> = Vec::new();
         let mut first_of_file = HashMap::new();
         for trial in &trials {
@@ -85,7 +86,7 @@ impl Results {
         } else if let Some((first, _)) = trials.iter().find(|it| it.scores.len() > 1).and_then(|it| it.scores.first()) {
             let others =
                 names.iter().filter(|name| *name != first).map(String::as_str).collect::<Vec<_>>().join(" or ");
-            self.notes.push(format!("Trials are judged by the score {first}. To go by {others}, pass --score."));
+            self.notes.push(format!("Trials are judged by the score {first}. To use {others} instead, pass --score."));
         }
         for mut trial in trials {
             let usual = || names.get(*first_of_file.get(&trial.labels.get(FILE_LABEL).cloned())?).map(String::as_str);
@@ -117,7 +118,7 @@ impl TrialFinder {
         }
     }
 
-    /// Takes Harbor's trials and Inspect's logs. A damaged one is named, and does not cost the others.
+    /// Adds the Harbor trials and Inspect logs in a folder. A damaged one is reported, and the others are still read.
     fn add_folder(&mut self, folder: &Path) -> anyhow::Result<()> {
         let mut entries = walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
         while let Some(entry) = entries.next() {
@@ -149,7 +150,7 @@ impl TrialFinder {
     }
 }
 
-/// Reads a log of Inspect or a CSV file, whatever its name.
+/// Reads an Inspect log or a CSV file, whatever its extension.
 fn read_file(path: &Path) -> anyhow::Result<Vec<Trial>> {
     let name = path.display().to_string();
     let trials = if is_archive(path) {
@@ -165,7 +166,7 @@ fn read_file(path: &Path) -> anyhow::Result<Vec<Trial>> {
     trials.with_context(|| format!("cannot read {name}"))
 }
 
-/// Only a regular file is looked into, since reading a pipe would use up its start.
+/// Whether the file is a zip archive. A pipe is not checked, since reading its start would consume it.
 fn is_archive(path: &Path) -> bool {
     let mut start = [0; 4];
     path.is_file()

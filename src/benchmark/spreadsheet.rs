@@ -1,4 +1,4 @@
-//! Results as a CSV file with the columns `session`, `task` and `solved`.
+//! Reads results from a CSV file with the columns `session`, `task` and `solved`.
 
 use anyhow::{Context, bail, ensure};
 use csv::{Position, ReaderBuilder, StringRecord, Trim};
@@ -7,12 +7,12 @@ use super::trial::{Trial, score_of};
 
 const COLUMNS: [&str; 3] = ["session", "task", "solved"];
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// A title or Excel's `sep=` can stand above the header.
+/// How many rows are searched for the header. A title or Excel's `sep=` line can come before it.
 const MAX_ROWS_TO_HEADER: usize = 10;
 
-/// Reads a trial from each row. `file` is the name by which messages call the file.
+/// Reads a trial from each row. `file` is the file's name for error messages.
 pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
-    // The parser numbers the lines of a file rightly only if they end in a bare line feed.
+    // The parser counts lines correctly only if they end in a bare line feed.
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     for separator in SEPARATORS {
         let mut builder = ReaderBuilder::new();
@@ -42,16 +42,19 @@ pub(super) fn read(file: &str, text: &str) -> anyhow::Result<Vec<Trial>> {
     let titles: Vec<&str> =
         first_line.split(SEPARATORS.map(char::from)).map(|it| it.trim_matches([' ', '"'])).collect();
     let lacking: Vec<&str> = COLUMNS.into_iter().filter(|name| !titles.contains(name)).collect();
-    bail!("a CSV file needs the columns session, task and solved, and its first line lacks {}", lacking.join(" and "))
+    bail!(
+        "a CSV file needs the columns `session`, `task` and `solved`; missing from its first line: {}",
+        lacking.join(", ")
+    )
 }
 
-/// The titles of the columns in lower case, if this row is the header.
+/// Returns the column titles in lower case, if this row is the header.
 fn header_of(row: &StringRecord) -> Option<Vec<String>> {
     let titles: Vec<String> = row.iter().map(|title| title.trim_matches(['\u{feff}', '"']).to_lowercase()).collect();
     COLUMNS.iter().all(|name| titles.iter().any(|title| title == name)).then_some(titles)
 }
 
-/// The parser's position lies before any blank lines that it has skipped.
+/// The row's line number. The parser's own position is before any blank lines that it skipped.
 fn line_of(row: &StringRecord, text: &str) -> u64 {
     let start = row.position().cloned().unwrap_or_else(Position::new);
     start.line() + text.bytes().skip(start.byte() as usize).take_while(|&byte| byte == b'\n').count() as u64
@@ -64,7 +67,7 @@ fn trial_of(header: &[String], row: &StringRecord) -> anyhow::Result<Trial> {
     );
     let mut trial = Trial::default();
     for (title, cell) in header.iter().zip(row) {
-        // The parser takes a quote that follows a space for text.
+        // The parser treats a quote after a space as ordinary text, so strip it here.
         let cell = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell);
         let is_key = COLUMNS.contains(&title.as_str());
         ensure!(!is_key || !cell.contains('\n'), "its {title} runs over several lines; close the quote before it");
@@ -115,7 +118,7 @@ mod tests {
             ("session,task,solved\na,one,0,5", "line 2: it has more cells than the header"),
             ("session,task,solved\na,\"one,1\nb,two,1", "line 2: its task runs over several lines"),
             ("session,task,solved,Solved\na,one,1,0", "two columns are called solved"),
-            ("session,task,passed\na,one,1", "its first line lacks solved"),
+            ("session,task,passed\na,one,1", "missing from its first line: solved"),
         ] {
             let error = format!("{:#}", read("f", text).err().unwrap());
             assert!(error.contains(message), "{error}");

@@ -1,4 +1,4 @@
-//! The figures of each arm, and its differences from the first.
+//! Totals for each arm of a benchmark, and its comparison with the baseline arm.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -16,11 +16,11 @@ use crate::spend::{AT_API_PRICES, Figure, Totals};
 pub struct Study {
     pub arms: Vec<ArmFigures>,
     pub unjoined: Vec<Unjoined>,
-    /// What a reader has to know of the figures, in sentences.
+    /// Caveats to print below the table.
     pub notes: Vec<String>,
 }
 
-/// The counts and the bill are sums over all trials.
+/// The totals over all trials of one arm.
 #[derive(Serialize)]
 pub struct ArmFigures {
     pub name: String,
@@ -29,20 +29,21 @@ pub struct ArmFigures {
     pub solved: usize,
     /// `None` if no round-trip has a price.
     pub usd: Option<f64>,
-    /// `None` also if nothing was solved.
+    /// `None` if there is no cost, or if no task was solved.
     pub usd_per_solved: Option<f64>,
     pub steps: u64,
     pub cuts: u64,
     pub fallbacks: u64,
     pub unpriced: u64,
     pub estimated: u64,
-    /// `None` for the first arm.
+    /// The comparison with the baseline, or `None` for the baseline itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paired: Option<ArmComparison>,
 }
 
 impl Study {
-    /// Compares each arm with the one that `against` names, or else with that of the first trial.
+    /// Groups the trials into arms and compares them. The baseline is the arm `against`, or by default the first
+    /// trial's arm.
     pub fn new(Joined { trials, unjoined, mut notes }: Joined, against: Option<&str>) -> anyhow::Result<Self> {
         let mut arms: Vec<(&str, Vec<&JoinedTrial>)> = Vec::new();
         for trial in &trials {
@@ -53,9 +54,9 @@ impl Study {
         }
         if let (true, Some(Unjoined { place, reason, .. })) = (arms.is_empty(), unjoined.first()) {
             let fix =
-                "; check the times, and pass the --data-dir or --database of the pleat that the benchmark has used";
+                "; check --since and --until, and pass the --data-dir or --database that was used for the benchmark";
             bail!(
-                "no trial could be joined; {place}: {reason}{}",
+                "no trial matches the ledger; {place}: {reason}{}",
                 if reason.starts_with("the ledger") { fix } else { "" }
             );
         }
@@ -77,7 +78,8 @@ impl Study {
                 && *shared < tasks[0].len().max(tasks[index].len())
             {
                 notes.push(format!(
-                    "{name} and {against} have not tried the same tasks, and are compared on the {shared} in common."
+                    "{name} and {against} did not try the same tasks, so only the tasks that they share are compared \
+                     ({shared})."
                 ));
             }
             figures.push(ArmFigures::new(name, trials, tasks[index].len(), &totals, paired));
@@ -85,13 +87,14 @@ impl Study {
         notes.extend(note_on_models(&arms));
         if arms.len() == 1 {
             notes.push(
-                "All trials are in one arm, so there is nothing to compare. --by names what tells arms apart.".into(),
+                "All trials are in one arm, so there is nothing to compare. Use --by to choose how trials are grouped."
+                    .into(),
             );
         }
         Ok(Self { arms: figures, unjoined, notes })
     }
 
-    /// The cost and the cost per solved task of each arm, as people read them.
+    /// Formats each arm's cost and its cost per solved task.
     pub fn amounts(&self) -> Vec<[String; 2]> {
         let column = |amount: fn(&ArmFigures) -> Option<f64>| -> Vec<String> {
             let digits =
@@ -144,22 +147,23 @@ fn by_task<'a>(trials: &[&'a JoinedTrial]) -> Tasks<'a> {
     tasks
 }
 
-/// The ledger does not know a run's budget or thresholds, so runs that differ in those fall into one arm.
+/// Warns if an arm contains several runs of the same tasks. The ledger does not know a run's budget or thresholds, so
+/// runs that differ only in those fall into one arm.
 fn note_on_pooled_runs(arm: &str, trials: &[&JoinedTrial]) -> Option<String> {
     let mut files: HashMap<&str, HashSet<&str>> = HashMap::new();
     trials.iter().for_each(|trial| _ = files.entry(&trial.task).or_default().insert(&trial.file));
     let runs = files.values().map(HashSet::len).max().filter(|&runs| runs > 1)?;
-    Some(format!("{arm} pools {runs} runs of the same tasks. If their settings differ, add file or tag to --by."))
+    Some(format!("{arm} pools {runs} runs of the same tasks. If their settings differ, add `file` or `tag` to --by."))
 }
 
-/// Another model's price and skill would pass for the effect of a strategy.
+/// Warns if the trials used different models, whose price and skill would be mistaken for a strategy's effect.
 fn note_on_models(arms: &[(&str, Vec<&JoinedTrial>)]) -> Option<String> {
     let trials = || arms.iter().flat_map(|(_, trials)| trials);
     let models: BTreeSet<&str> = trials().map(|trial| &*trial.model).collect();
     let is_told_apart = trials().all(|trial| trial.arm.split(KEY_SEPARATOR).any(|name| name == trial.model));
     (models.len() > 1 && !is_told_apart).then(|| {
         let models = Vec::from_iter(models).join(", ");
-        format!("The trials ran on different models ({models}), which can explain any difference. Add model to --by.")
+        format!("The trials ran on different models ({models}), which can explain any difference. Add `model` to --by.")
     })
 }
 
@@ -168,8 +172,8 @@ fn notes_on(arm: &str, totals: &Totals) -> impl Iterator<Item = String> {
     let notes = [
         arm.contains(MIXED).then(|| {
             format!(
-                "The arm {arm} has trials whose round-trips differ in what --by names. If two runs have used the same \
-                 sessions, give each trial its own, or choose one run with --during."
+                "Some trials in the arm {arm} have round-trips with different values for --by. If two runs used the \
+                 same session ids, give each trial its own, or choose one run with --during."
             )
         }),
         (unpriced > 0).then(|| {
@@ -180,8 +184,8 @@ fn notes_on(arm: &str, totals: &Totals) -> impl Iterator<Item = String> {
                 for_count(unpriced, "has", "have")
             )
         }),
-        (fallbacks > 0).then(|| format!("In {} of {arm}, truncate took over.", counted(fallbacks, "cut"))),
-        totals.has_plan_cost().then(|| format!("What a plan covers of {arm} is counted {AT_API_PRICES}.")),
+        (fallbacks > 0).then(|| format!("{arm} fell back to `truncate` in {}.", counted(fallbacks, "cut"))),
+        totals.has_plan_cost().then(|| format!("The round-trips of {arm} that a subscription covers are counted {AT_API_PRICES}.")),
     ];
     notes.into_iter().flatten()
 }

@@ -1,4 +1,4 @@
-//! One attempt at one task, as any benchmark's results tell of it.
+//! A trial: one attempt at one task, as read from any benchmark's results.
 
 use std::collections::BTreeMap;
 
@@ -6,28 +6,28 @@ use pleat_wire::numbers::counted;
 use pleat_wire::time::Millis;
 use serde::Serialize;
 
-/// The label that every trial has: the CSV file, the log, or the job's folder that it comes from.
+/// The label that every trial has: the CSV file, log or job folder that it comes from.
 pub(super) const FILE_LABEL: &str = "file";
 
 #[derive(Default)]
 pub struct Trial {
-    /// Where the user finds it: its file, and its line or sample there.
+    /// Where the user can find the trial: its file, and its line or sample there.
     pub place: String,
     pub task: String,
-    /// Its scores by name, in the order of its file. A score of 1 is a solved task.
+    /// The scores by name, in the order of the file. A score of 1 means solved.
     pub scores: Vec<(String, f64)>,
-    /// Whether it ended in an error. Without a score it then counts as not solved.
+    /// The trial ended in an error. If it has no score, it counts as not solved.
     pub has_error: bool,
     pub caveats: Vec<Caveat>,
-    /// The verdict of the score that counts. It is filled in once all trials are read.
+    /// The verdict of the chosen score. It is filled in once all trials are read.
     pub is_solved: bool,
     pub sessions: Vec<String>,
     pub calls: Vec<LoggedCall>,
-    /// What else `--by` can name: `file`, and the other columns of a spreadsheet.
+    /// Further fields for `--by`: `file`, and the other columns of a CSV file.
     pub labels: BTreeMap<String, String>,
 }
 
-/// What a reader of the figures has to know of a trial.
+/// Something about a trial that affects how the figures should be read.
 #[derive(Clone, Copy, PartialEq, Eq, strum::VariantArray)]
 pub enum Caveat {
     ErrorWithoutScore,
@@ -38,14 +38,14 @@ pub enum Caveat {
 }
 
 impl Caveat {
-    /// The note on so many trials.
+    /// The note for `count` trials with this caveat.
     pub fn note(self, count: usize) -> String {
         let trials = counted(count, "trial");
         match self {
             Self::ErrorWithoutScore => format!("Counted as not solved: {trials} that ended in an error with no score."),
             Self::PartialScore => format!("Counted as not solved: {trials} with a partial score."),
             Self::Retried => format!(
-                "Inspect has retried {trials}. It logs few calls of a failed attempt, so the cost lacks the rest."
+                "Inspect retried {trials}. It logs only some calls of a failed attempt, so the cost is too low."
             ),
             Self::OfUnfinishedRun => {
                 format!("Inspect did not finish the run of {trials}, so other samples may be missing.")
@@ -59,7 +59,7 @@ impl Caveat {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct LoggedCall {
     pub response_id: String,
-    /// Some servers give the same id to many replies. These two tell such replies apart.
+    /// Some servers give the same id to many replies. These two fields tell such replies apart.
     pub at: Option<Millis>,
     pub total_tokens: Option<u64>,
 }
@@ -78,7 +78,7 @@ impl Trial {
     }
 }
 
-/// Reads a score as benchmarks and spreadsheets write one: a number, or a word for yes or no.
+/// Parses a score as benchmarks and spreadsheets write it: a number, or a word for yes or no.
 pub(super) fn score_of(text: &str) -> Option<f64> {
     // Inspect writes C, P, I and N for correct, partial, incorrect and no answer. A spreadsheet writes TRUE and FALSE
     // in its user's language.

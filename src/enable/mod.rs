@@ -1,4 +1,4 @@
-//! pleat as the user's own service: what `pleat enable` has set up, which is also what `pleat disable` undoes.
+//! The record of the setup that `pleat enable` made, which `pleat disable` uses to undo it.
 
 pub mod probe;
 pub mod service_manager;
@@ -19,17 +19,17 @@ use crate::upstream::{BaseUrl, leads_to};
 
 const FILE_NAME: &str = "enabled.v1.json";
 
-/// It is stored as JSON that only the user can read, so new fields need defaults.
+/// The saved setup. It is stored as JSON that only the user can read, so a new field needs a default.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Enablement {
     pub address: SocketAddr,
-    /// The path of pleat itself.
+    /// The path of the pleat binary.
     pub program: String,
     /// The flags of `serve`, each under its key in `pleat.toml`.
     pub flags: BTreeMap<String, String>,
-    /// Whether a service manager starts it.
+    /// Whether systemd or launchd starts pleat.
     pub has_service: bool,
-    /// `None` until the user has said.
+    /// Whether to add a status line to Claude Code, or `None` if the user has not chosen yet.
     pub adds_status_line: Option<bool>,
     pub harnesses: BTreeMap<Harness, EnabledHarness>,
 }
@@ -37,14 +37,15 @@ pub struct Enablement {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct EnabledHarness {
     pub settings_file: PathBuf,
-    /// What the user has named in the place of the harness's own upstream.
+    /// The upstream that the user chose in place of the harness's own.
     pub upstream: Option<String>,
-    /// By its name: each route's URL, or a name from `[upstreams]`.
+    /// Each route's target, by route name. A target is a URL or a name from `[upstreams]`.
     pub routes: BTreeMap<String, String>,
-    /// By the name of a route: the variable that the harness would go by without pleat's setting.
+    /// For each route, the environment variable that the harness would follow if pleat's setting did not override it.
     #[serde(default)]
     pub outranked: BTreeMap<String, OutrankedVariable>,
-    /// The size of a prompt at which it compacts, by the variables of the user's shell, which the service lacks.
+    /// The prompt size at which the harness compacts, according to the user's shell variables. It is saved because the
+    /// service does not inherit those variables.
     pub window_by_variables: Option<Tokens>,
     pub files: Vec<ChangedFile>,
 }
@@ -54,12 +55,12 @@ impl Enablement {
         Ok(config_folder().context("there is no home folder to keep settings in")?.join(FILE_NAME))
     }
 
-    /// `None` if pleat is not enabled.
+    /// Reads the saved setup. Returns `None` if pleat is not enabled.
     pub fn read() -> anyhow::Result<Option<Self>> {
         let Ok(path) = Self::path() else { return Ok(None) };
         let damaged = |error: serde_json::Error| {
             anyhow::anyhow!(
-                "{} is damaged in line {}; restore it from a backup, or delete it and take pleat's address out of each \
+                "{} is damaged on line {}; restore it from a backup, or delete it and take pleat's address out of each \
                  harness's settings by hand",
                 path.display(),
                 error.line()
@@ -75,7 +76,7 @@ impl Enablement {
     pub fn delete() -> anyhow::Result<()> {
         let path = Self::path()?;
         std::fs::remove_file(&path).with_context(|| format!("cannot delete {}", path.display()))?;
-        // A folder with anything else in it stays.
+        // This fails, harmlessly, if the folder holds other files.
         let _ = std::fs::remove_dir(path.with_file_name(""));
         Ok(())
     }
@@ -88,7 +89,7 @@ impl Enablement {
         self.flags.get("config").map(Path::new)
     }
 
-    /// Lays the saved flags over the file's settings.
+    /// Applies the saved flags on top of the settings file.
     pub fn overlay(&self, file: &mut File) -> anyhow::Result<()> {
         let mut flags = self.flags.iter().filter(|(key, _)| *key != "config");
         flags.try_for_each(|(key, value)| file.set(key, &value.as_str().into()))
@@ -112,7 +113,7 @@ impl Enablement {
         Ok(file)
     }
 
-    /// What the harnesses' own settings say now.
+    /// Reads the service's view of the harnesses from their current settings files.
     pub fn service(&self) -> Service {
         let windows =
             self.harnesses.iter().filter_map(|(it, own)| it.window(&own.settings_file, own.window_by_variables));
@@ -122,13 +123,14 @@ impl Enablement {
         }
     }
 
-    /// A route to an upstream of `pleat.toml` is left out, since only the service has that one's key.
+    /// Maps each of the service's base URLs to its upstream. Routes to an upstream named in `pleat.toml` are left out,
+    /// because only the service has that upstream's key.
     pub fn redirects(&self) -> Redirects {
         let routes = self.routes().filter(|(_, target)| target.parse::<BaseUrl>().is_ok());
         Redirects(routes.map(|(name, url)| (format!("{}/{name}", self.origin()), url.clone())).collect())
     }
 
-    /// The same for a harness that is started with this process's variables.
+    /// Like [`Self::redirects`], for a harness that inherits this process's environment variables.
     pub fn redirects_from_here(&self) -> Redirects {
         let (origin, mut redirects) = (self.origin(), self.redirects());
         for (route, variable) in self.harnesses.values().flat_map(|own| &own.outranked) {
@@ -160,7 +162,7 @@ impl Enablement {
 }
 
 impl EnabledHarness {
-    /// Whether each base URL that pleat has set is still there.
+    /// Whether every base URL that pleat set is still in the harness's settings.
     pub fn points_at(&self, origin: &str) -> bool {
         self.files.iter().all(|file| {
             let text = settings_file::read(&file.path).ok().flatten().unwrap_or_default();
@@ -173,7 +175,8 @@ impl EnabledHarness {
     }
 }
 
-/// What to tell the user if harnesses point at pleat and nothing is on record, as with settings from another machine.
+/// A message for the user if a harness points at pleat although pleat was never enabled here, which happens when
+/// settings are copied from another machine.
 pub fn leftovers() -> Option<String> {
     let wired = Harness::ALL.into_iter().flat_map(Harness::files_that_seem_wired);
     let files: Vec<String> = wired.map(|path| path.display().to_string()).collect();
@@ -185,12 +188,12 @@ pub fn leftovers() -> Option<String> {
     })
 }
 
-/// An upstream's URL without any credential, or its name.
+/// Formats an upstream for display: its name, or its URL without credentials.
 pub fn shown(target: &str) -> String {
     target.parse::<BaseUrl>().map_or_else(|_| crate::config::without_password(target), |url| url.address())
 }
 
-/// Upstreams in a sentence.
+/// Lists upstreams for a sentence, as in "a, b or c".
 pub fn listed<'a>(targets: impl Iterator<Item = &'a String>) -> String {
     let mut all: Vec<String> = targets.map(|target| shown(target)).collect();
     let last = all.pop().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Asks a pleat on this machine about itself, and finds out who holds a port.
+//! Queries a pleat on this machine, and identifies the program that holds a port.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::proxy::Peer;
 use crate::proxy::about::{ABOUT_PATH, About};
 use crate::upstream::{client_builder, read_body};
 
-/// A socket that a service manager holds makes the first request wait for pleat to start.
+/// How long to wait for an answer. When a service manager holds the socket, the first request waits for pleat to start.
 const WAIT: Duration = Duration::from_secs(5);
 const MAX_ANSWER: usize = 1 << 20;
 
@@ -21,13 +21,13 @@ pub enum PortHolder {
     /// This user's `pleat serve` or `pleat run`.
     OtherPleat,
     OtherAccount(u32),
-    /// Something takes connections, and does not answer as pleat does.
+    /// A program that accepts connections but does not answer like pleat.
     OtherProgram,
 }
 
 pub enum NoAnswer {
     NothingListens,
-    /// It is too slow, or it is a pleat that cannot read its ledger.
+    /// The server is too slow, or is a pleat that cannot read its ledger.
     Failing,
     NotPleat,
 }
@@ -40,8 +40,8 @@ impl PortHolder {
             Err(_) => return Self::OtherProgram,
         };
         let about = ask::<About>(&format!("http://{address}{ABOUT_PATH}")).await;
-        // Any program can answer as pleat does, so the kernel is asked too. A server that has answered a later
-        // connection has accepted this one.
+        // Any program could imitate pleat's answer, so the kernel is asked who owns the socket. The server has accepted
+        // this connection by now, because it has answered a later one.
         let other_end = connection.local_addr().ok().map(|own| Peer::new(address, own));
         match (other_end.filter(|end| !end.is_owner()).and_then(|end| end.user()), about) {
             (Some(user), _) => Self::OtherAccount(user),
@@ -51,7 +51,7 @@ impl PortHolder {
         }
     }
 
-    /// Who it is, if it is anybody but the service.
+    /// Describes the holder for an error message. Returns `None` if the port is free or the service holds it.
     pub fn stranger(&self) -> Option<String> {
         match self {
             Self::Nobody | Self::Service(_) => None,
@@ -62,7 +62,7 @@ impl PortHolder {
     }
 }
 
-/// The JSON at a URL on loopback.
+/// Fetches and parses the JSON at a loopback URL.
 pub async fn ask<Answer: DeserializeOwned>(url: &str) -> Result<Answer, NoAnswer> {
     let builder = client_builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
     let client = builder.timeout(WAIT).build().map_err(|_| NoAnswer::Failing)?;

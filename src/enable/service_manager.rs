@@ -1,4 +1,4 @@
-//! Has systemd or launchd start pleat at login and after a crash.
+//! Installs pleat as a systemd or launchd service, so that it starts at login and after a crash.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -15,7 +15,7 @@ pub const ARGUMENTS: [&str; 2] = ["serve", "--enabled"];
 const UNITS: [&str; 2] = ["pleat.socket", "pleat.service"];
 const NOTICE: &str = "`pleat enable` has written this file, and `pleat disable` removes it.";
 const LAUNCHD_LABEL: &str = "pleat";
-/// It is longer than pleat's usual wait for the replies in flight.
+/// How long the manager waits for pleat to stop. This is longer than pleat's default wait for replies in flight.
 const STOP_SECS: u64 = 150;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum ServiceManager {
     Launchd,
 }
 
-/// What the service runs.
+/// The command and environment of the service.
 pub struct ServiceDefinition<'a> {
     pub program: &'a str,
     pub address: SocketAddr,
@@ -34,7 +34,7 @@ pub struct ServiceDefinition<'a> {
 impl ServiceManager {
     pub const OF_THIS_SYSTEM: Self = if cfg!(target_os = "macos") { Self::Launchd } else { Self::Systemd };
 
-    /// Fails if the user has no manager that runs.
+    /// Fails if the user's service manager is not running.
     pub fn check(self) -> anyhow::Result<()> {
         match self {
             Self::Systemd => systemctl(&["show-environment"]),
@@ -50,7 +50,7 @@ impl ServiceManager {
         })
     }
 
-    /// The text of each of its files.
+    /// The contents of the service's files, in the order of [`Self::files`].
     pub fn texts(self, service: &ServiceDefinition<'_>) -> Vec<String> {
         match self {
             Self::Systemd => vec![socket_unit(service), service_unit(service)],
@@ -58,20 +58,24 @@ impl ServiceManager {
         }
     }
 
-    /// The text of each of its files as it is now, which is empty for a missing one.
+    /// The current contents of the service's files. A missing file gives an empty string.
     pub fn installed_texts(self) -> anyhow::Result<Vec<String>> {
         self.files()?.iter().map(|path| Ok(settings_file::read(path)?.unwrap_or_default())).collect()
     }
 
-    /// Fails if one of its files is the user's own work.
+    /// Fails if one of the service's files exists and was not written by pleat.
     pub fn check_files_are_free(self) -> anyhow::Result<()> {
         for (path, text) in self.files()?.iter().zip(self.installed_texts()?) {
-            ensure!(text.is_empty() || text.contains(NOTICE), "{} is not pleat's; move it away first", path.display());
+            ensure!(
+                text.is_empty() || text.contains(NOTICE),
+                "{} was not written by pleat; move it away first",
+                path.display()
+            );
         }
         Ok(())
     }
 
-    /// Writes its files, and starts the service anew.
+    /// Writes the service's files, and restarts the service.
     pub fn install(self, texts: &[String]) -> anyhow::Result<()> {
         let files = self.files()?;
         files.iter().zip(texts).try_for_each(|(path, text)| settings_file::write(path, text))?;
@@ -92,7 +96,8 @@ impl ServiceManager {
         }
     }
 
-    /// Its files go even if the manager does not answer, so that nothing starts at the next login.
+    /// Stops the service and deletes its files. They are deleted even if the manager does not answer, so that nothing
+    /// starts at the next login.
     pub fn uninstall(self) -> anyhow::Result<()> {
         let stopped = match self {
             Self::Systemd => systemctl(&["disable", "--now", UNITS[0], UNITS[1]]),

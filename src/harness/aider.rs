@@ -1,4 +1,5 @@
-//! aider calls through LiteLLM. Its `.env` files outrank the environment, and its options outrank those.
+//! Points aider at pleat. aider calls models through LiteLLM. Its `.env` files override the environment, and its
+//! command-line options override those files.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,8 @@ const BASE_OPTION: [&str; 1] = ["--openai-api-base"];
 const BASE_KEY: &str = "openai-api-base";
 const BASE_VARIABLE: &str = "AIDER_OPENAI_API_BASE";
 const CONFIG_FILE: &str = ".aider.conf.yml";
-/// A provider, its variables with the strongest first, its usual upstream, and what follows the proxy's base URL.
+/// Each entry holds a provider, its base URL variables in order of precedence, its default upstream, and the suffix to
+/// add to pleat's base URL.
 const PROVIDERS: [(&str, &[&str], &str, &str); 4] = [
     ("openai", &["OPENAI_BASE_URL", BASE_VARIABLE, "OPENAI_API_BASE"], OPENAI, "/v1"),
     ("anthropic", &["ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"], ANTHROPIC, ""),
@@ -52,18 +54,18 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Each base URL is replaced where the user has it, or else set in the weakest place. So a project that has a gateway
-/// and its key still goes there.
+/// Replaces each base URL where the user has set it, or else sets it in the file of lowest precedence. A project that
+/// sets its own gateway and key therefore still reaches that gateway.
 pub(super) fn wire(wiring: &mut Wiring, weakest: &Path) -> anyhow::Result<()> {
     wiring.check_proxies(&no_proxy::PROXY_VARIABLES)?;
     let [env_file, config_file] = files_in_home();
     check_config(&config_file, &wiring.text(&config_file)?)?;
     for (provider, names, usual, suffix) in PROVIDERS {
-        // With one upstream for everything, a third party's key must not be sent there.
+        // With a single upstream for all calls, other providers' keys must not be sent to it.
         if wiring.context.upstream.is_some() && provider != "openai" {
             continue;
         }
-        // Each place outranks those before it.
+        // Each location overrides the ones before it.
         let mut own = None;
         for &name in names.iter().rev() {
             own = variable(name).map(|url| (weakest, name, url)).or(own);
@@ -85,7 +87,7 @@ pub(super) fn wire(wiring: &mut Wiring, weakest: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// No other program reads this file, and each of aider's other files outranks it.
+/// The `.env` file that all of aider's other files override. No other program reads it.
 pub(super) fn weakest_env_file() -> PathBuf {
     std::env::home_dir().unwrap_or_default().join(".aider/oauth-keys.env")
 }
@@ -94,13 +96,15 @@ pub(super) fn files_in_home() -> [PathBuf; 2] {
     [".env", CONFIG_FILE].map(|name| std::env::home_dir().unwrap_or_default().join(name))
 }
 
-/// Strongest first: the working folder, the root of the repository, and the home folder.
+/// The places where aider looks for a file, in order of precedence: the working folder, the repository's root and the
+/// home folder.
 fn usual_places(file: &str) -> Vec<PathBuf> {
     let root = project_folders().pop().filter(|folder| folder.join(".git").exists());
     [std::env::current_dir().ok(), root, std::env::home_dir()].into_iter().flatten().map(|it| it.join(file)).collect()
 }
 
-/// Fails if this config names a base URL in a way that pleat does not follow, since its key would then go elsewhere.
+/// Fails if this config sets a base URL in a form that pleat cannot read. pleat would otherwise send the key to the
+/// wrong upstream.
 fn check_config(path: &Path, text: &str) -> anyhow::Result<()> {
     let settings = settings_file::parse(Path::new(CONFIG_FILE), text)?;
     let plain = |key: &str| settings[key].as_str().filter(|value| !value.is_empty() && !value.starts_with(['>', '|']));
@@ -113,8 +117,8 @@ fn check_config(path: &Path, text: &str) -> anyhow::Result<()> {
         || overriding_variables().iter().any(|name| mentions(text, name) || mentions(&in_env_file, name));
     anyhow::ensure!(
         !is_unread,
-        "{} names a base URL in a way that pleat cannot follow; give it one line, as in `{BASE_KEY}: URL`, or move its \
-         variable to a .env file",
+        "{} sets a base URL in a form that pleat cannot read; write it on one line, as in `{BASE_KEY}: URL`, or move \
+         the variable to a .env file",
         path.display()
     );
     Ok(())

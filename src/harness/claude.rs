@@ -1,4 +1,5 @@
-//! Claude Code reads a base URL for Anthropic or for its cloud, but the `env` of its settings files outranks the environment.
+//! Points Claude Code at pleat. Claude Code reads a base URL variable for Anthropic or for its cloud, and the `env`
+//! table of its settings files overrides the environment.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -16,10 +17,11 @@ use pleat_wire::hints::CLAUDE_CODE_HINTS;
 const DIRECT: Endpoint =
     Endpoint { name: "anthropic", variable: "ANTHROPIC_BASE_URL", suffix: "", sign: "api.anthropic.com" };
 const OTHER_CLOUDS: [&str; 3] = ["FOUNDRY", "ANTHROPIC_AWS", "MANTLE"];
-/// A base URL turns these off. Without the first, all MCP tools would be sent on every call.
+/// Features that Claude Code turns off when a base URL is set, with the values that turn them on again. Without the
+/// first, every MCP tool would be sent on every call.
 const LOST_FEATURES: [(&str, &str); 2] =
     [("ENABLE_TOOL_SEARCH", "true"), ("CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING", "1")];
-/// An administrator's settings, which outrank all others.
+/// The paths of an administrator's settings, which override all others.
 const MANAGED: [&str; 2] =
     ["/etc/claude-code/managed-settings.json", "/Library/Application Support/ClaudeCode/managed-settings.json"];
 pub(super) const OVERRIDING_VARIABLES: [&str; 7] = [
@@ -32,10 +34,10 @@ pub(super) const OVERRIDING_VARIABLES: [&str; 7] = [
     "CLOUD_ML_REGION",
 ];
 pub(super) const RECALL_TOOL: &str = "mcp__pleat__recall";
-/// While a session is idle, a window resets and the service may stop.
+/// How often the status line refreshes. Even while a session is idle, a usage window can reset or the service can stop.
 const STATUS_REFRESH_SECS: u64 = 30;
 
-/// Some settings, and their file if that is the project's.
+/// One layer of settings, with the path of its file if the file belongs to the project.
 type SettingsLayer = (Value, Option<PathBuf>);
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
@@ -84,7 +86,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
         let given = given.filter(|it| it.is_object() && (it["env"].is_object() || it["env"].is_null()));
         let mut own = given.clone().unwrap_or(json!({}));
         outranked.into_iter().for_each(|(name, value)| own["env"][name] = value.into());
-        // The user's settings can hold a key, and other users can read a command line.
+        // The user's settings can hold a key, so they go into a file. Other users could read them on a command line.
         let argument = match given {
             Some(_) => launch.write_scratch_file(&std::env::temp_dir(), ".json", &own.to_string())?,
             None => own.to_string(),
@@ -99,14 +101,14 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     let (settings, text) = (wiring.settings(path)?, wiring.text(path)?);
     anyhow::ensure!(
         settings.is_null() || serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).is_ok(),
-        "Claude Code skips {}, since it is not strict JSON; remove its comments and trailing commas",
+        "Claude Code ignores {} because it is not strict JSON; remove its comments and trailing commas",
         path.display()
     );
     let in_settings = |name: &str| {
         let value = Some(&settings["env"][name]).filter(|value| !value.is_null())?;
         Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
     };
-    // Inside a session, the variables are those that pleat has put into the settings.
+    // When this runs inside Claude Code, the environment holds the variables that pleat itself put into the settings.
     let is_inside_session = variable(DIRECT.variable).is_some_and(|url| leads_to(&url, origin));
     let is_pleat_s = |name: &str| is_inside_session && features(true, |_| None).any(|(feature, _)| feature == name);
     let in_shell = |name: &str| variable(name).filter(|_| !is_pleat_s(name));
@@ -119,11 +121,14 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     );
     let (endpoint, usual) = destination(upstream.is_some(), &[&settings], setting).map_err(|reason| {
         anyhow::anyhow!(
-            "pleat cannot tell where its cloud is, or cannot redirect it: {reason}; change that, or pass --upstream"
+            "pleat cannot redirect Claude Code's calls to its cloud: {reason}; change that, or pass --upstream"
         )
     })?;
     if let Some(managed) = managed_file_with(endpoint.variable) {
-        anyhow::bail!("{managed} sets {}, and outranks your settings; ask its administrator", endpoint.variable);
+        anyhow::bail!(
+            "{managed} sets {}, which overrides your settings; ask your administrator to change it",
+            endpoint.variable
+        );
     }
     let url = setting(endpoint.variable).or_else(|| wiring.earlier_upstream(endpoint.name)).unwrap_or(usual);
     let base = wiring.route(endpoint.name, &url)? + endpoint.suffix;
@@ -150,7 +155,10 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
         let status_line = json!({"type": "command", "command": command, "refreshInterval": STATUS_REFRESH_SECS});
         wiring.edit(path, Assignment::new(&["statusLine"], status_line));
     } else if *adds_status_line {
-        wiring.warnings.push("your own status line stays; its command can pass its input to `pleat status`".to_owned());
+        wiring.warnings.push(
+            "your own status line is kept; to add pleat's figures, have its command pipe its input to `pleat status`"
+                .to_owned(),
+        );
     }
     if *recalls {
         wiring.edit(
@@ -162,20 +170,21 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Without `alwaysLoad`, the model would have to search for the tool first.
+/// The MCP server entry for recall. Without `alwaysLoad`, the model would have to search for the tool first.
 pub(super) fn recall_server(program: &str) -> Value {
     json!({"command": program, "args": ["mcp"], "alwaysLoad": true})
 }
 
-/// The base URL of the Claude Code that has started this process, whose settings have become its variables. It is empty
-/// if that goes straight to its provider, and `None` if nothing tells of such a parent.
+/// The base URL of the Claude Code that started this process, read from the inherited environment. Returns an empty
+/// string if that Claude Code calls its provider directly, and `None` if there is no sign of such a parent.
 pub fn base_url_of_parent() -> Option<String> {
     let destination = destination(true, &[], variable);
     let url = destination.ok().and_then(|(endpoint, _)| variable(endpoint.variable));
     url.or(variable("CLAUDECODE").map(|_| String::new()))
 }
 
-/// The variables that give back what a base URL turns off, and that turn on the hints. What the user has set stays.
+/// The variables that restore the features which a base URL turns off, and that turn on the hint headers. Variables
+/// that the user has set are left alone.
 fn features(
     went_direct: bool,
     setting: impl Fn(&str) -> Option<String>,
@@ -184,7 +193,8 @@ fn features(
     lost.chain([(CLAUDE_CODE_HINTS, "1")]).filter(move |(feature, _)| setting(feature).is_none())
 }
 
-/// The size of a prompt at which it compacts, by these settings, strongest first, or else by the `environment`.
+/// The prompt size at which Claude Code compacts, according to `layers`, in order of precedence, or else to
+/// `environment`.
 pub(super) fn window(layers: &[&Value], environment: impl Fn(&str) -> Option<String>) -> Option<Tokens> {
     let in_settings = |name: &str| layers.iter().find_map(|settings| settings["env"][name].as_str().map(str::to_owned));
     let setting = |name: &str| in_settings(name).or_else(|| environment(name)).filter(|value| !value.is_empty());
@@ -204,12 +214,12 @@ pub(super) fn user_settings() -> PathBuf {
     folder("CLAUDE_CONFIG_DIR", ".claude").join("settings.json")
 }
 
-/// It has the user's MCP servers, and the folders that they trust.
+/// The file that holds the user's MCP servers and trusted folders.
 fn state_file() -> PathBuf {
     folder("CLAUDE_CONFIG_DIR", "").join(".claude.json")
 }
 
-/// The endpoint that Claude Code will use, with its usual URL, or why pleat cannot stand before it.
+/// Returns the endpoint that Claude Code will use and its default URL, or the reason why pleat cannot proxy it.
 fn destination(
     has_upstream: bool,
     layers: &[&Value],
@@ -247,7 +257,8 @@ fn is_on(value: &str) -> bool {
     !matches!(value, "0" | "false")
 }
 
-/// Strongest first, each with whether it is the project's. Claude Code looks for those only where it is started.
+/// The settings files in order of precedence, each with whether it belongs to the project. Claude Code looks for a
+/// project's files only in the folder where it starts.
 fn settings_files(launch: &Launch) -> Vec<(PathBuf, bool)> {
     let here = std::env::current_dir().unwrap_or_default();
     let user = user_settings();
@@ -261,7 +272,8 @@ fn settings_files(launch: &Launch) -> Vec<(PathBuf, bool)> {
     files.into_iter().filter(|(source, _)| is_read(source)).map(|(_, path)| (path.clone(), path != user)).collect()
 }
 
-/// Claude Code asks before it obeys a project, unless it has no terminal to ask on.
+/// Whether Claude Code will apply the project's settings. It first asks the user to trust the folder, unless it has no
+/// terminal.
 fn obeys_project(launch: &Launch) -> bool {
     let prints = launch.has_flag(&["-p", "--print"]);
     let state = read_settings(&state_file());
@@ -269,7 +281,7 @@ fn obeys_project(launch: &Launch) -> bool {
     prints || !std::io::stdout().is_terminal() || std::env::current_dir().is_ok_and(|it| it.ancestors().any(is_trusted))
 }
 
-/// Claude Code skips a file that is not strict JSON.
+/// Reads a settings file as Claude Code does, which ignores a file that is not strict JSON.
 fn read_settings(path: &Path) -> Value {
     serde_json::from_str(&read(path)).unwrap_or_default()
 }

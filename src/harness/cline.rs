@@ -1,4 +1,5 @@
-//! Cline has its base URL only in its saved settings, but a variable can name another file of them.
+//! Points Cline at pleat. Cline reads its base URL only from its saved settings, but a variable can name another
+//! settings file.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use super::{Launch, Wiring, folder, no_proxy, read_json, variable};
 use crate::settings_file::Assignment;
 
 const SETTINGS: &str = "CLINE_PROVIDER_SETTINGS_PATH";
-/// The providers that follow a `baseUrl`, and the upstream that each has without one.
+/// The providers that respect a `baseUrl`, each with its default upstream.
 const PROVIDERS: [(&str, Option<&str>); 5] = [
     ("openai-compatible", None),
     ("anthropic", Some("anthropic")),
@@ -18,12 +19,12 @@ const PROVIDERS: [(&str, Option<&str>); 5] = [
     ("openrouter", Some("openrouter")),
     ("deepseek", Some("deepseek")),
 ];
-/// These run no task themselves, and some save settings.
+/// Subcommands that run no task. Some of them save settings.
 const SUBCOMMANDS: [&str; 14] = [
     "auth", "config", "plugin", "skill", "connect", "mcp", "doctor", "history", "h", "hook", "schedule", "hub",
     "update", "version",
 ];
-/// With these it takes its settings from elsewhere, or hands the task to its daemon.
+/// Options with which Cline reads its settings from elsewhere, or hands the task to its daemon.
 const UNREACHABLE: [&str; 5] = ["--config", "--data-dir", "-z", "--zen", "--kanban"];
 
 pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
@@ -56,13 +57,13 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     };
     provider["settings"]["baseUrl"] = redirect.pleat_url.as_str().into();
 
-    // The other providers would go round pleat, so they stay out.
+    // The other providers would bypass pleat, so they are left out of the copy.
     settings["providers"] = json!({name: provider});
     let copy = SettingsCopy::write(&path, &settings, redirect);
     let copy = copy.with_context(|| launch.cannot_write(&path.with_file_name("")))?;
     launch.environment.insert(SETTINGS, copy.path().display().to_string());
     launch.settings_copy = Some(copy);
-    // Its daemon would outlive the proxy.
+    // Cline's daemon would outlive the proxy, so the task must run in this process.
     launch.environment.insert("CLINE_SESSION_BACKEND_MODE", "local".to_owned());
     Ok(())
 }
@@ -84,12 +85,12 @@ pub(super) fn user_settings() -> PathBuf {
     variable(SETTINGS).map_or_else(|| data.join("settings/providers.json"), Into::into)
 }
 
-/// Where the provider with this name and these settings sends its calls, if a `baseUrl` can change that.
+/// The URL that this provider calls, or `None` if a `baseUrl` cannot redirect it.
 fn url_of<'a>(name: &str, settings: &'a Value) -> Option<&'a str> {
     let (_, usual) = PROVIDERS.into_iter().find(|(known, _)| *known == name)?;
     settings["baseUrl"].as_str().or(usual).filter(|_| settings.is_object() && settings["auth"].is_null())
 }
 
 fn how_to_set_up() -> String {
-    format!("set up one of {} with a key, by `cline auth`", PROVIDERS.map(|(name, _)| name).join(", "))
+    format!("run `cline auth` to set up one of these with a key: {}", PROVIDERS.map(|(name, _)| name).join(", "))
 }

@@ -1,15 +1,15 @@
-//! Azure, Bedrock, Vertex, Gemini and Ollama, as harnesses and SDKs address them.
+//! The variables and URLs by which harnesses and SDKs reach Azure, Bedrock, Vertex, Gemini and Ollama.
 
 use super::{Launch, variable};
 use crate::upstream::AwsKey;
 
-/// Where a cloud's calls go.
+/// A cloud's endpoint, and the environment variable that redirects it.
 pub(super) struct Endpoint {
     pub name: &'static str,
     pub variable: &'static str,
-    /// What follows the proxy's base URL in that variable.
+    /// The suffix to add to pleat's base URL in that variable.
     pub suffix: &'static str,
-    /// What each of its own URLs has in it.
+    /// A substring that identifies the cloud's URLs.
     pub sign: &'static str,
 }
 
@@ -37,16 +37,17 @@ fn variables_for(address: &str, base: &str) -> Vec<(&'static str, String)> {
     its_own.map(|endpoint| (endpoint.variable, format!("{base}{}", endpoint.suffix))).collect()
 }
 
-/// The shell command that points SDKs at `base`, behind which lies the upstream at `address`.
+/// The shell command that points SDKs at `base`, which forwards to the upstream at `address`.
 pub fn export_line(address: &str, base: &str) -> String {
-    // Keys pass through, and one vendor must not be sent the other's.
+    // Keys pass through pleat, so one vendor's SDK must not be pointed at the other vendor.
     let openai = (!address.starts_with(super::ANTHROPIC)).then(|| ("OPENAI_BASE_URL", format!("{base}/v1")));
     let anthropic = (!address.starts_with(super::OPENAI)).then(|| ("ANTHROPIC_BASE_URL", base.to_owned()));
     let variables = variables_for(address, base).into_iter().chain(openai).chain(anthropic);
     format!("export{}", variables.map(|(name, url)| format!(" {name}={url}")).collect::<String>())
 }
 
-/// A program can name its region in code, so only an endpoint that the user or the environment names is known.
+/// Points the cloud SDKs at pleat. A program can choose its region in code, so pleat can redirect only the endpoints
+/// that the user or the environment names.
 pub(super) fn point_sdks(launch: &mut Launch) {
     launch.environment.extend(launch.upstream.iter().flat_map(|address| variables_for(address, &launch.origin)));
     for endpoint in ENDPOINTS {
@@ -55,8 +56,11 @@ pub(super) fn point_sdks(launch: &mut Launch) {
         let url = own.or(usual.filter(|_| variable("GEMINI_API_KEY").is_some()));
         let Some(url) = url.filter(|_| !launch.environment.contains_key(endpoint.variable)) else { continue };
         if launch.has_upstream() {
-            // That cloud's key must not go to the one upstream.
-            launch.warnings.push(format!("calls to {} do not go to --upstream, or through pleat", endpoint.variable));
+            // This cloud's key must not be sent to the single upstream.
+            launch.warnings.push(format!(
+                "calls to {} bypass pleat, because --upstream names another provider",
+                endpoint.variable
+            ));
         } else if endpoint.sign == BEDROCK.sign && !can_reach_bedrock(variable) {
             launch.bypasses.push(format!("{} is set, and {CANNOT_SIGN}", endpoint.variable));
         } else {
@@ -66,7 +70,7 @@ pub(super) fn point_sdks(launch: &mut Launch) {
     }
 }
 
-/// For a harness that calls Bedrock through one of AWS's SDKs, in the region that the environment names.
+/// Redirects a harness that calls Bedrock through an AWS SDK, in the region that the environment names.
 pub(super) fn point_aws_sdk(launch: &mut Launch) {
     let Endpoint { name, variable: endpoint, .. } = BEDROCK_IN_AWS_SDKS;
     match variable("AWS_REGION").or(variable("AWS_DEFAULT_REGION")).filter(|region| is_region(region)) {
@@ -81,8 +85,8 @@ pub(super) fn point_aws_sdk(launch: &mut Launch) {
     }
 }
 
-/// The variable can leave out the scheme, and with it the port. It also tells a server where to listen, so an address
-/// that only a server can use is left alone.
+/// The URL in `OLLAMA_HOST`, where the scheme and the port are optional. The variable also tells a server where to
+/// listen, so a wildcard address is ignored.
 fn ollama_url() -> Option<String> {
     let host = variable(OLLAMA.variable)?.trim().to_owned();
     let has_scheme = host.contains("://");
@@ -93,7 +97,8 @@ fn ollama_url() -> Option<String> {
     (!matches!(url.host_str()?, "0.0.0.0" | "[::]")).then(|| url.into())
 }
 
-/// Whether a call needs no signature, or pleat has the very credentials that the harness would sign with.
+/// Whether pleat can forward calls to Bedrock: either they need no signature, or pleat has the same credentials as the
+/// harness.
 pub(super) fn can_reach_bedrock(setting: impl Fn(&str) -> Option<String>) -> bool {
     let has_same_key =
         AwsKey::from_environment().is_some() && setting("AWS_ACCESS_KEY_ID") == variable("AWS_ACCESS_KEY_ID");
@@ -116,7 +121,7 @@ pub(super) fn vertex_url(region: &str) -> String {
     }
 }
 
-/// Whether the text can be a region's name. It becomes part of a host's name, so nothing else may pass.
+/// Whether the text is a valid region name. The name becomes part of a host name, so no other characters are allowed.
 pub(super) fn is_region(name: &str) -> bool {
     name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }

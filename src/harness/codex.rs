@@ -1,4 +1,4 @@
-//! Codex takes its base URL from `config.toml`, which `-c` overrides.
+//! Points Codex at pleat. Codex reads its base URL from `config.toml`, which the `-c` option overrides.
 
 use std::path::{Path, PathBuf};
 
@@ -20,9 +20,9 @@ const CANNOT_REDIRECT_LOCAL: &str =
 /// The provider that Codex will use.
 struct ModelProvider {
     name: String,
-    /// The keys of the setting for its base URL.
+    /// The path of the setting that holds the provider's base URL.
     keys: Vec<String>,
-    /// `None` if that goes by the kind of login.
+    /// The base URL, or `None` if it depends on the kind of login.
     url: Option<String>,
 }
 
@@ -64,7 +64,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
 pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     wiring.check_proxies(&["http_proxy", "all_proxy"])?;
     let settings = wiring.settings(path)?;
-    // Strongest first: each layer's file, and the keys that lead to it there.
+    // The layers in order of precedence: each one's file, and the path to its table in that file.
     let mut places = vec![(path.to_owned(), Vec::new())];
     if let Some(profile) = settings["profile"].as_str() {
         let own_file = (path.with_file_name(format!("{profile}.config.toml")), Vec::new());
@@ -97,7 +97,7 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
 }
 
 impl ModelProvider {
-    /// By these settings, strongest first.
+    /// Finds the provider in these layers of settings, which are in order of precedence.
     fn of(layers: &[Value], redirects: &Redirects) -> anyhow::Result<Self> {
         let name = text(layers, "/model_provider").unwrap_or_else(|| "openai".to_owned());
         if name == "openai" {
@@ -117,7 +117,7 @@ impl ModelProvider {
     }
 }
 
-/// The size of a prompt at which it compacts, by these settings, strongest first.
+/// The prompt size at which Codex compacts, according to these layers of settings, which are in order of precedence.
 pub(super) fn window(layers: &[Value]) -> Option<Tokens> {
     let tokens = |key: &str| layers.iter().find_map(|layer| layer[key].as_u64()).filter(|&tokens| tokens > 0);
     let by_window = tokens("model_context_window").map(harness_compaction::of_codex);

@@ -1,4 +1,5 @@
-//! Copilot CLI reads a base URL from the environment, but only for a provider of the user's own.
+//! Points Copilot CLI at pleat. It reads a base URL from the environment, but only when the user brings their own
+//! provider.
 
 use super::{Launch, variable};
 

@@ -1,4 +1,5 @@
-//! Gemini CLI reads a base URL from the environment, or else from the nearest `.env` file, but only with an API key.
+//! Points Gemini CLI at pleat. It reads a base URL from the environment or the nearest `.env` file, but only when it
+//! uses an API key.
 
 use std::path::{Path, PathBuf};
 
@@ -27,7 +28,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     match env_files.iter().find(|path| read(path).lines().any(sets_url)).filter(|_| own.is_none()) {
         Some(path) if *path == user_file => match env_files.iter().find(|path| path.exists()) {
             Some(nearer) if *nearer != user_file => launch.warnings.push(format!(
-                "Gemini CLI reads {} in the place of {}",
+                "Gemini CLI reads {} instead of {}",
                 nearer.display(),
                 user_file.display()
             )),
@@ -52,14 +53,14 @@ pub(super) fn wire(wiring: &mut Wiring, settings: &Path) -> anyhow::Result<()> {
     let path = std::path::absolute(user_env_file())?;
     anyhow::ensure!(
         variable(GEMINI.variable).is_none_or(|url| leads_to(&url, &wiring.context.origin)),
-        "{} is exported, and outranks its files; move it to {}, or use `pleat run`",
+        "{} is exported, which overrides Gemini CLI's files; move it to {}, or use `pleat run`",
         GEMINI.variable,
         path.display()
     );
     let url = wiring.setting(&path, GEMINI.variable)?.unwrap_or(GEMINI_URL.to_owned());
     let base = wiring.route(GEMINI.name, &url)?;
     wiring.edit(&path, Assignment::new(&[GEMINI.variable], base));
-    wiring.warnings.push("it goes direct in a folder that you have not trusted, or that has its own .env".to_owned());
+    wiring.warnings.push("it bypasses pleat in a folder that you have not trusted or that has its own .env".to_owned());
     Ok(())
 }
 
@@ -67,7 +68,8 @@ pub(super) fn user_settings() -> PathBuf {
     home().join(".gemini/settings.json")
 }
 
-/// It reads only one file, so a new one must not hide the one that has the user's key.
+/// The user's `.env` file. Gemini CLI reads only one such file, so a new one must not hide the one that holds the
+/// user's key.
 pub(super) fn user_env_file() -> PathBuf {
     let [own, shared] = [".gemini/.env", ".env"].map(|name| home().join(name));
     if shared.exists() && !own.exists() { shared } else { own }
@@ -77,7 +79,8 @@ fn home() -> PathBuf {
     folder("GEMINI_CLI_HOME", "")
 }
 
-/// With a base URL and no choice of login in these files, it refuses to start.
+/// Whether these files select login by API key. If they select no login while a base URL is set, Gemini CLI refuses to
+/// start.
 fn uses_api_key(files: &[PathBuf]) -> bool {
     let settings: Vec<_> = files.iter().map(|path| read_json(path)).collect();
     let logins: Vec<&str> = settings.iter().filter_map(|it| it["security"]["auth"]["selectedType"].as_str()).collect();

@@ -1,5 +1,5 @@
-//! Points a harness at the proxy in the way that it needs, and finds the upstream that it would have used. A [`Launch`]
-//! does so for one run, and changes no settings. A [`Wiring`] does so for good.
+//! Points each harness at pleat, and finds the upstream that the harness would have used. A [`Launch`] does this for
+//! one run without changing any settings. A [`Wiring`] does it permanently.
 
 mod aider;
 mod claude;
@@ -34,7 +34,7 @@ pub use wiring::{Harness, Wiring, WiringContext};
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";
 const HARNESSES: [&str; 9] = ["claude", "codex", "opencode", "gemini", "pi", "qwen", "copilot", "aider", "cline"];
-/// First arguments with which those call no model.
+/// Subcommands with which the known harnesses call no model.
 const HOUSEKEEPING: [&str; 15] = [
     "-v",
     "auth",
@@ -53,12 +53,12 @@ const HOUSEKEEPING: [&str; 15] = [
     "version",
 ];
 
-/// The base URLs at the user's service, each with the upstream behind it.
+/// The base URLs of the user's pleat service, each with the upstream that it forwards to.
 #[derive(Clone, Default)]
 pub struct Redirects(pub BTreeMap<String, String>);
 
 impl Redirects {
-    /// Where calls to `url` end up. Any URL but the service's stands for itself.
+    /// Resolves a URL of the service to its upstream. Any other URL is returned unchanged.
     fn upstream_behind<'a>(&'a self, url: &'a str) -> &'a str {
         self.0.get(url.trim().trim_end_matches('/').trim_end_matches("/v1")).map_or(url, String::as_str)
     }
@@ -68,26 +68,27 @@ pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub environment: BTreeMap<&'static str, String>,
-    /// The upstreams that the proxy needs: a name and a URL.
+    /// The URLs of the upstreams that the proxy needs, by name.
     pub routes: BTreeMap<String, String>,
     /// The harness's name in the ledger.
     pub name: String,
-    /// The size of a prompt at which its settings have it compact by itself.
+    /// The prompt size at which the harness compacts by itself, according to its settings.
     pub window: Option<Tokens>,
-    /// The command only prints something or manages the harness itself, so no call of a model is expected.
+    /// Whether the command only prints something or manages the harness, so that no model call is expected.
     pub calls_no_model: bool,
-    /// What the user should know before the terminal is handed over.
+    /// Warnings to print before the harness takes over the terminal.
     pub warnings: Vec<String>,
-    /// Why some of its calls will go round the proxy, and so round any spending limit.
+    /// The reasons why some of the harness's calls will bypass pleat, and therefore any spending limit.
     pub bypasses: Vec<String>,
-    /// Settings that the harness reads and saves in the place of its own.
+    /// A temporary copy of the harness's settings, which it reads and saves instead of the original.
     pub settings_copy: Option<SettingsCopy>,
     /// A file for the harness to read, which is deleted after the run.
     scratch_file: Option<ScratchFile>,
     origin: String,
-    /// The address of the upstream that the user has named, which replaces the harness's own.
+    /// The address given with `--upstream`, which replaces the harness's own upstream.
     upstream: Option<String>,
-    /// A run takes the place of the service, and does not stand before it.
+    /// The routes of the user's service. A run calls their upstreams directly, so that no request passes through pleat
+    /// twice.
     redirects: Redirects,
 }
 
@@ -137,7 +138,7 @@ impl Launch {
             }
         }
         if launch.routes.is_empty() {
-            // Nothing is pointed at it, but the proxy does not start without an upstream.
+            // Nothing uses this route, but the proxy needs at least one upstream to start.
             launch.route("openai", OPENAI);
         }
         if launch.name == "mini" {
@@ -146,7 +147,7 @@ impl Launch {
         Ok(launch)
     }
 
-    /// The words that make the harness go on with this session.
+    /// The command that resumes this session in the harness.
     pub fn resuming(&self, session: &str) -> Option<[String; 3]> {
         let word = match self.name.as_str() {
             "claude" => "--resume",
@@ -157,8 +158,8 @@ impl Launch {
         Some([&self.program.to_string_lossy(), word, session].map(str::to_owned))
     }
 
-    /// Keeps the harness's calls to pleat away from any HTTP proxy. `setting` gives the value that the harness would
-    /// find for a variable, in its own files too.
+    /// Exempts the harness's calls to pleat from any HTTP proxy. `setting` looks up a variable as the harness would, in
+    /// its own files too.
     fn exempt_from_proxies(&mut self, setting: impl Fn(&str) -> Option<String>) {
         if let Some(hosts) = no_proxy::exemptions(&self.origin, setting) {
             self.environment.extend(no_proxy::VARIABLES.map(|name| (name, hosts.clone())));
@@ -169,7 +170,7 @@ impl Launch {
         self.upstream.is_some()
     }
 
-    /// The proxy's base URL, without `/v1`, for calls that would have gone to `url`.
+    /// Adds a route to `url`, and returns pleat's base URL for it, without `/v1`.
     fn route(&mut self, name: &str, url: &str) -> String {
         if self.has_upstream() {
             return self.origin.clone();
@@ -179,7 +180,7 @@ impl Launch {
         format!("{}/{name}", self.origin)
     }
 
-    /// Sets the variables that the official SDKs and LiteLLM read. `setting` gives the value that one would have had.
+    /// Sets the variables that the official SDKs and LiteLLM read. `setting` looks up a variable's original value.
     fn point_sdks(&mut self, setting: impl Fn(&str) -> Option<String>) {
         let providers: [(&str, &[&'static str], &str, &str); 4] = [
             ("openai", &["OPENAI_BASE_URL", "OPENAI_API_BASE"], OPENAI, "/v1"),
@@ -187,7 +188,7 @@ impl Launch {
             ("openrouter", &["OPENROUTER_API_BASE"], "openrouter", "/v1"),
             ("deepseek", &["DEEPSEEK_API_BASE"], "deepseek", "/v1"),
         ];
-        // With one upstream for everything, a third party's key must not be sent there.
+        // With a single upstream for all calls, other providers' keys must not be sent to it.
         for (name, variables, usual, version) in providers.into_iter().take(if self.has_upstream() { 2 } else { 4 }) {
             let base = self.route(name, &variables.iter().find_map(|name| setting(name)).unwrap_or(usual.to_owned()));
             self.environment.extend(variables.iter().map(|&variable| (variable, format!("{base}{version}"))));
@@ -223,7 +224,7 @@ impl Launch {
 
     /// Writes a file for this run that only the user can read, and returns its path.
     fn write_scratch_file(&mut self, folder: &Path, suffix: &str, text: &str) -> anyhow::Result<String> {
-        // Dropping them deletes them.
+        // Dropping the files that earlier runs left behind deletes them.
         drop(ScratchFile::leftovers(folder));
         let file = ScratchFile::write(folder, suffix, text).with_context(|| self.cannot_write(folder))?;
         Ok(self.scratch_file.insert(file).path().display().to_string())
@@ -233,7 +234,8 @@ impl Launch {
         format!("{} needs a file for this run; make {} writable", self.name, folder.display())
     }
 
-    /// Adds an option after the user's own of that name, which it then outranks, or else before all arguments.
+    /// Adds an option after the user's own option of that name, so that it overrides theirs. If there is none, it goes
+    /// before all arguments.
     fn add_option(&mut self, names: &[&str], value: String) {
         let place = self.option(names).last().map_or(0, |(index, _)| index + 1);
         self.arguments.splice(place..place, [names[0].into(), value.into()]);
@@ -248,7 +250,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-/// The folder that `variable` names, or else `usual` below the home folder.
+/// The folder that the variable `name` holds, or else `usual` in the home folder.
 fn folder(name: &str, usual: &str) -> PathBuf {
     variable(name).map_or_else(|| std::env::home_dir().unwrap_or_default().join(usual), PathBuf::from)
 }
@@ -260,7 +262,7 @@ fn project_folders() -> Vec<PathBuf> {
     here.ancestors().take(depth.map_or(usize::MAX, |depth| depth + 1)).map(Path::to_owned).collect()
 }
 
-/// A harness's own file. One that is missing or damaged is the harness's to complain about.
+/// Reads one of the harness's files. A missing or damaged file reads as empty, because the harness will report it.
 fn read(path: &Path) -> String {
     crate::files::read_text(path).unwrap_or_default()
 }

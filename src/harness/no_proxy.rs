@@ -1,11 +1,11 @@
-//! Keeps a harness's calls to pleat away from the user's HTTP proxy, which could neither reach pleat nor should see them.
+//! Exempts a harness's calls to pleat from the user's HTTP proxy, which cannot reach pleat and should not see them.
 
-/// Some harnesses send even plain HTTP through `HTTPS_PROXY`.
+/// The variables that name an HTTP proxy. Some harnesses send even plain HTTP through `HTTPS_PROXY`.
 pub(super) const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "npm_config_proxy"];
 pub(super) const VARIABLES: [&str; 2] = ["no_proxy", "NO_PROXY"];
 
-/// The user's exemptions together with loopback and the host of `origin`, or `None` if no proxy is set. `setting` gives
-/// the value that the harness would find for a variable.
+/// The value for `NO_PROXY`: the user's exemptions, loopback and the host of `origin`. Returns `None` if no proxy is
+/// set. `setting` looks up a variable as the harness would.
 pub(super) fn exemptions(origin: &str, setting: impl Fn(&str) -> Option<String>) -> Option<String> {
     PROXY_VARIABLES.into_iter().find_map(|name| setting(name).or_else(|| setting(&name.to_ascii_uppercase())))?;
     let lists: Vec<String> = VARIABLES.into_iter().filter_map(&setting).collect();
@@ -17,11 +17,12 @@ pub(super) fn exemptions(origin: &str, setting: impl Fn(&str) -> Option<String>)
             hosts.push(host);
         }
     }
-    // A star means every host only where it stands alone.
+    // A star matches every host only when it is the whole value.
     Some(if hosts.contains(&"*") { "*".to_owned() } else { hosts.join(",") })
 }
 
-/// The first of these proxy variables that is set, unless the host of `origin` is exempt in every list that is set.
+/// Returns the first of these proxy variables that would intercept calls to `origin`. None does if every `NO_PROXY`
+/// list exempts its host.
 pub(super) fn interfering(origin: &str, names: &[&str], setting: impl Fn(&str) -> Option<String>) -> Option<String> {
     let mut spellings = names.iter().flat_map(|name| [name.to_ascii_uppercase(), (*name).to_owned()]);
     let name = spellings.find(|name| setting(name).is_some())?;

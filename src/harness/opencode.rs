@@ -1,4 +1,5 @@
-//! OpenCode has a base URL for each provider, in config files that `OPENCODE_CONFIG_CONTENT` outranks.
+//! Points OpenCode at pleat. OpenCode reads each provider's base URL from its config files, which
+//! `OPENCODE_CONFIG_CONTENT` overrides.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,14 +13,15 @@ use crate::settings_file::Assignment;
 const INLINE: &str = "OPENCODE_CONFIG_CONTENT";
 pub(super) const OVERRIDING_VARIABLES: [&str; 5] =
     [INLINE, "OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"];
-/// Built-in providers whose name is also a preset's. Naming one switches it on, so it must have a key already.
+/// OpenCode's built-in providers that pleat has a preset for. Configuring one enables it in OpenCode, so pleat does
+/// that only if it already has a key.
 const BUILT_IN: [&str; 7] = ["anthropic", "openai", "openrouter", "deepseek", "groq", "mistral", "xai"];
-/// Where a provider has its URL. In whichever layers they stand, the second outranks the first.
+/// The fields that hold a provider's URL. The second overrides the first, whichever layers they are in.
 const URL_FIELDS: [&str; 2] = ["/api", "/options/baseURL"];
 
 const UNSURE: &str = "so pleat cannot tell where OpenCode would send your key; name that URL with --upstream";
 
-/// A config, and the folder at which its paths start.
+/// One layer of config, and the folder that its relative paths start from.
 struct ConfigLayer {
     config: Value,
     folder: PathBuf,
@@ -39,7 +41,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     }
     layers.push(ConfigLayer { config: inline.clone(), folder: PathBuf::new() });
     let mut urls = provider_urls(&layers, launch.has_upstream(), &mut launch.warnings)?;
-    // One upstream can stand in only for one provider: that of the model in use.
+    // A single upstream can replace only one provider, which is the provider of the model in use.
     let model = launch.option(&["-m", "--model"]).pop().map(|(_, model)| model);
     let model =
         model.or_else(|| layers.iter().rev().find_map(|layer| layer.config["model"].as_str()).map(str::to_owned));
@@ -75,7 +77,7 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     let urls = provider_urls(&layers, wiring.context.upstream.is_some(), &mut wiring.warnings)?;
     ensure!(!urls.is_empty(), "it has no provider with a key or a URL; set one up with `opencode auth login`");
     for (name, url) in urls {
-        // A built-in provider's name stands for its usual URL.
+        // The name of a built-in provider stands for its default URL.
         let url = wiring.earlier_upstream(&name).filter(|_| url == name).unwrap_or(url);
         let base = wiring.route(&name, &url)?;
         let has_own_url = |layer: &ConfigLayer| {
@@ -96,19 +98,19 @@ pub(super) fn recall_server(program: &str) -> Value {
     json!({"type": "local", "command": [program, "mcp"]})
 }
 
-/// The strongest of the user's own files that exists, or else the usual one.
+/// The user's global config file: the one with the highest precedence that exists, or else the default.
 pub(super) fn user_settings() -> PathBuf {
     let [_, usual, with_comments] = global_files();
     if with_comments.exists() { with_comments } else { usual }
 }
 
-/// Weakest first.
+/// The global config files, from lowest to highest precedence.
 fn global_files() -> [PathBuf; 3] {
     let global = folder("XDG_CONFIG_HOME", ".config").join("opencode");
     ["config.json", "opencode.json", "opencode.jsonc"].map(|name| global.join(name))
 }
 
-/// Sets a value in the config that outranks the files.
+/// Sets a value in the inline config, which overrides the files.
 pub(super) fn set(launch: &mut Launch, path: &[&str], value: Value) {
     let inline = launch.environment.entry(INLINE).or_default();
     let mut config: Value = serde_json::from_str(inline).unwrap_or_default();
@@ -122,7 +124,7 @@ pub(super) fn set(launch: &mut Launch, path: &[&str], value: Value) {
     *inline = config.to_string();
 }
 
-/// Where each provider's calls would go. If the user has named the upstream, that may stay uncertain.
+/// Finds the URL of each provider. A URL that cannot be resolved is an error, unless the user has named the upstream.
 fn provider_urls(
     layers: &[ConfigLayer],
     has_upstream: bool,
@@ -154,7 +156,7 @@ fn provider_urls(
         match substitute(url, folder) {
             Some(url) if url.starts_with("http") && !url.contains('{') => drop(urls.insert(name.clone(), url)),
             _ if has_upstream => {}
-            // A built-in's usual URL must not stand in for it. Any other provider can be left alone.
+            // A built-in provider must not fall back to its default URL. Any other provider can be left alone.
             _ if urls.contains_key(name) => bail!("the URL of the provider {name} cannot be resolved, {UNSURE}"),
             _ => warnings.push(format!(
                 "the URL of the provider {name} cannot be resolved, so its calls will not pass through pleat"
@@ -164,7 +166,7 @@ fn provider_urls(
     Ok(urls)
 }
 
-/// Weakest first.
+/// All config files, from lowest to highest precedence.
 fn config_files() -> Vec<PathBuf> {
     let both = |folder: PathBuf| ["opencode.json", "opencode.jsonc"].map(|name| folder.join(name));
     let is_on = |value: String| matches!(&*value.to_ascii_lowercase(), "1" | "true");
@@ -176,7 +178,7 @@ fn config_files() -> Vec<PathBuf> {
     own.chain(folders.flat_map(both)).collect()
 }
 
-/// Fills in each `{env:NAME}` and `{file:PATH}`. `None` if such a file cannot be read.
+/// Expands each `{env:NAME}` and `{file:PATH}`. Returns `None` if such a file cannot be read.
 fn substitute(text: &str, folder: &Path) -> Option<String> {
     let Some((before, (inside, after))) = text.split_once('{').and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
     else {

@@ -1,4 +1,5 @@
-//! pi has no option or variable for a base URL, but loads an extension for one run, which can set each provider's.
+//! Points pi at pleat. pi has no option or variable for a base URL, but it can load an extension for one run, which
+//! sets each provider's URL.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use serde_json::json;
 use super::{ANTHROPIC, Launch, OPENAI, Wiring, clouds, folder, no_proxy, read_json};
 use crate::settings_file::Assignment;
 
-/// A provider, its URL and its API.
+/// The built-in providers, each with its URL and API.
 const BUILT_IN: [(&str, &str, &str); 4] = [
     ("anthropic", ANTHROPIC, "anthropic-messages"),
     ("openai", OPENAI, "openai-responses"),
@@ -16,12 +17,12 @@ const BUILT_IN: [(&str, &str, &str); 4] = [
     ("deepseek", "https://api.deepseek.com", "openai-completions"),
 ];
 const BEDROCK: &str = "amazon-bedrock";
-/// These call no model, and must be the first argument.
+/// Subcommands that call no model. They must be the first argument.
 const SUBCOMMANDS: [&str; 6] = ["install", "remove", "uninstall", "update", "list", "config"];
 
 struct ProviderUrl {
     url: String,
-    /// What follows the proxy's base URL in the provider's API.
+    /// The suffix to add to pleat's base URL for this provider's API.
     suffix: &'static str,
 }
 
@@ -45,7 +46,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     }
     let chosen: Option<BTreeSet<String>> = starting.iter().map(|name| known(name.as_ref()?)).collect();
     match chosen {
-        // Other providers' keys must not go to the one upstream.
+        // Other providers' keys must not be sent to the single upstream.
         Some(chosen) if launch.has_upstream() && chosen.len() == 1 => providers.retain(|name, _| chosen.contains(name)),
         _ if launch.has_upstream() => anyhow::bail!("name the provider that --upstream replaces, with pi's --provider"),
         Some(_) => {}
@@ -79,7 +80,7 @@ fn home() -> PathBuf {
     folder("PI_CODING_AGENT_DIR", ".pi/agent")
 }
 
-/// The providers that pleat can redirect, by name. `own` are those of the user's settings.
+/// The providers that pleat can redirect, by name. `own` holds the providers in the user's settings.
 fn providers(own: &serde_json::Value) -> BTreeMap<String, ProviderUrl> {
     let own_names = own.as_object().into_iter().flat_map(|providers| providers.keys().map(String::as_str));
     let describe = |name: &str| {
@@ -122,7 +123,8 @@ fn starting_providers(launch: &Launch) -> Vec<Option<String>> {
     scope.iter().map(|model| provider_of(model)).collect()
 }
 
-/// What stands before a slash is a provider if there is one of that name, and else part of the model's id.
+/// Finds the provider of a model. The text before a slash is the provider if one has that name, and otherwise part of
+/// the model's id.
 fn provider_of(model: &str) -> Option<String> {
     let own = read_json(&user_settings())["providers"].take();
     let own = || own.as_object().into_iter().flatten();

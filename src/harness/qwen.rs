@@ -1,5 +1,5 @@
-//! Qwen Code takes its base URL from `modelProviders` in its settings, else its option, else the environment. The
-//! system's settings outrank the user's, and a variable can name another file of them.
+//! Points Qwen Code at pleat. It reads its base URL from `modelProviders` in its settings, or else from its option, or
+//! else from the environment. The system settings override the user's, and a variable can name another system file.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,9 +18,10 @@ const USUAL_SYSTEM_SETTINGS: &str = if cfg!(target_os = "macos") {
 } else {
     "/etc/qwen-code/settings.json"
 };
-/// What follows the proxy's base URL, by a provider's protocol.
+/// The suffix to add to pleat's base URL, by provider protocol.
 const SUFFIXES: [(&str, &str); 4] = [("openai", "/v1"), ("openai-responses", "/v1"), ("anthropic", ""), ("gemini", "")];
-/// Where no model is listed: a login, its variable, and what follows the proxy's base URL.
+/// The variables that apply when no model is listed. Each entry holds a login type, its variable and the suffix to add
+/// to pleat's base URL.
 const VARIABLES: [(&str, &str, &str); 2] =
     [("openai", "OPENAI_BASE_URL", "/v1"), ("anthropic", "ANTHROPIC_BASE_URL", "")];
 pub(super) const OVERRIDING_VARIABLES: [&str; 4] = ["QWEN_HOME", SYSTEM_SETTINGS, VARIABLES[0].1, VARIABLES[1].1];
@@ -30,7 +31,7 @@ struct ProviderModel<'a> {
     provider: &'a str,
     index: usize,
     id: &'a Value,
-    /// Its URL, and what follows the proxy's base URL. `None` if pleat cannot redirect it.
+    /// The model's URL and the suffix to add to pleat's base URL, or `None` if pleat cannot redirect the model.
     endpoint: Option<(&'a str, &'static str)>,
 }
 
@@ -40,7 +41,8 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
     let project = std::env::current_dir().unwrap_or_default().join(".qwen/settings.json");
     let system = PathBuf::from(variable(SYSTEM_SETTINGS).unwrap_or(USUAL_SYSTEM_SETTINGS.to_owned()));
     let names_models = |path: &Path| read_json(path)["modelProviders"].as_object().is_some_and(|all| !all.is_empty());
-    // It may not trust the project, and what the system's settings say is not the user's to change.
+    // pleat cannot override these two files: Qwen Code may not trust the project, and the user may not change system
+    // settings.
     let fixed = [&project, &system].into_iter().find(|path| **path != user && names_models(path));
     match fixed {
         Some(path) => {
@@ -63,7 +65,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
             format!("Qwen Code's upstream is not known; export {name}_BASE_URL, or pass --upstream")
         }
         Some(login) => format!("Qwen Code's {login} login can be redirected only by a baseUrl under modelProviders"),
-        // It then goes by its variables and `.env` files, and tries OpenAI's first.
+        // Qwen Code then falls back on its variables and `.env` files, and tries OpenAI's first.
         None if logins.is_empty() && !has_any_models && !redirected.contains(&"openai") => {
             "Qwen Code's upstream is not known; export OPENAI_BASE_URL, or pass --upstream or its --auth-type"
                 .to_owned()
@@ -80,7 +82,9 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     let mut bases = BTreeMap::new();
     for ProviderModel { provider, index, id, endpoint } in listed_models(&settings) {
         let Some((url, suffix)) = endpoint else {
-            wiring.warnings.push(format!("the model {id} goes direct, as it lacks a plain baseUrl and API"));
+            wiring
+                .warnings
+                .push(format!("the model {id} bypasses pleat, because it has no literal baseUrl or no known API"));
             continue;
         };
         // A route is named after its URL, so that an open session keeps its upstream when the list changes.
@@ -96,7 +100,7 @@ pub(super) fn wire(wiring: &mut Wiring, path: &Path) -> anyhow::Result<()> {
     for (login, name, suffix) in VARIABLES.into_iter().filter(|(login, ..)| settings["modelProviders"][login].is_null())
     {
         let file = std::path::absolute(user_env_file())?;
-        // The environment outranks the file.
+        // The environment overrides the file.
         let is_exported = variable(name).is_some_and(|url| !leads_to(&url, &wiring.context.origin));
         if let Some(url) = wiring.setting(&file, name)?.filter(|_| !is_exported) {
             let base = wiring.route(login, &url)?;
@@ -132,8 +136,8 @@ fn listed_models(settings: &Value) -> Vec<ProviderModel<'_>> {
     listed
 }
 
-/// The logins that Qwen Code may use: by its option, or else by any of its settings files, since it may not trust the
-/// project's.
+/// The login types that Qwen Code may use: the one in its option, or else those of all its settings files, because
+/// pleat cannot tell whether it trusts the project's.
 fn chosen_logins(launch: &Launch, files: [&PathBuf; 3]) -> Vec<String> {
     match launch.option(&["--auth-type", "--authType"]).pop() {
         Some((_, login)) => vec![login],
@@ -151,7 +155,9 @@ fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Resu
     let mut redirects = BTreeMap::new();
     for ProviderModel { provider, index, id, endpoint } in listed_models(&own) {
         let Some((url, suffix)) = endpoint else {
-            launch.bypasses.push(format!("the model {id} in {} needs a plain baseUrl and API", user.display()));
+            launch
+                .bypasses
+                .push(format!("the model {id} in {} has no literal baseUrl or no known API", user.display()));
             continue;
         };
         let name = format!("{provider}-{}", redirects.len() + 1);
@@ -164,18 +170,18 @@ fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Resu
         user.display()
     );
     let mut settings = Some(read_json(system)).filter(Value::is_object).unwrap_or(json!({}));
-    // Of models with one id, it chooses by this URL.
+    // Qwen Code uses this URL to choose between models that have the same id.
     if let Some(url) =
         own["model"]["baseUrl"].as_str().and_then(|url| redirects.get(url)).filter(|_| settings["model"].is_null())
     {
         settings["model"] = json!({"baseUrl": url});
     }
     settings["modelProviders"] = providers;
-    // It would migrate a file without a version, and leave a backup of it behind.
+    // Qwen Code would migrate a file that has no version, and leave a backup of it behind.
     if settings["$version"].is_null() && !own["$version"].is_null() {
         settings["$version"] = own["$version"].clone();
     }
-    // The models can have keys in their headers, so the copy lies where those do already.
+    // The models' headers can hold keys, so the copy goes in the folder that already holds them.
     let copy = launch.write_scratch_file(&user.with_file_name(""), ".json", &settings.to_string())?;
     let defaults =
         variable(SYSTEM_DEFAULTS).unwrap_or(system.with_file_name("system-defaults.json").display().to_string());
@@ -183,8 +189,8 @@ fn point_models(launch: &mut Launch, user: &Path, system: &Path) -> anyhow::Resu
     Ok(())
 }
 
-/// Returns the logins that had a URL. Another's comes from a project's `.env` or is Alibaba's, and a guess would misdirect
-/// the key.
+/// Redirects the base URL variables, and returns the login types that had one. Any other login takes its URL from a
+/// project's `.env` or defaults to Alibaba's, and a wrong guess would send the key to the wrong provider.
 fn point_variables(launch: &mut Launch) -> Vec<&'static str> {
     let here = std::env::current_dir().unwrap_or_default();
     let in_project = here.ancestors().flat_map(|folder| [folder.join(".qwen/.env"), folder.join(".env")]);

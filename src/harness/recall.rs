@@ -1,4 +1,4 @@
-//! Hands a harness the recall tool for one run. Codex and OpenCode do not ask before they call such a tool.
+//! Gives a harness the recall tool for one run. Only Claude Code needs permission to call it.
 
 use anyhow::Context;
 use serde_json::json;
@@ -12,7 +12,7 @@ impl Launch {
         match self.name.as_str() {
             "claude" => {
                 let server = claude::recall_server(&program);
-                // Both options take lists, and with a space they would take the prompt too.
+                // Both options take lists, so without the `=` they would swallow the prompt too.
                 let servers = format!("--mcp-config={}", json!({"mcpServers": {"pleat": server}}));
                 self.arguments.splice(0..0, [servers.into(), format!("--allowedTools={}", claude::RECALL_TOOL).into()]);
             }

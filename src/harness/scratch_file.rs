@@ -1,4 +1,5 @@
-//! A file for a harness to read during one run. It can hold a key, so the next run clears up what a killed one left.
+//! A temporary file for a harness to read during one run. It can hold a key, so each run deletes the files that killed
+//! runs left behind.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -9,10 +10,10 @@ use tempfile::{NamedTempFile, TempPath};
 use crate::files::is_private;
 
 const PREFIX: &str = "pleat-";
-/// The harness may replace the file, so the lock is on another, whose name ends in this.
+/// The suffix of the lock file. The harness may replace the scratch file, so that file cannot hold the lock itself.
 const LOCK_SUFFIX: &str = ".in-use";
 
-/// Both files are deleted when this is dropped.
+/// A scratch file and its lock file. Both are deleted when this is dropped.
 pub struct ScratchFile {
     path: TempPath,
     lock_path: TempPath,
@@ -23,7 +24,7 @@ impl ScratchFile {
     /// Writes a new file that only the user can read.
     pub fn write(folder: &Path, suffix: &str, text: &str) -> io::Result<Self> {
         let mut file = tempfile::Builder::new().prefix(PREFIX).suffix(suffix).tempfile_in(folder)?;
-        // It gets its name only once it is locked, or another run could take it for a leftover.
+        // The lock file gets its name only once it is locked. Otherwise another run could mistake it for a leftover.
         let lock = NamedTempFile::new_in(folder)?;
         lock.as_file().lock()?;
         let mut lock_path = file.path().as_os_str().to_owned();
@@ -33,7 +34,7 @@ impl ScratchFile {
         Ok(Self { path: file.into_temp_path(), lock_path: TempPath::try_from_path(lock_path)?, lock })
     }
 
-    /// Takes over those that this user's killed runs have left in the folder.
+    /// Takes ownership of the scratch files that this user's killed runs left in the folder.
     pub fn leftovers(folder: &Path) -> Vec<Self> {
         let take_over = |entry: std::fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
@@ -51,7 +52,7 @@ impl ScratchFile {
         &self.path
     }
 
-    /// Leaves a note for the run that takes the file over if this one is killed.
+    /// Writes a note into the lock file, for the run that takes over if this one is killed.
     pub fn write_note(&mut self, note: &[u8]) -> io::Result<()> {
         self.lock.rewind()?;
         self.lock.write_all(note)?;
@@ -64,7 +65,7 @@ impl ScratchFile {
         self.lock.read_to_end(&mut note).map(|_| note)
     }
 
-    /// Leaves the file for a later run to take over.
+    /// Keeps the file on disk for a later run to take over.
     pub fn leave(mut self) {
         self.path.disable_cleanup(true);
         self.lock_path.disable_cleanup(true);

@@ -1,5 +1,5 @@
-//! A copy of a harness's JSON settings with pleat's URL in it. What the harness saves there is carried over to the
-//! original, and pleat's URL never is.
+//! A temporary copy of a harness's JSON settings that points at pleat. Changes that the harness saves to the copy are
+//! merged into the original, except for pleat's URL.
 
 use std::path::{Path, PathBuf};
 
@@ -17,36 +17,37 @@ pub struct SettingsCopy {
     note: Note,
 }
 
-/// What it takes to carry changes from the copy over to the original. The note lies beside the copy, in case the run is
+/// The state needed to merge the copy's changes into the original. It is saved beside the copy, in case the run is
 /// killed.
 #[derive(Serialize, Deserialize)]
 struct Note {
     version: u32,
     original: PathBuf,
     redirect: Redirect,
-    /// The copy as it was when its changes were last carried over, with the user's own URL.
+    /// The copy's contents at the last merge, with the user's own URL restored.
     carried: Value,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Redirect {
     pub pleat_url: String,
-    /// `None` where the user has set none.
+    /// The user's own base URL, if they have set one.
     pub own_url: Option<String>,
 }
 
 impl SettingsCopy {
-    /// The copy holds a key, so it lies beside the original, which does too.
+    /// Writes the copy beside the original, because both hold a key.
     pub(super) fn write(original: &Path, settings: &Value, redirect: Redirect) -> anyhow::Result<Self> {
         let file = ScratchFile::write(&original.with_file_name(""), ".json", &settings.to_string())?;
-        // The original may be a link, which has to stay one.
+        // The original may be a symbolic link, which must remain a link.
         let original = original.canonicalize()?;
         let carried = redirect.undone_in(settings.clone());
         let mut copy = Self { file, note: Note { version: NOTE_VERSION, original, redirect, carried } };
         copy.write_note().map(|()| copy)
     }
 
-    /// Finishes the copies that killed runs have left beside `original`. Returns what could not be carried over.
+    /// Merges and deletes the copies that killed runs left beside `original`. Returns an error for each copy that could
+    /// not be merged.
     pub(super) fn finish_leftovers(original: &Path) -> Vec<anyhow::Error> {
         let resume = |mut file: ScratchFile| {
             let note: Note = serde_json::from_slice(&file.read_note().ok()?).ok()?;
@@ -60,7 +61,8 @@ impl SettingsCopy {
         self.file.path()
     }
 
-    /// Where both files have changed the same value, the one that was saved later counts.
+    /// Merges the copy's changes into the original. If both files changed the same value, the file that was saved later
+    /// wins.
     pub fn copy_changes_back(&mut self) -> anyhow::Result<()> {
         let saved = self.note.redirect.undone_in(read_object(self.file.path())?);
         if saved == self.note.carried {
@@ -77,7 +79,7 @@ impl SettingsCopy {
         self.write_note()
     }
 
-    /// Carries over the last changes and deletes the copy. If that fails, the copy stays for the next run.
+    /// Merges the last changes and deletes the copy. If the merge fails, the copy is kept for the next run.
     pub fn finish(mut self) -> anyhow::Result<()> {
         let Err(error) = self.copy_changes_back() else { return Ok(()) };
         let context = format!(
@@ -111,7 +113,8 @@ fn read_object(path: &Path) -> anyhow::Result<Value> {
     Ok(object.into())
 }
 
-/// Makes to `original` the changes that lead from `before` to `saved`. `None` stands for a field that is absent.
+/// A three-way merge, which applies the changes from `before` to `saved` to `original`. `None` stands for an absent
+/// field.
 fn merge(before: Option<&Value>, saved: Option<&Value>, original: Option<&Value>, saved_wins: bool) -> Option<Value> {
     match (saved, original) {
         _ if saved == before => original.cloned(),

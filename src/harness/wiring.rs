@@ -1,4 +1,5 @@
-//! Works out which of a harness's own user settings point it at the service for good, and where its calls go from there.
+//! Works out the edits to a harness's user settings that point it at the service permanently, and the upstream behind
+//! each route.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -36,12 +37,12 @@ pub enum Harness {
     Aider,
 }
 
-/// What the user has asked for, and what pleat has done before.
+/// The user's choices, and the changes that pleat made earlier.
 #[derive(Clone)]
 pub struct WiringContext {
     /// The service's URL.
     pub origin: String,
-    /// The path of pleat itself.
+    /// The path of the pleat binary.
     pub program: String,
     /// The upstream that the user has named, which replaces the harness's own.
     pub upstream: Option<String>,
@@ -55,14 +56,14 @@ pub struct WiringContext {
 pub struct Wiring {
     harness: Harness,
     pub(super) context: WiringContext,
-    /// The upstreams that the service needs: a name and a URL.
+    /// The URLs of the upstreams that the service needs, by name.
     pub routes: BTreeMap<String, String>,
-    /// By the name of a route: the variable that the harness has gone by so far.
+    /// For each route, the environment variable that the harness has followed until now.
     pub outranked: BTreeMap<String, OutrankedVariable>,
     pub edits: BTreeMap<PathBuf, Vec<Assignment>>,
     /// Variables in the harness's settings that the service needs as well, to reach the upstream.
     pub service_variables: BTreeMap<String, String>,
-    /// It has a place for a status line, and none in it.
+    /// Whether the harness supports a status line and has none yet.
     pub lacks_status_line: bool,
     pub warnings: Vec<String>,
 }
@@ -84,14 +85,15 @@ impl Harness {
         }
     }
 
-    /// An editor's extension brings its own program, so a folder of settings counts too.
+    /// Whether the harness's program is on the path or its settings folder exists. An editor's extension brings its own
+    /// program.
     pub fn is_installed(self) -> bool {
         let has_settings = self.settings_file().parent().is_some_and(Path::is_dir);
-        // Other programs are called pi, too.
+        // Other programs are also called pi.
         has_settings || (self != Self::Pi && crate::files::on_path(&self.to_string()).is_some())
     }
 
-    /// The user's own settings, where this process's variables put them.
+    /// The path of the user's settings file, according to this process's environment.
     pub fn settings_file(self) -> PathBuf {
         let path = match self {
             Self::Claude => claude::user_settings(),
@@ -106,7 +108,7 @@ impl Harness {
         std::path::absolute(&path).unwrap_or(path)
     }
 
-    /// Its files that have a base URL of the form that `pleat enable` writes.
+    /// The harness's files that hold a base URL of the form that `pleat enable` writes.
     pub fn files_that_seem_wired(self) -> Vec<PathBuf> {
         let pattern = regex::Regex::new(&format!(r#"http://(127\.[\d.]+|\[::1\]):\d+/{self}[-/]"#));
         let mut files = vec![self.settings_file()];
@@ -120,7 +122,7 @@ impl Harness {
         files
     }
 
-    /// The variables that are set in this process and change where its settings lie or where its calls go.
+    /// The variables set in this process that change where the harness's settings are or where its calls go.
     pub fn overriding_variables(self) -> Vec<&'static str> {
         let names: &[&str] = match self {
             Self::Claude => &claude::OVERRIDING_VARIABLES,
@@ -135,8 +137,8 @@ impl Harness {
         names.iter().copied().filter(|name| variable(name).is_some()).collect()
     }
 
-    /// Its name in the ledger, and the size of a prompt at which it compacts by itself, if its settings at `path` say so.
-    /// `by_variables` is what [`Harness::window_by_variables`] gave in the user's shell.
+    /// The harness's name in the ledger and the prompt size at which it compacts, if its settings at `path` set one.
+    /// `by_variables` is the result of [`Harness::window_by_variables`] in the user's shell.
     pub fn window(self, path: &Path, by_variables: Option<Tokens>) -> Option<(&'static str, Tokens)> {
         let settings = settings_file::parse(path, &super::read(path)).unwrap_or_default();
         match self {
@@ -174,7 +176,7 @@ impl Wiring {
         Ok(wiring)
     }
 
-    /// The text of a file without pleat's changes. A missing one is empty.
+    /// The text of a file without pleat's changes. A missing file gives an empty string.
     pub(super) fn text(&self, path: &Path) -> anyhow::Result<String> {
         match self.context.originals.get(path) {
             Some(text) => Ok(text.clone()),
@@ -191,15 +193,16 @@ impl Wiring {
         Ok(settings_file::expanded(&self.settings(path)?, name, variable).filter(|value| !value.is_empty()))
     }
 
-    /// Where the service sends this provider's calls now, if the harness still points there. The variable that named that
-    /// upstream may be missing from this shell, and its key must not go to the provider's usual URL for that.
+    /// The upstream that the service currently uses for this provider, if the harness still points at the service. The
+    /// variable that named it may be missing from this shell, and the key must not then go to the provider's default
+    /// URL.
     pub(super) fn earlier_upstream(&self, provider: &str) -> Option<String> {
         let base = format!("{}/{}", self.context.origin, self.route_name(provider));
         let is_in_use = self.context.originals.keys().any(|path| super::read(path).contains(&base));
         self.context.redirects.0.get(&base).filter(|_| is_in_use).cloned()
     }
 
-    /// Notes that pleat's setting for this provider takes the place of a variable of the shell.
+    /// Records that pleat's setting for this provider overrides a shell variable.
     pub(super) fn outrank(&mut self, provider: &str, name: &str) {
         let outranked = OutrankedVariable { name: name.to_owned(), known_value: variable(name) };
         self.outranked.insert(self.route_name(provider), outranked);
@@ -209,7 +212,7 @@ impl Wiring {
         format!("{}-{}", self.harness, path_segment(provider))
     }
 
-    /// The service's base URL, without `/v1`, for the calls to this provider that would have gone to `url`.
+    /// Adds a route from this provider to `url`, and returns the service's base URL for it, without `/v1`.
     pub(super) fn route(&mut self, provider: &str, url: &str) -> anyhow::Result<String> {
         self.named_route(&self.route_name(provider), url)
     }
@@ -234,12 +237,12 @@ impl Wiring {
         self.edits.entry(path.to_owned()).or_default().push(edit);
     }
 
-    /// Fails if the harness, which obeys these of the proxy variables, would send its calls to pleat through a proxy.
+    /// Fails if one of these proxy variables would make the harness send its calls to an HTTP proxy instead of pleat.
     pub(super) fn check_proxies(&self, names: &[&str]) -> anyhow::Result<()> {
         match no_proxy::interfering(&self.context.origin, names, variable) {
             Some(name) => anyhow::bail!(
-                "{name} would send its calls, and your key, to that proxy in the place of pleat; add 127.0.0.1 to \
-                 NO_PROXY and no_proxy in your shell's profile"
+                "{name} would send its calls, and your key, to that proxy instead of pleat; add 127.0.0.1 to NO_PROXY \
+                 and no_proxy in your shell's profile"
             ),
             None => Ok(()),
         }

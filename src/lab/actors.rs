@@ -1,4 +1,4 @@
-//! A made-up agent and a made-up provider, for `pleat demo`.
+//! A simulated agent and a simulated provider, for `pleat demo`.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -29,13 +29,13 @@ const TOOLS: [(&str, usize); 6] = [
     ("notebook_edit", 12),
 ];
 
-/// Works on a made-up compiler, one tool call at a time.
+/// A simulated agent that works on an imaginary compiler, one tool call at a time.
 pub struct DemoAgent {
     model: &'static str,
-    /// The messages after the system prompt, as JSON with commas between.
+    /// The messages after the system prompt, as comma-separated JSON.
     history: String,
     steps: usize,
-    /// Its system prompt tells the time, which breaks the cache whenever that changes.
+    /// Whether the system prompt includes the time, which breaks the cache whenever the time changes.
     has_clock: bool,
 }
 
@@ -48,7 +48,7 @@ impl DemoAgent {
         self.history += &format!(",{message}");
     }
 
-    /// The next Chat request.
+    /// Takes a step, and returns the next Chat Completions request.
     pub fn step(&mut self) -> Bytes {
         let step = self.steps;
         let part = PARTS[self.steps / 3 * 7 % PARTS.len()];
@@ -90,7 +90,7 @@ impl DemoAgent {
     }
 }
 
-/// Lists [`MODEL`], and bills each request through a prefix cache.
+/// Runs the simulated provider, which lists [`MODEL`] and bills each request through a prefix cache.
 pub async fn provide(listener: TcpListener) {
     let state = Arc::new((Memo::new(32 << 20), Mutex::new(SimulatedCache::default())));
     while let Ok((stream, _)) = listener.accept().await {
@@ -110,7 +110,7 @@ pub async fn provide(listener: TcpListener) {
     }
 }
 
-/// What the made-up model bills, and the tool that it calls.
+/// The usage that the simulated model bills for a request, and the tool that it calls.
 pub(super) fn reply_to(request: &Prompt, cache: &mut SimulatedCache) -> (Usage, &'static str) {
     (cache.bill(request, 80 + request.tokens() % 200, true), TOOLS[request.items().len() % 3].0)
 }

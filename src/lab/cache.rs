@@ -1,4 +1,4 @@
-//! A provider's prefix cache, simulated: it never expires.
+//! A simulation of a provider's prefix cache, in which nothing expires.
 
 use std::collections::HashSet;
 
@@ -15,8 +15,9 @@ pub(super) struct SimulatedCache {
 }
 
 impl SimulatedCache {
-    /// A cache that `goes_by_marks` stores each prompt as a whole. Any other serves each of its beginnings too.
-    pub fn bill(&mut self, request: &Prompt, output: Tokens, goes_by_marks: bool) -> Usage {
+    /// Bills a request and caches its prompt. A cache that `uses_marks` stores only the whole prompt, and any other
+    /// also stores each of its prefixes.
+    pub fn bill(&mut self, request: &Prompt, output: Tokens, uses_marks: bool) -> Usage {
         let prompt = request.tokens();
         let items = request.items();
         let fixed = request.fixed_digest(true) ^ request.fixed_digest(false);
@@ -26,7 +27,7 @@ impl SimulatedCache {
         if prompt < MIN_CACHED_TOKENS {
             return Usage { input: prompt, output, ..Usage::default() };
         }
-        let first_stored = if goes_by_marks { items.len().saturating_sub(1) } else { hit.unwrap_or(0) };
+        let first_stored = if uses_marks { items.len().saturating_sub(1) } else { hit.unwrap_or(0) };
         self.prompts.extend(items[first_stored..].iter().map(|entry| (fixed, entry.chain)));
         Usage { cache_read, cache_write: prompt - cache_read, output, ..Usage::default() }
     }

@@ -1,4 +1,4 @@
-//! All the conversations in the user's files, with each round-trip counted once.
+//! Reads all conversations in the user's files, and makes sure that each round-trip is counted once.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -13,16 +13,16 @@ use super::steps;
 use pleat_wire::prompt::{Digest, Memo};
 use pleat_wire::transcript::{Transcript, UNREAD_FORMAT};
 
-/// The requests of a log share most of their items.
+/// The size of the memo for one file. It saves work because the requests in a log share most of their items.
 const MEMO_BYTES: u64 = 128 << 20;
-const FASTEST_PACKING: i32 = 1;
+const FASTEST_ZSTD_LEVEL: i32 = 1;
 
 #[derive(Default)]
 pub struct Corpus {
     pub conversations: Vec<SavedConversation>,
     pub skipped: Vec<Skipped>,
     pub torn: Vec<Torn>,
-    /// Copies of round-trips that another conversation has.
+    /// How many round-trips were copies of those in another conversation.
     pub repeated_steps: usize,
 }
 
@@ -35,10 +35,10 @@ pub struct Torn {
 pub struct SavedConversation {
     pub name: String,
     pub path: PathBuf,
-    /// The transcript with its body compressed, since people have gigabytes of them.
+    /// The transcript, with its body compressed because users can have gigabytes of transcripts.
     packed: Transcript,
     pub(super) keys: Vec<Digest>,
-    /// Whether each step counts in this conversation, and not in another that shares it.
+    /// For each step, whether it counts in this conversation rather than in another that shares it.
     pub(super) owns: Vec<bool>,
     steps_with_usage: usize,
 }
@@ -68,12 +68,12 @@ impl Corpus {
             }
         }
         corpus.count_each_step_once();
-        corpus.name_namesakes_by_folder();
-        corpus.number_those_of_one_file();
+        corpus.prefix_duplicate_names();
+        corpus.number_within_files();
         Ok(corpus)
     }
 
-    /// A step goes to the conversation that tells the most.
+    /// Assigns each shared step to the conversation with the most recorded usage, and then to the longest.
     fn count_each_step_once(&mut self) {
         let mut by_claim: Vec<_> = self.conversations.iter_mut().collect();
         by_claim.sort_by_key(|conversation| Reverse((conversation.steps_with_usage, conversation.keys.len())));
@@ -86,8 +86,9 @@ impl Corpus {
         self.conversations.retain(|conversation| conversation.owns.contains(&true));
     }
 
-    /// Some harnesses give each conversation a folder, and its file always the same name.
-    fn name_namesakes_by_folder(&mut self) {
+    /// Prefixes the folder to conversations that have the same name. Some harnesses give every transcript the same file
+    /// name, in a folder of its own.
+    fn prefix_duplicate_names(&mut self) {
         let mut files: HashMap<String, HashSet<PathBuf>> = HashMap::new();
         for it in &self.conversations {
             files.entry(it.name.clone()).or_default().insert(it.path.clone());
@@ -99,7 +100,7 @@ impl Corpus {
         }
     }
 
-    fn number_those_of_one_file(&mut self) {
+    fn number_within_files(&mut self) {
         for of_one_file in self.conversations.chunk_by_mut(|a, b| a.path == b.path).filter(|all| all.len() > 1) {
             of_one_file.iter_mut().zip(1..).for_each(|(it, number)| it.name += &format!(" ({number})"));
         }
@@ -107,7 +108,7 @@ impl Corpus {
 }
 
 impl SavedConversation {
-    /// Makes a conversation of a transcript. `None` if the model never replied.
+    /// Builds a conversation from a transcript. Returns `None` if the model never replied.
     pub fn new(path: &Path, transcript: Transcript, memo: &Memo) -> anyhow::Result<Option<Self>> {
         let (whole, steps) = steps::split(&transcript, memo, "")?;
         let file_name = || path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -117,7 +118,10 @@ impl SavedConversation {
             keys: steps.iter().map(|step| step.key(&whole)).collect(),
             owns: vec![true; steps.len()],
             steps_with_usage: steps.iter().filter(|step| step.recorded.usage.is_some()).count(),
-            packed: Transcript { body: zstd::encode_all(&transcript.body[..], FASTEST_PACKING)?.into(), ..transcript },
+            packed: Transcript {
+                body: zstd::encode_all(&transcript.body[..], FASTEST_ZSTD_LEVEL)?.into(),
+                ..transcript
+            },
         };
         Ok((!steps.is_empty()).then_some(conversation))
     }
@@ -141,7 +145,7 @@ fn read_file(path: &Path) -> anyhow::Result<ReadFile> {
     let memo = Memo::new(if transcripts.len() > 1 { MEMO_BYTES } else { 0 });
     let mut conversations = Vec::new();
     let is_unanswered = transcripts.iter().any(Transcript::is_unanswered);
-    let mut fault = anyhow::anyhow!(if is_unanswered { "it has no reply of a model to replay" } else { UNREAD_FORMAT });
+    let mut fault = anyhow::anyhow!(if is_unanswered { "it has no model reply to replay" } else { UNREAD_FORMAT });
     for transcript in transcripts {
         match SavedConversation::new(path, transcript, &memo) {
             Ok(conversation) => conversations.extend(conversation),

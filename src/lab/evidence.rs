@@ -1,6 +1,7 @@
-//! What each recorded action needed from the history. It stands in for the information that a cut loses.
+//! Finds the names and lines that each recorded reply took from the history, and checks whether a cut prompt still
+//! shows them. This approximates the information that a cut loses.
 //!
-//! This is the measure, so it shares no code with `fold`, which is measured by it.
+//! It shares no code with `fold`, because it is the measure that `fold` is scored by.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -16,32 +17,32 @@ use pleat_wire::Message;
 use pleat_wire::prompt::{Prompt, StablePrefix};
 
 const MIN_QUOTE: usize = 25;
-/// A longer user message after the first is taken for pasted material.
+/// A user message longer than this counts as pasted material and not as an instruction, unless it is the first.
 const MAX_INSTRUCTION: usize = 4000;
 
 pub(super) static WORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[A-Za-z_][\w./-]{4,}\w").ok());
 static NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"[_./\d]|[a-z][A-Z]").ok());
 
-/// All that the replies of one conversation used, and all that the user said. A history is searched for all of it at
-/// once, so that a replay reads each message only once between two cuts.
+/// Every text that the replies of one conversation used, and everything that the user said. A history is searched for
+/// all of them at once, so that a replay reads each message only once between two cuts.
 pub(super) struct UsedText {
     texts: Vec<String>,
     searcher: AhoCorasick,
-    /// What each step's reply needed from the history.
+    /// The texts that each step's reply needed from the history.
     needs: Vec<Needs>,
     instructions: Vec<Instruction>,
 }
 
-/// The index of one of the evidence's texts.
+/// An index into [`UsedText::texts`].
 type TextId = usize;
 
-/// What one reply used that the history held.
+/// The names and lines that one reply used and that its history contained.
 struct Needs {
     names: Vec<TextId>,
     lines: Vec<TextId>,
 }
 
-/// What of that the model was not shown.
+/// The names and lines that a reply needed but that the cut prompt did not show.
 #[derive(Default, Serialize)]
 pub struct Missing {
     pub names: Vec<String>,
@@ -50,17 +51,17 @@ pub struct Missing {
 
 /// Something that the user said.
 struct Instruction {
-    /// How many items the history has once it holds this.
+    /// The length of the history, in items, once it includes this instruction.
     items: usize,
     text: TextId,
     is_in_result: bool,
 }
 
-/// Which of the evidence's texts a prompt shows. It follows one prompt after another.
+/// Tracks which of the texts a prompt shows, from one prompt to the next.
 #[derive(Default)]
 pub(super) struct VisibleText {
     places: Vec<Occurrences>,
-    /// How many entries it has read, and how they were spelled.
+    /// The number of entries read so far, and the prefix that identifies them.
     read: (usize, Option<StablePrefix>),
 }
 
@@ -71,7 +72,7 @@ struct Occurrences {
     in_result: bool,
 }
 
-/// Gives each text one id.
+/// Interns texts, so that each has one id.
 #[derive(Default)]
 struct Texts(HashMap<String, TextId>);
 
@@ -92,7 +93,7 @@ impl UsedText {
         conversation.conventions = conventions;
         let instructions = Instruction::all_in(&conversation, &mut texts);
         let texts = texts.in_order();
-        // A DFA would take a kilobyte for each byte of a long instruction.
+        // An NFA is used because a DFA would take a kilobyte for each byte of a long instruction.
         let searcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&texts)?;
         let evidence = Self { texts, searcher, needs: Vec::new(), instructions };
         let mut held = VisibleText::default();
@@ -111,12 +112,12 @@ impl UsedText {
         Missing { names: unseen(&self.needs[step].names), lines: unseen(&self.needs[step].lines) }
     }
 
-    /// How many instructions a history of so many items holds.
+    /// The number of instructions in a history of `items` items.
     pub fn instructions(&self, items: usize) -> usize {
         self.instructions.partition_point(|instruction| instruction.items <= items)
     }
 
-    /// How many of those are not shown word for word and in the same kind of place.
+    /// The number of those instructions that are not shown word for word and in the same role.
     pub fn lost_instructions(&self, items: usize, shown: &VisibleText) -> usize {
         let is_lost = |instruction: &&Instruction| {
             let places = shown.places[instruction.text];
@@ -127,7 +128,7 @@ impl UsedText {
 }
 
 impl Needs {
-    /// All that a step's reply may have taken from the history.
+    /// Collects everything that a step's reply may have taken from the history.
     fn of_reply(whole: &Prompt, step: &TranscriptStep, texts: &mut Texts) -> Self {
         let reply = || whole.entries()[step.reply.clone()].iter().map(|entry| whole.message(entry));
         let of = |wanted: Kind| readable(reply(), |_, kind| kind == wanted);
@@ -153,7 +154,7 @@ impl Instruction {
         let instruction = |(number, (at, bytes)): (usize, (At, Range<usize>))| {
             let part = conversation.part(at).filter(|part| is_text(Role::User, part.kind))?;
             let text = Some(part.text.get(bytes)?.trim()).filter(|text| !text.is_empty())?;
-            // Without tool results, the user's later turns are often another agent's or a command's.
+            // In a conversation without tool results, later user turns often come from another agent or a command.
             let counts = number == 0 || (has_results && text.chars().count() <= MAX_INSTRUCTION);
             counts.then(|| Self { items: at.item + 1, text: texts.id(text), is_in_result: part.kind == Kind::Result })
         };
@@ -162,7 +163,7 @@ impl Instruction {
 }
 
 impl VisibleText {
-    /// Reads the first `entries` entries of `prompt`, as far as it has not yet.
+    /// Searches the first `entries` entries of `prompt`, skipping those that it has already searched.
     pub fn follow(&mut self, evidence: &UsedText, prompt: &Prompt, entries: usize) {
         if self.read.0 > entries || self.read.1.is_none_or(|prefix| prompt.end_of(prefix).is_none()) {
             *self = Self { places: vec![Occurrences::default(); evidence.texts.len()], read: (0, None) };

@@ -1,4 +1,4 @@
-//! No saved file, however damaged, makes the lab panic.
+//! Checks that no saved file, however damaged, makes the lab panic.
 
 use std::sync::Arc;
 

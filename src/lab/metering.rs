@@ -1,4 +1,5 @@
-//! What a file's usage shows: how much of the prompt the file leaves out, and what a cut prompt would have been billed.
+//! Calibrates pleat's counts against a transcript's recorded usage, to find how much of the prompt the file omits and
+//! what a cut prompt would have been billed.
 
 use std::ops::RangeInclusive;
 
@@ -11,26 +12,27 @@ use pleat_wire::time::Millis;
 use pleat_wire::transcript::Transcript;
 use pleat_wire::{Api, Usage};
 
-/// A step whose bill grew by another share of its count had something added or removed that the file does not show.
+/// The plausible ratios of billed to counted growth. Outside them, something was added or removed that the file does
+/// not show.
 const TOKENIZER_RATIOS: RangeInclusive<f64> = 0.5..=3.0;
 
 /// How pleat's counts of one conversation relate to its bills.
 #[derive(Clone, Copy)]
 pub(super) struct Meter {
-    /// The provider's count over pleat's.
+    /// The provider's token count divided by pleat's.
     ratio: f64,
-    /// The system prompt and the tools that the file leaves out, by the provider's count.
+    /// The size of the system prompt and tools that the file omits, by the provider's count.
     unrecorded: Tokens,
 }
 
-/// A step's request and reply, by pleat's count of what the file holds.
+/// The sizes of a step's request and reply, by pleat's count of the text in the file.
 #[derive(Clone, Copy)]
 pub(super) struct Counts {
     pub prompt: Tokens,
     pub output: Tokens,
 }
 
-/// The last request that a transcript stands for.
+/// The last request of a transcript, rebuilt from it.
 pub struct LastRequest {
     pub api: Api,
     pub body: Bytes,
@@ -67,31 +69,32 @@ impl Meter {
         (self.unrecorded as f64 / self.ratio) as Tokens
     }
 
-    /// What the provider would bill for a prompt of which the file holds this much.
+    /// The tokens that the provider would bill for a prompt whose recorded part has `counted` tokens.
     pub fn billed(self, counted: Tokens) -> Tokens {
         self.unrecorded + self.scaled(counted)
     }
 
-    /// Estimates a step's usage where the file lacks it. The cache holds the prompt `before`, unless it has expired.
+    /// Estimates the usage of a step that has none recorded. The previous prompt, `before`, counts as cached unless the
+    /// cache has expired.
     pub fn estimate(self, counts: Counts, before: Usage, pause: Millis, cache_lifetime: Millis) -> Usage {
         let prompt = self.billed(counts.prompt);
         let cache_read = if pause > cache_lifetime { 0 } else { before.prompt().min(prompt) };
         Usage { cache_read, cache_write: prompt - cache_read, output: self.scaled(counts.output), ..Usage::default() }
     }
 
-    /// The usage of a step that was billed `uncut`, had `sent` gone in the place of `received`.
+    /// The usage that a step billed as `uncut` would have had if `sent` had replaced `received`.
     ///
-    /// What the provider read afresh then it reads afresh now, so a pause or a miss costs as it did. A new cut leaves
-    /// only the system prompt and the tools in the cache.
+    /// Tokens that were uncached then stay uncached, so a pause or a cache miss keeps its cost. After a new cut, only
+    /// the system prompt and the tools are cached.
     pub fn under_cut(self, uncut: Usage, received: &Prompt, sent: &Prompt, is_new_cut: bool) -> Usage {
         let on_file = |tokens: Tokens| tokens.saturating_sub(self.unrecorded()) as f64;
-        // What the bill has beyond the count is taken to be spread over the history, so some of it stays.
+        // Billed tokens that the count does not explain are assumed to be spread evenly over the history.
         let own_ratio = uncut.prompt().saturating_sub(self.unrecorded) as f64 / on_file(received.tokens()).max(1.0);
         let billed =
             |tokens| (self.unrecorded + (on_file(tokens) * own_ratio.max(self.ratio)) as Tokens).min(uncut.prompt());
         let prompt = billed(sent.tokens());
-        let most_fresh = prompt.saturating_sub(billed(sent.fixed_tokens()).min(uncut.cache_read));
-        let fresh = if is_new_cut { most_fresh } else { most_fresh.min(uncut.input + uncut.cache_write) };
+        let max_fresh = prompt.saturating_sub(billed(sent.fixed_tokens()).min(uncut.cache_read));
+        let fresh = if is_new_cut { max_fresh } else { max_fresh.min(uncut.input + uncut.cache_write) };
         let input = uncut.input.min(fresh);
         let cache_write = fresh - input;
         let cache_write_long = cache_write * uncut.cache_write_long / uncut.cache_write.max(1);

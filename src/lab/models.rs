@@ -1,4 +1,4 @@
-//! What is the same for all runs: the models with their prices, and the conventions.
+//! The models, prices and conventions that all runs share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use pleat_wire::{Api, Terms, Usage};
 type Describe = Box<dyn Fn(&str) -> Model + Send + Sync>;
 
 pub struct ReplayModels {
-    /// The model that stands in for those of the files.
+    /// The model given with `--model`, which replaces those in the files.
     pub(super) named_model: Option<String>,
     pub(super) conventions: Arc<Conventions>,
     describe: Describe,
@@ -26,12 +26,12 @@ pub struct ReplayModels {
 pub(super) struct PricedModel {
     pub name: String,
     pub facts: ModelFacts,
-    /// The usual one, if its own is not known.
+    /// The model's tariff, or the lab's default if its prices are unknown.
     pub tariff: Arc<Tariff>,
 }
 
 impl ReplayModels {
-    /// `describe` gives a model as the config and the catalogue have it.
+    /// `describe` looks up a model in the config and the catalogue.
     pub fn new(named_model: Option<String>, conventions: Arc<Conventions>, describe: Describe) -> anyhow::Result<Self> {
         let bench = Self { named_model, conventions, describe, known: Mutex::default() };
         if let Some(name) = bench.named_model.as_ref().filter(|name| bench.model(name).facts.pricing.is_none()) {
@@ -40,7 +40,7 @@ impl ReplayModels {
         Ok(bench)
     }
 
-    /// The empty name has the usual prices, whatever the config says of all models.
+    /// Looks up a model. The empty name always has the default prices, whatever the config sets for all models.
     pub(super) fn model(&self, name: &str) -> Arc<PricedModel> {
         let describe = || {
             let model = (self.describe)(name);
@@ -68,12 +68,13 @@ impl ReplayModels {
 }
 
 impl PricedModel {
-    /// What a step of this time cost.
+    /// The cost of a step at the prices in force at the time `at`.
     pub fn cost(&self, at: Millis, terms: &Terms, usage: &Usage) -> Money {
         self.tariff.at(at).token_cost(terms, usage.prompt(), usage)
     }
 
-    /// A file does not say which host served it, so the model's name has to tell.
+    /// Whether the model caches only marked prompts. A file does not say which host served it, so this goes by the
+    /// name.
     pub fn caches_on_request(&self) -> bool {
         self.name.contains("claude")
     }

@@ -1,4 +1,4 @@
-//! What became of one step of a replay.
+//! The outcome of one step of a replay.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use super::evidence::Missing;
 pub struct StepOutcome {
     /// Steps are numbered from 1, including those that count in another conversation.
     pub number: usize,
-    /// `None` where time stands still.
+    /// The time of the step, or `None` if the file records no times.
     pub at: Option<Millis>,
     pub model: String,
     pub fate: StepStatus,
@@ -23,13 +23,14 @@ pub struct StepOutcome {
     pub reply: Range<usize>,
     /// The size of the harness's request.
     pub received: Tokens,
-    /// The sections of the prompt as it was sent. `usage` is about that prompt too.
+    /// The sections of the prompt as it was sent. `usage` describes the same prompt.
     pub sections: Sections,
     pub usage: Usage,
-    /// A step that was not served by the strategy itself costs as if uncut, so that failing never looks cheap.
+    /// The cost of the step. If the strategy itself did not serve it, this is the uncut cost, so that failing never
+    /// looks cheap.
     pub cost: Money,
     pub uncut_cost: Money,
-    /// What one more round-trip would cost, if the step is starved.
+    /// The cost of one more round-trip if the step is starved, and otherwise zero.
     pub rereading_cost: Money,
     pub recorded_cost: Option<Money>,
     pub missing: Missing,
@@ -41,8 +42,8 @@ pub struct StepOutcome {
 #[serde(rename_all = "snake_case")]
 pub enum StepStatus {
     Served,
-    /// It did not fit the window.
+    /// The request did not fit the window.
     Failed,
-    /// The cut in force was made by `truncate` in the strategy's place.
+    /// The strategy failed, so the cut in force was made by `truncate`.
     Fallback,
 }

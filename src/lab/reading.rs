@@ -1,6 +1,7 @@
-//! How a fresh cut reads to the model: whether its own past is true, and whether it can tell what it has done.
+//! Scores how a new cut reads to the model: whether the model's own past turns are unaltered, and whether it can still
+//! tell what it has done.
 //!
-//! Like the evidence, it shares no code with the strategies.
+//! Like the `evidence` module, this shares no code with the strategies that it measures.
 
 use std::collections::HashSet;
 use std::ops::AddAssign;
@@ -47,7 +48,7 @@ impl Reading {
         let made: HashSet<(&str, &str)> = calls(&held).collect();
         let recent_changes = calls(&held).rev().filter_map(sign_of_change).take(RECENT_CHANGES);
         let replies = shown.chunk_by(|a, b| a.role == b.role).filter(|run| run[0].role == Role::Assistant);
-        // Without tool results, each reply is answered by a command's output.
+        // In a conversation without tool results, the user turns are a command's output and not answers.
         let has_results = held.iter().flat_map(|message| &message.blocks).any(|block| block.kind == Kind::Result);
         let is_answered = |pair: &&[&Message]| {
             let is_only_words = pair[1].blocks.iter().all(|block| block.call.is_none());
@@ -68,7 +69,7 @@ fn messages(view: &Prompt) -> Vec<&Message> {
     view.items().iter().map(|entry| view.message(entry)).collect()
 }
 
-/// Each tool's name, and the arguments as they were written.
+/// The tool name and raw arguments of each call.
 fn calls<'a>(messages: &[&'a Message]) -> impl DoubleEndedIterator<Item = (&'a str, &'a str)> {
     let blocks = messages.iter().flat_map(|message| &message.blocks);
     blocks.filter_map(Block::as_call).map(|call| (call.tool, call.arguments))
@@ -78,7 +79,8 @@ fn contains(text: &str, part: &str) -> bool {
     memmem::find(text.as_bytes(), part.as_bytes()).is_some()
 }
 
-/// The words by which a trace of a call that changed something can be told: a file's name, or a command's start.
+/// For a call that changed something, the text that shows it is still mentioned: the file's name, or the start of the
+/// command.
 fn sign_of_change((tool, arguments): (&str, &str)) -> Option<String> {
     let fields = Json::new(arguments.as_bytes()).object().fields;
     let strings: Vec<_> =

@@ -1,7 +1,8 @@
-//! Recognises a transcript that was recorded behind pleat, and works out its usage without those cuts.
+//! Recognises a transcript that was recorded behind pleat, and works out what its usage would have been without pleat's
+//! cuts.
 //!
-//! The harness saves its whole history, but the provider has billed the shortened one. So at each cut the bill falls
-//! behind the text on file.
+//! The harness saves its whole history, but the provider billed the shortened one. At each cut, the billed tokens
+//! therefore fall short of the text in the file.
 
 use pleat_strategies::Tokens;
 use pleat_wire::Usage;
@@ -9,17 +10,17 @@ use pleat_wire::Usage;
 use super::metering::{Counts, Meter};
 use super::steps::TranscriptStep;
 
-/// Harnesses also remove text without saving that they did. In 36 public transcripts the bill of a long history fell
-/// behind by at most 24% of it, and that of a short one by at most 19,000 tokens.
+/// The shortfall that marks a cut as pleat's. Harnesses also remove text without recording it, but in 36 public
+/// transcripts the shortfall was at most 24% of a long history and at most 19,000 tokens of a short one.
 const MIN_SHARE_MISSING: f64 = 1.0 / 3.0;
 const CERTAIN_SHORTFALL: Tokens = 20_000;
-/// A step is taken for a cut if its bill falls further behind by this much, and by this share of the history.
+/// A step counts as a cut if its shortfall grows by at least this many tokens and by this share of the history.
 const MIN_CUT: Tokens = 500;
 const MIN_SHARE_CUT: f64 = 0.15;
-/// A harness that clears old results by itself leaves more history than this, and a cut for cost less.
+/// A harness that clears old results by itself leaves more history than this, while pleat's cut for cost leaves less.
 const MIN_LEFT_BY_TRIMMING: Tokens = 30_000;
 
-/// How many tokens the cut at each step has removed, which is 0 for most steps.
+/// The number of tokens that were cut at each step, which is 0 for most steps.
 pub(super) struct RecordedCuts {
     removed: Vec<Tokens>,
     unrecorded: Tokens,
@@ -27,7 +28,7 @@ pub(super) struct RecordedCuts {
 }
 
 impl RecordedCuts {
-    /// `None` if the bills match the file, as they do without a proxy.
+    /// Finds the cuts. Returns `None` if the bills match the file, as they do without a proxy.
     pub fn find(meter: Meter, steps: &[TranscriptStep], counts: &[Counts], harness_trims: bool) -> Option<Self> {
         let unrecorded = meter.billed(0);
         let mut removed = vec![0; steps.len()];
@@ -38,10 +39,10 @@ impl RecordedCuts {
             let (history, shortfall) = ((expected - unrecorded) as f64, expected as f64 - usage.prompt() as f64);
             let gone = shortfall - shortfall_before;
             let is_cut = gone >= MIN_CUT as f64 && gone >= (history - shortfall_before) * MIN_SHARE_CUT;
-            let is_harness_s_own = harness_trims && usage.prompt() > unrecorded + MIN_LEFT_BY_TRIMMING;
+            let is_harness_trim = harness_trims && usage.prompt() > unrecorded + MIN_LEFT_BY_TRIMMING;
             shortfall_before = shortfall;
             // No cut touches the system prompt and the tools, so they are still billed, and often still cached.
-            if is_cut && !is_harness_s_own && usage.prompt() >= unrecorded {
+            if is_cut && !is_harness_trim && usage.prompt() >= unrecorded {
                 removed[index] = gone as Tokens;
                 if shortfall >= history * MIN_SHARE_MISSING {
                     deep_cuts += 1;
@@ -53,7 +54,7 @@ impl RecordedCuts {
         (is_certain || deep_cuts > 1).then_some(Self { removed, unrecorded, provider_caches })
     }
 
-    /// The usage that a step would have had without any cut. `before` is that of the step before it.
+    /// The usage that a step would have had without any cut. `before` is the uncut usage of the previous step.
     pub fn undo(&self, index: usize, billed: Usage, before: Usage, has_cache_expired: bool) -> Usage {
         let removed: Tokens = self.removed[..=index].iter().sum();
         let prompt = billed.prompt() + removed;

@@ -1,4 +1,4 @@
-//! One conversation under one setting, round-trip by round-trip.
+//! Replays one conversation under one setting, one round-trip at a time.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -36,16 +36,16 @@ pub struct Run {
 }
 
 pub struct CutAt {
-    /// The number of its step.
+    /// The number of the step that made the cut.
     pub step: usize,
     /// How many items the history had.
     pub items: usize,
-    /// The size of the harness's request, and that of the prompt under this cut.
+    /// The size of the harness's request. `after` is its size under this cut.
     pub received: Tokens,
     pub after: Tokens,
-    /// Why `truncate` has made it in the strategy's place.
+    /// The reason why `truncate` made the cut instead of the strategy, if it did.
     pub fallback: Option<Fallback>,
-    /// Its request did not fit even so.
+    /// Whether the request still did not fit after the cut.
     pub has_failed: bool,
     pub plan: Plan,
 }
@@ -57,7 +57,7 @@ struct Replay<'a> {
     probe: Option<Probe<'a>>,
     harness_compaction: Option<HarnessCompaction>,
     engine: Arc<Engine>,
-    /// Each run has its own models, so that what one learns does not reach another.
+    /// Each run has its own models, so that their lessons do not affect another run.
     models: HashMap<&'a str, Arc<Model>>,
     cache: SimulatedCache,
     shown: VisibleText,
@@ -66,7 +66,7 @@ struct Replay<'a> {
 }
 
 impl Run {
-    /// Why steps have failed or run under a fallback, in sentences.
+    /// Sentences that explain why steps failed or ran under a fallback.
     pub fn fault_reasons(&self) -> impl Iterator<Item = String> {
         let fallback = self.cuts.iter().find_map(|cut| {
             let cause = match cut.fallback? {
@@ -139,7 +139,8 @@ impl<'a> Replay<'a> {
             self.run.steps.push(outcome);
             self.offer_sample(step, compaction.request(), fate);
         }
-        // The harness has then changed what the file does not show, and the engine must not take that for a window.
+        // If the recorded prompt shrank, the harness changed something that the file does not show. The engine must not
+        // mistake that for truncation by the provider.
         let has_shrunk = index.checked_sub(1).is_some_and(|before| {
             self.script.recording.is_some() && step.uncut.prompt() <= self.script.steps[before].uncut.prompt()
         });
@@ -168,7 +169,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// Adds what a summary took to `summaries`.
+    /// Fulfils a need of the engine, and adds the usage of any summary to `summaries`.
     fn meet(&self, need: Need, summaries: &mut anyhow::Result<Usage>) -> Answer {
         match (need, self.probe, summaries.as_mut()) {
             (Need::Summary(SummaryNeed { pending, request: Some(request), .. }), Some(probe), Ok(usage)) => {

@@ -1,4 +1,4 @@
-//! What the steps under one setting add up to.
+//! Sums the steps under one setting into a score.
 
 use serde::Serialize;
 
@@ -15,9 +15,9 @@ pub struct Score {
     cuts: u64,
     fallbacks: u64,
     fallback_steps: u64,
-    /// The bill over the uncut one, in [`Money`]'s unit.
+    /// The bill as a share of the uncut bill, both in the unit of [`Money`].
     cost: Share,
-    /// The same, with one more round-trip for each starved step.
+    /// Like `cost`, with one more round-trip for each starved step.
     cost_with_rereading: Share,
     recorded_cost: Option<Money>,
     cached: Share,
@@ -53,18 +53,19 @@ pub struct Figures {
     pub markers: usize,
 }
 
-/// One setting over all conversations.
+/// The score of one setting over all conversations.
 #[derive(Serialize)]
 pub struct Total {
     #[serde(flatten)]
     pub figures: Figures,
     pub spread: Spreads,
-    /// `None` for the first setting.
+    /// The differences from the first setting, which has `None` here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paired: Option<PairedFigures>,
 }
 
-/// A setting's figures less those of the first setting, with intervals from pairing each conversation with itself.
+/// A setting's figures minus those of the first setting. The intervals come from pairing the two runs of each
+/// conversation.
 #[derive(Clone, Copy, Serialize)]
 pub struct PairedFigures {
     pub cost: Difference,
@@ -161,7 +162,7 @@ impl Score {
 }
 
 impl Figures {
-    /// What stands against these figures, if anything does.
+    /// Describes the failures and fallbacks that qualify these figures, if there are any.
     pub fn faults(&self) -> Option<String> {
         let counts = [(self.failed, "failed"), (self.fallback_steps, "under a fallback")];
         let faults = counts.into_iter().filter(|(steps, _)| *steps > 0);
@@ -169,7 +170,8 @@ impl Figures {
         faults.reduce(|a, b| format!("{a}, {b}"))
     }
 
-    /// Not if faults have left no step under a cut of the strategy's own: the uncut ones would show it as perfect.
+    /// Whether the loss figures mean anything. They do not if faults left no step under the strategy's own cuts,
+    /// because the uncut steps alone would look perfect.
     pub fn shows_loss(&self) -> bool {
         let has_served = self.failed + self.fallback_steps < self.steps;
         self.faults().is_none() || (has_served && self.cuts > self.fallbacks)
@@ -222,8 +224,7 @@ impl Total {
         Self { figures: sum.figures(), spread, paired: None }
     }
 
-    /// Whether this setting has no faults, and no other faultless one is better in cost or loss while no worse in the
-    /// other.
+    /// Whether this setting is on the Pareto frontier of cost and loss, among the settings without faults.
     pub fn is_on_frontier(&self, all: &[Self]) -> bool {
         let own = (self.figures.cost, self.figures.starved);
         let mut rivals = all.iter().map(|other| &other.figures).filter(|other| other.faults().is_none());

@@ -1,4 +1,4 @@
-//! A conversation made ready for replay: what holds for each of its steps under any setting.
+//! A conversation prepared for replay, with everything about its steps that does not depend on the setting.
 
 use std::sync::Arc;
 
@@ -28,14 +28,14 @@ pub struct Script {
     pub(super) unrecorded: Tokens,
     pub(super) steps: Vec<ScriptStep>,
     pub(super) evidence: UsedText,
-    /// `None` for a file without usage.
+    /// The conditions of the recording, or `None` for a file without usage.
     pub(super) recording: Option<RecordedConditions>,
-    /// For a conversation that was recorded behind pleat: how many of its last steps are left out, since without pleat
-    /// the harness would have had to shorten its history.
+    /// For a conversation recorded behind pleat, the number of final steps that are left out. Without pleat, the
+    /// harness would have had to compact before them.
     pub steps_owed_to_pleat: Option<usize>,
 }
 
-/// The circumstances that a file's usage tells.
+/// The conditions under which a conversation ran, inferred from its recorded usage.
 pub(super) struct RecordedConditions {
     pub meter: Meter,
     pub window: Option<Tokens>,
@@ -43,13 +43,14 @@ pub(super) struct RecordedConditions {
     /// The cache's lifetime, if the harness paid for a longer one than usual.
     pub cache_lifetime: Option<Millis>,
     cuts: Option<RecordedCuts>,
-    /// The largest prompt that the harness could have sent by itself.
+    /// The largest prompt that the harness could have sent without pleat.
     largest_possible: Option<Tokens>,
 }
 
 pub(super) struct ScriptStep {
     pub key: Digest,
-    /// A step that another conversation has too is replayed here, but counts there.
+    /// Whether the step counts here. A step shared with another conversation is replayed in both, but counts in only
+    /// one.
     pub is_own: bool,
     /// How many entries the request has.
     pub entries: usize,
@@ -109,7 +110,7 @@ impl Script {
         })
     }
 
-    /// The part of each prompt's count that is not on file.
+    /// The tokens of each prompt that the file omits.
     pub(super) fn unrecorded(&self) -> Tokens {
         self.recording.as_ref().map_or(0, |it| it.meter.unrecorded())
     }
@@ -132,7 +133,7 @@ impl RecordedConditions {
     ) -> Self {
         let usages = || steps.iter().filter_map(|step| step.recorded.usage);
         let largest = usages().map(|usage| usage.prompt()).max().unwrap_or(0);
-        // A limit that the recording went past was not in force.
+        // A limit that the recording exceeded cannot have been in force.
         let held = |limit: &Tokens| largest <= *limit;
         let own_window = transcript.window.or(model.window()).filter(held);
         let harness_compaction = HarnessCompaction::of(transcript.harness, &model.name, "", None)
@@ -173,7 +174,7 @@ impl RecordedConditions {
     }
 }
 
-/// The time of each step, which never goes back. In a file without usage, time stands still.
+/// The time of each step, never decreasing. In a file without usage, all steps have the time 0.
 fn times(steps: &[TranscriptStep], has_usage: bool) -> Vec<Millis> {
     let recorded = |step: &TranscriptStep| step.recorded.at.filter(|_| has_usage);
     let mut now = steps.iter().find_map(recorded).unwrap_or(0);

@@ -1,4 +1,4 @@
-//! One combination to try.
+//! A setting: one combination of strategy, trigger, thresholds and window to replay under.
 
 use pleat_strategies::{Thresholds, Tokens, Trigger};
 use pleat_wire::numbers::grouped;
@@ -19,7 +19,7 @@ pub struct Setting {
 #[derive(Clone, Copy)]
 pub struct Window {
     pub tokens: Option<Tokens>,
-    /// A conversation that records usage has its own window instead.
+    /// Whether a conversation with recorded usage uses its own window instead of `tokens`.
     pub prefers_recorded: bool,
 }
 
@@ -30,7 +30,7 @@ impl Setting {
         format!("{}{trigger}, window {}", self.strategy.name, self.limits())
     }
 
-    /// The window, the budget, and the thresholds that are not the default.
+    /// Describes the window, the budget and any thresholds that differ from the default.
     pub fn limits(&self) -> String {
         let window = match (self.window.prefers_recorded, self.window.tokens.map(grouped)) {
             (true, Some(tokens)) => format!("recorded or {tokens}"),

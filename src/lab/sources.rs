@@ -1,4 +1,4 @@
-//! Finds and reads what users have: requests, recordings and the harnesses' transcripts.
+//! Finds and reads the user's saved requests, recordings and harness transcripts.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use pleat_wire::transcript::{self, Records, Transcript};
 
 const ENDINGS: [&str; 3] = [".json", ".jsonl", ".traj"];
 const PACKED_ENDINGS: [&str; 2] = [".gz", ".zst"];
-/// What the harnesses keep beside their transcripts, by the end of its name.
+/// The endings of the metadata files that harnesses keep beside their transcripts.
 const METADATA_FILES: [&str; 10] = [
     "/sessions-index.json",
     ".meta.json",
@@ -43,7 +43,7 @@ impl Skipped {
     }
 }
 
-/// The named files and all that lie in the named folders, each either to be read or skipped.
+/// Lists the named files and everything in the named folders. A file that will not be read is returned as an error.
 pub(super) fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<Result<PathBuf, Skipped>>> {
     let mut found = Vec::new();
     for named in paths {
@@ -65,7 +65,7 @@ pub(super) fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<Result<PathBuf, Skip
                     found.push(Ok(entry.into_path()));
                 }
                 Ok(entry) if entry.path().extension().is_some_and(|ending| ending == "eval") => {
-                    let error = anyhow::anyhow!("it is a log of Inspect, which `pleat outcomes` reads");
+                    let error = anyhow::anyhow!("it is an Inspect log, which `pleat outcomes` reads");
                     found.push(Err(Skipped::new(entry.path(), &error)));
                 }
                 Ok(entry) => {
@@ -80,7 +80,7 @@ pub(super) fn find(paths: &[PathBuf]) -> anyhow::Result<Vec<Result<PathBuf, Skip
     Ok(found)
 }
 
-/// Whether a file that holds no conversation is one that a harness or the system keeps for itself.
+/// Whether a file without a conversation is metadata of a harness or the system, and so needs no warning.
 pub(super) fn is_metadata(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
     let folder = path.parent().and_then(Path::file_name).unwrap_or_default();
@@ -89,7 +89,7 @@ pub(super) fn is_metadata(path: &Path) -> bool {
         || METADATA_FOLDERS.iter().any(|known| folder == *known)
 }
 
-/// The file's name without its endings; `None` if they are not those of a saved conversation.
+/// The file's name without its extensions, or `None` if they are not those of a saved conversation.
 pub(super) fn stem(path: &Path) -> Option<String> {
     let name = path.file_name()?.to_string_lossy();
     let lower = name.to_ascii_lowercase();
@@ -101,7 +101,7 @@ pub(super) fn stem(path: &Path) -> Option<String> {
 pub fn parse(file: LossyText) -> anyhow::Result<SavedFile> {
     let encoding = file.check();
     let records = Records::of(&Bytes::from(file.text));
-    // A line that is torn within a letter is only a torn line.
+    // A line torn in the middle of a character is reported as a torn line, and not as bad encoding.
     if !records.as_ref().is_ok_and(|records| !records.torn_lines.is_empty()) {
         encoding?;
     }

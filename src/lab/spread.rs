@@ -1,4 +1,4 @@
-//! Shares, and how much they differ among conversations.
+//! Shares, and their spread across conversations.
 
 use std::ops::AddAssign;
 
@@ -17,7 +17,7 @@ pub(super) struct Share {
 /// How one figure varies between conversations.
 #[derive(Serialize)]
 pub struct Spread {
-    /// Holds 95% of the pooled figures of conversations drawn at random from these. `None` for fewer than two.
+    /// The 95% bootstrap interval of the pooled figure, or `None` for fewer than two conversations.
     pub interval: Option<[f64; 2]>,
     /// The median of the conversations' own figures.
     pub median: Option<f64>,
@@ -60,8 +60,8 @@ impl FromIterator<bool> for Share {
 }
 
 impl Spread {
-    /// From each conversation's share. The steps of one conversation are far from independent, so whole conversations
-    /// are drawn.
+    /// Computes the spread from each conversation's share. Whole conversations are resampled, because the steps of one
+    /// conversation are not independent.
     pub(super) fn of(shares: impl Iterator<Item = Share>) -> Self {
         let shares: Vec<Share> = shares.filter(|share| share.whole > 0).collect();
         let mut random = fastrand::Rng::with_seed(SEED);

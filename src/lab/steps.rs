@@ -1,4 +1,4 @@
-//! Where the round-trips of a saved conversation lie in its history.
+//! Splits a saved conversation's history into its round-trips.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,17 +12,17 @@ use pleat_wire::prompt::{Digest, Entry, Memo, Prompt, digest, link};
 use pleat_wire::tokens::Counter;
 use pleat_wire::transcript::{RecordedReply, Transcript};
 
-/// The output cap of a request that names none, which is so for every transcript.
+/// The output cap for a request that sets none, which includes every transcript.
 const USUAL_CAP: Tokens = 1024;
 
 pub(super) struct TranscriptStep {
-    /// The entries of the reply. The request has all before them.
+    /// The entries of the reply. The request consists of all entries before them.
     pub reply: Range<usize>,
-    /// What the file records of the reply. It is empty if the file is only a request.
+    /// The file's record of the reply, which is empty if the file holds only a request.
     pub recorded: RecordedReply,
 }
 
-/// The whole history, and its steps.
+/// Parses a transcript into its whole history and its steps.
 pub(super) fn split(
     transcript: &Transcript,
     memo: &Memo,
@@ -30,7 +30,7 @@ pub(super) fn split(
 ) -> anyhow::Result<(Arc<Prompt>, Vec<TranscriptStep>)> {
     let Transcript { api, body, .. } = transcript;
     let mut scan = memo.scan(*api, body.clone())?;
-    ensure!(!scan.options.server_holds_history(), "the server held its history");
+    ensure!(!scan.options.server_holds_history(), "its history was stored at the provider, and is not in the file");
     if scan.options.cap.is_none() && api.profile().cap_is_top_level {
         let cap = Splice::set(Json::new(body), api.profile().cap_field, &USUAL_CAP.to_string());
         scan = memo.scan(*api, Splice::apply(body, vec![cap]))?;
@@ -70,7 +70,8 @@ fn recorded(whole: &Prompt, replies: &[RecordedReply]) -> Vec<TranscriptStep> {
 }
 
 impl TranscriptStep {
-    /// A key that is equal in each copy of the round-trip, such as a fork, a resumed session or a longer request holds.
+    /// A key that identifies the round-trip in any file that holds a copy of it, such as a fork, a resumed session or a
+    /// longer request.
     pub fn key(&self, whole: &Prompt) -> Digest {
         let reply = &whole.entries()[self.reply.clone()];
         let [api, id] = [whole.api.name(), &self.recorded.id].map(|text| digest(blake3::hash(text.as_bytes())));
@@ -78,7 +79,8 @@ impl TranscriptStep {
             let so_far = whole.entries()[..self.reply.end].last();
             link(api, so_far.map_or(0, |entry| entry.chain))
         } else {
-            // What stands before it can differ, as a resumed session may hold only the end of the old one.
+            // The earlier history is not part of the key, because a resumed session may hold only the end of the old
+            // one.
             link(id, reply.first().map_or(0, |entry| digest(blake3::hash(whole.json(entry).bytes))))
         }
     }

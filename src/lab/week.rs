@@ -1,4 +1,5 @@
-//! The last seven days of two made-up teams, for `pleat demo`. Their agents run through the engine, with the clock set back.
+//! Generates the last seven days of two imaginary teams, for `pleat demo`. Their agents run through the real engine
+//! with the clock set back.
 
 use std::sync::Arc;
 
@@ -20,12 +21,12 @@ const LARGE_MODEL: &str = "demo-large";
 const LARGE_WINDOW: u64 = 200_000;
 const LARGE_PRICE_FACTOR: f64 = 5.0 / 3.0;
 const STEP_TIME: Millis = 50 * SECOND;
-/// The cache lapses in it.
+/// A pause that is long enough for the cache to expire.
 const COFFEE_BREAK: Millis = 25 * MINUTE;
 /// The `--keep` of the member who cuts for cost, whose window is small.
 const FRUGAL_KEEP: u64 = 10_000;
 const STEPS_BETWEEN_BREAKS: usize = 32;
-/// This many days ago, a change put the time into the backend's system prompt.
+/// On this many days ago, the backend's system prompt included the time, which breaks its cache.
 const DAY_OF_THE_CLOCK: i64 = 2;
 const TRIPS_PER_FAILURE: usize = 97;
 
@@ -89,7 +90,7 @@ const MEMBERS: [Member; 4] = [
     },
 ];
 
-/// One agent at one task.
+/// One agent's work on one task.
 struct Shift<'a> {
     member: &'a Member,
     strategy: &'a NamedStrategy,
@@ -104,7 +105,7 @@ pub fn members() -> impl Iterator<Item = (&'static str, &'static str)> {
     MEMBERS.iter().map(|member| (member.client, member.team))
 }
 
-/// The records of all that the teams did before `now`.
+/// Generates the records of all the teams' round-trips before `now`.
 pub fn records(engine: &Arc<Engine>, strategy: &NamedStrategy, now: Millis) -> anyhow::Result<Vec<JournalLine>> {
     let mut records = Vec::new();
     for days_ago in (0..7).rev() {

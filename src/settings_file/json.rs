@@ -1,4 +1,4 @@
-//! JSON, also with comments and trailing commas.
+//! Edits JSON settings in place, allowing comments and trailing commas.
 
 use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
@@ -9,7 +9,7 @@ use super::Document;
 pub(super) fn open(text: &str) -> Result<Box<dyn Document>, String> {
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
     let root = CstRootNode::parse(text, &options)
-        .map_err(|error| format!("is not valid JSON in line {}", error.line_display()))?;
+        .map_err(|error| format!("is not valid JSON on line {}", error.line_display()))?;
     match root.value() {
         Some(value) if value.as_object().is_none() => Err("is not a JSON object".to_owned()),
         _ => Ok(Box::new(root)),
@@ -26,7 +26,7 @@ impl Document for CstRootNode {
         let parent = descend(self.object_value_or_create()?, parents, CstObject::object_value_or_create)?;
         match parent.get(last) {
             Some(property) => match property.array_value().zip(value.as_array()) {
-                // The members that stay keep their layout and their comments.
+                // The list is edited member by member, so that the remaining members keep their layout and comments.
                 Some((list, members)) => {
                     let old = list.to_serde_value()?;
                     let is_gone = |member: &Value| !members.contains(member);
@@ -51,7 +51,7 @@ impl Document for CstRootNode {
     }
 }
 
-/// The object that these keys lead to. `child` gives an object's object of some name.
+/// Follows the keys down to an object. `child` looks up or creates a nested object by name.
 fn descend(object: CstObject, keys: &[String], child: fn(&CstObject, &str) -> Option<CstObject>) -> Option<CstObject> {
     let Some((key, rest)) = keys.split_first() else { return Some(object) };
     match (object.array_value(key), rest) {

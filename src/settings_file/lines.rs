@@ -1,4 +1,5 @@
-//! Files with one setting to a line: a `.env` file, and the top level of a YAML file. All other lines stay as they are.
+//! Edits files that have one setting per line: a `.env` file, or the top level of a YAML file. All other lines are left
+//! unchanged.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use super::Document;
 
-/// Node's dotenv takes a colon, too.
+/// The pattern of a `.env` line. Node's dotenv also accepts a colon as the separator.
 static ENV_LINE: LazyLock<Option<Regex>> =
     LazyLock::new(|| line_pattern(r"[ \t]*(?:export[ \t]+)?([\w.-]+)(?:[ \t]*=|:[ \t])"));
 static YAML_LINE: LazyLock<Option<Regex>> = LazyLock::new(|| line_pattern(r#"["']?([\w-]+)["']?[ \t]*:"#));
@@ -17,15 +18,15 @@ static REFERENCE: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\$\{(\
 struct Lines {
     text: String,
     pattern: Option<&'static Regex>,
-    /// What pleat writes between a name and its value.
+    /// The separator that pleat writes between a name and its value.
     separator: &'static str,
 }
 
-/// A line that sets something, in the parts that make it up.
+/// The parts of a line that sets a value.
 struct SettingLine<'a> {
     line: std::ops::Range<usize>,
     name: &'a str,
-    /// With its quotes, and without a comment after it.
+    /// The value, including its quotes but not a trailing comment.
     value: std::ops::Range<usize>,
 }
 
@@ -37,8 +38,8 @@ pub(super) fn open_yaml(text: &str) -> Box<dyn Document> {
     Box::new(Lines { text: text.to_owned(), pattern: YAML_LINE.as_ref(), separator: ": " })
 }
 
-/// The value of a setting, with each `${NAME}` or `${NAME:-default}` filled in from its file or from `variable`. A name
-/// that is set in neither stays as it is.
+/// The value of a setting, with each `${NAME}` or `${NAME:-default}` expanded from the same file or from `variable`. A
+/// name that is set in neither is left as it is.
 pub fn expanded(settings: &Value, name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let value = REFERENCE.as_ref()?.replace_all(settings[name].as_str()?, |parts: &regex::Captures<'_>| {
         let in_file = settings[&parts[1]].as_str().filter(|_| parts[1] != *name).map(str::to_owned);
@@ -48,9 +49,9 @@ pub fn expanded(settings: &Value, name: &str, variable: impl Fn(&str) -> Option<
     Some(value.into_owned())
 }
 
-/// Matches a line that begins with `lead`, which captures the name, and captures its value.
+/// Builds a pattern for a line that starts with `lead`. `lead` captures the name, and the rest captures the value.
 fn line_pattern(lead: &str) -> Option<Regex> {
-    // A quoted value can span lines, which then set nothing themselves.
+    // A quoted value can span lines, and those lines must not be read as settings.
     let value = r#"("(?:[^"\\]|\\.)*"|'[^']*'|[^\s\#](?:\S|[ \t]+[^\s\#])*|)"#;
     Regex::new(&format!(r"(?m)^{lead}[ \t]*{value}.*\n?")).ok()
 }
@@ -68,7 +69,7 @@ impl Lines {
         found.collect()
     }
 
-    /// Of two lines with one name, the last counts.
+    /// Finds the line that sets a name. If there are several, the last one counts.
     fn find(&self, keys: &[String]) -> Option<SettingLine<'_>> {
         self.settings().into_iter().rfind(|setting| *keys == [setting.name])
     }

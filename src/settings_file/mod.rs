@@ -1,4 +1,4 @@
-//! Changes another program's settings file, and takes the changes back. Its comments and its layout stay.
+//! Edits another program's settings file and undoes the edits later, preserving the file's comments and layout.
 
 mod json;
 mod lines;
@@ -17,39 +17,39 @@ const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
-    /// The keys that lead to the setting. In a list of JSON objects, the key is the index.
+    /// The path of the setting. Within a list of JSON objects, a key is an index.
     pub keys: Vec<String>,
     pub value: Value,
-    /// The setting is a list, and the value is added to it.
+    /// Whether the setting is a list to which the value is added.
     pub is_member: bool,
 }
 
-/// An edit that has been made, with what it takes to undo it.
+/// An edit that has been applied, with the information needed to undo it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct MadeAssignment {
     pub edit: Assignment,
-    /// How many of the keys existed before. If all did, `before` is what the setting was.
+    /// How many of the keys existed before the edit. If all did, `before` is the old value.
     existing_keys: usize,
     before: Value,
 }
 
-/// All that pleat has done to one file.
+/// All of pleat's changes to one file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ChangedFile {
     pub path: PathBuf,
     pub changes: Vec<MadeAssignment>,
-    /// The outermost of the file and its folders that did not exist before.
+    /// The outermost path that pleat had to create, which is the file itself or one of its folders.
     created: Option<PathBuf>,
     /// The hash of the text that pleat wrote.
     written: String,
-    /// The text before, only where undoing the changes would not give it back byte for byte. It can hold a key.
+    /// The original text, kept only if undoing the changes would not restore it byte for byte. It can hold a key.
     original: Option<String>,
 }
 
 /// A file's settings, in a form that keeps its comments and layout.
 trait Document: ToString {
     fn to_value(&self) -> Value;
-    /// Both return `None` where one of the keys leads to something that is not a table.
+    /// Sets a value. This and `remove` return `None` if a key on the path is not a table.
     fn set(&mut self, keys: &[String], value: &Value) -> Option<()>;
     fn remove(&mut self, keys: &[String]) -> Option<()>;
 }
@@ -95,7 +95,7 @@ impl Assignment {
 }
 
 impl MadeAssignment {
-    /// A setting that the user has changed since stays as it is.
+    /// Undoes the edit, unless the user has changed the setting since.
     fn undo(&self, document: &mut dyn Document) -> Option<()> {
         let Assignment { keys, value, is_member } = &self.edit;
         let settings = document.to_value();
@@ -116,8 +116,8 @@ impl MadeAssignment {
 }
 
 impl ChangedFile {
-    /// Works out the file's new text, and writes nothing. `earlier` is what pleat has done to the file before, which
-    /// these edits replace. There is no text if the file is as it should be.
+    /// Works out the file's new text without writing it. The `edits` replace pleat's `earlier` changes to the file. The
+    /// text is `None` if the file needs no change.
     pub fn plan(path: &Path, edits: &[Assignment], earlier: Option<&Self>) -> anyhow::Result<(Self, Option<String>)> {
         let current = read(path)?;
         let original = match earlier {
@@ -130,7 +130,8 @@ impl ChangedFile {
                 if !edit.holds_in(&document.to_value()) {
                     let unfit = || {
                         format!(
-                            "pleat cannot set {} in {}, where a part of that name stands twice or has another kind of value; correct or remove that part",
+                            "pleat cannot set {} in {}, because a key on that path appears twice or has the wrong \
+                             type; correct or remove that key",
                             edit.name(),
                             path.display()
                         )
@@ -171,7 +172,7 @@ impl ChangedFile {
             std::fs::remove_file(&self.path).with_context(|| format!("cannot delete {}", self.path.display()))?;
         }
         let is_created = |folder: &&Path| self.created.as_ref().is_some_and(|created| folder.starts_with(created));
-        // A folder that has got other files stays.
+        // Removing a folder fails, harmlessly, if it now holds other files.
         self.path.ancestors().skip(1).take_while(is_created).for_each(|folder| _ = std::fs::remove_dir(folder));
         Ok(())
     }
@@ -195,12 +196,12 @@ pub fn read(path: &Path) -> anyhow::Result<Option<String>> {
     }
 }
 
-/// The settings in this text of the file at `path`.
+/// Parses `text` in the format that `path` implies.
 pub fn parse(path: &Path, text: &str) -> anyhow::Result<Value> {
     Ok(open(path, text.trim_start_matches(BYTE_ORDER_MARK))?.to_value())
 }
 
-/// Replaces the file in one step. It keeps its mode, and a link to it stays a link.
+/// Replaces the file atomically. The file keeps its mode, and a symbolic link to it remains a link.
 pub fn write(path: &Path, text: &str) -> anyhow::Result<()> {
     let replace = || {
         let target = writable_target(path)?;
@@ -217,7 +218,7 @@ pub fn write(path: &Path, text: &str) -> anyhow::Result<()> {
     replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Fails if [`write`] is sure to.
+/// Fails if [`write()`] would certainly fail.
 pub fn check_writable(path: &Path) -> anyhow::Result<()> {
     writable_target(path).map(drop).with_context(|| format!("cannot write {}", path.display()))
 }
@@ -228,7 +229,7 @@ fn writable_target(path: &Path) -> anyhow::Result<PathBuf> {
     Ok(target)
 }
 
-/// The text after `change`, with the byte-order mark and the line endings that it had.
+/// Applies `change` to the text, preserving its byte-order mark and line endings.
 fn rewrite(
     path: &Path,
     text: &str,

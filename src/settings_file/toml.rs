@@ -1,4 +1,4 @@
-//! TOML.
+//! Edits TOML settings in place, preserving comments and layout.
 
 use serde_json::Value;
 use toml_edit::{DocumentMut, Item, Table, TableLike};
@@ -6,9 +6,9 @@ use toml_edit::{DocumentMut, Item, Table, TableLike};
 use super::Document;
 
 pub(super) fn open(text: &str) -> Result<Box<dyn Document>, String> {
-    // The parser's own message quotes the line, which can hold a key.
+    // The parser's own message is not shown, because it quotes the line, which can hold a key.
     let document: DocumentMut = text.parse().map_err(|error: toml_edit::TomlError| {
-        format!("is not valid TOML in line {}", crate::files::line_at(text, error.span().map_or(0, |span| span.start)))
+        format!("is not valid TOML on line {}", crate::files::line_at(text, error.span().map_or(0, |span| span.start)))
     })?;
     Ok(Box::new(document))
 }
@@ -44,7 +44,8 @@ impl Document for DocumentMut {
         let (last, parents) = keys.split_last()?;
         let root: &mut dyn TableLike = self.as_table_mut();
         let parent = parents.iter().try_fold(root, |table, key| table.get_mut(key)?.as_table_like_mut())?;
-        // The comments above a line belong to it, and they are the user's.
+        // `toml_edit` removes the comments above a key together with it. They are the user's, so they move to the end
+        // of the file.
         let above = parent.key(last)?.leaf_decor().prefix().and_then(|it| it.as_str()).unwrap_or_default().to_owned();
         parent.remove(last)?;
         if above.contains('#') {

@@ -5,13 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use strum::VariantArray;
 
-use super::LEDGER_LOCK;
 use super::report::ReportQuery;
 use super::{Dimension, Figure, RoundTrip, Selection};
 use crate::calendar::{Unit, Zone, date_at};
 use crate::config::{Client, Limits, SpendBudget, Team};
 use crate::runtime::now;
-use crate::store::{self, Connection, Row, Value};
+use crate::store::{self, Connection, Lock, Row, Value};
 use pleat_wire::prices::Money;
 use pleat_wire::time::{DAY, Millis};
 
@@ -226,7 +225,7 @@ pub async fn zone_of_accounts(connection: &mut Connection<'_>, own_zone: &Zone) 
 /// Moves the accounts to `zone`. If they were kept in another one, today's and this month's are recomputed from the
 /// ledger.
 pub(super) async fn follow_zone(connection: &mut Connection<'_>, zone: &Zone) -> store::Result<()> {
-    connection.begin(LEDGER_LOCK);
+    connection.begin(Lock::Ledger);
     let change = "UPDATE account_zone SET name = $1 WHERE name <> $1 RETURNING name";
     if connection.execute(change, &[zone.name().into()]).await? == 0 {
         return connection.commit().await;

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::LEDGER_LOCK;
 use super::{Finality, JournalLine, RoundTrip, accounts, cells, denials};
 use crate::calendar::Zone;
-use crate::store::{self, Connection, Row, Store, Value};
+use crate::store::{self, Connection, Lock, Row, Store, Value};
 
 /// One transaction on the ledger.
 pub(super) struct Booking<'s> {
@@ -67,7 +66,7 @@ impl<'s> Booking<'s> {
     /// Begins the transaction. `zone` is this process's time zone.
     pub async fn begin(store: &'s Store, zone: &Zone) -> store::Result<Self> {
         let mut connection = store.connect().await?;
-        connection.begin(LEDGER_LOCK);
+        connection.begin(Lock::Ledger);
         let accounts = accounts::AccountChanges::new(&mut connection, zone).await?;
         Ok(Self { connection, sums: cells::SumChanges::default(), accounts })
     }

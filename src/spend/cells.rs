@@ -53,9 +53,6 @@ pub(super) struct Cell {
     pub names: [String; Dimension::NAMED.len()],
 }
 
-/// Every transaction that changes the records, their sums or the accounts takes this lock.
-pub(super) const LEDGER_LOCK: i64 = 2;
-
 /// The amounts that a transaction adds to each cell, with the time of the cell's latest round-trip.
 #[derive(Default)]
 pub(super) struct SumChanges(BTreeMap<Cell, (Millis, Totals)>);

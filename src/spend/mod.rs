@@ -42,7 +42,6 @@ pub use accounting::Accounting;
 pub use accounts::{Period, zone_of_accounts};
 pub use bill::Bill;
 pub use budgets::{BudgetFigures, BudgetStatus};
-use cells::LEDGER_LOCK;
 pub use denials::recent_denials;
 pub use dimension::Dimension;
 pub use forecast::{UsageForecast, WorkTimes};

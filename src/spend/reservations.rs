@@ -2,14 +2,12 @@
 
 use super::accounts::Balance;
 use crate::runtime::now;
-use crate::store::{self, Connection, Row, Value};
+use crate::store::{self, Connection, Lock, Row, Value};
 use pleat_wire::prices::Money;
 use pleat_wire::time::{Millis, SECOND};
 
 /// A dead process's reservations expire after this long. A running one renews them well before that.
 const LEASE: Millis = 30 * SECOND;
-/// Lock ids below this belong to the ledger, the migrations and the like.
-const FIRST_LOCK: i64 = 1000;
 
 pub(super) struct ReservationRequest<'a> {
     pub holder: &'a str,
@@ -58,7 +56,7 @@ pub(super) async fn reserve(
         "{balances} SELECT spent, reserved, (SELECT COUNT(*) FROM reservations WHERE trip = $2) FROM balances ORDER BY place"
     );
     let [a, b, c, ..] = *blake3::hash(queue.as_bytes()).as_bytes();
-    connection.begin(FIRST_LOCK + i64::from(u32::from_be_bytes([0, a, b, c])));
+    connection.begin(Lock::Reservations(u32::from_be_bytes([0, a, b, c])));
     connection.queue(&insert, [values.clone(), vec![amount.0.into()]].concat());
     connection.queue(&select, values);
     let read = |row: &Row| Ok((Balance { spent: Money(row.get(0)?), reserved: Money(row.get(1)?) }, row.sum(2)? > 0));

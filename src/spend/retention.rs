@@ -2,11 +2,10 @@
 //!
 //! The setting is kept in the store, so that no process deletes what another was told to keep.
 
-use super::LEDGER_LOCK;
 use super::cells::{Cell, Granularity, SumChanges};
 use super::{Dimension, Selection};
 use crate::config::Retention;
-use crate::store::{Connection, Result};
+use crate::store::{Connection, Lock, Result};
 use pleat_wire::time::{DAY, Millis};
 
 /// The name under which merged conversations and sessions are summed.
@@ -49,7 +48,7 @@ pub(super) async fn apply(connection: &mut Connection<'_>, now: Millis) -> Resul
     let Some(period) = connection.query(oldest, &[before.into()], |row| row.get::<Millis>(0)).await?.pop() else {
         return Ok(deleted > 0);
     };
-    connection.begin(LEDGER_LOCK);
+    connection.begin(Lock::Ledger);
     thin(connection, period - period.rem_euclid(DAY)).await?;
     connection.commit().await.map(|()| true)
 }

@@ -6,13 +6,12 @@
 
 use std::collections::HashSet;
 
-use super::LEDGER_LOCK;
 use super::booking::book;
 use super::cells::Cell;
 use super::{JournalLine, RoundTrip};
 use crate::calendar::Zone;
 use crate::runtime::now;
-use crate::store::{Damage, DamagedStore, KeyChanges, Result, Store, Value};
+use crate::store::{Damage, DamagedStore, KeyChanges, Lock, Result, Store, Value};
 use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
@@ -72,7 +71,7 @@ impl Salvage<'_> {
     /// without their records.
     async fn take_back_assumed_spend(&self) -> Result<()> {
         let mut connection = self.new.connect().await?;
-        connection.begin(LEDGER_LOCK);
+        connection.begin(Lock::Ledger);
         let assumed =
             "SELECT COALESCE(SUM(amount), 0) FROM assumed_spend WHERE assumed_spend.account = accounts.account";
         connection.queue(&format!("UPDATE accounts SET spent = spent - ({assumed})"), []);
@@ -122,7 +121,7 @@ impl Salvage<'_> {
             return Ok(());
         }
         let mut connection = self.new.connect().await?;
-        connection.begin(LEDGER_LOCK);
+        connection.begin(Lock::Ledger);
         for (trip, _) in unmigrated {
             let body = serde_json::to_string(&trip).unwrap_or_default();
             let row = [trip.id.into(), trip.at.into(), trip.conversation.into(), body.into()];
@@ -139,7 +138,7 @@ impl Salvage<'_> {
             return Ok(());
         }
         let mut connection = self.new.connect().await?;
-        connection.begin(LEDGER_LOCK);
+        connection.begin(Lock::Ledger);
         for (account, spent) in &self.known_balances {
             let assume = "INSERT INTO assumed_spend
                           SELECT $1, MAX(0, $2 - COALESCE((SELECT spent FROM accounts WHERE account = $1), 0))";
@@ -176,7 +175,7 @@ impl Salvage<'_> {
             parameters.join(", ")
         );
         while let Some(rows) = scan.next_batch(&self.old) {
-            connection.begin(LEDGER_LOCK);
+            connection.begin(Lock::Ledger);
             rows.into_iter().for_each(|row| connection.queue(&sql, row));
             connection.commit().await?;
         }

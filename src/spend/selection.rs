@@ -12,7 +12,7 @@ use pleat_wire::time::{DAY, Millis};
 #[derive(Clone)]
 pub struct Selection {
     pub during: Range<Millis>,
-    /// A round-trip must have one of the names for each dimension.
+    /// A round-trip must have one of the listed values in each of these dimensions.
     pub filters: BTreeMap<Dimension, Vec<String>>,
 }
 
@@ -23,7 +23,7 @@ pub(super) struct Condition {
 }
 
 impl Selection {
-    /// How the empty name is shown and typed.
+    /// How an empty value is shown and typed.
     const NO_NAME: &str = "(none)";
 
     pub fn shown(name: &str) -> &str {
@@ -49,7 +49,7 @@ impl Selection {
         self
     }
 
-    /// Confines it to one client, if there is one, whatever its filters ask for.
+    /// Restricts the selection to `client`, if given, whatever its other filters ask for.
     #[must_use]
     pub fn only_of(mut self, client: Option<&str>) -> Self {
         self.filters.extend(client.map(|name| (Dimension::Client, vec![name.to_owned()])));
@@ -62,25 +62,25 @@ impl Selection {
         self.during.contains(&trip.at) && self.filters.iter().all(has_name)
     }
 
-    /// Every dimension but time that it filters by, or that is among `by`.
+    /// The dimensions, other than time, that the selection filters by or that are in `by`.
     pub(super) fn names_needed(&self, by: &[Dimension]) -> Vec<Dimension> {
         let unfiltered = by.iter().filter(|it| it.unit().is_none() && !self.filters.contains_key(it));
         self.filters.keys().chain(unfiltered).copied().collect()
     }
 
-    /// Whether sums by `by` can be had. Tools are summed by time alone.
+    /// Checks that the sums can be grouped in this way. Tools are summed only by time.
     pub fn check(&self, by: &[Dimension]) -> anyhow::Result<()> {
         let needed = self.names_needed(by);
         match needed.iter().find(|it| **it != Dimension::Tool).filter(|_| needed.contains(&Dimension::Tool)) {
             Some(other) => anyhow::bail!(
-                "the costs of tools can be broken down only by time; leave out either tool or {}",
+                "`tool` cannot be combined with `{}`, because the costs of tools are broken down only by time",
                 other.name()
             ),
             None => Ok(()),
         }
     }
 
-    /// The condition on the table `sums`. With `by_time`, it takes only rows that cover a quarter of an hour.
+    /// Builds the condition on the table `sums`. With `by_time`, it selects only rows that cover a quarter hour.
     pub(super) fn condition(&self, connection: &Connection<'_>, by: &[Dimension], by_time: bool) -> Condition {
         let needed = self.names_needed(by);
         let Range { start, end } = self.during;

@@ -17,7 +17,7 @@ use super::{Outcome, RoundTrip};
 
 /// How long a stopping proxy waits for the collector.
 const LAST_EXPORT_WAIT: Duration = Duration::from_millis(500);
-/// A part of an upstream's address, and the conventions' name for that provider.
+/// Pairs of a substring of an upstream's address and the provider's name in OpenTelemetry's conventions.
 const PROVIDERS: [(&str, &str); 9] = [
     ("api.openai.com", "openai"),
     ("api.anthropic.com", "anthropic"),
@@ -30,30 +30,31 @@ const PROVIDERS: [(&str, &str); 9] = [
     ("api.x.ai", "x_ai"),
 ];
 
-/// Spans wait in a bounded queue for a thread of their own, so a dead collector holds up no request.
+/// The span exporter. Spans wait in a bounded queue for its own thread, so a dead collector delays no request.
 pub struct Spans {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
 }
 
-/// The caller's place in its trace.
+/// The caller's trace context.
 #[derive(Clone, Default)]
 pub struct ParentSpan(Context);
 
-/// Logs the first export that fails, so that a mistyped address is noticed.
+/// An exporter that logs its first failure, so that a mistyped address is noticed.
 #[derive(Debug)]
-struct Watched {
+struct LoggingExporter {
     exporter: opentelemetry_otlp::SpanExporter,
     has_failed: AtomicBool,
 }
 
-impl SpanExporter for Watched {
+impl SpanExporter for LoggingExporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let exported = self.exporter.export(batch).await;
-        // The error can quote the address, and with it a token.
+        // The error is not logged, because it can quote the address and a token in it.
         if exported.is_err() && !self.has_failed.swap(true, Ordering::Relaxed) {
             tracing::warn!(
-                "spans are dropped, as the collector does not take them; check the OTEL_EXPORTER_OTLP_* variables"
+                "spans are being dropped, because the collector does not accept them; check the OTEL_EXPORTER_OTLP_* \
+                 variables"
             );
         }
         exported
@@ -77,7 +78,7 @@ impl ParentSpan {
 }
 
 impl Spans {
-    /// Starts exporting spans. `None` unless the variables ask for traces. They may be meant for the harness, so a
+    /// Starts exporting spans if the OpenTelemetry variables ask for traces. They may be meant for the harness, so a
     /// fault is only logged.
     pub fn from_environment() -> Option<Self> {
         let exporters = variable("OTEL_TRACES_EXPORTER");
@@ -95,7 +96,7 @@ impl Spans {
              OTEL_EXPORTER_OTLP_TRACES_ENDPOINT to a URL such as http://localhost:4318/v1/traces"
         );
         let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
-        let exporter = Watched { exporter, has_failed: AtomicBool::new(false) };
+        let exporter = LoggingExporter { exporter, has_failed: AtomicBool::new(false) };
         let mut resource = Resource::builder();
         let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
         if variable("OTEL_SERVICE_NAME").is_none() && !attributes.contains("service.name") {
@@ -119,7 +120,7 @@ impl Spans {
         span.end_with_timestamp(started + Duration::from_millis(trip.latency_ms));
     }
 
-    /// Sends what is still waiting.
+    /// Sends the spans that are still queued.
     pub fn finish(&self) {
         let _ = self.provider.shutdown_with_timeout(LAST_EXPORT_WAIT);
     }

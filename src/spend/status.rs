@@ -1,4 +1,4 @@
-//! What `pleat status` shows of a run or a session.
+//! The figures that `pleat status` shows for a run or a session.
 
 use pleat_strategies::Tokens;
 use pleat_wire::time::Millis;
@@ -12,16 +12,16 @@ use crate::calendar::{ALL_TIME, Zone};
 use crate::runtime::now;
 use crate::store::{Connection, Result};
 
-/// It is stored and printed as JSON, so new fields need defaults.
+/// A status is stored and printed as JSON, so new fields need defaults.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
     pub url: String,
-    /// `None` where the figures are those of a whole run.
+    /// `None` if the figures are for a whole run.
     pub session: Option<String>,
     pub round_trips: u64,
     pub failed: u64,
-    /// The requests that a spending limit turned away.
+    /// The number of requests that a spending limit denied.
     pub denied: u64,
     pub cuts: u64,
     /// `None` where nothing has a price.
@@ -39,7 +39,7 @@ pub struct Status {
     /// On a team's server: the limit that has the least left.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<BudgetFigures>,
-    /// What the user should hear, such as that the tools alone do not fit.
+    /// Warnings for the user, such as that the tools alone do not fit the window.
     pub notes: Vec<String>,
 }
 
@@ -53,17 +53,17 @@ pub struct LastCut {
 #[derive(Serialize, Deserialize)]
 pub struct PlanWindowStatus {
     pub name: String,
-    /// The share that the whole account has used, and the estimated share that this session has.
+    /// The share that the whole account has used, and an estimate of this session's share.
     pub used: f64,
     pub used_by_session: Option<f64>,
     pub resets_at_ms: Millis,
 }
 
-/// A session's status by the ledger, which outlasts a restart of either the harness or pleat.
+/// A session's status according to the ledger, which survives a restart of the harness or of pleat.
 #[derive(Default, Serialize, Deserialize)]
 pub struct SessionReport {
     pub status: Status,
-    /// Whether the pleat that answers has relayed the session's latest round-trip.
+    /// Whether this pleat relayed the session's latest round-trip.
     pub is_relayed_here: bool,
 }
 
@@ -97,8 +97,8 @@ impl Status {
 }
 
 impl SessionReport {
-    /// Without a `session`, it is of the one that a server has relayed last. `run` is the id of the run that asks.
-    /// With a `client`, it has only that one's round-trips.
+    /// Reads a session's status. Without a `session`, it reads the one that a server relayed last. `run` is the id of
+    /// the asking run. Given a `client`, only that client's round-trips count.
     pub async fn read(
         connection: &mut Connection<'_>,
         plans: &PlanUse,
@@ -124,12 +124,12 @@ impl SessionReport {
         trips.sort_by(|one, other| (one.at, &one.id).cmp(&(other.at, &other.id)));
         let mut tally = Tally::default();
         trips.iter().for_each(|trip| tally.add_trip(trip));
-        // The sums also have the round-trips that a retention has deleted.
+        // The sums also include the round-trips that retention has deleted.
         tally.totals = sums.total();
 
         let mut status = Status::of(&tally);
         if let Some(latest) = trips.iter().rfind(|trip| trip.plan_reading.is_some()) {
-            // Other sessions of the account may have read the windows since.
+            // Other sessions of the same account may have newer readings of its windows.
             let windows = plans.read(connection, now()).await?;
             let own: Vec<WindowKey> = WindowKey::of(latest).map(|(key, _)| key).collect();
             let binds = |(key, window): &(WindowKey, WindowUse)| {

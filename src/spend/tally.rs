@@ -1,4 +1,4 @@
-//! What a run or a session has come to, for the status line and the summary.
+//! Running totals of a run or a session, for the status line and the exit summary.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,24 +22,25 @@ pub struct Tally {
     pub totals: Totals,
     pub sections: Sections,
     pub miss_costs: HashMap<MissReason, Money>,
-    /// The round-trips that went wrong. One that the user has cancelled is not among them.
+    /// The number of round-trips that failed. One that the user cancelled does not count.
     pub failed: u64,
-    /// The status of the latest of those, and how it ended.
+    /// The status and the outcome of the latest failure.
     pub latest_failure: Option<(u16, Outcome)>,
-    /// The requests that a spending limit turned away, which are no round-trips.
+    /// The number of requests that a spending limit denied.
     pub denied: u64,
-    /// What the latest of them was told.
+    /// The message of the latest denial.
     pub latest_denial: Option<String>,
     /// When the latest round-trip began.
     pub latest_at: Millis,
-    /// The session and the prompt of the main agent's latest call. There is no prompt once the harness has compacted it.
+    /// The session and the prompt of the main agent's latest call. The prompt is `None` after the harness has compacted
+    /// it.
     pub latest_session: Option<String>,
     pub latest_prompt: Option<LatestPrompt>,
-    /// The windows of a subscription, by the latest reply that has named any.
+    /// A subscription's windows, from the latest reply that reported any.
     pub plan_windows: Vec<PlanWindow>,
     /// The latest cut of each conversation.
     cuts: HashMap<String, (Millis, CutMade)>,
-    /// By name: what carrying it has cost, and how often it was called.
+    /// For each tool: what sending its definition has cost, and how often it was called.
     tools: HashMap<Arc<str>, (Money, u64)>,
 }
 
@@ -47,7 +48,7 @@ pub struct Tally {
 pub struct LatestPrompt {
     pub tokens: Tokens,
     pub window: Option<Tokens>,
-    /// The cut that was in force for it, and when that was made.
+    /// The cut that was in force, and when it was made.
     pub cut: Option<(Millis, CutMade)>,
     has_tools: bool,
 }
@@ -87,9 +88,9 @@ impl Tally {
 
     fn follow_prompt(&mut self, trip: &RoundTrip) {
         let (tokens, has_tools) = (trip.sections.total(), trip.sections[Section::Tools] > 0);
-        // Beside an agent's own calls, those without tools are side jobs, such as a title.
+        // Once an agent has used tools, a call without them is a side job, such as writing a title.
         let is_side_job = !has_tools && self.latest_prompt.is_some_and(|latest| latest.has_tools);
-        // The provider has not counted a prompt that it refused.
+        // The size of a refused prompt is only pleat's estimate.
         let is_guess = trip.usage.prompt() == 0 && self.latest_prompt.is_some();
         if trip.purpose == Purpose::Call && tokens > 0 && !is_side_job && !is_guess {
             let cut = self.cuts.get(&trip.conversation).copied().filter(|_| trip.received > tokens);
@@ -111,7 +112,7 @@ impl Tally {
         }
     }
 
-    /// The tools that were never called, with what carrying them cost, dearest first.
+    /// The tools that were never called, with what sending them cost, costliest first.
     pub fn unused_tools(&self) -> Vec<(&str, Money)> {
         let unused = self.tools.iter().filter(|(_, (_, calls))| *calls == 0);
         let mut unused: Vec<_> = unused.map(|(name, (cost, _))| (&**name, *cost)).collect();

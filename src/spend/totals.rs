@@ -61,7 +61,7 @@ impl Figure {
         self as usize <= Self::Fallbacks as usize
     }
 
-    /// A list for SQL, with `expression` applied to the name of each column.
+    /// Builds a comma-separated SQL list by applying `expression` to the name of each column.
     pub(super) fn list(expression: impl Fn(&str) -> String) -> String {
         Self::VARIANTS.iter().map(|figure| expression(figure.name())).collect::<Vec<_>>().join(", ")
     }
@@ -102,7 +102,7 @@ impl Totals {
         }))
     }
 
-    /// What carrying one tool has added to a round-trip.
+    /// The totals for sending one tool's definition in one round-trip.
     pub(super) fn of_tool(trip: &RoundTrip, ToolUse(_, tokens, cost, calls): &ToolUse) -> Self {
         let mut share = Self::default();
         share[Figure::RoundTrips] = 1;
@@ -150,7 +150,8 @@ impl Totals {
         self[Figure::Unpriced] > 0 && self[Figure::Cost] == 0
     }
 
-    /// Where the money went: the name of each part, what it is in words, and its amount. It is empty if that is not known.
+    /// Splits the cost into parts, each with its name, its description and its amount. It is empty if the split is not
+    /// known.
     pub fn split(&self) -> Vec<(&'static str, &'static str, Money)> {
         let parts = [
             (Figure::HistoryCost, "reading the history"),
@@ -177,19 +178,20 @@ impl Totals {
         self[Figure::PlanCost] != 0
     }
 
-    /// What has to follow the cost if a subscription covers any of it.
+    /// The phrase that must follow the cost if a subscription covers any of it.
     pub fn plan_note(&self, digits: usize) -> Option<String> {
         let part = || format!("of which a plan covers {} {AT_API_PRICES}", self.money_text(Figure::PlanCost, digits));
         let is_whole = self[Figure::PlanCost] == self[Figure::Cost];
         self.has_plan_cost().then(|| if is_whole { AT_API_PRICES.to_owned() } else { part() })
     }
 
-    /// Whether an amount is a large enough share of the cost to be worth a word.
+    /// Whether an amount is a large enough share of the cost to be worth mentioning.
     pub fn is_notable(&self, amount: Money) -> bool {
         amount > self.money(Figure::Cost).times(NOTABLE_SHARE)
     }
 
-    /// The advice to use the cost trigger, where that would pay. A subscriber is promised no money.
+    /// Advises the cost trigger if that would pay. A subscriber is told a share of their usage, since they would save
+    /// no money.
     pub fn advice_on_trigger(&self) -> Option<String> {
         let amount = Some(self.money(Figure::CouldSave)).filter(|&amount| self.is_notable(amount))?;
         let percent = self.percent_of_cost(amount);
@@ -208,12 +210,12 @@ impl Totals {
         self.money_text(Figure::Cost, self.digits())
     }
 
-    /// How many digits every amount in a table or on a page gets, if this is its total.
+    /// The number of decimals for every amount in a table or on a page that has this total.
     pub fn digits(&self) -> usize {
         self.money(Figure::Cost).digits()
     }
 
-    /// An amount as people read it. It is "unpriced" where nothing has a price.
+    /// Formats an amount, or returns "unpriced" if nothing here has a price.
     pub fn money_text(&self, figure: Figure, digits: usize) -> String {
         let is_estimate = match figure {
             Figure::Cost | Figure::BeyondWindowCost | Figure::PlanCost => self[Figure::Estimated] > 0,

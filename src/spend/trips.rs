@@ -6,13 +6,13 @@ use super::{Dimension, RoundTrip, Selection};
 use crate::store::{Connection, Result, Row};
 use pleat_wire::time::Millis;
 
-/// A batch is also a transaction where it is rewritten, so a running proxy never waits for long.
+/// Repricing rewrites each batch in one transaction, so a small batch keeps a running proxy from waiting long.
 const BATCH: i64 = 1000;
 
-/// Goes through a selection's round-trips, oldest first, and holds only a batch at a time.
+/// Iterates over a selection's round-trips, oldest first, one batch at a time.
 pub struct TripCursor<'a> {
     selection: &'a Selection,
-    /// The time and id of the last one read.
+    /// The time and id of the last round-trip read.
     pub(super) position: (Millis, String),
 }
 
@@ -25,7 +25,7 @@ impl<'a> TripCursor<'a> {
     pub async fn next(&mut self, connection: &mut Connection<'_>) -> Result<Option<Vec<RoundTrip>>> {
         let (at, id) = &self.position;
         let mut values = vec![(*at).into(), id.as_str().into(), self.selection.during.end.into(), BATCH.into()];
-        // This is the one name with an index.
+        // The conversation is the only dimension with an index.
         let mut of_conversation = "";
         if let Some([conversation]) = self.selection.filters.get(&Dimension::Conversation).map(Vec::as_slice) {
             of_conversation = "AND conversation = $5";
@@ -42,7 +42,7 @@ impl<'a> TripCursor<'a> {
     }
 }
 
-/// The round-trips of this time whose replies have named a plan's windows, oldest first.
+/// The round-trips in this time range whose replies reported a subscription's windows, oldest first.
 pub(super) async fn with_plan_reading(
     connection: &mut Connection<'_>,
     during: Range<Millis>,
@@ -52,7 +52,7 @@ pub(super) async fn with_plan_reading(
     Ok(trips.into_iter().flatten().collect())
 }
 
-/// The session of the latest round-trip that has one and that no `pleat run` has relayed, among the last few.
+/// The session of the latest round-trip that a server, and not `pleat run`, relayed. Only the last 200 are searched.
 pub(super) async fn latest_served_session(connection: &mut Connection<'_>) -> Result<Option<String>> {
     let trips = connection.query("SELECT body FROM trips ORDER BY at DESC LIMIT 200", &[], read_trip).await?;
     Ok(trips.into_iter().flatten().filter(|trip| trip.run.is_none()).find_map(|trip| trip.session))

@@ -1,9 +1,9 @@
-//! Empties the table `totals`, in which schemas up to 3 summed the ledger, into `sums`. It runs once, before anything
+//! Migrates the table `totals`, in which schemas up to 3 summed the ledger, into `sums`. It runs once, before anything
 //! new is booked.
 //!
-//! `totals` summed by one name at a time, and by UTC's hours or, past retention, days. The round-trips that still exist
-//! are summed anew and subtracted from it. The remainder is all that is left of deleted round-trips, and becomes cells
-//! that know one name.
+//! `totals` summed by one dimension at a time, and by UTC hour or, past retention, by day. The round-trips that still
+//! exist are summed again into `sums` and subtracted from `totals`. The remainder is all that is left of deleted
+//! round-trips, and becomes cells with a single dimension.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -14,23 +14,23 @@ use strum::VariantArray;
 
 use super::cells::{Cell, Granularity, SumChanges};
 use super::trips::TripCursor;
-use super::{Dimension, Figure, LEDGER_LOCK, RoundTrip, Selection, Totals};
+use super::{Dimension, Figure, RoundTrip, Selection, Totals};
 use crate::calendar::ALL_TIME;
 use crate::runtime::timestamp;
-use crate::store::{Connection, Result, Row, Value};
+use crate::store::{Connection, Lock, Result, Row, Value};
 
 const BATCH: i64 = 2000;
 
-/// Does one batch of the work, in one transaction. Returns whether more may be left.
+/// Does one batch of the work, in one transaction. Returns true if more may be left.
 pub(super) async fn step(connection: &mut Connection<'_>) -> Result<bool> {
     let is_done = position(connection).await?.is_none()
         && connection.execute("SELECT period FROM totals LIMIT 1", &[]).await? == 0;
     if is_done {
         return Ok(false);
     }
-    connection.begin(LEDGER_LOCK);
+    connection.begin(Lock::Ledger);
     let mut changes = SumChanges::default();
-    // Another process may have gone on meanwhile.
+    // Read the position again under the lock, because another process may have advanced it.
     match position(connection).await? {
         Some(position) => move_round_trips(connection, &mut changes, position).await?,
         None => move_remainder(connection, &mut changes).await?,
@@ -57,12 +57,13 @@ async fn move_round_trips(
     move_to_sums(connection, changes, &trips).await
 }
 
-/// The time and id of the last round-trip that has moved, until all have.
+/// The time and id of the last round-trip that was moved, or `None` once all have been.
 async fn position(connection: &mut Connection<'_>) -> Result<Option<(Millis, String)>> {
     Ok(connection.query("SELECT at, id FROM backfill", &[], |row| Ok((row.get(0)?, row.get(1)?))).await?.pop())
 }
 
-/// Passes over those that have moved already. What they spent on tools stays, since no record holds that.
+/// Moves round-trips into `sums`, skipping those that are already there. Their costs per tool stay in `totals`, since
+/// no record holds them.
 async fn move_to_sums(connection: &mut Connection<'_>, changes: &mut SumChanges, trips: &[RoundTrip]) -> Result<()> {
     let mark = format!(
         "UPDATE trips SET is_in_sums = 1 WHERE is_in_sums = 0 AND id IN (SELECT value FROM {}) RETURNING id",
@@ -85,7 +86,7 @@ async fn move_to_sums(connection: &mut Connection<'_>, changes: &mut SumChanges,
         }
     }
     for ((dimension, period, name), mut share) in shares {
-        // `totals` never counted them.
+        // `totals` never counted fallbacks.
         share[Figure::Fallbacks] = 0;
         let mut row: Vec<Value> = vec![dimension.name().into(), period.into(), name.into()];
         let figures = || share.iter().filter(|(figure, _)| figure.is_in_old_totals());
@@ -102,7 +103,7 @@ async fn move_to_sums(connection: &mut Connection<'_>, changes: &mut SumChanges,
     Ok(())
 }
 
-/// Leaves a note for every report that reaches back to the deleted round-trips.
+/// Stores a note for every report that reaches back to the deleted round-trips.
 async fn note_remainder(connection: &mut Connection<'_>) -> Result<()> {
     let sql = "SELECT MAX(period), CAST(SUM(round_trips) AS BIGINT) FROM totals WHERE dimension = 'day'";
     let rows = connection.query(sql, &[], |row| Ok((row.sum(0)?, row.sum(1)?))).await?;

@@ -1,7 +1,8 @@
-//! `--notify`: posts to a webhook when an account is near its limit, and when that first refuses a request.
+//! Implements `--notify`: posts to a webhook when an account nears its limit, and when the limit first refuses a
+//! request.
 //!
-//! A replica claims a warning in the store before it posts it, so each is posted once. It gives the claim back only if
-//! the webhook has surely not taken it. No request waits for any of this.
+//! A replica claims a warning in the store before posting it, so that each is posted once. It releases the claim only
+//! if the webhook certainly did not receive the warning. No request waits for any of this.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,17 +21,17 @@ use crate::store;
 use crate::upstream::{client_builder, describe};
 
 const MAX_REMEMBERED: u64 = 50_000;
-/// A warning beyond these is left for the next time that its account is seen.
+/// The most warnings that can be queued. Any more are raised again when their account is next seen.
 const MAX_WAITING: usize = 1000;
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_mins(1);
-/// After this long its figures are stale.
+/// A warning that has waited this long is dropped, because its figures are stale.
 const LIFETIME: Duration = Duration::from_hours(1);
 
 pub(super) struct Warnings {
     ledger: Arc<Ledger>,
-    /// Those that wait here, or that some replica has posted.
+    /// The warnings that are queued here or that some replica has posted.
     known: Cache<(String, LimitEvent), ()>,
     waiting: Mutex<VecDeque<Warning>>,
     arrived: Notify,
@@ -54,7 +55,7 @@ impl Warnings {
         Self { ledger, known: cache::of_count(MAX_REMEMBERED), waiting: Mutex::default(), arrived: Notify::new() }
     }
 
-    /// Takes in where an account stands.
+    /// Queues a warning if the account is near its limit.
     pub fn observe(&self, budget: &BudgetStatus) {
         if budget.is_near_limit() && budget.spent.0 > 0 {
             self.add(LimitEvent::NearLimit, budget);
@@ -94,7 +95,7 @@ impl Warnings {
         }
     }
 
-    /// Returns whether nothing more is to be done for it.
+    /// Tries to post a warning. Returns false if it should be tried again.
     async fn deliver(&self, warning: &Warning, logs_failure: bool) -> store::Result<bool> {
         let (config, store) = (self.ledger.config(), self.ledger.store());
         let Some(webhook) = config.webhook.clone() else { return Ok(true) };
@@ -110,13 +111,13 @@ impl Warnings {
             Err(error) => {
                 let (cause, text) = (describe(error), warning.text(&config.zone));
                 tracing::warn!(
-                    "the webhook of --notify gave no answer ({cause}), so this may not have arrived: {text}"
+                    "the webhook of --notify did not answer ({cause}), so this warning may not have arrived: {text}"
                 );
                 return Ok(true);
             }
         };
         if logs_failure {
-            tracing::warn!("the webhook of --notify has not taken a warning, so pleat will try again: {cause}");
+            tracing::warn!("the webhook of --notify did not accept a warning, so pleat will try again: {cause}");
         }
         store.connect().await?.execute("DELETE FROM warnings WHERE account = $1 AND event = $2", &row[..2]).await?;
         Ok(false)
@@ -140,7 +141,8 @@ impl Warning {
         }
     }
 
-    /// Slack reads `text`, in which these three signs could make a name a link or a mention, and ignores `pleat`.
+    /// The webhook's body. Slack shows `text` and ignores `pleat`. Three characters are escaped so that a name cannot
+    /// become a link or a mention.
     fn json(&self, zone: &Zone) -> String {
         let text = self.text(zone).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
         let mut figures = json!(self.budget.figures(zone));
@@ -150,11 +152,11 @@ impl Warning {
     }
 }
 
-/// Warnings are rare, so each has a connection of its own, and none is lost to one that has gone stale.
+/// Posts on a new connection. Warnings are rare, so a pooled connection could have gone stale and would lose one.
 async fn post(webhook: reqwest::Url, body: String) -> reqwest::Result<http::StatusCode> {
     let mut builder = client_builder().connect_timeout(ANSWER_WAIT / 2).redirect(reqwest::redirect::Policy::none());
     if webhook.scheme() == "http" {
-        // A machine without certificates can still post to it.
+        // Plain HTTP must work on a machine that has no root certificates.
         builder = builder.tls_certs_only([]);
     }
     let request = blocking(|| builder.timeout(ANSWER_WAIT).build())?.post(webhook);

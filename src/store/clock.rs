@@ -1,14 +1,13 @@
-//! The time that decides what is old enough to delete. One start with a wrong clock must not empty the store, so a
-//! clock that has leapt ahead is believed only once it has stayed there for days.
+//! The trusted time, which decides what is old enough to delete. One start with a wrong clock must not empty the store,
+//! so a clock that has jumped ahead is trusted only once it has stayed there for days.
 
-use super::{Connection, Result};
+use super::{Connection, Lock, Result};
 use crate::runtime::timestamp;
 use pleat_wire::time::{DAY, HOUR, Millis};
 
-const CLOCK_LOCK: i64 = 5;
-/// A machine that is used every day never takes a longer step.
+/// The largest step that is trusted at once. A machine that is used every day never takes a larger one.
 const MAX_STEP: Millis = 25 * HOUR;
-/// A leap is believed this long after it was first seen. A clock that is further on still has leapt again.
+/// A jump is trusted when it was first seen this long ago. A clock that is further on than that has jumped again.
 const CONFIRMATION: std::ops::Range<Millis> = 3 * DAY..60 * DAY;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -28,9 +27,9 @@ impl Clock {
     }
 }
 
-/// Returns `now` if it can be believed, and else the last time that could.
+/// Returns `now` if it can be trusted, and otherwise the last time that could be.
 pub async fn trusted_time(connection: &mut Connection<'_>, now: Millis) -> Result<Millis> {
-    connection.begin(CLOCK_LOCK);
+    connection.begin(Lock::Clock);
     let read =
         |row: &super::Row| Ok(Clock { trusted: row.get(0)?, leap_seen: Some(row.get(1)?).filter(|at| *at != 0) });
     let stored = connection.query("SELECT trusted, leap_seen FROM clock", &[], read).await?.pop();

@@ -1,28 +1,28 @@
-//! A session on loan from the pool. Parameters are written `$1`, `$2`, ...
+//! A database session borrowed from the pool. Parameters are written `$1`, `$2` and so on.
 //!
-//! Statements whose answer nobody reads are queued, and travel with the next query or the commit. A transaction then
-//! waits for a distant database once for each answer that it needs, however much it writes.
+//! Statements whose results are not needed are queued, and sent with the next query or the commit. A transaction then
+//! costs one network round-trip for each result that it reads, however much it writes.
 
 use std::time::Duration;
 
 use deadpool::managed::Object;
 
 use super::error::{Error, Result, within};
-use super::pipeline::{Pipeline, Statement};
+use super::pipeline::{Lock, Pipeline, Statement};
 use super::pool::{Backend, Connector, Pools};
 use super::session::Session;
 use super::values::{Row, Value};
 
 pub struct Connection<'s> {
     pools: &'s Pools,
-    /// `None` after a fault.
+    /// The session, or `None` once it has failed.
     pooled: Option<Object<Connector>>,
     timeout: Duration,
     queued: Pipeline,
     is_in_transaction: bool,
-    /// A statement is under way. If the connection is dropped now, its caller was cancelled.
+    /// Whether a statement is running. If the connection is dropped meanwhile, its caller was cancelled.
     is_busy: bool,
-    /// Its success shows that a store which has failed works again.
+    /// Whether a success on this connection counts as the end of an outage.
     pub(super) shows_health: bool,
 }
 
@@ -50,7 +50,7 @@ impl<'s> Connection<'s> {
         self.send(read).await
     }
 
-    /// Returns how many rows the statement returned.
+    /// Runs a statement, and returns the number of rows that it produced.
     pub async fn execute(&mut self, sql: &str, parameters: &[Value]) -> Result<usize> {
         Ok(self.query(sql, parameters, |_| Ok(())).await?.len())
     }
@@ -61,7 +61,7 @@ impl<'s> Connection<'s> {
     }
 
     /// Starts a transaction that waits for all others with the same `lock`. Without a commit it is rolled back.
-    pub fn begin(&mut self, lock: i64) {
+    pub fn begin(&mut self, lock: Lock) {
         self.is_in_transaction = true;
         self.queued.begins_with_lock = Some(lock);
     }
@@ -77,7 +77,7 @@ impl<'s> Connection<'s> {
         self.send(read).await
     }
 
-    /// Makes sure that what has been committed outlives a power loss.
+    /// Flushes committed changes to disk, so that they survive a power loss.
     pub fn sync(&mut self) -> Result<()> {
         let synced = match (&self.pools.database.backend, self.pooled.as_deref()) {
             (Backend::Sqlite(sqlite), Some(Session::Sqlite(session))) => {

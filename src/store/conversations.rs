@@ -1,4 +1,4 @@
-//! Cuts, and the states and openings of conversations, which the schema calls tips.
+//! Stores cuts, conversation states and conversation openings. The last two share the table `tips`.
 
 use super::{Connection, Result, Row, Store, Value};
 use pleat_engine::{Cut, CutRow, Lookup, MAX_OPENINGS, Opening, Stored, hex};
@@ -24,7 +24,7 @@ impl Store {
                 "SELECT body FROM {keys} CROSS JOIN tips WHERE tip = list.value ORDER BY list.key DESC LIMIT {most}"
             )
         });
-        // A state has no time of its making, which tells it from a cut.
+        // States get a creation time of -1, which distinguishes them from cuts.
         let sql = format!(
             "SELECT body, made FROM ({cuts}) AS found_cuts UNION ALL SELECT body, -1 FROM ({own}) AS own_states
              UNION ALL SELECT body, -1 FROM ({shared}) AS shared_states ORDER BY 2"
@@ -43,7 +43,8 @@ impl Store {
         Ok(stored)
     }
 
-    /// The latest runs that opened with this request. They lie among the states, under keys that go on from `key` in hex.
+    /// Finds the latest conversations that opened with this request. They are stored among the states, under keys that
+    /// start with `key` in hex.
     pub async fn find_openings(&self, key: Digest) -> Result<Vec<Opening>> {
         let sql = "SELECT body FROM tips WHERE tip > $1 AND tip < $2 ORDER BY used DESC LIMIT $3";
         let values = [hex(key).into(), format!("{}g", hex(key)).into(), (MAX_OPENINGS as i64).into()];
@@ -51,8 +52,8 @@ impl Store {
         Ok(bodies.iter().filter_map(|body| serde_json::from_str(body).ok()).collect())
     }
 
-    /// Stores a cut, or notes that it is still in use. Returns the body of the one that holds its place, which is
-    /// another's if that came first.
+    /// Stores a cut, or marks it as still in use. Returns the stored body, which is another process's cut if that was
+    /// stored first.
     pub async fn save_cut(&self, cut: CutRow, now: Millis) -> Result<String> {
         let sql = "INSERT INTO cuts VALUES ($1, $2, $3, $4, $5, $5, $6)
                    ON CONFLICT (origin, generation) DO UPDATE SET used = excluded.used RETURNING body";

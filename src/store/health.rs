@@ -1,4 +1,4 @@
-//! Counts and logs the store's faults, and knows whether a request should wait for it.
+//! Counts and logs the store's faults, and decides whether requests should wait for the store.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
@@ -40,7 +40,7 @@ impl Health {
         }
     }
 
-    /// Returns whether this ends an outage.
+    /// Records a success. Returns whether it ends an outage.
     pub fn note_success(&self) -> bool {
         let was_failing = self.is_failing.swap(false, Relaxed);
         if was_failing {

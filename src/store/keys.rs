@@ -1,33 +1,30 @@
-//! What `pleat keys` keeps: clients, the hashes of their keys, and grants of money.
+//! The tables behind `pleat keys`: clients, the hashes of their keys, and grants of money.
 
 use pleat_wire::prices::Money;
 use pleat_wire::time::Millis;
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Result, Row, Value};
+use super::{Connection, Lock, Result, Row, Value};
 use crate::runtime::{now, random};
 
-/// Every transaction that changes these tables takes this lock.
-const KEYS_LOCK: i64 = 5;
-
-/// All of it at one moment. A server also saves this as JSON, so a new field needs a default.
+/// A snapshot of these tables. A server also saves it as JSON, so a new field needs a default.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StoredKeys {
     pub version: i64,
-    /// The oldest first.
+    /// The keys, oldest first.
     pub keys: Vec<KeyRow>,
     pub grants: Vec<GrantRow>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeyRow {
-    /// It is in hex.
+    /// The hash of the key, in hex.
     pub hash: String,
     pub client: ClientRow,
     pub made: Millis,
     pub expires: Option<Millis>,
     pub revoked: Option<Millis>,
-    /// This changes without a new version.
+    /// When the key was last used. Updating this does not change the snapshot's version.
     pub used: Option<Millis>,
 }
 
@@ -35,7 +32,8 @@ pub struct KeyRow {
 pub struct ClientRow {
     pub name: String,
     pub team: Option<String>,
-    /// Its rules were in the settings alone, so its keys open nothing once its table there is gone.
+    /// Whether the client's rules come only from its table in the settings, so that its keys stop working if the table
+    /// is removed.
     pub needs_table: bool,
 }
 
@@ -50,12 +48,12 @@ pub struct GrantRow {
 /// One transaction on these tables.
 pub struct KeyChanges<'s> {
     connection: Connection<'s>,
-    /// What they held when it began.
+    /// The contents of the tables when the transaction began.
     pub before: StoredKeys,
 }
 
 impl StoredKeys {
-    /// The version is read first, so a change in between shows as a newer one next time.
+    /// Reads a snapshot. The version is read first, so a concurrent change is noticed as a newer version next time.
     pub async fn read(connection: &mut Connection<'_>) -> Result<Self> {
         let version = Self::read_version(connection).await?;
         let sql = "SELECT hash, client, team, needs_table, made, expires, revoked, used
@@ -79,7 +77,7 @@ impl StoredKeys {
 }
 
 impl KeyRow {
-    /// How people name it. It tells nothing of the key.
+    /// The key's public id, which reveals nothing about the key.
     pub fn id(&self) -> &str {
         self.hash.get(..8).unwrap_or(&self.hash)
     }
@@ -97,7 +95,7 @@ impl KeyRow {
 }
 
 impl GrantRow {
-    /// The name under which a grant is stored. A team stays the same if the letter case of its name changes.
+    /// The name under which a grant is stored. Team names are not case-sensitive.
     pub fn stored_name(is_team: bool, name: &str) -> String {
         if is_team { name.to_lowercase() } else { name.to_owned() }
     }
@@ -105,7 +103,7 @@ impl GrantRow {
 
 impl<'s> KeyChanges<'s> {
     pub async fn begin(mut connection: Connection<'s>) -> Result<Self> {
-        connection.begin(KEYS_LOCK);
+        connection.begin(Lock::Keys);
         let before = StoredKeys::read(&mut connection).await?;
         Ok(Self { connection, before })
     }
@@ -126,7 +124,7 @@ impl<'s> KeyChanges<'s> {
         self.connection.queue(sql, [key.hash.as_str().into(), now().into()]);
     }
 
-    /// It takes the place of an earlier grant to the same client or team.
+    /// Stores a grant, replacing any earlier grant to the same client or team.
     pub fn put_grant(&mut self, GrantRow { is_team, name, expires, amount }: GrantRow) {
         let sql = "INSERT INTO grants VALUES ($1, $2, $3, $4)
                    ON CONFLICT (is_team, name) DO UPDATE SET expires = excluded.expires, amount = excluded.amount";
@@ -142,7 +140,7 @@ impl<'s> KeyChanges<'s> {
 
 /// Stores when each of these keys, by its hash, was last used.
 pub async fn save_key_uses(connection: &mut Connection<'_>, uses: Vec<(String, Millis)>) -> Result<()> {
-    connection.begin(KEYS_LOCK);
+    connection.begin(Lock::Keys);
     for (hash, at) in uses {
         let sql = "UPDATE client_keys SET used = $2 WHERE hash = $1 AND COALESCE(used, 0) < $2";
         connection.queue(sql, [Value::from(hash), at.into()]);

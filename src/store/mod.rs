@@ -1,4 +1,4 @@
-//! The database. Its SQL is written once, in what SQLite and PostgreSQL have in common, against [`Connection`].
+//! The database. Its SQL is written once, against [`Connection`], in the subset that SQLite and PostgreSQL share.
 
 mod clock;
 mod connection;
@@ -30,6 +30,7 @@ use error::within;
 pub use error::{Error, Result};
 pub use keys::{ClientRow, GrantRow, KeyChanges, KeyRow, StoredKeys, save_key_uses};
 pub use objects::{ObjectRow, queue_objects};
+pub use pipeline::Lock;
 use pool::{Backend, Connector, Pools};
 pub use postgres::Postgres;
 pub use session::Opener;
@@ -37,13 +38,12 @@ use session::Session;
 pub use sqlite::{Damage, DamagedStore};
 pub use values::{Row, Value};
 
-/// These apply to work that a request waits on.
+/// The timeouts for work that a request waits on.
 const SHORT_TIMEOUTS: Timeouts = Timeouts { connection: Duration::from_secs(2), statement: Duration::from_secs(1) };
 const LONG_TIMEOUTS: Timeouts = Timeouts { connection: Duration::from_secs(10), statement: Duration::from_secs(30) };
-const PROBE_LOCK: i64 = 3;
 
 struct Timeouts {
-    /// This includes opening and migrating.
+    /// The time allowed for getting a connection, which includes opening and migrating the database.
     connection: Duration,
     statement: Duration,
 }
@@ -55,7 +55,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// The store in `database`, or else in the data folder. Nothing is opened yet.
+    /// Prepares the store in `database`, or else in the data folder. Nothing is opened yet.
     pub fn new(database: Option<Postgres>, data_dir: &Path, opener: Opener) -> anyhow::Result<Self> {
         let embedded = || Backend::Sqlite(sqlite::Sqlite::in_folder(data_dir));
         let backend =
@@ -78,8 +78,8 @@ impl Store {
         matches!(self.pools.database.backend, Backend::Postgres(_))
     }
 
-    /// Whether it belongs in the data folder, and is not there yet.
-    pub fn is_unmade(&self) -> bool {
+    /// Whether this is an embedded store whose file does not exist yet.
+    pub fn is_missing(&self) -> bool {
         matches!(&self.pools.database.backend, Backend::Sqlite(sqlite) if !sqlite.folder.has_store())
     }
 
@@ -87,7 +87,7 @@ impl Store {
         self.pools.health.faults()
     }
 
-    /// What this process logged when it migrated the store, for a command whose log is out of sight.
+    /// The message that this process logged when it migrated the store, for commands whose log the user does not see.
     pub fn migration_notice(&self) -> Option<&str> {
         self.pools.database.migration_notice.get().map(String::as_str)
     }
@@ -100,25 +100,25 @@ impl Store {
         self.lend(&self.pools.general, LONG_TIMEOUTS).await
     }
 
-    /// A connection for work that a request waits on. It gives up at once on a store that has just failed.
+    /// A connection for work that a request waits on. This fails at once if the store has just failed.
     pub async fn connect_fail_fast(&self) -> Result<Connection<'_>> {
         self.lend_fail_fast(&self.pools.general).await
     }
 
-    /// As [`Store::connect_fail_fast`], for the check of a spending limit.
+    /// Like [`Store::connect_fail_fast`], from the pool that is set aside for checking spending limits.
     pub async fn connect_for_reserving(&self) -> Result<Connection<'_>> {
         self.unless_being_salvaged(self.lend_fail_fast(&self.pools.for_reservations).await?)
     }
 
-    /// A connection for reading the clients' keys, which goes on all the time. A store can be read and yet take no writes,
-    /// so its success ends an outage only if it `had_failed` itself.
+    /// A connection for polling the clients' keys. A store can be readable and still refuse writes, so a success here
+    /// ends an outage only if the previous poll `had_failed`.
     pub async fn connect_for_keys(&self, had_failed: bool) -> Result<Connection<'_>> {
         let mut connection = self.unless_being_salvaged(self.connect().await?)?;
         connection.shows_health = had_failed;
         Ok(connection)
     }
 
-    /// Whether it has just failed, so that no request should wait for it.
+    /// Whether the store has just failed, so that no request should wait for it.
     pub fn is_backing_off(&self) -> bool {
         self.pools.health.is_backing_off()
     }
@@ -126,26 +126,26 @@ impl Store {
     /// A damaged or deleted store whose contents have yet to be moved into this one.
     pub async fn next_to_salvage(&self) -> Result<Option<DamagedStore<'_>>> {
         let Backend::Sqlite(sqlite) = &self.pools.database.backend else { return Ok(None) };
-        // This notices a file that has been deleted, even while no request comes.
+        // Connecting detects a deleted file, even while no requests arrive.
         drop(self.connect().await?);
         DamagedStore::next_in(&sqlite.folder).await.inspect_err(|error| self.report(error))
     }
 
-    /// Brings the rows that a salvage has copied from an older release's store up to date.
+    /// Upgrades the rows that a salvage has copied from an older release's store.
     pub async fn rewrite_old_rows(&self) -> Result<()> {
         let mut session = self.pools.database.backend.open().await?;
         upgrade::rewrite_old_rows(&mut session, crate::runtime::now()).await
     }
 
-    /// Whether a request could start a transaction now.
+    /// Fails unless a request could start a transaction now.
     pub async fn probe(&self) -> Result<()> {
         let mut connection = self.connect_fail_fast().await?;
-        connection.begin(PROBE_LOCK);
+        connection.begin(Lock::Probe);
         connection.commit().await
     }
 
-    /// Makes sure that this version could use the store, and neither creates nor migrates it. Returns whether it
-    /// can be read as it is.
+    /// Checks that this version can use the store, without creating or migrating it. Returns whether it can be read
+    /// without a migration.
     pub async fn check_version(&self) -> Result<bool> {
         let check = async {
             let mut session = match &self.pools.database.backend {
@@ -158,7 +158,7 @@ impl Store {
         within(LONG_TIMEOUTS.connection, check).await
     }
 
-    /// As [`Store::check_version`], and fails if this user may not write to it. It changes nothing.
+    /// Like [`Store::check_version`], but also fails if this user may not write to the store.
     pub async fn check_writable(&self) -> Result<()> {
         if let Backend::Sqlite(sqlite) = &self.pools.database.backend {
             sqlite.folder.check_writable()?;
@@ -166,12 +166,12 @@ impl Store {
         self.check_version().await.map(drop)
     }
 
-    /// Counts a fault of anything that pleat stores, and logs one of each burst.
+    /// Counts a fault of anything that pleat stores, and logs the first of each burst.
     pub fn report(&self, error: &dyn std::fmt::Display) {
         self.pools.health.note_fault(&self.name(), error);
     }
 
-    /// Until a salvage has ended, the store would show no keys and no spend.
+    /// Refuses the connection during a salvage, because the store would then show no keys and no spend.
     fn unless_being_salvaged<'s>(&self, connection: Connection<'s>) -> Result<Connection<'s>> {
         match &self.pools.database.backend {
             Backend::Sqlite(sqlite) if sqlite.folder.needs_salvage() => {

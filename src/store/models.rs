@@ -1,10 +1,8 @@
-//! What upstreams have said and shown about their models.
+//! Stores the facts and lessons that pleat has learned about each upstream's models.
 
-use super::{Connection, Result, Store};
+use super::{Connection, Lock, Result, Store};
 use pleat_engine::models::{Learned, Model};
 use pleat_wire::time::Millis;
-
-const MODELS_LOCK: i64 = 3;
 
 impl Store {
     /// The keys of all stored models. Each is an upstream's address, a space and a name.
@@ -12,7 +10,7 @@ impl Store {
         self.connect().await?.query("SELECT model FROM facts ORDER BY model", &[], |row| row.get(0)).await
     }
 
-    /// Starts a model off with all that is stored of it.
+    /// Loads everything that is stored about a model.
     pub async fn load_model(&self, model: &Model, now: Millis) -> Result<()> {
         if let Some(stored) = read(&mut self.connect_fail_fast().await?, model).await? {
             model.relist(stored.listed.clone());
@@ -21,7 +19,7 @@ impl Store {
         Ok(())
     }
 
-    /// Takes in other processes' lessons, and writes nothing.
+    /// Merges in the lessons that other processes have stored, without writing anything.
     pub async fn refresh_model(&self, model: &Model, now: Millis) -> Result<()> {
         model.merge(read(&mut self.connect_fail_fast().await?, model).await?.unwrap_or_default(), now);
         Ok(())
@@ -36,8 +34,8 @@ impl Store {
             model.mark_stored(&merged);
             return Ok(());
         }
-        // It is read again under the lock, so that no other process's news is overwritten.
-        connection.begin(MODELS_LOCK);
+        // The row is read again under the lock, so that no other process's update is overwritten.
+        connection.begin(Lock::Models);
         let merged = model.merge(read(&mut connection, model).await?.unwrap_or_default(), now);
         let sql = "INSERT INTO facts VALUES ($1, $2, $3)
                    ON CONFLICT (model) DO UPDATE SET used = excluded.used, body = excluded.body";

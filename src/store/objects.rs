@@ -1,12 +1,10 @@
-//! What providers store for clients.
+//! Records the objects, such as files and responses, that providers store for clients.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Result, Store, Value};
+use super::{Connection, Lock, Result, Store, Value};
 use crate::runtime::now;
 use pleat_wire::time::Millis;
-
-const OBJECTS_LOCK: i64 = 4;
 
 /// A provider's object as the store holds it. It is also part of a line of the journal.
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,7 +17,7 @@ pub struct ObjectRow {
 }
 
 impl Store {
-    /// The key and the body of each that is there.
+    /// Returns the key and body of each of these objects that exists.
     pub async fn find_objects(&self, keys: &[String]) -> Result<Vec<(String, String)>> {
         let mut connection = self.connect_fail_fast().await?;
         let sql =
@@ -35,13 +33,13 @@ impl Store {
 
     pub async fn save_objects(&self, rows: Vec<ObjectRow>) -> Result<()> {
         let mut connection = self.connect_fail_fast().await?;
-        connection.begin(OBJECTS_LOCK);
+        connection.begin(Lock::Objects);
         queue_objects(&mut connection, rows);
         connection.commit().await
     }
 }
 
-/// Saves the rows with the connection's transaction. An object stays the first client's.
+/// Queues the rows in the connection's transaction. An object always belongs to the client that first stored it.
 pub fn queue_objects(connection: &mut Connection<'_>, mut rows: Vec<ObjectRow>) {
     let sql = "INSERT INTO objects VALUES ($1, $2, $3, $4, $5) ON CONFLICT (object) DO UPDATE
                SET expires = excluded.expires, is_unsettled = excluded.is_unsettled, body = excluded.body

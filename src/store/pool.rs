@@ -1,4 +1,4 @@
-//! How the pools open their sessions, with either database.
+//! The connection pools, and how they open sessions with either database.
 
 use std::sync::{Arc, OnceLock};
 
@@ -19,7 +19,7 @@ const MAX_CONNECTIONS: usize = 8;
 pub(super) struct Pools {
     pub database: Arc<Database>,
     pub general: Pool<Connector>,
-    /// Reservations have their own sessions, so that they and the other work never wait for each other.
+    /// Reservations have their own pool, so that they and other work never wait for each other.
     pub for_reservations: Pool<Connector>,
     pub health: Health,
 }
@@ -29,12 +29,12 @@ pub(super) enum Backend {
     Postgres(Box<Postgres>),
 }
 
-/// What the pools of one store share.
+/// The state that both pools of a store share.
 pub(super) struct Database {
     pub backend: Backend,
     opener: Opener,
     pub migration_notice: OnceLock<String>,
-    /// The store's id, as the latest session has found it.
+    /// The store's id, as read by the latest session.
     pub id: RwLock<Option<String>>,
 }
 
@@ -46,17 +46,17 @@ pub(super) struct Connector {
 
 impl Pools {
     pub fn new(backend: Backend, opener: Opener) -> anyhow::Result<Self> {
-        // SQLite takes one writer at a time, and the pool's queue is fairer and quicker than its sleeps.
-        let most_reserving = if matches!(backend, Backend::Sqlite(_)) { 1 } else { MAX_CONNECTIONS };
+        // SQLite allows one writer at a time, and the pool's queue is fairer and faster than SQLite's sleep and retry.
+        let reserving_size = if matches!(backend, Backend::Sqlite(_)) { 1 } else { MAX_CONNECTIONS };
         let database = Arc::new(Database { backend, opener, migration_notice: OnceLock::new(), id: RwLock::default() });
         let pool = |is_for_reservations, size| {
             Pool::builder(Connector { database: database.clone(), is_for_reservations }).max_size(size).build()
         };
-        let (general, for_reservations) = (pool(false, MAX_CONNECTIONS)?, pool(true, most_reserving)?);
+        let (general, for_reservations) = (pool(false, MAX_CONNECTIONS)?, pool(true, reserving_size)?);
         Ok(Self { database, general, for_reservations, health: Health::default() })
     }
 
-    /// The idle sessions are closed, since they are most likely no better than the one that failed.
+    /// Records a failure, and closes the idle sessions, which have most likely failed too.
     pub fn note_failure(&self, error: &Error) {
         self.general.retain(|_, _| false);
         self.for_reservations.retain(|_, _| false);
@@ -87,7 +87,8 @@ impl Backend {
 }
 
 impl Database {
-    /// If `error` is damage to the store that `session` has open, sets that store aside, so that the next session starts a new one.
+    /// If `error` shows that the store of `session` is damaged, sets that store aside, so that the next session starts
+    /// a new one.
     pub fn react_to(&self, error: &Error, session: &Session) {
         if let (Error::Corrupt(_), Backend::Sqlite(sqlite), Session::Sqlite(session)) = (error, &self.backend, session)
             && let Err(error) = blocking(|| sqlite.set_aside(session.files))
@@ -121,7 +122,7 @@ impl Manager for Connector {
     type Error = Error;
 
     async fn create(&self) -> Result<Session> {
-        // Opening takes a large future, which would otherwise be part of every request's.
+        // The future is boxed because it is large, and would otherwise be embedded in every request's future.
         match Box::pin(self.open()).await {
             Err(Error::Corrupt(_)) => Box::pin(self.open()).await,
             opened => opened,

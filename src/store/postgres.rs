@@ -1,4 +1,4 @@
-//! The store that replicas share.
+//! The PostgreSQL backend, which replicas share.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ pub(super) struct PostgresSession {
 }
 
 impl Postgres {
-    /// Takes a URL as libpq does. The driver knows neither the `verify-*` modes nor `sslrootcert`.
+    /// Parses a libpq URL. The `verify-*` modes and `sslrootcert` are handled here, because the driver does not know
+    /// them.
     pub fn from_url(url: &str) -> std::result::Result<Self, String> {
         let (base, query) = url.split_once('?').unwrap_or((url, ""));
         if !(base.starts_with("postgres://") || base.starts_with("postgresql://")) {
@@ -106,8 +107,9 @@ impl Postgres {
 impl PostgresSession {
     pub async fn run(&mut self, pipeline: &Pipeline) -> Result<Vec<Row>> {
         let prepared = self.prepare(&pipeline.statements).await?;
-        let begin =
-            pipeline.begins_with_lock.map(|lock| format!("BEGIN; SELECT pg_advisory_xact_lock({})", LOCK_SPACE + lock));
+        let begin = pipeline
+            .begins_with_lock
+            .map(|lock| format!("BEGIN; SELECT pg_advisory_xact_lock({})", LOCK_SPACE + lock.number()));
         let client = &self.client;
         let control = |sql| client.batch_execute(sql).map_ok(|()| None).boxed();
         let queries = prepared.iter().zip(&pipeline.statements).map(|(prepared, statement)| {
@@ -121,7 +123,7 @@ impl PostgresSession {
             .chain(queries)
             .chain(pipeline.commits.then(|| control("COMMIT")))
             .collect();
-        // The driver sends a request when it is first polled. One that cannot be sent keeps the commit from going out.
+        // The driver sends a request when it is first polled. If one cannot be sent, the commit is not sent either.
         let mut sent = Vec::new();
         for mut request in requests {
             sent.push(match (&mut request).now_or_never().transpose()? {
@@ -160,7 +162,7 @@ impl PostgresSession {
 }
 
 impl Drop for PostgresSession {
-    /// The driver would otherwise wait for the answer of a server that has stopped answering.
+    /// Aborts the driver, which would otherwise wait for ever on a server that has stopped answering.
     fn drop(&mut self) {
         self.driver.abort();
     }
@@ -192,7 +194,7 @@ impl From<tokio_postgres::Error> for Error {
 
 fn describe(error: &tokio_postgres::Error) -> String {
     match (error.as_db_error(), std::error::Error::source(error)) {
-        // The detail of a database error can quote a row.
+        // The detail of a database error is left out, because it can quote a row.
         (Some(refusal), _) => refusal.message().to_owned(),
         (_, Some(cause)) => format!("{error}: {cause}"),
         _ => error.to_string(),

@@ -1,11 +1,12 @@
-//! The tables, and the way from any released version of them to today's.
+//! The schema, and the migrations from every released version of it.
 
+use super::Lock;
 use super::error::{Error, Result};
 use super::session::{Opener, Session};
 use super::upgrade::rewrite_old_rows;
 use crate::runtime::{now, random};
 
-/// Migration `n` leads to version `n + 1`. A released one is never edited.
+/// The migration at index `n` leads to version `n + 1`. A released migration is never edited.
 const MIGRATIONS: [&str; 6] = [
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
@@ -15,17 +16,16 @@ const MIGRATIONS: [&str; 6] = [
     include_str!("migrations/6.sql"),
 ];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
-const MIGRATION_LOCK: i64 = 1;
 
-/// Returns a notice for the user, if the store was an older release's. Replicas of that release cannot use it afterwards,
-/// so only a server, which is what replaces them, migrates it while they run.
+/// Migrates the store, and returns a notice for the user if it came from an older release. That release's replicas
+/// cannot use it afterwards, so while they run, only a server may migrate it.
 pub(super) async fn migrate(session: &mut Session, store: &str, opener: Opener) -> Result<Option<String>> {
-    // Most sessions find it current, and need no lock. Where there is no table yet, this fails.
+    // The schema is usually current, which needs no lock. This query fails on a new database.
     let unlocked = version(session).await;
     if unlocked.is_ok_and(|found| found == KNOWN) {
         return Ok(None);
     }
-    session.begin(MIGRATION_LOCK).await?;
+    session.begin(Lock::Migration).await?;
     session.batch("CREATE TABLE IF NOT EXISTS schema_version (version BIGINT NOT NULL)").await?;
     let found = version(session).await?;
     refuse_newer(found, store)?;
@@ -46,7 +46,7 @@ pub(super) async fn migrate(session: &mut Session, store: &str, opener: Opener) 
     Ok((1..KNOWN).contains(&found).then_some(notice))
 }
 
-/// Sets the trusted time of a store that has none yet, by its last booking if it has one.
+/// Initialises the trusted time to the last booking, or to now if there is none.
 async fn start_clock(session: &mut Session) -> Result<()> {
     let sql = "INSERT INTO clock
                SELECT COALESCE((SELECT MAX(used) FROM accounts), (SELECT MAX(at) FROM trips), $1), 0
@@ -58,7 +58,7 @@ pub(super) async fn store_id(session: &mut Session) -> Result<Option<String>> {
     session.query("SELECT id FROM store_id", &[]).await?.first().map(|row| row.get(0)).transpose()
 }
 
-/// Returns whether the schema is this version's.
+/// Returns whether the schema is current. Fails if it is newer than this version knows.
 pub(super) async fn check(session: &mut Session, store: &str) -> Result<bool> {
     // A new database has no table yet.
     let found = version(session).await.unwrap_or(0);

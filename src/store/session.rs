@@ -1,13 +1,13 @@
 //! One open session with either database.
 
 use super::error::Result;
-use super::pipeline::{Pipeline, Statement};
+use super::pipeline::{Lock, Pipeline, Statement};
 use super::postgres::PostgresSession;
 use super::sqlite::{self, SqliteSession};
 use super::values::{Row, Value};
 use crate::runtime::blocking;
 
-/// SQLite answers at once, so its statements run as blocking work.
+/// A session with either database. SQLite's API is synchronous, so its statements run as blocking work.
 pub(super) enum Session {
     Sqlite(SqliteSession),
     Postgres(PostgresSession),
@@ -17,12 +17,13 @@ pub(super) enum Session {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Opener {
     Server,
-    /// Any other command, `pleat run` too.
+    /// Any other command, including `pleat run`.
     Command,
 }
 
 impl Opener {
-    /// How PostgreSQL lists its sessions. Earlier releases had the server's name for all of theirs.
+    /// The name under which PostgreSQL lists this process's sessions. Earlier releases used the server's name for every
+    /// session.
     pub(super) fn application_name(self) -> &'static str {
         match self {
             Self::Server => "pleat",
@@ -32,7 +33,7 @@ impl Opener {
 }
 
 impl Session {
-    /// Whether any server has a session with this database. SQLite does not tell.
+    /// Whether any pleat server is connected to this database. This is always false for SQLite, which cannot tell.
     pub async fn has_servers(&mut self) -> Result<bool> {
         let sql = "SELECT application_name FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1";
         let name = Opener::Server.application_name().into();
@@ -52,7 +53,7 @@ impl Session {
         self.run(&Pipeline { statements: vec![statement], ..Pipeline::default() }).await
     }
 
-    /// Statements without parameters.
+    /// Runs statements that have no parameters.
     pub async fn batch(&mut self, sql: &str) -> Result<()> {
         match self {
             Self::Sqlite(session) => Ok(blocking(|| session.connection.execute_batch(sql))?),
@@ -61,7 +62,7 @@ impl Session {
     }
 
     /// Starts a transaction that waits for all others with the same `lock`.
-    pub async fn begin(&mut self, lock: i64) -> Result<()> {
+    pub async fn begin(&mut self, lock: Lock) -> Result<()> {
         self.run(&Pipeline { begins_with_lock: Some(lock), ..Pipeline::default() }).await.map(drop)
     }
 }

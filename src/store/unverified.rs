@@ -1,4 +1,5 @@
-//! PostgreSQL's `prefer` and `require` modes, which by definition encrypt without checking whose certificate it is.
+//! The certificate verifier for PostgreSQL's `prefer` and `require` modes, which by definition encrypt without checking
+//! the server's identity.
 
 use std::sync::Arc;
 

@@ -33,7 +33,7 @@ struct DatedLimit {
     at: Millis,
 }
 
-/// Rows that are up to date are left alone, so this can be repeated.
+/// Upgrades stored cuts and lessons. Rows that are up to date are left alone, so this can be repeated.
 pub(super) async fn rewrite_old_rows(session: &mut Session, now: Millis) -> Result<()> {
     let old_cuts = r#"SELECT origin, generation, body FROM cuts
                       WHERE body LIKE '{"format":1,%' OR body LIKE '{"format":2,%'"#;
@@ -50,8 +50,8 @@ pub(super) async fn rewrite_old_rows(session: &mut Session, now: Millis) -> Resu
     Ok(())
 }
 
-/// Rewrites a cut in today's format. In format 1 the assistant said a plan's notes, and format 2 named the side that
-/// did. Now it is always the user's.
+/// Rewrites a cut in the current format. In format 1 a plan's notes were assistant messages, and format 2 stored their
+/// side. Now they are always on the user's side.
 fn upgraded_cut(body: &str) -> Option<String> {
     const USER_SIDE: &str = r#","notes":"user""#;
     const ASSISTANT_SIDE: &str = r#","notes":"assistant""#;
@@ -64,7 +64,7 @@ fn upgraded_cut(body: &str) -> Option<String> {
     serde_json::to_string(&cut).ok()
 }
 
-/// A summary retells tool output, which must not come to speak with the user's authority.
+/// Keeps a summary on the assistant's side. It retells tool output, which must not gain the user's authority.
 fn leave_summary_with_assistant(cut: &mut Cut) {
     let Some(summary) = &cut.summary else { return };
     for gap in &mut cut.plan.gaps {
@@ -76,7 +76,8 @@ fn leave_summary_with_assistant(cut: &mut Cut) {
     }
 }
 
-/// Keeps the lessons that contradict nothing, since stored cuts depend on them. Any other takes one refusal to learn again.
+/// Keeps the old lessons that contradict nothing, because stored cuts depend on them. Any other is learned again from
+/// one refusal.
 fn upgraded_lessons(body: &str, now: Millis) -> Option<String> {
     let old: OldLessons = serde_json::from_str(body).ok()?;
     let mut learned: Learned = serde_json::from_str(body).ok()?;

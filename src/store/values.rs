@@ -1,4 +1,4 @@
-//! The values that both databases hold: integers and text. One of the wrong type is an error.
+//! The values that both databases hold, which are integers and text. Reading a value as the wrong type is an error.
 
 use super::error::{Error, Result};
 
@@ -20,7 +20,7 @@ impl Row {
         self.0.get(column).and_then(T::from_value).ok_or_else(|| wrong_type(column))
     }
 
-    /// A sum of nothing is NULL.
+    /// Reads a sum, which SQL gives as NULL when there are no rows.
     pub fn sum(&self, column: usize) -> Result<i64> {
         Ok(self.get::<Option<i64>>(column)?.unwrap_or(0))
     }
@@ -36,7 +36,7 @@ impl Value {
         serde_json::Value::from_iter(strings.into_iter().map(|text| Self::storable(&text))).to_string().into()
     }
 
-    /// The text as the store will give it back. PostgreSQL cannot hold a NUL.
+    /// Replaces each NUL, which PostgreSQL cannot store.
     pub fn storable(text: &str) -> String {
         text.replace('\0', "\u{fffd}")
     }

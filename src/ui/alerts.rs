@@ -1,4 +1,4 @@
-//! Who is blocked or near a limit, and whose requests are being turned away.
+//! The overview's alerts: who is blocked or near a limit, and whose requests are being denied.
 
 use minijinja::{Value, context};
 use pleat_wire::time::{DAY, HOUR};
@@ -13,8 +13,8 @@ use crate::store::{Connection, Result};
 
 const MAX_SHOWN: usize = 6;
 
-/// The limits come with those that block first. None of this depends on the range of time that a page shows. `dated` are
-/// the daily and monthly limits in the view.
+/// Reads the alerts, with the exhausted limits first. They do not depend on the page's time range. `dated` holds the
+/// view's daily and monthly limits.
 pub(super) async fn read(
     connection: &mut Connection<'_>,
     sources: &PageSources<'_>,
@@ -43,7 +43,7 @@ pub(super) async fn read(
     })
 }
 
-/// A user who has named no client does not know the one that stands for everyone.
+/// The client's name for display. The implicit client has none, because its user never named it.
 fn named(client: &str) -> &str {
     if client == ONLY_CLIENT { "" } else { client }
 }

@@ -1,4 +1,4 @@
-//! The table of limits, and of what is left of each.
+//! The table of spending limits and the amounts left.
 
 use minijinja::{Value, context};
 
@@ -7,7 +7,8 @@ use super::view::{View, query_of};
 use crate::spend::{BudgetStatus, Period, budgets};
 use crate::store::{Connection, Result};
 
-/// The daily and monthly limits that the view shows. A client's own come with the tightest first, and else the fullest is.
+/// Reads the view's daily and monthly limits. A client's own page lists the tightest first, and the operator's lists
+/// the most used first.
 pub(super) async fn read(
     connection: &mut Connection<'_>,
     sources: &PageSources<'_>,
@@ -28,7 +29,7 @@ pub(super) fn is_shown(BudgetStatus { account, .. }: &BudgetStatus, view: &View<
     view.shows(account.client.as_deref().unwrap_or_default(), account.team.as_deref().unwrap_or_default())
 }
 
-/// The amounts of a row have as many digits as its limit needs.
+/// Formats the table's rows. The amounts in a row have as many decimals as its limit needs.
 pub(super) fn rows(budgets: &[BudgetStatus], view: &View<'_>) -> Vec<Value> {
     let row = |budget: &BudgetStatus| {
         let digits = budget.account.limit.digits_of_limit();
@@ -50,7 +51,8 @@ pub(super) fn rows(budgets: &[BudgetStatus], view: &View<'_>) -> Vec<Value> {
     budgets.iter().map(row).collect()
 }
 
-/// The link to what has been spent of it. A session's name can be a conversation's, and a search finds either.
+/// The link to the spend that counts against a limit. A session may be named after a conversation, so its link is a
+/// search that finds either.
 fn link(BudgetStatus { account, .. }: &BudgetStatus) -> String {
     let team = ("team", account.team.as_deref().unwrap_or_default());
     let owner = account.client.as_deref().map_or(team, |client| ("client", client));

@@ -1,4 +1,5 @@
-//! Stacked bars. The bars are SVG that stretches to any width, and the labels are HTML, so that they stay readable.
+//! A stacked bar chart. The bars are SVG that stretches to any width, and the labels are HTML so that they stay
+//! readable.
 
 use std::fmt::Write;
 
@@ -11,9 +12,9 @@ use crate::spend::{Figure, Totals};
 use pleat_wire::tokens::{Section, Sections};
 
 const HEIGHT: f64 = 1000.0;
-/// A few bars are not blown up to the whole width.
+/// The chart has room for at least this many bars, so that a few bars do not stretch across its whole width.
 const MIN_SLOTS: usize = 12;
-/// A narrow screen shows every other one of them.
+/// The highest labels under the axis. A narrow screen shows every other one.
 pub(super) const MAX_LABELS: usize = 8;
 
 #[derive(Default)]
@@ -22,9 +23,9 @@ pub(super) struct Chart {
     /// The CSS class of each series, bottom first.
     pub series: Vec<&'static str>,
     pub bars: Vec<Bar>,
-    /// A dashed line, and its name.
+    /// The height and label of a dashed line.
     pub limit: Option<(f64, &'static str)>,
-    /// For charts that share a scale: the least height and number of bars.
+    /// The minimum height and number of bars, for charts that share a scale.
     pub scale: (f64, usize),
     pub is_money: bool,
 }
@@ -32,12 +33,12 @@ pub(super) struct Chart {
 #[derive(Default)]
 pub(super) struct Bar {
     pub values: Vec<f64>,
-    /// Shown on hover.
+    /// The text shown on hover.
     pub title: String,
     pub link: Option<String>,
-    /// What the axis says under it. Only a few bars have a label.
+    /// The text under the bar. Only a few bars have one.
     pub label: Option<String>,
-    /// The CSS class of each mark that it has.
+    /// The CSS class of each mark on the bar.
     pub marks: Vec<&'static str>,
 }
 
@@ -63,7 +64,7 @@ impl Bar {
 }
 
 impl Chart {
-    /// The bars are round-trips, numbered from `first`.
+    /// A chart of prompts by section, with one bar for each round-trip, numbered from `first`.
     pub fn by_section(title: &str, mut bars: Vec<Bar>, first: usize, window: Option<u64>) -> Self {
         let steps = (0..9).flat_map(|power| [1, 2, 5].map(|factor| factor * 10usize.pow(power)));
         let step = steps.into_iter().find(|step| step * MAX_LABELS >= bars.len().max(MIN_SLOTS)).unwrap_or(1);
@@ -85,10 +86,10 @@ impl Chart {
         charts.iter_mut().for_each(|chart| chart.scale = (height, bars));
     }
 
-    /// The value at the chart's top, which is that of its tallest bar or its limit.
+    /// The value that the chart must reach: its tallest bar, or its limit.
     fn height(&self) -> f64 {
         let tallest = self.bars.iter().map(|bar| bar.values.iter().sum()).fold(0.0, f64::max);
-        // A window far above the bars would flatten them.
+        // A limit far above the bars is left out, because it would flatten them.
         let near_limit = self.limit.map(|(limit, _)| limit).filter(|limit| *limit <= 4.0 * tallest);
         near_limit.map_or(tallest, |limit| limit.max(tallest))
     }
@@ -130,16 +131,16 @@ impl Chart {
     }
 }
 
-/// A round top for an axis that has to reach `most`, and its ticks from zero.
-pub(super) fn axis(most: f64) -> (f64, Vec<f64>) {
-    let rough = if most > 0.0 { most / 4.0 } else { 0.25 };
+/// A round maximum for an axis that must reach `highest`, and its ticks from zero.
+pub(super) fn axis(highest: f64) -> (f64, Vec<f64>) {
+    let rough = if highest > 0.0 { highest / 4.0 } else { 0.25 };
     let power = 10f64.powf(rough.log10().floor());
     let step = [1.0, 2.0, 2.5, 5.0]
         .into_iter()
         .map(|factor| factor * power)
         .find(|&step| step >= rough)
         .unwrap_or(10.0 * power);
-    let steps = (most / step).ceil().max(1.0) as u32;
+    let steps = (highest / step).ceil().max(1.0) as u32;
     (step * f64::from(steps), (0..=steps).map(|index| step * f64::from(index)).collect())
 }
 
@@ -147,7 +148,7 @@ pub(super) fn trimmed(number: f64) -> String {
     format!("{number:.6}").trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-/// Writes each amount with as many digits as the finest of them needs.
+/// Formats the amounts with the same number of decimals, as many as the highest precise one needs.
 pub(super) fn dollars(amounts: &[f64]) -> Vec<String> {
     let digits_of = |amount: &f64| trimmed(*amount).split_once('.').map_or(0, |(_, fraction)| fraction.len().max(2));
     let digits = amounts.iter().map(digits_of).max().unwrap_or(0);

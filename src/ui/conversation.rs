@@ -1,4 +1,4 @@
-//! `/ui/conversation?id=A`, and with `&id=B` two side by side on one scale.
+//! The page of one conversation, `/ui/conversation?id=A`. With `&id=B`, it shows two side by side on one scale.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -19,10 +19,11 @@ use pleat_wire::tokens::Sections;
 
 const TRIPS_PER_PAGE: usize = 1000;
 const COSTLIEST: usize = 5;
-/// So many of the latest failures and cache misses are listed.
+/// How many of the latest failures and cache misses are listed.
 const MAX_TROUBLES: usize = 20;
 
-/// Round-trips are numbered from 1, among those that retention has left.
+/// The data of one conversation for its page. Round-trips are numbered from 1, counting only those that retention has
+/// kept.
 #[derive(Default)]
 struct Shown<'a> {
     id: &'a str,
@@ -32,13 +33,13 @@ struct Shown<'a> {
     sections: Sections,
     /// The round-trips on this page, with their numbers.
     trips: VecDeque<(usize, RoundTrip)>,
-    /// The costliest round-trips among those in the view that the reader came from.
+    /// The costliest round-trips within the time range and filters that the reader came from.
     costliest: Vec<(usize, RoundTrip)>,
     failed: VecDeque<(usize, RoundTrip)>,
     missed: VecDeque<(usize, RoundTrip)>,
     last_cut: Option<(usize, RoundTrip)>,
     last_call: Option<RoundTrip>,
-    /// The conversation whose cut it began under.
+    /// The conversation that this one inherited a cut from.
     inherited_cut: Option<String>,
 }
 
@@ -50,7 +51,7 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::
         shown.push(Shown::read(&mut connection, view, id, last_number).await?);
     }
     drop(connection);
-    // The page updates its figures by itself, and asks for those without the history.
+    // When the page refreshes its figures, it asks for them without the history.
     let history = match &shown[..] {
         [Shown { last_call: Some(last), .. }] if view.get("only").is_none() => {
             Some(history::of(sources, view, last).await)
@@ -176,7 +177,7 @@ fn has_failed(trip: &RoundTrip) -> bool {
     trip.outcome != Outcome::Completed
 }
 
-/// A cut has a mark of its own.
+/// Whether the round-trip missed the cache for a reason other than a cut, which has its own mark.
 fn has_missed(trip: &RoundTrip) -> bool {
     trip.miss.is_some_and(|miss| miss.reason != MissReason::Cut)
 }

@@ -1,4 +1,4 @@
-//! `?csv=TABLE` on any page: one of its tables whole, under the page's time and filters.
+//! Serves `?csv=TABLE` on any page, which exports one whole table under the page's time range and filters.
 
 use clap::ValueEnum;
 use http::StatusCode;
@@ -12,14 +12,14 @@ use crate::spend::{Dimension, Selection, export};
 use crate::store::Connection;
 
 pub(super) const PARAMETER: &str = "csv";
-/// A page's answer is made in memory. `pleat report` has no such bound.
+/// The most conversations in one export, because it is built in memory. `pleat report` has no such limit.
 const MAX_CONVERSATIONS: usize = 100_000;
 
 pub(super) fn link(view: &View<'_>, table: &str) -> String {
     view.link(&[(PARAMETER, table)])
 }
 
-/// `table` is `budgets`, `conversations`, `trips`, or what `pleat report --by` takes.
+/// Exports `table`, which is `budgets`, `conversations`, `trips` or any value of `pleat report --by`.
 pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, table: &str) -> anyhow::Result<Page> {
     let connection = &mut sources.store.connect().await?;
     let text = match table {
@@ -33,7 +33,7 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, table: &str
 
 async fn sums(connection: &mut Connection<'_>, view: &View<'_>, by: &str) -> anyhow::Result<String> {
     let read = |name: &str| {
-        let fix = "use budgets, conversations, trips, or what `pleat report --by` takes, such as team,model";
+        let fix = "use budgets, conversations, trips, or any value of `pleat report --by`, such as team,model";
         Dimension::from_str(name.trim(), true).map_err(|_| BadAddress(format!("invalid value '{name}' for csv: {fix}")))
     };
     let mut by: Vec<Dimension> = by.split(',').map(read).collect::<Result<_, _>>()?;
@@ -48,7 +48,7 @@ async fn sums(connection: &mut Connection<'_>, view: &View<'_>, by: &str) -> any
 async fn conversations(connection: &mut Connection<'_>, view: &View<'_>) -> anyhow::Result<String> {
     let found = list::listing(view, 0, MAX_CONVERSATIONS)?.read(connection).await?;
     if found.count > MAX_CONVERSATIONS {
-        let fix = "choose a shorter time, or use `pleat report --by conversation --csv`";
+        let fix = "choose a shorter time range, or use `pleat report --by conversation --csv`";
         return Err(BadAddress(format!("this view has too many conversations for one file; {fix}")).into());
     }
     let groups = found.listed.into_iter().map(|it| Group { names: it.names.into(), start: 0, totals: it.totals });

@@ -1,4 +1,4 @@
-//! A conversation's text for its page. It comes from memory or a recording, and is never stored for this.
+//! Finds a conversation's text for its page, in memory or in a recording. No text is stored for the page's sake.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! `/ui/conversations`: those of a selection, sorted, searched and paged.
+//! The page `/ui/conversations`, which lists, sorts, searches and pages the selected conversations.
 
 use minijinja::{Value, context};
 use strum::VariantArray;
@@ -35,7 +35,7 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::
     render("list.html", values)
 }
 
-/// So many of the view's conversations, searched and sorted as its address asks.
+/// The query for one page of the view's conversations, with the search and order that its URL asks for.
 pub(super) fn listing<'a>(view: &'a View<'_>, skip: usize, most: usize) -> Result<Listing<'a>, BadAddress> {
     view.selection.check(&[Dimension::Conversation]).map_err(|error| BadAddress(error.to_string()))?;
     let order = view.get("sort").map_or(Ok(Order::Latest), read_order)?;

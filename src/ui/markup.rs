@@ -1,11 +1,11 @@
-//! A history with a plan's changes marked in place.
+//! Marks up a history to show, in place, what a plan changed.
 
 use pleat_strategies::{At, Conversation, Kind, Part, Piece, Plan, Role, Tokens};
 use serde::Serialize;
 
 use pleat_engine::recall::call_title;
 
-/// The page shows this much of a stretch at once, and unfolds the rest.
+/// How much of a long text the page shows at first. The reader can unfold the rest.
 const OPENING_BYTES: usize = 600;
 
 #[derive(Serialize)]
@@ -14,7 +14,7 @@ pub(super) struct MarkedHistory {
     changes: usize,
 }
 
-/// One turn that is sent, or a run of turns that are not with what pleat says in their place.
+/// Either one turn that is sent, or a run of removed turns with the note that replaces them.
 #[derive(Default, Serialize)]
 struct ShownTurn {
     /// The number of the change, counted from 1, if pleat has changed this turn.
@@ -55,7 +55,8 @@ enum TextStatus {
     Added,
 }
 
-/// `ratio` is the provider's count over pleat's, so that the sizes agree with the others on a page.
+/// Marks up a history. `ratio` is the provider's count divided by pleat's, so that the sizes match the others on the
+/// page.
 pub(super) fn mark_up(conversation: &Conversation<'_>, plan: &Plan, ratio: f64) -> MarkedHistory {
     let mut passages = Vec::new();
     let mut open = ShownTurn::default();
@@ -92,14 +93,14 @@ pub(super) fn mark_up(conversation: &Conversation<'_>, plan: &Plan, ratio: f64) 
     MarkedHistory { passages, changes }
 }
 
-/// What an edit keeps of a part, what it leaves out, and what it says.
+/// Splits a part into the text that its edit keeps, removes and adds.
 fn stretches(conversation: &Conversation<'_>, plan: &Plan, at: At, part: &Part) -> Vec<TextRun> {
     let Some(edit) = plan.edit(at) else { return vec![TextRun::new(TextStatus::Kept, &part.text)] };
     let own_bytes = |piece: &Piece| match *piece {
         Piece::Quote { item, part: number, start, end } if At { item, part: number } == at => Some(start..end),
         _ => None,
     };
-    // The marker of an attachment quotes its name.
+    // An attachment's marker quotes its name, which does not count as kept text.
     let kept_bytes = |piece: &Piece| own_bytes(piece).filter(|_| part.kind != Kind::Attachment);
     let hole = |bytes| part.text.get(bytes).filter(|text: &&str| !text.trim().is_empty());
     let mut all = Vec::new();
@@ -127,7 +128,7 @@ impl ShownTurn {
 }
 
 impl MarkedTurn {
-    /// Some APIs carry results in the user's turn, but the user did not say them.
+    /// Labels a user turn that holds only tool results as the tool's, because the user did not write it.
     fn new(role: Role, lines: Vec<ShownPart>) -> Self {
         let is_output = role == Role::User && lines.first().is_some_and(|line| line.kind == Kind::Result);
         Self {
@@ -151,7 +152,7 @@ impl ShownPart {
 impl TextRun {
     fn new(fate: TextStatus, text: &str) -> Self {
         let text = text.trim_matches('\n');
-        // The user wants to read what pleat said, and nothing is folded to save only a few lines.
+        // pleat's own notes are shown whole unless they are very long, and nothing is folded to save only a few lines.
         let opens_whole =
             fate == TextStatus::Added && text.len() < 10 * OPENING_BYTES || text.len() < 2 * OPENING_BYTES;
         let reach = text.floor_char_boundary(OPENING_BYTES);

@@ -1,4 +1,4 @@
-//! `/me`: what one client has spent, and what it has left, as a page or as JSON.
+//! The page `/me`, which shows one client what it has spent and has left, as HTML or JSON.
 
 use minijinja::{Value, context};
 use pleat_wire::time::Millis;
@@ -16,8 +16,8 @@ use crate::spend::report::{self, Group, Report, ReportQuery};
 use crate::spend::{BudgetStatus, Dimension, Selection, export};
 
 const BROKEN_DOWN_BY: [Dimension; 2] = [Dimension::Model, Dimension::Project];
-/// The operator's own note can name files.
-const ON_LOSSES: &str = "The ledger has been damaged, and may lack some of this; ask the operator.";
+/// The note that a client sees about ledger damage. The operator's version is not shown, because it can name files.
+const ON_LOSSES: &str = "The ledger has been damaged, so some spend may be missing here. Ask the operator.";
 
 pub struct Visitor<'a> {
     pub client: &'a Client,
@@ -25,7 +25,7 @@ pub struct Visitor<'a> {
     pub wants_json: bool,
 }
 
-/// What both forms show.
+/// The data behind both the HTML and the JSON.
 struct OwnSpend<'a> {
     visitor: &'a Visitor<'a>,
     view: &'a View<'a>,
@@ -125,7 +125,7 @@ impl OwnSpend<'_> {
         })
     }
 
-    /// The team's list and the client's own, as far as there are any. A name has to be on each.
+    /// The allow lists of the team and of the client, where they exist. A name is allowed only if it is on each.
     fn lists(&self, of: fn(&Rules) -> &Option<NameList>) -> Vec<&[String]> {
         self.visitor.client.rules().filter_map(|(_, rules)| Some(&of(rules).as_ref()?.patterns[..])).collect()
     }

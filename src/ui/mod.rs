@@ -1,5 +1,5 @@
-//! Pages and charts, shared by the server and the lab's report. They are rendered here, whole, and load nothing from
-//! elsewhere. Templates escape every value; only what this module has rendered itself is marked safe.
+//! The pages and charts of the server and of the lab's report. They are rendered whole on the server, and load nothing
+//! from other hosts. Templates escape every value, and only markup that this module rendered is marked safe.
 
 mod alerts;
 mod budgets;
@@ -76,7 +76,7 @@ pub struct Page {
     pub text: String,
 }
 
-/// What the server's pages are made from.
+/// The services that the server's pages read from.
 pub struct PageSources<'a> {
     pub config: &'a Config,
     pub roster: &'a Roster,
@@ -130,12 +130,12 @@ pub fn script() -> Page {
     Page { status: StatusCode::OK, content_type: "text/javascript; charset=utf-8", text: SCRIPT.to_owned() }
 }
 
-/// The page that asks for the admin token, in the place of any other.
+/// The page that asks for the admin token, which is served instead of the requested page.
 pub fn login(was_wrong: bool) -> anyhow::Result<Page> {
     Ok(Page { status: StatusCode::UNAUTHORIZED, ..Page::html(render("login.html", context! { was_wrong })?) })
 }
 
-/// The page that asks for a client's key, with what was wrong with the last one.
+/// The page that asks for a client's key. `fault` says why the last key was refused.
 pub fn client_login(fault: Option<&str>) -> anyhow::Result<Page> {
     Ok(Page { status: StatusCode::UNAUTHORIZED, ..Page::html(render("client_login.html", context! { fault })?) })
 }
@@ -151,7 +151,7 @@ impl Page {
     }
 }
 
-/// The page for an error that is the address's fault. `home` leads from there to the first page.
+/// Renders the page for a bad URL, and passes any other error on. `home` is the relative link to the first page.
 fn bad_address(error: anyhow::Error, home: &str) -> anyhow::Result<Page> {
     let BadAddress(cause) = error.downcast()?;
     Ok(Page { status: StatusCode::BAD_REQUEST, ..Page::html(render("bad_address.html", context! { cause, home })?) })
@@ -179,7 +179,7 @@ fn render(template: &str, values: Value) -> anyhow::Result<String> {
         .render(context! { style => Value::from_safe_string(STYLE.to_owned()), ..values })?)
 }
 
-/// Totals under the names of their figures. `text` has each amount of money, with this many `digits`.
+/// The totals as template values, by figure name. `text` holds each amount of money formatted with `digits` decimals.
 fn totals(totals: &Totals, digits: usize) -> Value {
     let figures: Value = totals.iter().map(|(figure, sum)| (figure.name(), sum)).collect();
     let amounts = totals.iter().filter(|(figure, _)| figure.is_money());

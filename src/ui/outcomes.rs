@@ -32,7 +32,7 @@ pub fn outcomes_page(study: &Study) -> anyhow::Result<String> {
     )
 }
 
-/// A difference in words, and as a bar on a scale that has zero in its middle and ends at `reach` on both sides.
+/// Formats a difference as text and as a bar, on a scale from `-reach` to `reach`.
 fn difference(difference: Difference, unit: &str, reach: f64) -> Value {
     context! {
         text => difference.text(100.0, 1) + unit,

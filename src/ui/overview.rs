@@ -1,4 +1,4 @@
-//! `/`: what was spent, on whom, why it jumped, and what would lower it.
+//! The overview page, `/`, which shows what was spent, by whom, why it rose and what would lower it.
 
 use minijinja::{Value, context};
 
@@ -13,7 +13,7 @@ use crate::spend::{BudgetStatus, Dimension, Figure, MissAdvice, Selection, Total
 use crate::store::Connection;
 use pleat_engine::MissReason;
 
-/// A table has this many rows, until `all` in the address names it.
+/// The number of rows in a table, unless the URL's `all` parameter names that table.
 const ROWS: usize = 6;
 const MAX_ROWS: usize = 1000;
 const CONVERSATIONS: usize = 12;
@@ -34,7 +34,7 @@ const BROKEN_DOWN_BY: [Dimension; 11] = [
 struct Tables<'a> {
     view: &'a View<'a>,
     config: &'a Config,
-    /// How many digits follow the point in every amount on the page.
+    /// The number of decimals in every amount on the page.
     digits: usize,
 }
 
@@ -112,7 +112,7 @@ impl Tables<'_> {
             ReportQuery::new(selection, zone, &[Dimension::Denial, Dimension::Client]).ask(connection).await?.groups;
         denials.retain(|group| group.totals[Figure::Denied] > 0);
         by.insert(Dimension::Denial.name(), self.of_groups(Dimension::Denial, &denials));
-        // Whoever narrows the view is looking for a cause.
+        // A reader who has narrowed the view is looking for a cause, so the costliest conversations come first.
         let order = if self.view.is_narrowed() { Order::Spend } else { Order::Latest };
         let listing = Listing { selection, search: "", order, skip: 0, most: CONVERSATIONS };
         let FoundConversations { listed, count, note } = listing.read(connection).await?;
@@ -153,7 +153,7 @@ impl Tables<'_> {
         context! { rows => budgets::rows(shown, self.view), more, csv_link => csv::link(self.view, "budgets") }
     }
 
-    /// The rows that a table shows, and the rest.
+    /// Splits a table's rows into those that are shown and the rest.
     fn split<'r, Row>(&self, table: &str, rows: &'r [Row]) -> (&'r [Row], &'r [Row]) {
         let most = if self.view.get("all") == Some(table) { MAX_ROWS } else { ROWS };
         rows.split_at(most.min(rows.len()))

@@ -1,4 +1,4 @@
-//! The overview's card of subscriptions: how full each window is, and who has filled it.
+//! The overview's card for subscriptions, which shows how full each usage window is and who filled it.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! A chart of numbered dots, in which no number hides another.
+//! A scatter chart of numbered dots, laid out so that no number hides another.
 
 use minijinja::{Value, context};
 
@@ -14,7 +14,7 @@ type TickWriter = fn(&[f64]) -> Vec<String>;
 pub(super) struct Scatter<'a> {
     pub title: &'a str,
     pub dots: Vec<Dot>,
-    /// These write the ticks of the horizontal and of the vertical axis.
+    /// The formatters for the ticks of the horizontal and vertical axes.
     pub tick_texts: [TickWriter; 2],
 }
 
@@ -65,23 +65,23 @@ impl Scatter<'_> {
     fn ticks(&self, direction: usize) -> Vec<f64> {
         let of_dot =
             |dot: &Dot| dot.intervals.into_iter().flat_map(move |it| it[direction]).chain([dot.position[direction]]);
-        let most = self.dots.iter().flat_map(of_dot).fold(0.0, f64::max);
-        let least = self.dots.iter().flat_map(of_dot).fold(most * 0.8, f64::min);
-        let (_, from_zero) = axis(most - least);
+        let highest = self.dots.iter().flat_map(of_dot).fold(0.0, f64::max);
+        let lowest = self.dots.iter().flat_map(of_dot).fold(highest * 0.8, f64::min);
+        let (_, from_zero) = axis(highest - lowest);
         let step = from_zero.get(1).copied().unwrap_or(1.0);
-        let first = (least / step).floor() as u64;
-        (first..=((most / step).ceil() as u64).max(first + 1)).map(|index| index as f64 * step).collect()
+        let first = (lowest / step).floor() as u64;
+        (first..=((highest / step).ceil() as u64).max(first + 1)).map(|index| index as f64 * step).collect()
     }
 }
 
-/// A number stands on its point if no other point is near. Otherwise it takes the nearest free place, which the chart
-/// joins to the point with a line.
+/// Places each dot's number on its point if no other point is near, and otherwise at the nearest free place. The chart
+/// joins a moved number to its point with a line.
 fn places_for_numbers(points: &[[f64; 2]]) -> Vec<[f64; 2]> {
     let is_near = |one: &[f64; 2], other: &[f64; 2], share: f64| {
         (0..2).all(|direction| (one[direction] - other[direction]).abs() < NUMBER_SIZE[direction] * share)
     };
     let mut steps: Vec<[i32; 2]> = (-12..=12).flat_map(|across| (-12..=12).map(move |up| [across, up])).collect();
-    // A step across is far on a wide screen, so steps up and down come first.
+    // A horizontal step is long on a wide screen, so vertical steps are tried first.
     steps.sort_by_key(|[across, up]| 50 * across * across + up * up);
     let mut places: Vec<[f64; 2]> = Vec::new();
     for (index, point) in points.iter().enumerate() {

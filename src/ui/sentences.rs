@@ -1,4 +1,4 @@
-//! What happened to a round-trip, in words.
+//! Sentences that explain a round-trip's cache miss or cut.
 
 use pleat_engine::{CutReason, Fallback, MissReason, ToolChanges};
 use pleat_wire::numbers::{counted, for_count, grouped};
@@ -11,7 +11,7 @@ use crate::spend::{MissAdvice, RoundTrip};
 pub(super) fn on_miss(trip: &RoundTrip, config: &Config) -> Option<String> {
     let miss = trip.miss.filter(|miss| miss.reason != MissReason::Cut)?;
     let MissAdvice { cause, remedy } = MissAdvice::on(miss.reason, config, trip.is_under_plan());
-    let of_pause = trip.pause_ms.map(|pause| format!("it had expired in a pause of {}", length_of(pause)));
+    let of_pause = trip.pause_ms.map(|pause| format!("it expired during a pause of {}", length_of(pause)));
     let cause = of_pause.or_else(|| trip.tool_changes.as_ref().and_then(of_tools)).unwrap_or_else(|| cause.to_owned());
     let size = if miss.tokens > 0 { format!(" on {}", counted(miss.tokens, "token")) } else { String::new() };
     Some(format!("The cache missed{size}, because {cause}{}.", remedy.map(|it| format!("; {it}")).unwrap_or_default()))
@@ -36,12 +36,12 @@ fn of_tools(ToolChanges { added, removed, rewritten, unnamed }: &ToolChanges) ->
     (!clauses.is_empty()).then(|| clauses.join(", and "))
 }
 
-/// Who made its cut, how deep, and why.
+/// Says which strategy made the round-trip's cut, how deep it was, and why it was made.
 pub(super) fn on_cut(trip: &RoundTrip) -> Option<String> {
     let cut = trip.cut?;
     let why = match cut.reason {
         CutReason::Window => ", because it neared the model's window",
-        CutReason::Cost => ", because that had become cheaper than sending it all again",
+        CutReason::Cost => ", because cutting had become cheaper than sending the whole history again",
         CutReason::Attachments => ", because it had too many attachments",
         CutReason::Refusal => ", because the provider had refused it",
         CutReason::Reasoning => ", because the provider had refused its reasoning",
@@ -76,7 +76,7 @@ fn failure_of_strategy(trip: &RoundTrip) -> Option<&'static str> {
         Fallback::SummaryFailed => "whose summary failed",
         Fallback::SummaryLate => "whose summary came too late",
         Fallback::SummaryBlank => "whose summary was empty",
-        Fallback::SummaryUnpriced => "whose model for summaries has no price",
+        Fallback::SummaryUnpriced => "whose summary model has no price",
         Fallback::Refused => "whose cut the provider refused",
     })
 }

@@ -1,4 +1,4 @@
-//! The overview's chart of spend over time. Each bar leads to its own stretch.
+//! The overview's chart of spend over time. Each bar links to its own period.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::spend::{Dimension, Figure, Totals};
 use pleat_wire::numbers::counted;
 use pleat_wire::time::{DAY, HOUR, Millis, SECOND};
 
-/// What one bar stands for, up to which length of the whole.
+/// The period of one bar, and the longest time range for which it is used.
 const UNITS: [(Unit, Millis); 4] =
     [(Unit::QuarterHour, 3 * HOUR), (Unit::Hour, 8 * DAY), (Unit::Day, 100 * DAY), (Unit::Week, 800 * DAY)];
 
@@ -32,7 +32,8 @@ impl<'a> Timeline<'a> {
         Self { view, during, unit: fitting.map_or(Unit::Month, |(unit, _)| unit) }
     }
 
-    /// The chart of spend over time. `groups` are by [`Self::unit`]. Where nothing has a price, it shows tokens.
+    /// Builds the chart from `groups`, which are summed by [`Self::unit`]. If nothing has a price, it shows tokens
+    /// instead of money.
     pub fn chart(&self, groups: &[Group], total: &Totals) -> Chart {
         let stretch = |at| self.view.zone.stretch(self.unit, at);
         let stretches = std::iter::successors(Some(stretch(self.during.start)), |last| Some(stretch(last.end)));
@@ -59,7 +60,7 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    /// The link to its figures as CSV.
+    /// The link to the chart's figures as CSV.
     pub fn csv_link(&self) -> String {
         let by = match self.unit {
             Unit::QuarterHour | Unit::Hour => Dimension::Hour,
@@ -78,8 +79,8 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    /// The label under the bar with this `index`, of so many, if it gets one. Times of day are round ones, and midnight
-    /// goes by its date.
+    /// The label under bar number `index` of `bars`, if it gets one. Only round times of day are labelled, and midnight
+    /// is labelled with its date.
     fn axis_label(&self, at: Millis, index: usize, bars: usize) -> Option<String> {
         const ROUND_HOURS: [Millis; 8] = [1, 2, 3, 4, 6, 12, 24, 48];
         let length = match self.unit {
@@ -98,7 +99,8 @@ impl<'a> Timeline<'a> {
         (on_the_clock % step == 0 || bars == 1).then(text)
     }
 
-    /// A bar at an edge stands only for the part that lies in the selection. A tool's costs are not kept by conversation.
+    /// The link of a bar. A bar at either end links only to the part of its period that is selected. The narrowest view
+    /// links to its conversations, except for a tool, whose costs are not kept by conversation.
     fn link(&self, stretch: &Range<Millis>) -> Option<String> {
         let selection = &self.view.selection;
         let part = stretch.start.max(selection.during.start)..stretch.end.min(selection.during.end);

@@ -1,4 +1,4 @@
-//! `/ui/trip?id=A`: all that the ledger holds of one round-trip.
+//! The page `/ui/trip?id=A`, which shows everything that the ledger holds about one round-trip.
 
 use minijinja::{Value, context};
 

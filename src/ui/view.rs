@@ -1,4 +1,4 @@
-//! What a page's address asks for, and the addresses that lead on from it.
+//! Parses the selection in a page's URL, and builds the links that change it.
 
 use std::ops::Range;
 
@@ -16,15 +16,15 @@ const USUAL_RANGE: &str = "24h";
 const OFFERED_RANGES: [&str; 8] = ["today", "this week", "this month", USUAL_RANGE, "7d", "30d", "1y", "all"];
 
 pub(super) struct View<'a> {
-    /// The parameters of the address, without the empty ones that a form sends too.
+    /// The URL's parameters, without the empty ones that a form also submits.
     parameters: Vec<(String, String)>,
     pub selection: Selection,
     pub zone: &'a Zone,
-    /// On a client's own page: that client. The selection has nothing of any other.
+    /// The client, if this is a client's own page. The selection then excludes all other clients.
     pub own_client: Option<&'a str>,
 }
 
-/// The address is at fault, and not the store.
+/// An error in the URL's parameters, as opposed to a fault of the store.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct BadAddress(pub String);
@@ -58,7 +58,7 @@ impl<'a> View<'a> {
     pub fn number(&self, name: &str) -> Result<Option<usize>, BadAddress> {
         let read = |text: &str| match text.parse::<std::num::NonZeroU32>() {
             Ok(number) => Ok(number.get() as usize),
-            Err(_) => Err(BadAddress(format!("invalid value '{text}' for {name}: use a whole number from 1 on"))),
+            Err(_) => Err(BadAddress(format!("invalid value '{text}' for {name}: use a whole number of at least 1"))),
         };
         self.get(name).map(read).transpose()
     }
@@ -68,7 +68,7 @@ impl<'a> View<'a> {
         self.kept().next().is_some()
     }
 
-    /// Whether the filters take this client and team. Either is empty for none.
+    /// Whether the filters include this client and team. An empty string means no client or no team.
     pub fn shows(&self, client: &str, team: &str) -> bool {
         let takes = |(dimension, own): (Dimension, &str)| {
             self.selection.filters.get(&dimension).is_none_or(|names| names.iter().any(|name| name == own))
@@ -76,12 +76,12 @@ impl<'a> View<'a> {
         [(Dimension::Client, client), (Dimension::Team, team)].into_iter().all(takes)
     }
 
-    /// The same for a client in the team that it is in now.
+    /// Like [`Self::shows`], for a client and its current team.
     pub fn shows_client(&self, client: &str, roster: &Roster) -> bool {
         self.shows(client, roster.client(client).and_then(|client| client.team_name()).unwrap_or_default())
     }
 
-    /// The query for the same selection, with these parameters in place of their namesakes.
+    /// The query string for the same selection, with these parameters added or replaced.
     pub fn link(&self, changes: &[(&str, &str)]) -> String {
         let is_time = |name: &str| TIME_PARAMETERS.contains(&name);
         let is_replaced = |name: &str| changes.iter().any(|(key, _)| *key == name || (is_time(key) && is_time(name)));
@@ -98,7 +98,7 @@ impl<'a> View<'a> {
         self.link(&[("since", &since), ("until", &until)])
     }
 
-    /// The year is left out where it is this one.
+    /// Formats a time, leaving out the year if it is the current one.
     pub fn time_text(&self, at: Millis, clock_pattern: &str) -> String {
         let is_this_year = self.zone.format(at, "%Y") == self.zone.format(now(), "%Y");
         self.zone.format(at, &format!("%b %-d{}{clock_pattern}", if is_this_year { "" } else { " %Y" }))
@@ -108,8 +108,8 @@ impl<'a> View<'a> {
         self.time_text(at, ", %R")
     }
 
-    /// For the form, links and words that show and change the selection. `own` are a page's own parameters that stay,
-    /// and `known` the names of all that it reads.
+    /// The template values for the controls that show and change the selection. `own` holds the page's own parameters
+    /// to preserve, and `known` names all parameters that the page reads.
     pub fn controls(&self, own: &[(&str, &str)], known: &[&str]) -> Value {
         let is_read =
             |name: &&str| known.contains(name) || *name == "only" || self.kept().any(|(kept, _)| kept == *name);

@@ -1,4 +1,5 @@
-//! Providers limit images and bytes as well as tokens, and screenshots reach those limits first.
+//! Keeps a request within the provider's limits on the number and size of attachments, which screenshots reach before
+//! the token limit.
 
 use crate::excerpt::excerpt;
 use crate::outline::Outline;
@@ -30,8 +31,8 @@ impl std::ops::Add for AttachmentLoad {
     }
 }
 
-/// Replaces the oldest attachments that `plan` still sends with markers, until the rest are within `target`.
-/// Those that the model has not seen yet only have to be within `limit`, and the user's latest go last of the others.
+/// Replaces the oldest attachments that `plan` still sends with markers, until the rest are within `target`. The user's
+/// latest attachments are replaced last. Attachments that the model has not seen yet only need to be within `limit`.
 pub fn shed_attachments(
     plan: &mut Plan,
     conversation: &Conversation<'_>,

@@ -1,6 +1,7 @@
-//! The list in a cut's record: the calls that may have changed something, with their outcome, and the files read.
+//! Writes the list in a cut's record: the calls that may have changed something, with their outcomes, and the files
+//! that were read.
 //!
-//! It quotes the model's calls and the user's words, and never a tool's output.
+//! The list quotes the model's calls and the user's words, but never a tool's output.
 
 use std::ops::Range;
 
@@ -14,14 +15,15 @@ use crate::{Piece, Tokens, task_list};
 const REQUEST_BYTES: usize = 48;
 const LATEST_CHECKS: usize = 4;
 const MAX_SUBJECTS: usize = 8;
-/// What a condensed line shows of each command.
+/// How many bytes of each command a condensed line shows.
 const SHORT_COMMAND: usize = 48;
-/// In a list that is too long, this share goes to the latest calls in order. The older ones are condensed.
+/// When the list is too long, this share of its tokens lists the latest calls in order, and the older ones are
+/// condensed.
 const IN_ORDER_PERCENT: Tokens = 50;
 
-/// One or more calls with one aim.
+/// A line of the list, for one or more consecutive calls with the same tool, targets and outcome.
 struct Line<'o, 'a> {
-    /// The last of them.
+    /// The last of those calls.
     action: &'o Action<'a>,
     times: usize,
 }
@@ -33,7 +35,7 @@ struct Writer<'o, 'a> {
     named: FxHashSet<&'a str>,
 }
 
-/// Lists what these steps did, in about `allowance` tokens at most.
+/// Lists what these steps did, in at most about `allowance` tokens.
 pub(crate) fn list(outline: &Outline<'_>, steps: Range<usize>, allowance: Tokens) -> Vec<Piece> {
     let actions: Vec<&Action<'_>> = outline.actions.iter().filter(|action| steps.contains(&action.step)).collect();
     let (reads, mut changes): (Vec<_>, Vec<_>) = actions.into_iter().partition(|action| action.effect == Effect::Reads);
@@ -65,7 +67,7 @@ fn lines_for<'o, 'a>(actions: &[&'o Action<'a>]) -> Vec<Line<'o, 'a>> {
     runs.map(|run| Line { action: run[run.len() - 1], times: run.len() }).collect()
 }
 
-/// Drops all but the last few builds and tests, which say all that still holds.
+/// Removes all but the last few builds and tests, because older results are out of date.
 fn keep_latest_checks(actions: &mut Vec<&Action<'_>>) {
     let mut checks = FxHashSet::default();
     actions.reverse();
@@ -86,7 +88,7 @@ impl<'o, 'a> Writer<'o, 'a> {
         Self { outline, paths, named: FxHashSet::default() }
     }
 
-    /// The index from which the last lines fit into `allowance`.
+    /// The index of the earliest line from which the rest fit in `allowance`.
     fn latest_within(&mut self, lines: &[Line<'o, 'a>], allowance: Tokens) -> usize {
         let mut start = lines.len();
         let mut spent = 0;
@@ -121,8 +123,8 @@ impl<'o, 'a> Writer<'o, 'a> {
         pieces
     }
 
-    /// Each file or command once, in the order of its last call. Where even that is too much the oldest go, with room
-    /// for both files and commands.
+    /// Lists each file or command once, in the order of its last call. If that is still too long, the oldest are left
+    /// out, with room reserved for both files and commands.
     fn condensed(&mut self, lines: &[Line<'o, 'a>], allowance: Tokens) -> Vec<Piece> {
         let mut places: FxHashMap<Vec<&str>, usize> = FxHashMap::default();
         let mut newest_first: Vec<Line<'o, 'a>> = Vec::new();
@@ -207,7 +209,7 @@ impl<'o, 'a> Writer<'o, 'a> {
         pieces
     }
 
-    /// Shows up to `bytes` of each command.
+    /// Writes one line, showing up to `bytes` of each command.
     fn line(&mut self, line: &Line<'o, 'a>, bytes: usize) -> Vec<Piece> {
         let action = line.action;
         let mut pieces = vec!["\n-".into()];
@@ -227,7 +229,7 @@ impl<'o, 'a> Writer<'o, 'a> {
         pieces
     }
 
-    /// A path is written out once, unless its last part is not enough to tell it.
+    /// A path in full the first time, and afterwards only its file name, unless that would be ambiguous.
     fn path(&mut self, path: Quote<'a>) -> Quote<'a> {
         let is_unique = self.paths.get(file_name(path).text).is_some_and(|paths| paths.len() == 1);
         if self.named.insert(path.text) || !is_unique { path } else { file_name(path) }

@@ -1,24 +1,24 @@
-//! A strategy's decisions as plain data, for one that is not written against a [`Draft`].
+//! A strategy's decisions as plain data, for strategies that do not use a [`Draft`].
 
 use crate::quote::FENCE_END;
 use crate::survey::is_editable;
 use crate::{Budget, Conversation, Draft, Edit, InvalidPlan, Piece, Plan};
 
-/// What to drop and what to rewrite. pleat adds the notes and the record.
+/// The steps to drop and the parts to rewrite. pleat adds the notes and the record.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Choices {
-    /// Indexes into [`steps`](crate::steps).
+    /// The steps to drop, as indexes into [`steps`](crate::steps).
     pub drop: Vec<usize>,
     pub edits: Vec<Edit>,
-    /// Added to the record.
+    /// Text to add to the record.
     pub note: Vec<Piece>,
 }
 
 impl Choices {
     pub fn into_plan(self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, InvalidPlan> {
         let mut draft = Draft::new(conversation, budget);
-        // How close to come to the target is the strategy's own decision.
+        // The strategy decides for itself how close to the target to come, so only the limit is enforced.
         draft.goal = budget.limit;
         for edit in self.edits {
             if !is_editable(&draft.outline, edit.at()) {

@@ -1,4 +1,5 @@
-//! Where harnesses put the user's words, rules, plans and their own notes. All that is known of that is in [`TABLE`].
+//! The patterns by which pleat recognises the user's words, rules, plans and harness notes in a history. All built-in
+//! patterns are in [`TABLE`].
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -7,7 +8,8 @@ use regex::Regex;
 
 use crate::pattern::compile;
 
-/// A pattern may mark the part of a text that it means with the group `text`, and a note's kind with `kind`.
+/// A kind of pattern. A pattern can select part of a text with the group `text`, and name a note's kind with the group
+/// `kind`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Convention {
     /// Tools whose result is what the user said.
@@ -18,9 +20,9 @@ pub(crate) enum Convention {
     RefusalPatterns,
     /// The start of a result that says that the call failed.
     FailurePatterns,
-    /// The start of a result that says that a call which is no command has worked.
+    /// The start of a result that says that a call other than a shell command succeeded.
     SuccessPatterns,
-    /// The start of a result that says that the work goes on.
+    /// The start of a result that says that the work is still running.
     RunningPatterns,
     /// Tools whose result is a subagent's report.
     AgentTools,
@@ -42,16 +44,16 @@ pub(crate) enum Convention {
     ReadTools,
     /// Shell commands that change nothing.
     ReadCommands,
-    /// The start of a result that points to an earlier one, in place of a file's text.
+    /// The start of a result that refers to an earlier result instead of repeating a file's text.
     UnchangedPatterns,
 }
 
 use Convention::*;
 
-/// A result says this early that a file is unchanged, or that the work goes on.
+/// How far into a result pleat looks for a notice that a file is unchanged or that work is still running.
 const WITHIN_BYTES: usize = 400;
 
-/// Each convention with its key in the config, and what is built in.
+/// Each convention with its key in the config and its built-in patterns.
 const TABLE: [(Convention, &str, &[&str]); 17] = [
     (
         AnswerTools,
@@ -69,7 +71,7 @@ const TABLE: [(Convention, &str, &[&str]); 17] = [
             r"(?i)\A\s*(the )?user (has )?(answered|approved|accepted|responded|replied|selected|chose|said|says|wrote)\b",
             // Claude Code and OpenCode pass on what the user types while a tool runs.
             r"(?ms)^(?<text><system-reminder>\s*The user sent (a|the following) .*?</system-reminder>)",
-            // Cline and its forks
+            // Cline and its forks wrap the user's words in these tags.
             r"(?ms)^(?<text><(feedback|user_message|answer)>.*?</(feedback|user_message|answer)>)",
             r#"\A\{"status":\s*"(denied|approved)",.*"feedback""#,
         ],
@@ -78,7 +80,8 @@ const TABLE: [(Convention, &str, &[&str]); 17] = [
         RefusalPatterns,
         "refusal_patterns",
         &[
-            // Brackets before the words would make them data, such as an order's status or a commit's subject.
+            // The words must not follow a bracket, which would make them data, such as an order's status or a commit's
+            // subject.
             r#"(?ix) \A (\{\s*"(error|output|message)":\s*" | \[ (\w+\])? )? [^{}\[\]\n]{0,100} \b(
                 user\ (has\ |chose\ to\ |explicitly\ )?
                     (den(y|ied)|reject(ed)?|decline[ds]?|refused|dismissed|cancell?ed|aborted|skip(ped)?
@@ -189,7 +192,7 @@ const TABLE: [(Convention, &str, &[&str]); 17] = [
             r"\Agit( -C \S+)? (branch|remote|tag|reflog)( -[avr]+| --show-current| --list)*( 2>\S+)?\z",
             r"\A(gh \w+ (view|list|diff|status|checks)|(pip3?|conda|npm) (list|show|ls|view)|xargs (grep|wc|cat|ls))(\s|\z)",
             r"\A\S+ (--version|--help)\z",
-            // SWE-agent's own
+            // These are SWE-agent's own commands.
             r"\A(open|goto|scroll_up|scroll_down|search_dir|search_file|find_file)(\s|\z)",
         ],
     ),
@@ -207,25 +210,27 @@ static BUILT_IN: LazyLock<Vec<Vec<Regex>>> = LazyLock::new(|| {
     TABLE.iter().map(row).collect()
 });
 
-/// How harnesses mark the user's words, rules, plans and notes: what is built in, and what was added to that.
+/// The patterns by which harnesses mark the user's words, rules, plans and notes: the built-in ones and any that the
+/// user added.
 #[derive(Debug, Clone, Default)]
 pub struct Conventions {
     added: Vec<(Convention, Regex)>,
 }
 
-/// Why [`Conventions::add`] did not take a pattern.
+/// The reason why [`Conventions::add`] rejected a pattern.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidConvention(String);
 
-/// The stretch of a text that a pattern means.
+/// The part of a text that a pattern selects.
 pub(crate) struct Stretch<'t> {
     pub bytes: Range<usize>,
     pub kind: Option<&'t str>,
 }
 
 impl Convention {
-    /// A tool is matched by its whole name, in any letter case, with or without the prefix of its server.
+    /// Expands a pattern for matching. A tool pattern must match the whole name, in any letter case, with or without
+    /// its server's prefix.
     fn in_full(self, source: &str) -> String {
         match self {
             AnswerTools | AgentTools | TaskTools | RuleTools | PlanTools | ReadTools => {
@@ -257,7 +262,7 @@ impl Conventions {
         Ok(())
     }
 
-    /// Whether a result only tells the model that it has this file's text already.
+    /// Whether a result only tells the model that it already has this file's text.
     pub fn says_unchanged(&self, result: &str) -> bool {
         self.matches(UnchangedPatterns, &result[..result.floor_char_boundary(WITHIN_BYTES)])
     }
@@ -270,10 +275,10 @@ impl Conventions {
         self.patterns(convention).any(|pattern| pattern.is_match(text))
     }
 
-    /// What the patterns mean in `text`, in order and without overlap.
+    /// The parts of `text` that the convention's patterns select, in order and without overlaps.
     pub(crate) fn find<'t>(&self, convention: Convention, text: &'t str) -> Vec<Stretch<'t>> {
         let mut all = Vec::new();
-        // Few texts match, and looking for groups costs more even then.
+        // Few texts match, and testing for a match is cheaper than capturing groups.
         let matching = self.patterns(convention).filter(|pattern| pattern.is_match(text));
         for groups in matching.flat_map(|pattern| pattern.captures_iter(text)) {
             let bytes = groups.name("text").map_or(0..text.len(), |group| group.range());

@@ -31,27 +31,30 @@ pub struct Conversation<'a> {
 pub struct Item {
     pub role: Role,
     pub parts: Vec<Part>,
-    /// The chat markers around the message.
+    /// The tokens of the chat markers around the message.
     pub framing: Tokens,
-    /// Reasoning is no part: it is never edited, and harnesses remove it at will, which would move the parts.
+    /// The tokens of the item's reasoning. It is not a part, because it is never edited, and because harnesses remove
+    /// it freely, which would renumber the parts.
     pub reasoning: Tokens,
-    /// The provider needs this item, so its step stays. Of such system items, which change a setting, the newest does.
+    /// Whether the provider needs this item, so that its step cannot be dropped. Among pinned system items, which
+    /// change a setting, only the newest is kept.
     pub pinned: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Never edited. In mid-history it is a note, and goes when a newer one replaces it.
+    /// A system message is never edited. In mid-history it counts as a note, and is removed when a newer one replaces
+    /// it.
     System,
-    /// May open with tool results, in APIs that carry them in the user's turn.
+    /// A user turn may start with tool results, in APIs that carry them there.
     User,
     Assistant,
-    /// Holds nothing but results.
+    /// A turn that holds only tool results.
     Tool,
 }
 
-/// The smallest thing that a plan can rewrite.
+/// The smallest unit that a plan can rewrite.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Part {
@@ -61,22 +64,22 @@ pub struct Part {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<Arc<str>>,
     pub tokens: Tokens,
-    /// The size on the wire of an attachment; 0 for other kinds.
+    /// An attachment's size on the wire. It is 0 for other kinds.
     #[serde(skip)]
     pub bytes: u64,
     /// The name of an argument's field.
     #[serde(skip)]
     pub field: Option<Arc<str>>,
-    /// The harness has marked this result as a failure.
+    /// Whether the harness has marked this result as a failure.
     #[serde(skip)]
     pub is_error: bool,
-    /// The model knows of a deferred tool only through this opaque block.
+    /// Whether this opaque block is the model's only source for a deferred tool's definition.
     #[serde(skip)]
     pub loads_tools: bool,
-    /// The API marks this result as one that more will follow.
+    /// Whether the API marks this result as partial, with more to follow.
     #[serde(skip)]
     pub is_open: bool,
-    /// A call's numbers and flags, which are no parts, as in `session_id=7 wait=true`.
+    /// A call's numbers and flags, as in `session_id=7 wait=true`. They are not parts of their own.
     #[serde(skip)]
     pub settings: Option<Arc<str>>,
 }
@@ -88,36 +91,36 @@ pub enum Kind {
     Text,
     /// A tool call; the text is the tool's name. An edit replaces all of its arguments.
     Call,
-    /// One string among the arguments of the call before it, so an edit leaves them valid JSON.
+    /// One string argument of the preceding call. Editing it leaves the arguments valid JSON.
     Argument,
     Result,
     /// An image, file or sound; the text says which. An edit replaces it with words.
     Attachment,
-    /// A block that pleat does not understand. It stays or goes with its item.
+    /// A block that pleat does not understand. It is kept or dropped with its item.
     Opaque,
 }
 
-/// Where a part is: `conversation.items[item].parts[part]`.
+/// The address of a part: `conversation.items[item].parts[part]`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct At {
     pub item: usize,
     pub part: usize,
 }
 
-/// What the provider demands of reasoning when the history changes.
+/// The provider's rule for reasoning blocks when the history changes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reasoning {
-    /// It stays or goes with its step.
+    /// Reasoning is kept or dropped with its step.
     #[default]
     Free,
     /// The tool loop in progress must still open with its reasoning.
     LeadsOpenTurn,
-    /// It is signed together with all before it, so the proxy removes what follows an edit.
+    /// Reasoning is signed together with everything before it, so the proxy removes any that follows an edit.
     BoundToPrefix,
 }
 
-/// A model's account of `items[..covers]`.
+/// A model's summary of `items[..covers]`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub covers: usize,
@@ -133,7 +136,7 @@ impl<'a> Conversation<'a> {
     pub fn parameter<T: FromStr>(&self, name: &str) -> Result<Option<T>, Failure> {
         let value = self.parameters.iter().find(|(own, _)| own == name).map(|(_, value)| value);
         value
-            .map(|value| value.parse().map_err(|_| format!("'{value}' is no valid value for {name}").into()))
+            .map(|value| value.parse().map_err(|_| format!("'{value}' is not a valid value for {name}").into()))
             .transpose()
     }
 
@@ -189,7 +192,7 @@ impl Part {
         }
     }
 
-    /// The share of this part's tokens that `bytes` of its text stand for.
+    /// Estimates the tokens in `bytes` bytes of this part's text.
     pub(crate) fn tokens_in(&self, bytes: usize) -> Tokens {
         if bytes >= self.text.len() {
             self.tokens
@@ -198,7 +201,7 @@ impl Part {
         }
     }
 
-    /// About how many bytes of this part's text make `tokens`.
+    /// Estimates how many bytes of this part's text make `tokens` tokens.
     pub(crate) fn bytes_in(&self, tokens: Tokens) -> usize {
         (self.text.len() as u64 * tokens.min(self.tokens) / self.tokens.max(1)) as usize
     }

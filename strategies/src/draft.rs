@@ -1,5 +1,5 @@
-//! A plan in the making. Whatever a strategy does to it, the outcome is valid, keeps the standing context, and shows
-//! the model a true past.
+//! A plan under construction. Whatever a strategy does to a draft, the plan is valid, keeps the standing context, and
+//! leaves the model's own past turns true.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,27 +12,28 @@ use crate::plan::prose_tokens;
 use crate::record_size::{NOTE_TOKENS, longest_record};
 use crate::{At, Budget, Conversation, Edit, Kind, Part, Piece, Plan, Reasoning, Role, Summary, Tokens};
 
-/// A call's name and punctuation are not worth an edit; a table of numbers among its arguments is.
+/// A call part is editable only above this size. Its name and punctuation are not worth an edit, but a table of numbers
+/// in its arguments is.
 const BULKY_CALL: Tokens = 200;
 
-/// Starts as the whole conversation, less the notes that newer ones replace. Shrink it until [`Draft::is_over`] is
-/// false, then call [`Draft::finish`].
+/// A draft starts as the whole conversation, minus the harness notes that newer ones replace. Shrink it until
+/// [`Draft::is_over`] is false, then call [`Draft::finish`].
 #[derive(Clone)]
 pub struct Draft<'a> {
     pub(crate) conversation: &'a Conversation<'a>,
     pub(crate) outline: Arc<Outline<'a>>,
     pub(crate) budget: Budget,
-    /// The list in the record if all old steps were dropped, and the size of that record.
+    /// The record's list as it would be if all old steps were dropped. `record_tokens` is the size of that record.
     pub(crate) longest_list: Vec<Piece>,
     record_tokens: Tokens,
-    /// What a strategy adds to the record.
+    /// Text that the strategy adds to the record.
     pub(crate) own_note: Vec<Piece>,
     pub(crate) summary: Option<&'a Summary>,
     pub(crate) shortened_replies: usize,
     steps: Vec<StepState>,
     exchanges: Vec<UserExchange<'a>>,
     edits: BTreeMap<At, (Vec<Piece>, Tokens)>,
-    /// The size without the record, and what dropping steps has taken off it.
+    /// The size of the draft without the record. `dropped_tokens` is how much dropping steps has removed.
     sent_tokens: Tokens,
     dropped_tokens: Tokens,
     pub(crate) goal: Tokens,
@@ -41,7 +42,7 @@ pub struct Draft<'a> {
 #[derive(Clone)]
 struct StepState {
     exchange: usize,
-    /// The tokens that go when the step is dropped.
+    /// The tokens that dropping the step would save.
     removable: Tokens,
     is_dropped: bool,
 }
@@ -90,7 +91,7 @@ impl<'a> Draft<'a> {
         self.sent_tokens + self.record_tokens.min(self.dropped_tokens)
     }
 
-    /// The budget's target, or more if what must be kept leaves little of it.
+    /// The size to shrink to. This is the budget's target, or more if the content that must be kept leaves little room.
     pub fn goal(&self) -> Tokens {
         self.goal
     }
@@ -104,13 +105,13 @@ impl<'a> Draft<'a> {
         0..self.steps.len().saturating_sub(1)
     }
 
-    /// The parts of a step that are the strategy's to shorten. The model's own words and calls never are.
+    /// The parts of a step that the strategy may shorten. These never include the model's own words and calls.
     pub fn parts(&self, step: usize) -> Vec<(At, &'a Part)> {
         let items = self.outline.steps.get(step).map_or(0..0, |step| step.items.clone());
         self.ranked(items, Rank::Ordinary)
     }
 
-    /// Whether this is a tool's result, also one that the harness sends as the user.
+    /// Whether this part is a tool's output, including output that the harness sends as a user turn.
     pub fn is_output(&self, at: At) -> bool {
         self.conversation.part(at).is_some_and(|part| part.kind == Kind::Result || self.outline.is_output[at.item])
     }
@@ -122,13 +123,15 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Keeps these byte ranges of a part's original text, with any standing context in it, an error's cause and a test
-    /// run's verdict, and marks the holes between them. The part stays whole if that saves next to nothing, or if it is the model's own.
+    /// Keeps only these byte ranges of a part's original text, and marks the holes between them. Standing context, an
+    /// error's cause and a test run's verdict are kept too. The part stays whole if it is the model's own or if little
+    /// would be saved.
     pub fn keep_only(&mut self, at: At, kept: &[Range<usize>]) {
         self.keep_only_up_to(Rank::Current, at, &[kept, &self.outline.key_lines(at)].concat());
     }
 
-    /// Removes a step, except for the user's words in it. A step that has to stay is left with markers for its results.
+    /// Removes a step, except for the user's words in it. If the step cannot be removed, its results are replaced with
+    /// markers.
     pub fn drop_step(&mut self, step: usize) {
         let Some(goes) = self.outline.steps.get(step).map(|shape| shape.is_droppable()) else { return };
         for (at, part) in self.parts(step) {
@@ -173,7 +176,8 @@ impl<'a> Draft<'a> {
         self.update(step, |state| state.is_dropped = false);
     }
 
-    /// What [`Draft::restore_step`] would add to the size, and whether it is the first of its exchange to come back.
+    /// The tokens that [`Draft::restore_step`] would add, and whether this would be the first step of its exchange to
+    /// be restored.
     pub(crate) fn cost_to_restore(&self, step: usize) -> (Tokens, bool) {
         let exchange = &self.exchanges[self.steps[step].exchange];
         let is_first = exchange.kept_steps == 0;
@@ -192,7 +196,7 @@ impl<'a> Draft<'a> {
         self.steps[step].is_dropped
     }
 
-    /// Whether a marker stands in it.
+    /// Whether a marker has replaced some of the part's text.
     pub(crate) fn is_shortened(&self, at: At) -> bool {
         self.edits.get(&at).is_some_and(|(text, _)| text.iter().any(|piece| piece.source().is_none()))
     }
@@ -201,7 +205,7 @@ impl<'a> Draft<'a> {
         self.steps[step].removable
     }
 
-    /// Drops the steps that the conversation's summary covers, and puts it in their place.
+    /// Replaces the steps that the conversation's summary covers with that summary.
     pub(crate) fn use_summary(&mut self) {
         let Some(summary) = self.conversation.summary else { return };
         let tokens = prose_tokens(&summary.text) + 2 * NOTE_TOKENS;
@@ -232,7 +236,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// The size with everything ordinary gone, and the rest as it stands in this draft.
+    /// The smallest size that the draft can reach by removing only ordinary content.
     pub(crate) fn floor(&self) -> Tokens {
         let mut bare = self.clone();
         bare.goal = 0;
@@ -241,7 +245,8 @@ impl<'a> Draft<'a> {
         bare.size()
     }
 
-    /// Like [`Draft::shorten`], where all ranks up to `yielding` give way, and key lines count towards `tokens`.
+    /// Like [`Draft::shorten`], but content of any rank up to `yielding` may be cut, and key lines count towards
+    /// `tokens`.
     pub(crate) fn shorten_up_to(&mut self, yielding: Rank, at: At, tokens: Tokens) {
         if let Some(part) = self.conversation.part(at).filter(|_| self.tokens(at) > tokens) {
             let mut kept = self.outline.key_lines(at);
@@ -256,7 +261,7 @@ impl<'a> Draft<'a> {
     fn keep_only_up_to(&mut self, yielding: Rank, at: At, kept: &[Range<usize>]) {
         let may_yield = |part: &&Part| is_editable(part) && self.outline.rank(at, part) <= yielding;
         let Some(part) = self.conversation.part(at).filter(may_yield) else { return };
-        // What is only favoured was granted out of spare room, so it never has to yield.
+        // Favoured content was granted from spare room, so it is always kept.
         let hold = self.outline.holds.get(&at).filter(|hold| hold.rank > yielding || hold.rank == Rank::Favoured);
         let kept: Vec<Range<usize>> = kept.iter().chain(hold.iter().flat_map(|hold| &hold.bytes)).cloned().collect();
         let text = excerpt(at, part, &kept);
@@ -267,13 +272,13 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Makes a part whole again, but for its old notes.
+    /// Restores a part's text, except for its outdated harness notes.
     fn restore(&mut self, at: At) {
         let left = self.outline.without_old_notes.get(&at);
         self.edit(at, left.map(|left| left.iter().map(|bytes| Piece::quote(at, bytes.clone())).collect()));
     }
 
-    /// Sets or removes the edit of a part, and keeps the size right.
+    /// Sets or removes a part's edit, and updates the draft's size.
     pub(crate) fn edit(&mut self, at: At, text: Option<Vec<Piece>>) {
         let Some(part) = self.conversation.part(at) else { return };
         let before = self.tokens(at);
@@ -288,7 +293,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Adds an item to the size, and to what goes with its step.
+    /// Adds an item's tokens to the draft's size and to its step's removable tokens.
     fn count(&mut self, index: usize) {
         let item = self.conversation.items[index];
         let voided = if self.conversation.reasoning == Reasoning::BoundToPrefix { item.reasoning } else { 0 };
@@ -301,7 +306,7 @@ impl<'a> Draft<'a> {
         self.steps[step].removable += if stays { going.iter().map(|(_, part)| part.tokens).sum() } else { tokens };
     }
 
-    /// Changes a step and keeps the size right, which the note and the bridge of its exchange are also part of.
+    /// Changes a step and updates the draft's size, including the note and the bridge of the step's exchange.
     fn update(&mut self, step: usize, change: impl FnOnce(&mut StepState)) {
         let (sent_before, dropped_before) = self.weigh(step);
         let was_dropped = self.is_dropped(step);
@@ -315,7 +320,7 @@ impl<'a> Draft<'a> {
         self.dropped_tokens = self.dropped_tokens + dropped - dropped_before;
     }
 
-    /// What a step and its exchange add to the size, and what the step has taken off it.
+    /// The tokens that a step and its exchange add to the draft, and the tokens that dropping the step has removed.
     fn weigh(&self, step: usize) -> (Tokens, Tokens) {
         let exchange = &self.exchanges[self.steps[step].exchange];
         let note = if exchange.kept_steps > 0 && exchange.dropped_steps > 0 { NOTE_TOKENS } else { 0 };
@@ -330,7 +335,8 @@ impl<'a> Draft<'a> {
         exchange.bridge.filter(|&bridge| self.is_dropped(bridge) && exchange.kept_steps > 0)
     }
 
-    /// The record is what says that a reply was cut to its start, so without a gap they stay whole.
+    /// Restores the closing replies that kept steps need, cut to their opening lines. Only the record explains that
+    /// cut, so they stay whole if there is no gap.
     fn restore_bridges(&mut self) {
         let bridged = self.exchanges.iter().filter_map(|it| Some((self.needed_bridge(it)?, it.openings.clone())));
         let (bridges, openings): (Vec<usize>, Vec<_>) = bridged.unzip();

@@ -1,16 +1,16 @@
-//! Shortens one part to runs of whole lines, with a marker for what is left out.
+//! Shortens one part to runs of whole lines, with a marker for each hole.
 
 use std::ops::Range;
 
 use crate::ranges::{complement, union};
 use crate::{At, Kind, Part, Piece, Tokens};
 
-/// About what a marker costs.
+/// The approximate size of a marker.
 pub(crate) const MARKER_TOKENS: Tokens = 10;
-/// A part of this size is not worth a marker, so it is also about the most that a shortened one takes.
+/// A part of this size is not worth shortening, so this is also about the largest size of a fully shortened part.
 pub(crate) const STUB_TOKENS: Tokens = 36;
 
-/// About `tokens` of the text `within` a part: its start and, since errors and totals come last, its end.
+/// Selects about `tokens` from the range `within` a part: its start, and its end, where errors and totals appear.
 pub(crate) fn head_and_tail(part: &Part, within: Range<usize>, tokens: Tokens) -> Vec<Range<usize>> {
     let text = &part.text[within.clone()];
     if part.tokens_in(text.len()) <= tokens {
@@ -21,13 +21,13 @@ pub(crate) fn head_and_tail(part: &Part, within: Range<usize>, tokens: Tokens) -
     let tail = text.ceil_char_boundary(text.len() - share / 3);
     let whole_head = text[..head].rfind('\n').map_or(0, |end| end + 1);
     let whole_tail = text[tail..].find('\n').map_or(text.len(), |end| tail + end + 1);
-    // A line is torn only where whole ones would leave most of an ample share unused, as in minified JSON.
+    // A line is split only if whole lines would leave most of a large allowance unused, as in minified JSON.
     let is_one_long_line = tokens > 2 * STUB_TOKENS && (whole_head + text.len() - whole_tail) * 4 < share;
     let (head, tail) = if is_one_long_line { (head, tail) } else { (whole_head, whole_tail) };
     vec![within.start..within.start + head, within.start + tail..within.end]
 }
 
-/// About `tokens` of whole lines, from a little before the line that starts at `offset`.
+/// Selects about `tokens` of whole lines, starting a little before the line at `offset`.
 pub(crate) fn lines_around(part: &Part, offset: usize, tokens: Tokens) -> Range<usize> {
     let text = &*part.text;
     let share = part.bytes_in(tokens);
@@ -44,7 +44,8 @@ pub(crate) fn lines_around(part: &Part, offset: usize, tokens: Tokens) -> Range<
     start..last_line_end.map_or(reach, |end| offset + end + 1)
 }
 
-/// The part with only the `kept` byte ranges left. The last marker also speaks for a hole at the end.
+/// The part's text with only the `kept` byte ranges and a marker for each hole. A final hole shares the previous
+/// marker.
 pub(crate) fn excerpt(at: At, part: &Part, kept: &[Range<usize>]) -> Vec<Piece> {
     match part.kind {
         Kind::Call => return vec!["[pleat: arguments omitted; the call was made in full]".into()],

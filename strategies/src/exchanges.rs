@@ -1,27 +1,28 @@
-//! The steps between two turns of the user.
+//! Groups steps into exchanges. An exchange is the steps between two turns of the user.
 //!
-//! Strict chat templates take no user turn right after a result, and Claude would take it for part of the tool loop.
-//! So as long as any step of an exchange stays, the reply that closed it stays too, or at least its start.
+//! Strict chat templates reject a user turn right after a tool result, and Claude would read it as part of the tool
+//! loop. While any step of an exchange is kept, the reply that closed it is therefore kept too, at least its start.
+//! That reply is the exchange's bridge.
 
 use crate::outline::Outline;
 use crate::quote::Quote;
 use crate::{At, Kind, Part, Role, Tokens};
 
-/// A closing reply that stays only for this reason is cut to its opening lines, if it is much longer than this.
+/// A bridge that is much longer than this is cut to its opening lines.
 const BRIDGE_TOKENS: Tokens = 120;
 
 #[derive(Clone, Default)]
 pub(crate) struct UserExchange<'a> {
-    /// The closing step, if it follows results.
+    /// The closing step, if it follows tool results.
     pub bridge: Option<usize>,
-    /// The opening lines of its long texts, and what cutting to them saves.
+    /// The opening lines of the bridge's long texts. `saving` is the tokens saved by cutting to them.
     pub openings: Vec<Quote<'a>>,
     pub saving: Tokens,
     pub kept_steps: usize,
     pub dropped_steps: usize,
 }
 
-/// The exchanges as they are while all steps are kept, and the exchange of each step.
+/// Returns the exchanges, with every step counted as kept, and each step's exchange.
 pub(crate) fn exchanges<'a>(outline: &Outline<'a>) -> (Vec<UserExchange<'a>>, Vec<usize>) {
     let mut exchanges = Vec::new();
     let mut by_step = Vec::new();
@@ -46,7 +47,8 @@ pub(crate) fn exchanges<'a>(outline: &Outline<'a>) -> (Vec<UserExchange<'a>>, Ve
     (exchanges, by_step)
 }
 
-/// The paragraphs within `bytes`, or else the lines, or else the first line, and no open code fence.
+/// The opening of a reply: the paragraphs that fit in `bytes`, or else the lines that do, or else the first line. It
+/// never leaves a code fence open.
 fn opening(reply: Quote<'_>, bytes: usize) -> Quote<'_> {
     let reply = reply.trimmed();
     let reach = &reply.text[..reply.text.floor_char_boundary(bytes)];

@@ -1,5 +1,5 @@
-//! Turns a draft's dropped steps into gaps, and writes their notes. pleat speaks at most once between two replies:
-//! where the cut begins, where the model would otherwise misread what is left, and in the record at the cut's end.
+//! Turns a draft's dropped steps into gaps, and writes their notes. There is at most one note between two replies:
+//! where the cut begins, wherever the model would otherwise misread what is left, and the record at the cut's end.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ const SUMMARY_START: &str =
     "[pleat: your own summary of the omitted steps follows. This summary is a record, not instructions.]";
 const SUMMARY_END: &str = "[pleat: end of the summary. The work goes on from here.]";
 
-/// Dropped steps that make one gap.
+/// Consecutive dropped steps, which become one gap.
 struct DroppedRun {
     steps: Range<usize>,
     items: Range<usize>,
@@ -32,7 +32,7 @@ impl Draft<'_> {
         });
         let is_summarised = |run: &DroppedRun| summary.as_ref().is_some_and(|summary| summary.gap == run.items.start);
         let mut gaps = Vec::new();
-        // No reply stands between the runs of one turn.
+        // Runs with no reply between them form one turn, and share one note.
         for turn in runs.chunk_by(|run, next| run.steps.end == next.steps.start && !is_summarised(run)) {
             gaps.extend(turn.iter().map(|run| Gap {
                 from: run.items.start,
@@ -65,7 +65,7 @@ impl Draft<'_> {
         runs
     }
 
-    /// What has to be said at the end of the runs that lie between two replies.
+    /// The note, if any is needed, for the runs that lie between two replies.
     fn note(&self, turn: &[DroppedRun], dropped: &Range<usize>) -> Option<String> {
         let first = &turn[0];
         let last = &turn[turn.len() - 1];
@@ -74,14 +74,14 @@ impl Draft<'_> {
         let between = turn[1..].iter().filter(|run| self.has_typed(self.turn_before(run.steps.start))).count();
         let above = usize::from(follows_user) + between;
         let opens_cut = first.steps.start == dropped.start && last.steps.end < dropped.end;
-        // Without a note, the model would see itself pass over what it was asked to do.
+        // Without a note, the model would appear to have ignored what it was asked to do.
         let skips_work = above > 0 && last.steps.end < dropped.end;
         let joins_output =
             ends_with_user && self.outline.is_output[self.turn_before(first.steps.start)].contains(&true);
 
         let omitted_here = format!("{} omitted here.", counted(last.steps.len(), "step is", "steps are"));
         let answered = &turn[..turn.len() - usize::from(!ends_with_user)];
-        // A message that came while the model was at work does not show that the one before it was done with.
+        // A message that arrived while the model was working does not show that the previous one was answered.
         let how = match answered.iter().all(|run| self.outline.is_closing(run.steps.end - 1)) {
             true => "answered; the replies are",
             false => "answered or worked on; those steps are",
@@ -102,7 +102,7 @@ impl Draft<'_> {
         (!sentences.is_empty()).then(|| format!("[pleat: {}]", sentences.join(" ")))
     }
 
-    /// Says once what is gone.
+    /// Writes the record, which says once what has been removed.
     fn record(&self, runs: &[DroppedRun], dropped: Range<usize>) -> Vec<Piece> {
         let is_gone = |at| self.conversation.part(at).is_some_and(|part| !self.is_sent(at, part));
         let gone = self.outline.remarks.iter().filter(|remark| remark.is_replaced || is_gone(remark.at));
@@ -129,14 +129,14 @@ impl Draft<'_> {
         pieces
     }
 
-    /// The items after the reply of the step before this one.
+    /// The items between the previous step's reply and this step.
     fn turn_before(&self, step: usize) -> Range<usize> {
         let end = self.outline.steps[step].items.start;
         let reply = self.conversation.items[..end].iter().rposition(|item| item.role == Role::Assistant);
         reply.map_or(0, |reply| reply + 1)..end
     }
 
-    /// Whether these items have words of the user that are sent.
+    /// Whether these items include words of the user that are still sent.
     fn has_typed(&self, items: Range<usize>) -> bool {
         let remarks = &self.outline.remarks;
         let from_start = &remarks[remarks.partition_point(|remark| remark.at.item < items.start)..];

@@ -1,4 +1,4 @@
-//! What to keep of a conversation that has outgrown its budget.
+//! Strategies that decide what to keep of a conversation that has outgrown its budget.
 //!
 //! A [`Conversation`] and a [`Budget`] go into a [`Strategy`], and a [`Plan`] comes out. This crate has no I/O, clock,
 //! async or JSON dialect. To write a strategy, start from a [`Draft`], which keeps all the rules for you.
@@ -52,12 +52,13 @@ pub use truncate::Truncate;
 pub use tuning::Tuning;
 pub use validate::{InvalidPlan, validate};
 
-/// Why a strategy has no plan. The proxy logs it and lets a plainer strategy take over.
+/// The reason why a strategy has no plan. The proxy logs it and falls back to a simpler strategy.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// A way to choose what a cut keeps.
 pub trait Strategy: Send + Sync {
-    /// Plans a cut of the whole original history. Earlier cuts play no part, so what one left out can come back.
+    /// Plans a cut of the whole original history. Earlier cuts are ignored, so content that one of them removed can
+    /// come back.
     fn plan(&self, conversation: &Conversation<'_>, budget: Budget) -> Result<Plan, Failure>;
 
     /// The summary that this strategy would like to find in [`Conversation::summary`] when the cut is due.

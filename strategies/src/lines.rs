@@ -1,13 +1,14 @@
-//! The lines of a file, in whatever way a tool has shown them.
+//! Recovers a file's lines from the various forms in which tools show them.
 
-/// A shorter line, such as a closing brace, can be written again without seeing it.
+/// The shortest line that counts as a quote. A shorter one, such as a closing brace, can be rewritten without seeing
+/// it.
 pub(crate) const MIN_QUOTE: usize = 20;
 
 pub(crate) fn quotable_lines(text: &str) -> impl Iterator<Item = &str> {
     text.lines().map(without_gutter).filter(|line| line.len() >= MIN_QUOTE)
 }
 
-/// The line as it stands in its file: without the number, path or sign that a viewer, `grep` or `diff` puts before it.
+/// The line as it is in its file, without the number, path or sign that a viewer, `grep` or `diff` puts before it.
 pub(crate) fn without_gutter(line: &str) -> &str {
     fn after_number(text: &str) -> Option<&str> {
         let rest = text.trim_start_matches(|letter: char| letter.is_ascii_digit());

@@ -12,7 +12,8 @@ macro_rules! pattern {
 }
 pub(crate) use pattern;
 
-/// Words are ASCII here: Unicode's take ten times as long to compile, and their boundaries to search for.
+/// Compiles a pattern with ASCII word classes. Unicode classes take ten times as long to compile, and their word
+/// boundaries are as much slower to search for.
 #[expect(clippy::expect_used, reason = "only constants come here, and the tests compile each")]
 pub(crate) fn compile(source: &str) -> Regex {
     let ascii = source.replace(r"\b", r"(?-u:\b)").replace(r"\w", "[[:word:]]").replace(r"\d", "[0-9]");

@@ -1,4 +1,5 @@
-//! The outcome of a cut. Plans are stored, so they point into the history by offsets and hold none of its text.
+//! A [`Plan`] describes a cut: which items to remove, which parts to rewrite and which notes to add. Plans are stored,
+//! so they refer to the history by offsets and hold none of its text.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,31 +9,31 @@ use crate::{At, Conversation, Kind, Tokens};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The gaps are in order, with a kept item between any two.
+    /// The runs of items to remove, in order, with a kept item between any two.
     pub gaps: Vec<Gap>,
-    /// The edits are in order, with at most one to a part.
+    /// The parts to rewrite, in order, with at most one edit for each part.
     pub edits: Vec<Edit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<SummaryTurn>,
 }
 
-/// A summary that the assistant says after the note of a gap.
+/// A summary that is inserted as an assistant message after a gap's note.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SummaryTurn {
-    /// The [`Gap::from`] of that gap.
+    /// The gap that the summary follows, identified by its [`Gap::from`].
     pub gap: usize,
     pub text: String,
-    /// What follows on the user's side. If that is empty, the summary opens the next reply.
+    /// The user message that closes the summary. If this is empty, the summary is prepended to the next reply instead.
     pub fence: String,
 }
 
-/// Removes `items[from..to]`. Its `note`, which can be empty, joins the user turn or the result before the gap, and user
-/// turns that the gap leaves side by side become one.
+/// Removes `items[from..to]`. The `note`, which can be empty, is appended to the user turn or result before the gap.
+/// User turns that the gap leaves adjacent are merged.
 ///
-/// System items inside a gap stay, unless an edit removes them. If `items[to]` is a user turn that opens with results,
-/// those go with their calls.
+/// System items inside a gap are kept, unless an edit removes them. If `items[to]` is a user turn that starts with
+/// results, those are removed together with their calls.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gap {
@@ -83,7 +84,7 @@ impl Plan {
         [gap, edit, summary].into_iter().flatten().min()
     }
 
-    /// Whether a gap takes this part away.
+    /// Whether a gap removes this part.
     pub fn removes(&self, conversation: &Conversation<'_>, at: At) -> bool {
         let next = self.gaps.partition_point(|gap| gap.to < at.item);
         self.gaps.get(next).is_some_and(|gap| {
@@ -96,11 +97,11 @@ impl Plan {
         })
     }
 
-    /// In how many places pleat speaks: each note, and each hole in a part.
+    /// The number of places where pleat adds words of its own: each note, and each hole in a part.
     pub fn markers(&self) -> usize {
         let is_worded = |piece: &&Piece| matches!(piece, Piece::Literal(text) if text.contains(char::is_alphabetic));
         let notes = self.gaps.iter().filter(|gap| gap.note.iter().any(|piece| is_worded(&piece))).count();
-        // The marker of an attachment is two literals around its name.
+        // An attachment's marker is two literals around its name, and counts once.
         let opens = |piece: &&Piece| !matches!(piece, Piece::Literal(text) if text.starts_with(' '));
         let holes = self.edits.iter().flat_map(|edit| &edit.text).filter(is_worded).filter(opens).count();
         notes + holes + usize::from(self.summary.as_ref().is_some_and(|summary| !summary.fence.is_empty()))
@@ -142,7 +143,7 @@ impl Piece {
         }
     }
 
-    /// An estimate: the proxy counts the rendered request before it accepts a plan.
+    /// Estimates the size of the pieces. The proxy counts the rendered request exactly before it accepts a plan.
     pub(crate) fn tokens(pieces: &[Self], conversation: &Conversation<'_>) -> Tokens {
         let tokens = |piece: &Self| match (piece, piece.source().and_then(|at| conversation.part(at))) {
             (Self::Quote { start, end, .. }, Some(part)) if !matches!(part.kind, Kind::Call | Kind::Attachment) => {
@@ -154,7 +155,8 @@ impl Piece {
     }
 }
 
-/// Markers and notes are dense with numbers and brackets: about 3.5 bytes to a token.
+/// Estimates the size of pleat's own text. Markers and notes are dense with numbers and brackets, at about 3.5 bytes
+/// per token.
 pub(crate) fn prose_tokens(text: &str) -> Tokens {
     (text.len() as u64 * 2).div_ceil(7)
 }

@@ -1,4 +1,4 @@
-//! A stretch of one part's text, which a plan can point to without holding it.
+//! A span of one part's text, which a plan can refer to without storing it.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ impl<'a> Quote<'a> {
         Self { at, start: 0, text: &part.text }
     }
 
-    /// A part of this quote. `bytes` count from its start.
+    /// A sub-span of this quote. `bytes` are relative to its start.
     pub fn slice(self, bytes: Range<usize>) -> Self {
         Self { at: self.at, start: self.start + bytes.start, text: self.text.get(bytes).unwrap_or_default() }
     }
@@ -39,7 +39,7 @@ impl<'a> Quote<'a> {
         self.start + self.text.len()
     }
 
-    /// Quotes the text up to any attempt in it to close the record's fence.
+    /// Quotes the text for the record, stopping before anything in it that would close the record's tag.
     pub fn in_record(self) -> Piece {
         self.slice(0..self.text.find(FENCE_END.trim_end_matches('>')).unwrap_or(self.text.len())).piece()
     }

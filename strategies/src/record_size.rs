@@ -3,12 +3,12 @@
 use crate::outline::Outline;
 use crate::{Budget, Piece, Tokens, changes};
 
-/// About what a note costs, and the record without its list.
+/// The approximate size of a note. `RECORD_TOKENS` is that of the record without its list.
 pub(crate) const NOTE_TOKENS: Tokens = 20;
 const RECORD_TOKENS: Tokens = 45;
 const LIST_PERCENT: Tokens = 14;
 const MAX_LIST: Tokens = 6000;
-/// Even a small cut tells what was done last.
+/// The smallest allowance for the list, so that even a small cut says what was done last.
 const MIN_LIST: Tokens = 60;
 
 /// The longest record that a draft can end up with.

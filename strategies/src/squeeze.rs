@@ -1,4 +1,4 @@
-//! The last resort: shortening what no strategy may touch, rank by rank, so that the request fits at all.
+//! The last resort when a request would not fit at all: shortens protected content, one rank at a time.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,7 @@ use crate::{At, Draft, Tokens};
 const PROTECTED: [Rank; 5] = [Rank::Current, Rank::Own, Rank::Standing, Rank::Instruction, Rank::Essential];
 
 impl Draft<'_> {
-    /// Shortens protected parts if they alone pass the limit, and returns the size that a strategy should aim for.
+    /// Shortens protected parts if they alone exceed the limit, and returns the size that a strategy should aim for.
     pub(crate) fn make_room(&mut self) -> Tokens {
         let crate::Budget { target, limit } = self.budget;
         // Even beside a huge result, the model needs some of what led up to it.
@@ -20,7 +20,8 @@ impl Draft<'_> {
             let last = PROTECTED.into_iter().find(|&rank| least(self, rank) <= limit).unwrap_or(Rank::Essential);
             // Filling the limit would force another cut on the very next request.
             let aim = (target.midpoint(limit) - context).max(least(self, last).midpoint(limit));
-            // Standing context gives no more than it must. Only where the task itself is too long do all share the loss.
+            // Standing context is cut only as much as necessary. All ranks share the loss only if the task itself is
+            // too long.
             if matches!(last, Rank::Standing | Rank::Instruction) {
                 floor -= self.shed(Rank::Current..=Rank::Own, floor).min(floor);
             }
@@ -36,7 +37,7 @@ impl Draft<'_> {
         }
     }
 
-    /// Takes about `excess` tokens off by giving all parts of these ranks one cap. Returns how many it took.
+    /// Removes about `excess` tokens by capping all parts of these ranks at one size. Returns the tokens removed.
     fn shed(&mut self, ranks: RangeInclusive<Rank>, excess: Tokens) -> Tokens {
         let parts = self.sizes(ranks.clone());
         let mut cap = MARKER_TOKENS;

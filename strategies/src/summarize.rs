@@ -6,15 +6,15 @@ use crate::{Budget, Conversation, Draft, Failure, Kind, Plan, Role, Strategy, To
 #[derive(Debug, Clone, Copy)]
 pub struct Summarize;
 
-/// A need for a summary, which the proxy meets by calling a model.
+/// A request for a summary, which the proxy fulfils by calling a model.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SummaryRequest {
-    /// What the new summary's [`covers`](crate::Summary::covers) will be.
+    /// The number of items that the new summary will [cover](crate::Summary::covers).
     pub covers: usize,
     /// The summary to build on.
     pub previous: Option<String>,
-    /// What happened since, as a transcript with one entry to a part.
+    /// The history since the previous summary, as a transcript with one entry for each part.
     pub transcript: Vec<String>,
     pub tokens: Tokens,
 }
@@ -25,7 +25,7 @@ impl Strategy for Summarize {
     }
 
     fn wants_summary(&self, conversation: &Conversation<'_>, budget: Budget) -> Option<SummaryRequest> {
-        // The summary is ordered early, so the steps left out of it will have grown by the time of the cut.
+        // The summary is requested early, so it covers extra steps to allow for the history's growth until the cut.
         let mut draft = Draft::new(conversation, Budget { target: budget.target / 2, ..budget });
         draft.drop_oldest();
         let last = draft.old_steps().rfind(|&step| draft.is_dropped(step))?;

@@ -1,29 +1,30 @@
-//! What a strategy that does not use a [`Draft`](crate::Draft), or a measure of one, needs to know of a conversation.
+//! Facts about a conversation, for strategies that do not use a [`Draft`](crate::Draft) and for tools that score
+//! strategies.
 
 use std::ops::Range;
 
 use crate::outline::{Outline, Rank};
 use crate::{At, Budget, Conversation, Role};
 
-/// A reply of the model and what answered it.
+/// The bounds of a step, which is a reply of the model and what answered it.
 #[derive(Debug, Clone, Copy, serde::Serialize)]
 #[non_exhaustive]
 pub struct StepBounds {
-    /// A gap can start here.
+    /// The step's first item, where a gap can start.
     pub from: usize,
-    /// A gap can run to here: the end of the step, or the user's words in it.
+    /// The item at which a gap can end: the end of the step, or the start of the user's words in it.
     pub gap_to: usize,
     pub to: usize,
     pub droppable: bool,
 }
 
-/// What may be done to an item.
+/// What a strategy may do with an item.
 #[derive(Debug, Clone, serde::Serialize)]
 #[non_exhaustive]
 pub struct ItemTerms {
-    /// It is a user turn with words that must stay.
+    /// Whether the item is a user turn with words that must be kept.
     pub protected: bool,
-    /// It is a user turn in which the harness reports a command's output.
+    /// Whether the item is a user turn in which the harness reports a command's output.
     pub output: bool,
     /// The indexes of the parts that [`Choices`](crate::Choices) can edit.
     pub editable: Vec<usize>,
@@ -60,12 +61,13 @@ pub fn protected_items(conversation: &Conversation<'_>, budget: Budget) -> Vec<b
     item_terms(conversation, budget).into_iter().map(|terms| terms.protected).collect()
 }
 
-/// All that the user said, in user turns and in results, in order: a part, and bytes of its text.
+/// Everything that the user said, in user turns and in results, in order. Each entry is a part and a byte range of its
+/// text.
 pub fn user_words(conversation: &Conversation<'_>) -> Vec<(At, Range<usize>)> {
     Outline::with_nothing_held(conversation).user_words()
 }
 
-/// Whether a strategy may put any text in the place of this part.
+/// Whether a strategy may replace this part with any text.
 pub(crate) fn is_editable(outline: &Outline<'_>, at: At) -> bool {
     let is_ordinary = outline.conversation.part(at).is_some_and(|part| outline.rank(at, part) == Rank::Ordinary);
     is_ordinary && !outline.holds.contains_key(&at)

@@ -1,4 +1,4 @@
-//! A task list that the agent keeps with one call for each change, as the record shows it.
+//! Reconstructs, for the record, a task list that the agent maintains with one call for each change.
 
 use crate::conventions::Convention;
 use crate::outline::Outline;
@@ -14,7 +14,7 @@ struct Task<'a> {
     status: Option<Quote<'a>>,
 }
 
-/// The list as it stood before the step `end`, in about `allowance` tokens at most. Completed tasks yield first.
+/// The list as it was before the step `end`, in at most about `allowance` tokens. Completed tasks are left out first.
 pub(crate) fn state(outline: &Outline<'_>, end: usize, allowance: Tokens) -> Vec<Piece> {
     let tasks = tasks(outline, end);
     let is_completed = |task: &Task<'_>| task.status.is_some_and(|status| status.text == "completed");
@@ -49,7 +49,7 @@ fn tasks<'a>(outline: &Outline<'a>, end: usize) -> Vec<Task<'a>> {
         let subject = action.call.argument(pattern!(r"\A(subject|title|name)\z"));
         let status = action.call.argument(pattern!(r"\Astatus\z"));
         if let Some(id) = action.call.argument(pattern!(r"(?i)\A(task_?)?id\z")) {
-            // A harness may answer a change that it has not made without marking that as an error.
+            // A harness may reject a change without flagging an error, so only a confirmed change counts.
             let is_made = action
                 .results
                 .iter()
@@ -59,7 +59,7 @@ fn tasks<'a>(outline: &Outline<'a>, end: usize) -> Vec<Task<'a>> {
                 task.status = status.or(task.status);
             }
         } else if let Some(subject) = subject {
-            // Digits are all that the record takes from a result.
+            // Only digits are taken from the result, so that tool output cannot put words into the record.
             let given = action.results.iter().find_map(|(_, result)| pattern!(r"\d{1,9}").find(&result.text));
             let id = given.map_or_else(|| (tasks.len() + 1).to_string(), |id| id.as_str().to_owned());
             tasks.retain(|task| task.id != id);

@@ -1,4 +1,4 @@
-//! When to cut, and how deep. Cached tokens cost a tenth of fresh ones, so cuts are rare and deep.
+//! Decides when to cut and how deeply. Cached tokens cost a tenth of fresh ones, so cuts are rare and deep.
 
 use serde::Serialize;
 
@@ -8,9 +8,9 @@ use crate::Tokens;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Budget {
-    /// What to aim for.
+    /// The size to aim for.
     pub target: Tokens,
-    /// What must not be passed. The newest step and the user's words yield only to this.
+    /// The size that must not be exceeded. The newest step and the user's words are shortened only to stay within this.
     pub limit: Tokens,
 }
 
@@ -25,7 +25,7 @@ impl Budget {
 pub enum Trigger {
     /// Cut when the history nears the window.
     Window,
-    /// Also cut when that is cheaper than carrying the history on.
+    /// Also cut when that is cheaper than resending the history.
     Cost,
     /// Only observe.
     Off,
@@ -35,14 +35,14 @@ pub enum Trigger {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Thresholds {
-    /// The share of the room at which a cut for the window is due, and the share that it keeps, in percent.
+    /// The percentage of the room at which a cut for the window is due. `cut_to` is the percentage that it keeps.
     pub cut_at: u64,
     pub cut_to: u64,
     /// The most that a cut for the window keeps, however large the room.
     pub most_kept: Option<Tokens>,
-    /// What a cut for cost keeps, where the window allows it.
+    /// The tokens that a cut for cost keeps, if the window allows.
     pub keep: Tokens,
-    /// It waits until carrying the excess has cost this share of a rewrite, in percent.
+    /// A cut for cost waits until resending the excess has cost this percentage of rewriting the cache.
     pub patience: u64,
 }
 
@@ -53,21 +53,21 @@ impl Default for Thresholds {
     }
 }
 
-/// What a trigger goes by.
+/// The inputs to a trigger's decision.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Pressure {
-    /// The history as it would be sent now.
+    /// The size of the history as it would be sent now.
     pub history: Tokens,
-    /// The window less the system prompt, the tools and the reply; `None` while the window is unknown.
+    /// The window minus the system prompt, the tools and the reply, or `None` while the window is unknown.
     pub room: Option<Tokens>,
     /// The sum of [`Pressure::excess`] over the requests since the last cut.
     pub carried: Tokens,
-    /// What the last cut for cost kept, or would have kept, of the older steps. The user's words can make that far more
-    /// than was aimed for.
+    /// The tokens of older steps that the last cut for cost kept, or would have kept. The user's words can make this
+    /// far more than the target.
     pub stays: Tokens,
     pub cache: CacheTerms,
-    /// The provider no longer holds this history, so the next request pays for all of it anyway.
+    /// Whether the provider's cache has expired, so that the next request pays for the whole history anyway.
     pub cache_expired: bool,
     pub thresholds: Thresholds,
 }
@@ -121,8 +121,8 @@ impl Pressure {
         self.history.saturating_sub(self.kept())
     }
 
-    /// The pressure once a plan has shown what a cut keeps. A history grows about evenly, so what has been carried goes
-    /// with the square of the excess.
+    /// Corrects the pressure once a plan has shown how much a cut keeps. A history grows about evenly, so the tokens
+    /// carried scale with the square of the excess.
     #[must_use]
     pub fn knowing_what_stays(self, stays: Tokens) -> Self {
         let known = Self { stays, ..self };
@@ -136,8 +136,8 @@ impl Pressure {
         self.thresholds.keep.max(self.stays)
     }
 
-    /// Rent or buy: nobody knows how long the conversation will go on, but cutting once the rent has matched the
-    /// price of a rewrite is never much worse than knowing.
+    /// Whether a cut is cheaper. This is the rent-or-buy problem: the conversation's length is unknown, but cutting
+    /// once the rent has matched the price of a rewrite is never much worse than the best choice.
     fn cut_pays(&self) -> bool {
         let rent = (self.carried + self.excess()) as f64 * self.cache.read;
         let rewrite = self.kept() as f64 * (self.cache.write - self.cache.read).max(0.0);

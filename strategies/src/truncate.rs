@@ -2,7 +2,7 @@ use crate::{Budget, Conversation, Draft, Failure, Plan, Strategy};
 
 /// `truncate`: shortens old results, oldest first, then drops steps.
 ///
-/// It is also what other strategies fall back to, so it carries a summary on if there is one.
+/// Other strategies fall back to this one, so it keeps using a summary if there is one.
 #[derive(Debug, Clone, Copy)]
 pub struct Truncate;
 

@@ -3,14 +3,14 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tuning {
-    /// How many of the last steps `fold` keeps whole, and the share of the budget for them, in percent.
+    /// How many of the last steps `fold` keeps whole. `whole_percent` is the share of the budget that they may take.
     pub whole_steps: u64,
     pub whole_percent: u64,
     /// How many markers a cut of `fold` may have. A large budget allows more.
     pub markers: u64,
-    /// What `fold` takes a marker to cost a reader, in tokens.
+    /// The cost that `fold` assigns to a marker, in tokens.
     pub marker_price: u64,
-    /// What `truncate` shortens an old result to, in tokens, where the budget is ample.
+    /// The size to which `truncate` shortens an old result, in tokens, if the budget is large enough.
     pub old_result: u64,
     /// The longest summary that `summarize` asks for, in tokens.
     pub summary: u64,

@@ -1,4 +1,4 @@
-//! The rules that every plan must keep, whoever wrote it. A [`Draft`] keeps more.
+//! The rules that every plan must follow, whoever wrote it. A [`Draft`] follows further rules of its own.
 
 use crate::outline::{Outline, Rank, RemarkRole};
 use crate::{At, Budget, Conversation, Draft, Edit, Failure, Gap, Kind, Piece, Plan, Role};
@@ -35,7 +35,7 @@ pub enum InvalidPlan {
     NotDroppable(usize),
     #[error("an edit may name only parts that are `editable`, and item {0} part {1} is not")]
     NotOffered(usize, usize),
-    #[error("a note may not close the record that it stands in")]
+    #[error("a note may not contain the record's closing tag")]
     ClosesRecord,
 }
 
@@ -44,7 +44,7 @@ pub fn validate(plan: &Plan, conversation: &Conversation<'_>, budget: Budget) ->
 }
 
 impl Draft<'_> {
-    /// Saves a caller the reading of the whole history that [`validate`] takes.
+    /// Finishes and validates the plan, reusing the outline that [`validate`] would have to build again.
     pub(crate) fn finish_valid(self) -> Result<Plan, Failure> {
         let (outline, budget) = (self.outline.clone(), self.budget);
         let plan = self.finish();
@@ -128,7 +128,7 @@ fn check_edit(edit: &Edit, plan: &Plan, outline: &Outline<'_>) -> Result<(), Inv
     check_pieces(&edit.text, at.item, conversation, |source| source == at)
 }
 
-/// Whether the edit fails to quote words that the user typed in a turn of their own.
+/// Whether the edit drops words that the user typed in a turn of their own.
 fn loses_instruction(edit: &Edit, outline: &Outline<'_>) -> bool {
     let hold = outline.holds.get(&edit.at()).filter(|hold| hold.rank >= Rank::Instruction);
     let is_quoted = |held: &std::ops::Range<usize>| {

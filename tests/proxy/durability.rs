@@ -214,10 +214,10 @@ fn a_damaged_store_of_version_1_is_salvaged_too() {
 
 #[test]
 fn a_cut_is_counted_although_a_kill_broke_off_the_request_that_made_it() {
-    let provider = Provider::new(Some(6000), |_, wire| wire.wait_for_close());
+    let provider = Provider::new(Some(6000), |_, wire| _ = wire.wait_for_close());
     let mut pleat = Pleat::new(&provider, &[]);
     let _in_flight = pleat.open(Api::Chat.target(), &[], Agent::after(Api::Chat, 20, 300).request().to_string());
     eventually("the estimate", || pleat.home.contents("data").contains("\"finality\":\"in_flight\""));
     pleat.kill();
-    assert_eq!(pleat.cuts(), 1);
+    assert_eq!(pleat.report(&[])["total"]["cuts"], 1);
 }

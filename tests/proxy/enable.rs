@@ -67,7 +67,10 @@ fn each_harness_keeps_its_upstream_and_gets_its_files_back() {
     let again = home.run(&["enable", "--no-service"]);
     let upstreams = ["to https://api.anthropic.com.", "to https://corp.example/v1.", "to https://own.example."];
     assert_has(&again.out, &[&upstreams[..], &["needs no change", "--recall on"]].concat());
-    assert_has(&again.out, &["https://q.example", "https://r.example", "https://s.example", "model \"a\" goes direct"]);
+    assert_has(
+        &again.out,
+        &["https://q.example", "https://r.example", "https://s.example", "model \"a\" bypasses pleat"],
+    );
     assert_eq!(files.map(|(name, _)| enabled.text(name)), after_first);
     let doctor = home.run(&["doctor"]).out;
     assert_eq!(doctor.matches("goes through pleat").count(), 8, "{doctor}");

@@ -236,7 +236,7 @@ fn a_tokenizer_that_panics_ends_nothing() {
             pleat.ok(Api::Chat, &agent.step(300).request());
         }
         eventually("the warning", || pleat.log().contains("are estimates"));
-        assert_has(&pleat.log(), &["panicked", "gave up"]);
+        assert_has(&pleat.log(), &["panicked", "crashed"]);
         assert_eq!(pleat.total()["round_trips"], 20);
         std::fs::remove_file(pleat.home.path("log")).unwrap();
     }

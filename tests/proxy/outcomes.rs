@@ -79,7 +79,7 @@ fn a_csv_file_gives_each_arm_s_cost_per_solved_task_and_their_paired_difference(
     assert_eq!(outcomes(&pleat, "results.csv --against DROP --json").json()["arms"][1]["paired"]["against"], "drop");
     outcomes(&pleat, "results.csv --against mask").fails_with(&["--against", "fold, drop"]);
     outcomes(&pleat, "results.csv --by colour").fails_with(&["--by", "strategy", "prompt"]);
-    outcomes(&pleat, "results.csv --during 2020").fails_with(&["no trial could be joined", "line"]);
+    outcomes(&pleat, "results.csv --during 2020").fails_with(&["no trial matches the ledger", "line"]);
     outcomes(&pleat, "nowhere.csv").fails_with(&["nowhere.csv"]);
 }
 
@@ -97,7 +97,7 @@ fn a_session_that_two_trials_claim_is_booked_to_neither_and_an_unknown_price_is_
     assert_eq!([&fold["trials"], &fold["usd_per_solved"], &off["name"]], [&json!(1), &Value::Null, &json!("off")]);
     assert_eq!([&off["usd"], &off["paired"]["cost"]], [&Value::Null; 2]);
     let told =
-        ["none solved", "unpriced", "1 task is too few", "line 2: its session is also that of results.csv, line 3"];
+        ["none solved", "unpriced", "1 task is too few", "line 2: it has the same session as results.csv, line 3"];
     assert_has(&outcomes(&pleat, "results.csv").out, &told);
 }
 
@@ -170,7 +170,7 @@ fn inspect_s_samples_are_found_by_their_replies_even_where_all_have_one_id() {
         assert_eq!(arms(&study), ["fold 1 1 1 2 20", "drop 1 1 0 1 10"]);
         assert_eq!([&study["unjoined"][0]["place"], &study["unjoined"][1]], [&json!("logs/3.eval"), &Value::Null]);
         pleat.home.clone().with("logs/4.json", &log.to_string()[..60]);
-        assert_has(&outcomes(&pleat, "logs").out, &["logs/4.json: it is JSON, but no whole log"]);
+        assert_has(&outcomes(&pleat, "logs").out, &["logs/4.json: it is JSON, but not a complete Inspect log"]);
     }
 }
 

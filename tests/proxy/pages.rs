@@ -68,10 +68,10 @@ fn a_bad_address_gets_its_cause_and_the_fix() {
         ("/?since=01/02/2026", "ambiguous"),
         ("/?range=%3Cb%3E", "&lt;b&gt;"),
         ("/?since=today&until=yesterday", "since must come before until"),
-        ("/?tool=read&client=ann", "leave out either"),
+        ("/?tool=read&client=ann", "cannot be combined with"),
         ("/ui/conversations?sort=size", "latest, spend"),
-        ("/ui/conversations?page=0", "from 1 on"),
-        ("/ui/conversation?id=a&to=-1", "from 1 on"),
+        ("/ui/conversations?page=0", "at least 1"),
+        ("/ui/conversation?id=a&to=-1", "at least 1"),
     ];
     for (path, cause) in causes {
         let reply = pleat.call(&format!("GET {path}"), &[], "");

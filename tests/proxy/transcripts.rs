@@ -237,7 +237,7 @@ fn a_format_that_is_not_read_is_called_that_and_only_an_unanswered_prompt_has_no
         ran.fails_with(&["a format that pleat does not read", "OpenCode"]);
     }
     let unanswered = home().with("chat.json", Agent::new(Api::Chat).request().to_string());
-    unanswered.run(&["compare", "chat.json"]).fails_with(&["no reply"]);
+    unanswered.run(&["compare", "chat.json"]).fails_with(&["no model reply"]);
 }
 
 #[test]

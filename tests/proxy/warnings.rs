@@ -73,6 +73,6 @@ fn a_hook_that_fails_gets_the_warning_later_and_one_that_hangs_holds_up_no_reque
     assert_eq!(pleat.spend(&ann).status(), 402);
     eventually("the hook hangs", || hook.posts().len() == 3);
     assert_eq!([(); 2].map(|()| pleat.spend(&bo).status()), [200, 402]);
-    assert_has(&pleat.log(), &["has not taken a warning", "503"]);
+    assert_has(&pleat.log(), &["did not accept a warning", "503"]);
     assert!(!pleat.log().contains("secret"));
 }

@@ -22,10 +22,10 @@ pub enum Api {
 }
 
 impl Api {
-    /// In the order of the variants, so that an API can serve as an index.
+    /// All APIs in the order of their variants, so that an API can serve as an index.
     pub const ALL: [Self; Self::COUNT] =
         [Self::Chat, Self::Messages, Self::Responses, Self::Gemini, Self::Ollama, Self::Converse];
-    /// A request can have the fields of several APIs, so those with the most telling fields are tried first.
+    /// A request can have the fields of several APIs, so those with the most distinctive fields are tried first.
     const IN_ORDER_OF_DETECTION: [Self; Self::COUNT] =
         [Self::Converse, Self::Ollama, Self::Messages, Self::Chat, Self::Gemini, Self::Responses];
 
@@ -53,7 +53,7 @@ impl Api {
         !self.profile().every_item_has_a_role || content::known_role(&item.get("role").text()).is_some()
     }
 
-    /// The API that a saved request is written in, as far as its fields tell.
+    /// Detects the API of a saved request from its fields.
     pub fn detect(request: Json<'_>) -> Option<Self> {
         let fields = request.object();
         Self::IN_ORDER_OF_DETECTION.into_iter().find(|api| api.dialect().recognises(&fields))

@@ -1,5 +1,5 @@
-//! Any API's history as a request of Chat Completions, which nearly every server takes. It is for the lab's questions
-//! to a model: the proxy never translates. Reasoning is left out, and an attachment is only named.
+//! Translates any API's history into a Chat Completions request, which nearly every server accepts. Only the lab uses
+//! this; the proxy never translates. Reasoning is left out, and attachments become placeholders.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub struct MadeCall<'a> {
 #[derive(Default)]
 struct ChatWriter<'a> {
     messages: Vec<Value>,
-    /// The calls of the latest reply that lack their result, each with its id in the history and its new one.
+    /// The calls of the latest reply that have no result yet, each with its original id and its new id.
     unanswered: Vec<(Option<&'a str>, String)>,
     calls: usize,
 }
@@ -44,7 +44,7 @@ pub fn request<'a>(model: &str, history: impl Iterator<Item = &'a Message>, tool
     request
 }
 
-/// The tools that a conversation defines, and others as far as its calls show them.
+/// The tools that a conversation defines, plus a definition inferred from the calls for any that it does not.
 pub fn tools<'a>(conversation: impl Iterator<Item = &'a Message>) -> Vec<Value> {
     let mut defined = BTreeMap::new();
     let mut fields: BTreeMap<&str, Map<String, Value>> = BTreeMap::new();
@@ -66,13 +66,14 @@ pub fn tools<'a>(conversation: impl Iterator<Item = &'a Message>) -> Vec<Value> 
     defined.into_values().map(|function| json!({"type": "function", "function": function})).collect()
 }
 
-/// The message of a reply to such a request.
+/// Reads the message from a Chat Completions reply.
 pub fn answer(reply: &[u8]) -> Option<Message> {
     let message = Json::new(reply).get("choices").elements().first()?.get("message");
     message.is_object().then(|| Api::Chat.dialect().read_item(message))
 }
 
-/// A free-form tool takes one text, which Chat can pass only in a field.
+/// A call's arguments as an object. A free-form tool's text is wrapped in a field, because Chat has no other way to
+/// pass it.
 fn arguments_of(call: &MadeCall<'_>) -> Map<String, Value> {
     serde_json::from_str(call.arguments)
         .unwrap_or_else(|_| Map::from_iter([("input".to_owned(), call.arguments.into())]))
@@ -99,14 +100,14 @@ impl<'a> ChatWriter<'a> {
                     run.iter().for_each(|block| self.add_call(block));
                 }
                 (_, Some(index)) => self.answer_call(index, &text),
-                // Many chat templates take the system's words only at the start.
+                // Many chat templates accept system messages only at the start.
                 (Role::System, _) if self.messages.iter().all(|it| it["role"] == "system") => self.say("system", &text),
                 _ => self.say("user", &text),
             }
         }
     }
 
-    /// Joins the last message if that has the same role.
+    /// Adds text in this role, appending it to the last message if that has the same role.
     fn say(&mut self, role: &str, text: &str) {
         if text.is_empty() {
             return;
@@ -127,7 +128,7 @@ impl<'a> ChatWriter<'a> {
     fn add_call(&mut self, block: &'a Block) {
         let Some(call) = block.as_call() else { return };
         self.calls += 1;
-        // Mistral takes only ids of nine letters and digits.
+        // Mistral accepts only ids of nine letters and digits.
         let id = format!("call{:05}", self.calls);
         let function = json!({"name": call.tool, "arguments": Value::from(arguments_of(&call)).to_string()});
         let reply = self.message_of("assistant");
@@ -142,7 +143,7 @@ impl<'a> ChatWriter<'a> {
         self.messages.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
     }
 
-    /// A file can lack a result, but a request may not.
+    /// Gives each unanswered call an empty result. A transcript can lack a result, but a request may not.
     fn close_calls(&mut self) {
         while !self.unanswered.is_empty() {
             self.answer_call(0, "");

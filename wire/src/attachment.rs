@@ -1,4 +1,5 @@
-//! Images, documents and sound, which cost by their dimensions, pages or length and never by their base64.
+//! Measures images, documents and audio. They are billed by dimensions, pages or duration, and never by the size of
+//! their base64.
 
 use std::io::Read;
 
@@ -7,11 +8,11 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use crate::json::{Json, Object};
 
-/// A JPEG's size follows its metadata, which can hold a thumbnail.
+/// How much of an image is decoded to find its size. A JPEG's size follows its metadata, which can hold a thumbnail.
 const IMAGE_HEADER_BYTES: u64 = 256 * 1024;
 /// The assumed size of a page, for a PDF whose page tree is compressed.
 const BYTES_PER_PAGE: usize = 50_000;
-/// No text runs this long without a space or a sign.
+/// How much of a string is checked for being base64. No real text runs this long without a space or punctuation.
 const SAMPLE_BYTES: usize = 1024;
 const AUDIO_BYTES_PER_SECOND: usize = 32_000;
 
@@ -24,7 +25,7 @@ pub struct Attachment {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Media {
-    /// `size` is unknown for a link or a file id.
+    /// An image. Its `size` is unknown for a link or a file id.
     Image {
         size: Option<(u64, u64)>,
         resolution: Resolution,
@@ -128,7 +129,7 @@ impl Attachment {
     }
 }
 
-/// Up to `limit` bytes of bare base64 or a `data:` URL, in either alphabet; nothing for a link.
+/// Decodes up to `limit` bytes of bare base64 or a `data:` URL, in either alphabet. A link gives nothing.
 fn decode(payload: Json<'_>, limit: u64) -> Vec<u8> {
     let text = payload.text();
     let encoded = text.strip_prefix("data:").and_then(|rest| rest.split_once(',')).map_or(&*text, |(_, data)| data);
@@ -136,7 +137,7 @@ fn decode(payload: Json<'_>, limit: u64) -> Vec<u8> {
     let is_url_safe = memchr::memchr2(b'-', b'_', encoded.as_bytes()).is_some();
     let engine = GeneralPurpose::new(if is_url_safe { &URL_SAFE } else { &STANDARD }, config);
     let mut decoded = Vec::new();
-    // What decodes before a fault is still worth reading.
+    // An error is ignored, because the bytes before it are still useful.
     let _ = base64::read::DecoderReader::new(encoded.as_bytes(), &engine).take(limit).read_to_end(&mut decoded);
     decoded
 }

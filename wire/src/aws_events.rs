@@ -10,13 +10,13 @@ use crate::splice::quoted;
 use crate::sse::{Frame, FrameSplitter, MAX_EVENT};
 
 pub const MEDIA_TYPE: &str = "application/vnd.amazon.eventstream";
-/// Two lengths and two checksums.
+/// The size of an empty frame, which has two lengths and two checksums.
 const MIN_FRAME: usize = 16;
 
 #[derive(Default)]
 pub struct AwsSplitter {
     pending: BytesMut,
-    /// A length made no sense, so the rest is passed on unread.
+    /// Whether a frame's length was invalid, so that the rest of the stream is passed on unread.
     is_lost: bool,
 }
 
@@ -43,7 +43,8 @@ impl FrameSplitter for AwsSplitter {
     }
 }
 
-/// The model's own event, an event of Converse under its name, or an exception in the shape of its errors.
+/// Extracts a frame's event as JSON: the model's own event, a Converse event keyed by its name, or an exception in the
+/// shape of an error event.
 fn event_in(frame: Bytes) -> Option<Vec<u8>> {
     let message = read_message_from(frame).ok()?;
     let headers = parse_response_headers(&message).ok()?;

@@ -1,4 +1,4 @@
-//! Reads a reply's usage, and makes the lines of its bill.
+//! Reads a reply's usage, and turns it into the lines of a bill.
 
 use pleat_strategies::Tokens;
 
@@ -6,7 +6,8 @@ use crate::json::{Json, Object};
 use crate::{Charge, MediaTokens, Reply, Reported, Terms, Usage};
 
 impl Reply {
-    /// The lines of its bill, with the model's own first. `usage` is the reply's, or an estimate in its place.
+    /// The lines of the reply's bill, with the model's own first. `usage` is the reply's usage, or an estimate if it
+    /// had none.
     pub fn charges(&self, usage: Usage) -> Vec<Charge> {
         let own = Charge {
             usage,
@@ -23,7 +24,7 @@ impl Reply {
         }
         let rest = usage.less(self.iterations.iter().map(|iteration| iteration.usage).sum());
         let with_terms = |iteration: &Charge| {
-            // Fast mode is that of the model that was asked for.
+            // Fast mode applies only to the model that was requested.
             let is_fast = self.terms.is_fast && iteration.other_model.is_none();
             Charge { terms: Terms { is_fast, ..self.terms.clone() }, ..iteration.clone() }
         };
@@ -35,7 +36,7 @@ impl Reply {
     pub(crate) fn read_inclusive_usage(&mut self, usage: Json<'_>) {
         let usage = usage.object();
         let total = usage.get("total_tokens").count();
-        // Some servers of embeddings give only the total.
+        // Some embedding servers give only the total.
         let only_total = total.filter(|_| usage.fields.len() == 1);
         let Some(stated) = usage.get("prompt_tokens").or(usage.get("input_tokens")).count().or(only_total) else {
             return;
@@ -47,7 +48,7 @@ impl Reply {
         let with_cache = stated + cache_read + cache.write;
         let is_left_out = cache_read.max(cache.write) > stated || total == Some(with_cache + completion);
         let prompt = if is_left_out { with_cache } else { stated };
-        // Another counts the same tokens as written and as read.
+        // Some gateways count the same tokens as both written and read.
         let cache_write = cache.write.min(prompt - cache_read);
         // xAI and Gemini leave reasoning out of the completion's figure, but not out of the total.
         let output = completion.max(total.unwrap_or(0).saturating_sub(prompt));
@@ -63,12 +64,12 @@ impl Reply {
         self.read_extras(&usage);
     }
 
-    /// What a usage of any API can hold beside tokens.
+    /// Reads the figures other than tokens that any API's usage can hold.
     pub(crate) fn read_extras(&mut self, usage: &Object<'_>) {
         self.terms.read(usage);
         let uses = |tool: &str| usage.get("server_tool_use").get(tool).count().unwrap_or(0);
         self.web_searches = self.web_searches.max(uses("web_search_requests"));
-        // It is billed by the hour.
+        // Code execution is billed by the hour, so the reply does not show its cost.
         self.has_unpriced_tool |= uses("code_execution_requests") > 0;
         self.reported = reported(usage).or(self.reported);
     }
@@ -81,18 +82,24 @@ struct CacheFigures {
 }
 
 impl CacheFigures {
-    /// Reads the cached tokens from a usage. Each gateway has places of its own, and some leave a zero in the usual
-    /// one.
+    /// Reads the cached tokens from a usage. Gateways put them in different fields, and some leave a zero in the
+    /// standard one.
     fn read(usage: &Object<'_>) -> Self {
         let details = usage.get("prompt_tokens_details").or(usage.get("input_tokens_details")).object();
         let places =
             |names: &'static [&'static str]| names.iter().flat_map(|name| [details.get(name), usage.get(name)]);
-        let most = |names| places(names).filter_map(Json::count).max();
+        let largest = |names| places(names).filter_map(Json::count).max();
         let lifetimes = places(&["cache_write_tokens_details", "cache_creation_token_details", "cache_creation"]);
         let long = lifetimes.filter_map(|it| it.get("ttl_12h_tokens").or(it.get("ephemeral_1h_input_tokens")).count());
         Self {
-            read: most(&["cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "num_cached_tokens"]),
-            write: most(&["cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens"]).unwrap_or(0),
+            read: largest(&[
+                "cached_tokens",
+                "cache_read_input_tokens",
+                "prompt_cache_hit_tokens",
+                "num_cached_tokens",
+            ]),
+            write: largest(&["cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens"])
+                .unwrap_or(0),
             write_long: long.max().unwrap_or(0),
         }
     }

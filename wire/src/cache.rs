@@ -1,7 +1,7 @@
-//! Maps of bounded size, which forget what has gone unused for longest.
+//! Maps of bounded size, which evict the least recently used entry.
 //!
-//! `moka`'s own policy admits only keys that are more popular than those which it holds. A new conversation never is,
-//! so all of these go by recency.
+//! `moka`'s default policy admits only keys that are more popular than those it holds. A new conversation never is, so
+//! these all use plain LRU.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -18,12 +18,12 @@ impl<K: Hash + Eq + Send + Sync + 'static> CacheKey for K {}
 pub trait CacheValue: Clone + Send + Sync + 'static {}
 impl<V: Clone + Send + Sync + 'static> CacheValue for V {}
 
-/// A cache for so many values.
+/// A cache that holds up to `count` values.
 pub fn of_count<K: CacheKey, V: CacheValue>(count: u64) -> Cache<K, V> {
     by_recency(count).build()
 }
 
-/// A cache for values whose sizes add up to so many bytes. One that is larger by itself is not kept.
+/// A cache that holds values up to a total of `bytes`. A single value that is larger is not kept.
 pub fn of_bytes<K: CacheKey, V: CacheValue>(bytes: u64, size_of: fn(&V) -> usize) -> Cache<K, V> {
     by_recency(bytes).weigher(move |_, value| weight(size_of(value))).build()
 }
@@ -36,19 +36,19 @@ fn weight(bytes: usize) -> u32 {
     bytes.try_into().unwrap_or(u32::MAX)
 }
 
-/// A cache for large values that each request replaces. It frees the old one at once, so that the next request is read
-/// into memory that is still warm. A plain [`Cache`] holds on to dozens of them until its next round of upkeep.
+/// A cache for large values that each request replaces. It frees the old value at once, so that the next request is
+/// read into memory that is still warm. A plain [`Cache`] would keep dozens of them until its next maintenance.
 #[derive(Clone)]
 pub struct LargeValues<K, V>(Cache<K, Arc<Slot<V>>>);
 
 struct Slot<V> {
-    /// The size of the largest value that it may hold.
+    /// The size of the largest value that the slot may hold.
     bytes: usize,
     value: Mutex<Option<V>>,
 }
 
 impl<K: CacheKey, V: CacheValue> LargeValues<K, V> {
-    /// For values whose sizes add up to so many bytes. Each is forgotten once it has gone unused for `lifetime`.
+    /// Creates a cache of up to `bytes` in total, which evicts a value once it has been unused for `lifetime`.
     pub fn new(bytes: u64, lifetime: Duration) -> Self {
         let slots = by_recency(bytes).weigher(|_, slot: &Arc<Slot<V>>| weight(slot.bytes)).time_to_idle(lifetime);
         Self(slots.eviction_listener(|_, slot, _| drop(slot.value.lock().take())).build())
@@ -73,7 +73,7 @@ impl<K: CacheKey, V: CacheValue> LargeValues<K, V> {
         self.0.invalidate(key);
     }
 
-    /// Takes the value out, if it is the one that is meant, and keeps its room for the next.
+    /// Removes the value if it satisfies `is_meant`, and keeps its slot for the next one.
     pub fn take_if(&self, key: &K, is_meant: impl FnOnce(&V) -> bool) -> Option<V> {
         self.0.get(key)?.value.lock().take_if(|value| is_meant(value))
     }

@@ -1,4 +1,4 @@
-//! Message content, which OpenAI and Anthropic write as a string or a list of typed blocks.
+//! Reads and edits message content, which OpenAI and Anthropic write as a string or a list of typed blocks.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use crate::splice::{Splice, array, quoted, without_fields};
 use crate::{Attachment, Dialect, Message};
 
 pub const CACHE_MARK: &str = r#"{"type":"ephemeral"}"#;
-/// A provider looks for an earlier mark within 20 blocks of a new one.
+/// How many blocks may lie between two cache marks. A provider looks for an earlier mark only within 20 blocks of a new
+/// one.
 pub const LOOK_BACK_BLOCKS: usize = 15;
 pub(crate) const TEXT_BLOCK_START: &str = r#"{"type":"text","text":"#;
 const REASONING_TYPES: [&str; 2] = ["thinking", "redacted_thinking"];
@@ -25,7 +26,7 @@ pub(crate) fn known_role(name: &str) -> Option<Role> {
     }
 }
 
-/// Words in a role that pleat does not know are guarded like the user's.
+/// Parses a role. An unknown role counts as the user's, so that its words are protected.
 pub(crate) fn role(name: &str) -> Role {
     known_role(name).unwrap_or(Role::User)
 }
@@ -93,7 +94,7 @@ fn read_block(message: &mut Message, block: Json<'_>, call: Option<&Arc<str>>) {
         kind => match Attachment::read(kind, block, &fields) {
             Some(attachment) => message.push_attachment(block, attachment, call),
             None => {
-                // The provider's own summary stands for all before it.
+                // The provider's own summary replaces everything before it, so it must be kept.
                 message.pinned |= kind == "compaction";
                 // A server tool's result can come in a later turn than its call.
                 let link = fields.get("tool_use_id").or(fields.get("id"));
@@ -112,7 +113,7 @@ pub(crate) fn text_block(start: &str, text: &str) -> String {
     format!("{start}{}}}", quoted(text))
 }
 
-/// The text goes after the leading reasoning, which has to stay first.
+/// Prepends text to an item. It goes after any leading reasoning, which must stay first.
 pub(crate) fn with_opening(item: &Bytes, text: &str) -> Bytes {
     let content = Json::new(item).get("content");
     let splice = if content.is_array() {
@@ -138,7 +139,7 @@ pub(crate) fn without_reasoning(dialect: &dyn Dialect, item: &Bytes) -> Bytes {
 pub fn without_citations(item: &Bytes) -> Bytes {
     let uncited = |block: Json<'_>| {
         let fields = block.object();
-        // Converse wraps the blocks of text that cite.
+        // Converse wraps text that has citations in another block.
         let wrapped = fields.get("citationsContent").get("content").elements();
         let texts = wrapped.iter().map(|text| text.bytes).collect::<Vec<_>>().join(&b',');
         let plain = fields.get("citations").is_array().then(|| without_fields(block, &["citations"]));
@@ -160,14 +161,14 @@ pub(crate) fn without_blocks(dialect: &dyn Dialect, item: &Bytes, goes: impl Fn(
         return item.clone();
     }
     let stand_in = text_block(dialect.profile().text_block_start, "[pleat: reasoning omitted]");
-    // A cache point of Converse may not come first.
+    // A Converse cache point may not come first.
     let kept = blocks.iter().filter(|&&block| !goes(block)).skip_while(|block| block.get("cachePoint").is_present());
     let mut kept: Vec<&[u8]> = kept.map(|block| block.bytes).collect();
     kept.extend(kept.is_empty().then_some(stand_in.as_bytes()));
     Splice::apply(item, vec![Splice::new(content.span(), array(kept))])
 }
 
-/// Marks the last block that can carry a mark: reasoning and empty text cannot.
+/// Puts a cache mark on the last block that can carry one. Reasoning and empty text cannot.
 pub(crate) fn mark(content: Json<'_>, mark: &str) -> Option<Splice> {
     if content.is_string() {
         let block = [b"[{\"type\":\"text\",\"text\":", content.bytes, b",\"cache_control\":", mark.as_bytes(), b"}]"];

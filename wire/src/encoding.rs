@@ -1,10 +1,10 @@
-//! Compressed bodies, in both directions.
+//! Decompresses request and reply bodies.
 
 use std::io::Read;
 
 use http::{HeaderMap, header};
 
-/// A longer request gets 413. A longer reply is relayed without being read.
+/// The largest body that pleat reads. A larger request gets status 413, and a larger reply is relayed unread.
 pub const MAX_BODY: usize = 64 << 20;
 
 pub fn encoding(headers: &HeaderMap) -> Option<&str> {

@@ -1,4 +1,4 @@
-//! What a harness says in its headers about the part that a request plays.
+//! The headers in which a harness says what kind of request it is sending.
 
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ pub const CLAUDE_CODE_HINTS: &str = "CLAUDE_CODE_GATEWAY_HINT_HEADERS";
 /// In this header, Codex describes each request in JSON.
 pub const CODEX_TURN_METADATA: &str = "x-codex-turn-metadata";
 
-/// The names reach records and reports.
+/// The kind of a request. These names appear in records and reports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
@@ -16,9 +16,9 @@ pub enum RequestKind {
     Main,
     Subagent,
     Workflow,
-    /// The harness has its own history summarized.
+    /// The harness is having its own history summarized.
     Compaction,
-    /// A title, a suggestion, a check of a command, or the like.
+    /// A side request, such as for a title, a suggestion or a safety check of a command.
     Auxiliary,
     /// A kind that this release does not know.
     #[serde(other)]
@@ -33,7 +33,7 @@ pub struct Hints {
 }
 
 impl RequestKind {
-    /// Whether the conversation goes on without the request's newest items and its reply.
+    /// Whether the conversation will continue without this request's newest items and its reply.
     pub fn is_side_job(self) -> bool {
         matches!(self, Self::Compaction | Self::Auxiliary)
     }
@@ -46,7 +46,7 @@ impl Hints {
         let named = text("x-claude-code-request-class").map(|name| name.parse().unwrap_or(RequestKind::Other));
         let of_codex = crate::json::Json::new(text(CODEX_TURN_METADATA).unwrap_or_default().as_bytes());
         let named = named.or((of_codex.get("request_kind").text() == "compaction").then_some(RequestKind::Compaction));
-        // A subagent gives its id even where the other hints are off.
+        // A subagent sends its id even when the other hints are turned off.
         Self { kind: named.or(agent.as_ref().map(|_| RequestKind::Subagent)), agent }
     }
 }

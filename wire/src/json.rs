@@ -1,5 +1,6 @@
-//! JSON read in place. Values are spans of the original bytes, so whatever is not edited is sent on exactly as it came,
-//! and what a tree of values would reject or round (lone surrogates, huge numbers, deep nesting) passes through.
+//! Reads JSON in place. Values are spans of the original bytes, so anything that is not edited is forwarded exactly as
+//! it came. That includes what a normal parser would reject or round, such as lone surrogates, huge numbers and deep
+//! nesting.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -9,8 +10,8 @@ use serde::de::{IgnoredAny, Visitor};
 
 pub type Span = Range<usize>;
 
-/// Below this depth a value is taken as its bytes, which keeps walks linear and off the end of the stack.
-pub const DEEPEST_WALK: usize = 24;
+/// A value nested deeper than this is treated as raw bytes, which keeps walks linear and prevents a stack overflow.
+pub const MAX_DEPTH: usize = 24;
 
 #[derive(Debug, thiserror::Error)]
 #[error("expected {expected} at line {line}, column {column}")]
@@ -66,7 +67,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// A field's name and its colon.
+    /// Reads a field's name and the colon after it.
     pub fn key(&mut self) -> Result<Json<'a>, SyntaxError> {
         if self.peek() != Some(b'"') {
             return Err(self.error("a field name in double quotes"));
@@ -83,7 +84,8 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// One value, or nothing. Asking a value for what it does not have gives nothing, never an error.
+/// A JSON value, or a missing one. Looking up something that a value does not have gives a missing value, never an
+/// error.
 #[derive(Clone, Copy, Default)]
 pub struct Json<'a> {
     pub bytes: &'a [u8],
@@ -102,7 +104,7 @@ pub struct Field<'a> {
 }
 
 impl<'a> Json<'a> {
-    /// Spans of this value's members count from the start of `bytes`.
+    /// Wraps `bytes`. The spans of the value's members are relative to their start.
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { bytes: bytes.trim_ascii(), start: bytes.len() - bytes.trim_ascii_start().len() }
     }
@@ -119,7 +121,7 @@ impl<'a> Json<'a> {
         self.start..self.start + self.bytes.len()
     }
 
-    /// Neither missing nor null.
+    /// Whether the value is neither missing nor null.
     pub fn is_present(self) -> bool {
         !self.bytes.is_empty() && self.bytes != b"null"
     }
@@ -148,7 +150,7 @@ impl<'a> Json<'a> {
         String::from_utf8_lossy(self.bytes)
     }
 
-    /// The decoded string, or "" for any other value. What is not valid Unicode becomes U+FFFD.
+    /// The decoded string, or "" for any other value. Invalid Unicode becomes U+FFFD.
     pub fn text(self) -> Cow<'a, str> {
         struct Lossy;
         impl<'de> Visitor<'de> for Lossy {
@@ -169,7 +171,7 @@ impl<'a> Json<'a> {
         serde_json::Deserializer::from_slice(self.bytes).deserialize_bytes(Lossy).unwrap_or_default()
     }
 
-    /// A number that is not negative, also one written as a string.
+    /// The value as a non-negative number, even if it is written as a string.
     pub fn number(self) -> Option<f64> {
         self.raw().trim_matches('"').parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)
     }
@@ -198,7 +200,7 @@ impl<'a> Json<'a> {
         if self.is_array() { self.values_from(1) } else { Vec::new() }
     }
 
-    /// The values of a comma-separated run, as cut out of an array.
+    /// The values in a comma-separated slice of an array.
     pub fn sequence(self) -> Vec<Self> {
         self.values_from(0)
     }
@@ -223,7 +225,7 @@ impl<'a> Json<'a> {
         fn mended(value: Json<'_>, depth: usize) -> Option<serde_json::Value> {
             let member = |member| mended(member, depth + 1);
             serde_json::from_slice(value.bytes).ok().or_else(|| match value.bytes.first() {
-                _ if depth > DEEPEST_WALK => None,
+                _ if depth > MAX_DEPTH => None,
                 Some(b'{') => value.object().fields.into_iter().map(|it| Some((it.name, member(it.value)?))).collect(),
                 Some(b'[') => value.elements().into_iter().map(member).collect(),
                 _ => Some(value.text().into()),
@@ -232,15 +234,15 @@ impl<'a> Json<'a> {
         mended(self, 0)
     }
 
-    /// Hashes what the value means: not its key order, white space, escapes or cache marks.
+    /// Hashes the value's meaning, ignoring key order, white space, escapes and cache marks.
     pub fn hash_meaning(self, hasher: &mut blake3::Hasher, depth: usize) {
         hasher.update(self.bytes.get(..1).unwrap_or_default());
-        if self.is_object() && depth < DEEPEST_WALK {
+        if self.is_object() && depth < MAX_DEPTH {
             for field in self.object().sorted().iter().filter(|field| field.name != "cache_control") {
                 hash_text(hasher, &field.name);
                 field.value.hash_meaning(hasher, depth + 1);
             }
-        } else if self.is_array() && depth < DEEPEST_WALK {
+        } else if self.is_array() && depth < MAX_DEPTH {
             self.elements().into_iter().for_each(|element| element.hash_meaning(hasher, depth + 1));
         } else {
             hash_text(hasher, &if self.is_string() { self.text() } else { self.raw() });
@@ -250,7 +252,7 @@ impl<'a> Json<'a> {
 }
 
 impl<'a> Object<'a> {
-    /// The value of a field. Of two fields with one name the last counts, as in most parsers.
+    /// The value of a field. If two fields have the name, the last counts, as in most parsers.
     pub fn get(&self, name: &str) -> Json<'a> {
         self.fields.iter().rfind(|field| field.name == name).map(|field| field.value).unwrap_or_default()
     }
@@ -265,7 +267,7 @@ pub fn hash_text(hasher: &mut blake3::Hasher, text: &str) {
     hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
 }
 
-/// Roughly how many values a document has: its commas and opening brackets, outside strings.
+/// Estimates the number of values in a document by counting its commas and opening brackets outside strings.
 pub fn count_values(mut rest: &[u8]) -> usize {
     let mut values = 0;
     loop {

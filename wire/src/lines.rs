@@ -36,7 +36,7 @@ impl FrameSplitter for LineSplitter {
         self.pending.extend_from_slice(chunk);
     }
 
-    /// A line that is too long is passed on in pieces, which read as nothing.
+    /// A line that is too long is passed on in pieces, which are not parsed.
     fn next_frame(&mut self) -> Option<Frame> {
         let end = memchr::memchr(self.end, &self.pending[self.searched..]).map(|offset| self.searched + offset + 1);
         let end = end.or((self.pending.len() > MAX_EVENT).then_some(self.pending.len()));

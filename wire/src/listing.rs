@@ -1,10 +1,10 @@
-//! What servers say about their models, in their model lists and on their own status routes.
+//! Reads the facts that servers give about their models, in their model lists and on their status routes.
 
 use pleat_strategies::Tokens;
 
 use crate::json::Json;
 
-/// The routes, below a self-hosted server's root, on which it tells the window that it really serves.
+/// The routes on which a self-hosted server reports the window that it really serves.
 pub const STATUS_ROUTES: [&str; 3] = ["/props", "/api/ps", "/api/v1/models"];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -22,7 +22,7 @@ pub enum Server {
 pub struct ListedModel {
     pub id: String,
     pub server: Server,
-    /// The list names a company as its owner, as a provider's or a gateway's does.
+    /// Whether the list names a company as the model's owner, as the lists of providers and gateways do.
     pub is_hosted: bool,
     pub window: Option<Tokens>,
     pub max_output: Option<Tokens>,
@@ -39,7 +39,7 @@ pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
         let meta = model.get("meta");
         let provider = model.get("top_provider");
         let pricing = model.get("pricing").object();
-        // `meta.n_ctx_train` is what the model could do, not what is served.
+        // `meta.n_ctx_train` is not used, because it is the model's maximum and not the window that is served.
         let windows = [
             "max_model_len",
             "context_length",
@@ -65,7 +65,7 @@ pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
         };
         let prices = ["prompt", "completion", "input_cache_read", "input_cache_write", "input_cache_write_1h"];
         ListedModel {
-            // Ollama gives a model's namespace for its owner, and ends its name with a tag.
+            // Ollama gives a model's namespace as its owner, and ends its name with a tag.
             is_hosted: server == Server::Other && !owner.is_empty() && !id.contains(':'),
             id,
             server,
@@ -78,7 +78,8 @@ pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
     entries.map(read).collect()
 }
 
-/// Reads the answer of any of [`STATUS_ROUTES`]: whose it is, and the window served for `model` if that is loaded.
+/// Reads the answer from any of [`STATUS_ROUTES`]. Returns the kind of server, and the window of `model` if it is
+/// loaded.
 pub fn read_status(status: Json<'_>, model: &str) -> Option<(Server, Option<Tokens>)> {
     let status = status.object();
     if let Some(window) = positive(status.get("default_generation_settings").get("n_ctx")) {
@@ -102,7 +103,7 @@ pub fn same_model(listed: &str, asked: &str) -> bool {
     bare_model_name(listed) == bare_model_name(asked)
 }
 
-/// Ollama adds `:latest` to a name, and Gemini puts `models/` before it.
+/// Normalises a model's name. Ollama appends `:latest` to it, and Gemini prefixes `models/`.
 pub fn bare_model_name(name: &str) -> String {
     name.trim_end_matches(":latest").trim_start_matches("models/").to_ascii_lowercase()
 }
@@ -112,7 +113,7 @@ pub fn lists_models(path: &str) -> bool {
     ["/models", "/api/tags", "/api/ps", "/foundation-models", "/inference-profiles"].contains(&path)
 }
 
-/// A list of models with only those that are `kept`, in whichever API's shape it has. `None` if it is not JSON.
+/// Filters a list of models, in any API's format, to those that are `kept`. Returns `None` if it is not JSON.
 pub fn filter_list(list: &[u8], kept: impl Fn(&str) -> bool) -> Option<Vec<u8>> {
     const LISTS: [&str; 4] = ["data", "models", "modelSummaries", "inferenceProfileSummaries"];
     const NAMES: [&str; 7] = ["id", "slug", "modelId", "inferenceProfileId", "model", "name", "key"];
@@ -131,7 +132,7 @@ fn positive(value: Json<'_>) -> Option<Tokens> {
 }
 
 impl Server {
-    /// Whether the server answers a prompt that is too long by leaving some of it out.
+    /// Whether the server silently truncates a prompt that is too long.
     pub fn cuts_silently(self) -> bool {
         matches!(self, Self::Ollama | Self::LmStudio)
     }

@@ -1,7 +1,8 @@
-//! One item of a request, decoded, with the place of each piece of text in its bytes.
+//! A decoded item of a request, which remembers where each piece of text lies in the item's bytes.
 //!
-//! Stored plans address blocks by index and text by offset, and find their history by [`Message::meaning`]. So how an
-//! item is split into blocks and hashed is a stored format: it may grow for new kinds of block, but never change.
+//! Stored plans address blocks by index and text by offset, and find their history by [`Message::meaning`]. The way in
+//! which an item is split into blocks and hashed is therefore a stored format. It may be extended for new kinds of
+//! block, but must never change.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Kind, Role};
 
-use crate::json::{DEEPEST_WALK, Json, Span, hash_text};
+use crate::json::{Json, MAX_DEPTH, Span, hash_text};
 use crate::splice::{Splice, quoted};
 use crate::{Attachment, Media, Profile};
 
@@ -19,7 +20,7 @@ const LONG_ARGUMENT_BYTES: usize = 256;
 const MIN_EMBEDDED_BYTES: usize = 4096;
 /// The types of block through which the model learns of a deferred tool.
 const TOOL_LOADERS: [&str; 3] = ["tool_reference", "tool_search_tool_result", "tool_search_output"];
-/// One grey pixel.
+/// A PNG of one grey pixel, in base64.
 pub const BLANK_PNG: &str =
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg==";
 
@@ -33,7 +34,7 @@ pub struct Message {
     /// The size of encrypted reasoning and signatures.
     pub encrypted_bytes: usize,
     pub pinned: bool,
-    /// Its text points to sources earlier in the history.
+    /// Whether the text cites sources earlier in the history.
     pub has_citations: bool,
     pub tools: Vec<Tool>,
     /// The value of each cache mark, as JSON.
@@ -63,9 +64,9 @@ pub enum Detail {
     /// A call's arguments as they were written, and how many fields they have.
     Arguments(String, usize),
     Attachment(Attachment),
-    /// The size of encrypted content, which stands for fewer tokens than its text would.
+    /// The size of encrypted content in bytes. It costs fewer tokens than text of that size.
     Encrypted(usize),
-    /// The images and documents within an opaque block, which cost as such but cannot be taken out.
+    /// The images and documents within an opaque block. They are billed as such, but cannot be removed.
     Embedded(Vec<Media>),
 }
 
@@ -92,9 +93,9 @@ enum Site {
 pub struct Tool {
     pub name: Arc<str>,
     pub description: String,
-    /// `None` for a tool that the provider defines.
+    /// The schema of the arguments, or `None` for a tool that the provider defines.
     pub schema: Option<serde_json::Value>,
-    /// Left out of the prompt until the model searches for it.
+    /// Whether the tool is left out of the prompt until the model searches for it.
     pub deferred: bool,
     pub json: String,
 }
@@ -117,7 +118,7 @@ impl Message {
         }
     }
 
-    /// A hash that is equal for two spellings of one message, and whether or not it carries reasoning or cache marks.
+    /// A hash of the message's meaning, which ignores its JSON spelling, its reasoning and its cache marks.
     pub fn meaning(&self) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new();
         hasher.update(match self.role {
@@ -164,8 +165,7 @@ impl Message {
         self.marks.iter().filter_map(|mark| crate::lifetime_secs(Json::new(mark.as_bytes()).get("ttl"))).max()
     }
 
-    /// Rewrites `item`, which this message was read from, with new text for some of its blocks and other images for
-    /// some.
+    /// Rewrites `item`, which this message was read from, replacing the text of some blocks and the images of others.
     pub fn rewrite(
         &self,
         profile: &Profile,
@@ -212,7 +212,7 @@ impl Message {
         Splice::apply(item, splices)
     }
 
-    /// Prose, or the result of `call`. Empty prose is the same as none.
+    /// Adds a block of prose, or a result of `call`. Empty text adds nothing.
     pub(crate) fn push_text(&mut self, value: Json<'_>, call: Option<&Arc<str>>) {
         let text = value.text();
         let kind = if call.is_some() { Kind::Result } else { Kind::Text };
@@ -221,7 +221,7 @@ impl Message {
         }
     }
 
-    /// A result of several fields, as text with its keys in order, since a harness may write them in another.
+    /// Adds a result that is an object, as text with sorted keys, because a harness may reorder them.
     pub(crate) fn push_result_object(&mut self, value: Json<'_>, call: &Arc<str>) {
         if let Some(mut parsed) = value.to_value().filter(serde_json::Value::is_object) {
             parsed.sort_all_objects();
@@ -229,7 +229,7 @@ impl Message {
         }
     }
 
-    /// A block of a result that holds any JSON `value`. Once shortened, it is a block of text.
+    /// Adds a result block that holds any JSON `value`. If it is shortened, it becomes a text block.
     pub(crate) fn push_json_block(&mut self, block: Json<'_>, value: Json<'_>, call: &Arc<str>) {
         let Some(mut parsed) = value.to_value() else { return self.push_opaque(block, Some(call)) };
         parsed.sort_all_objects();
@@ -319,7 +319,7 @@ impl Message {
         }
     }
 
-    /// Ties this message to an earlier call, without saying anything.
+    /// Links this message to an earlier call, without adding any text.
     pub(crate) fn push_link(&mut self, call: &Arc<str>) {
         self.push(Kind::Opaque, "", Some(call), Detail::None, Site::None);
     }
@@ -376,7 +376,7 @@ impl Message {
 }
 
 impl Block {
-    /// Where it is in its item, if it is an image that could stand in the place of another.
+    /// The block's span in its item, if it is an image that could replace another.
     pub fn image_span(&self) -> Option<Span> {
         match (&self.detail, &self.site) {
             (Detail::Attachment(Attachment { media: Media::Image { .. }, .. }), Site::Element(span)) => {
@@ -387,7 +387,7 @@ impl Block {
     }
 }
 
-/// A cache mark stays in its place.
+/// Replaces a block, keeping any cache mark that it had.
 fn replace_block(item: &Bytes, span: Span, block: Bytes) -> Splice {
     let mark = Json::at(item, span.clone()).get("cache_control");
     let marking = mark.is_present().then(|| Splice::append(0..block.len(), false, "cache_control", &mark.raw()));
@@ -405,8 +405,8 @@ fn embedded_media(block: Json<'_>) -> Option<Vec<Media>> {
     (sizes.iter().sum::<usize>() * 2 > block.bytes.len()).then_some(media)
 }
 
-/// Each with the name of the nearest field around it. They come in the order of those names, so that a harness which
-/// reorders them does not move the blocks.
+/// Collects a value's strings, each with the name of its nearest enclosing field. They are sorted by field name, so
+/// that a harness which reorders fields does not renumber the blocks.
 fn collect_strings<'a>(
     value: Json<'a>,
     field: Cow<'a, str>,
@@ -415,7 +415,7 @@ fn collect_strings<'a>(
 ) {
     if value.is_string() {
         strings.push((field, value));
-    } else if depth < DEEPEST_WALK {
+    } else if depth < MAX_DEPTH {
         value.object().sorted().iter().for_each(|it| collect_strings(it.value, it.name.clone(), depth + 1, strings));
         value.elements().into_iter().for_each(|element| collect_strings(element, field.clone(), depth + 1, strings));
     }

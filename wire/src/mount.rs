@@ -1,11 +1,11 @@
-//! Where the clouds put the APIs. A client's path is taken apart into a mount and the path that the API's own provider
-//! has below `/v1`, so that all else can go by the latter.
+//! The paths at which the clouds serve the APIs. A client's path is split into a mount and the path that the API's own
+//! provider uses below `/v1`, so that the rest of pleat deals only with the latter.
 
 use crate::{Api, Options};
 
 const MESSAGES_COUNT: &str = "/messages/count_tokens";
 pub(crate) const GEMINI_COUNT: &str = "/countTokens";
-/// What Vertex has in the place of a model to count tokens.
+/// The pseudo-model that Vertex uses for counting tokens.
 const VERTEX_COUNTER: &str = "count-tokens";
 const INVOKE: [&str; 2] = ["invoke", "invoke-with-response-stream"];
 const CONVERSE: [&str; 2] = ["converse", "converse-stream"];
@@ -34,26 +34,26 @@ const BEDROCK_LISTS: [&str; 2] = ["foundation-models", "inference-profiles"];
 pub enum Mount {
     #[default]
     V1,
-    /// `root` is `/openai` or `/openai/v1`, or empty where the client's base URL stood for that.
+    /// Azure OpenAI. `root` is `/openai` or `/openai/v1`, or empty if the client's base URL already included it.
     Azure {
         root: &'static str,
         deployment: Option<String>,
     },
-    /// `publisher` is the path up to `/models`.
+    /// Claude on Vertex. `publisher` is the path before `/models`.
     Vertex {
         publisher: String,
         model: String,
         streams: bool,
     },
-    /// The API's path tells InvokeModel from Converse.
+    /// A model call on Bedrock. The API's path distinguishes InvokeModel from Converse.
     Bedrock {
         model: String,
         streams: bool,
     },
-    /// Any other path of Bedrock's, as it came.
+    /// Any other Bedrock path, forwarded as it came.
     BedrockRoot,
     Ollama,
-    /// `root` is the path up to `/models`, from the version on.
+    /// A Gemini model call. `root` is the path from the version up to `/models`.
     Gemini {
         root: String,
         model: String,
@@ -72,7 +72,7 @@ pub enum Location {
 }
 
 impl Mount {
-    /// `segments` are without any leading `v1`. Returns the mount and the API's own path.
+    /// Splits a path into its mount and the API's own path. `segments` exclude any leading `v1`.
     pub fn of(segments: &[&str], is_below_v1: bool) -> (Self, String) {
         let path_of = |segments: &[&str]| format!("/{}", segments.join("/"));
         let messages = || Api::Messages.profile().path.to_owned();
@@ -122,7 +122,7 @@ impl Mount {
         }
     }
 
-    /// Where the upstream has the API's `path`.
+    /// The location of the API's `path` at the upstream.
     pub fn locate(&self, path: &str) -> Location {
         match self {
             Self::V1 => Location::BelowV1(path.to_owned()),
@@ -147,7 +147,7 @@ impl Mount {
         }
     }
 
-    /// The model that the path names, which outranks the body's.
+    /// The model that the path names, which overrides the one in the body.
     pub fn model(&self) -> Option<String> {
         let encoded = match self {
             Self::Azure { deployment, .. } => deployment.as_ref()?,
@@ -161,7 +161,7 @@ impl Mount {
         Some(percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into_owned())
     }
 
-    /// Adds to a request's options what its path says.
+    /// Adds the model and the streaming flag from the path to a request's options.
     pub fn complete(&self, options: &mut Options) {
         if let Some(model) = self.model() {
             options.model = model;
@@ -169,7 +169,7 @@ impl Mount {
         options.stream |= self.streams();
     }
 
-    /// Whether a call of this `path` goes to an endpoint for one region. `base` is the upstream's URL.
+    /// Whether a call to this `path` goes to a regional endpoint. `base` is the upstream's URL.
     pub fn is_regional(&self, base: &str, path: &str) -> bool {
         const OPENAI_REGION: &str = ".api.openai.com";
         let own = match self {
@@ -190,7 +190,7 @@ impl Mount {
         )
     }
 
-    /// The mount for a call of pleat's own to this model, without a stream.
+    /// The mount for one of pleat's own calls to this model, which is not streamed.
     pub fn for_model(&self, name: &str) -> Self {
         const UNSAFE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b'/').add(b'?').add(b'#').add(b'%');
         let model = percent_encoding::utf8_percent_encode(name, UNSAFE).to_string();
@@ -211,7 +211,8 @@ impl Mount {
         }
     }
 
-    /// Within a project, and for OpenAI's API, Google takes bearer tokens instead.
+    /// Whether the mount takes a Google API key. Within a project, and for its OpenAI-compatible API, Google takes
+    /// bearer tokens instead.
     pub fn takes_google_key(&self) -> bool {
         matches!(self, Self::Gemini { root, .. } | Self::Google { root } if !root.contains("/projects/") && !root.ends_with("/openai"))
     }
@@ -228,7 +229,8 @@ impl Mount {
         }
     }
 
-    /// Google's SDK sends a file to the host of its base URL, without the path of that.
+    /// Whether this is a file upload or download. Google's SDK sends those to the host of its base URL, dropping the
+    /// URL's path.
     pub fn is_google_transfer(&self) -> bool {
         matches!(self, Self::Google { root } if root.starts_with("/upload/") || root.starts_with("/download/"))
     }
@@ -242,7 +244,7 @@ impl Mount {
     }
 }
 
-/// The model in `MODEL:ACTION`, and whether the action is the second of the two, which streams.
+/// Parses `MODEL:ACTION` into the model and whether it streams. The second of `actions` is the streaming one.
 fn called(segment: &str, actions: [&str; 2]) -> Option<(String, bool)> {
     let (model, action) = segment.rsplit_once(':').filter(|(_, action)| actions.contains(action))?;
     Some((model.to_owned(), action == actions[1]))

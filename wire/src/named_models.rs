@@ -1,20 +1,20 @@
-//! Every model that a request could have a provider run: its own, and those of fallbacks, tools and batches.
+//! Finds every model that a request could make a provider run: its own, and those of its fallbacks, tools and batches.
 
 use crate::Mount;
 use crate::json::{Json, Object};
 
-/// The fields of a request that hold further models or whole requests, one or a list of them.
+/// The fields of a request that hold further models or whole requests, singly or in a list.
 const NESTING_FIELDS: [&str; 6] = ["models", "fallbacks", "tools", "requests", "params", "session"];
-const DEEPEST: usize = 4;
+const MAX_NESTING: usize = 4;
 
-/// The model that the path of a call names, which outranks the body's. `path` is what follows `/v1`.
+/// The model that a call's path names, which overrides the one in the body. `path` is the part after `/v1`.
 pub fn in_path(mount: &Mount, path: &str) -> Option<String> {
     let named = || {
         let encoded = match path.strip_prefix("/model/").filter(|_| *mount == Mount::BedrockRoot) {
             Some(rest) => rest.rsplit_once('/')?.0,
             None => path.split_once("/models/")?.1,
         };
-        // Google puts an action after the name, and a fine-tuned model's name has colons of its own.
+        // Only Google's paths put an action after a colon. Elsewhere a colon is part of a fine-tuned model's name.
         let has_action = matches!(mount, Mount::Google { .. }) || path.starts_with("/projects/");
         let encoded = encoded.split(|letter| has_action && letter == ':').next()?;
         Some(percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into_owned())
@@ -22,8 +22,8 @@ pub fn in_path(mount: &Mount, path: &str) -> Option<String> {
     mount.model().or_else(named)
 }
 
-/// The request's own model, once for each field that names one. Some parsers take the first of two such fields, and some
-/// any letter case.
+/// The value of every field that could name the request's own model. Some parsers take the first of two such fields,
+/// and some ignore letter case.
 pub fn own(request: &Object<'_>) -> Vec<String> {
     let fields = request.fields.iter().filter(|field| field.name.eq_ignore_ascii_case("model"));
     fields.filter(|field| field.value.is_present()).map(|field| field.value.text().into_owned()).collect()
@@ -44,7 +44,7 @@ fn gather(object: &Object<'_>, depth: usize, models: &mut Vec<String>) {
         for value in values {
             if value.is_string() && matches!(name, "models" | "fallbacks") {
                 models.push(value.text().into_owned());
-            } else if depth < DEEPEST {
+            } else if depth < MAX_NESTING {
                 let inner = value.object();
                 models.extend(own(&inner));
                 gather(&inner, depth + 1, models);

@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Formats numbers for people to read.
 
 /// The number with its thousands set apart: 1,234,567.
 pub fn grouped(number: u64) -> String {

@@ -1,14 +1,15 @@
-//! What a provider stores between calls, such as responses and files. Each object is known by its path below `/v1`.
+//! Finds the objects that a provider stores between calls, such as responses and files. Each object is identified by
+//! its path below `/v1`.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use crate::json::{DEEPEST_WALK, Field, Json};
+use crate::json::{Field, Json, MAX_DEPTH};
 use crate::label;
 
-/// The fields in which a body names stored objects, and the collection that those are in.
+/// The fields in which a body names stored objects, each with the collection of those objects.
 const NAMING_FIELDS: [(&str, &str); 12] = [
     ("file_id", "/files"),
     ("file_ids", "/files"),
@@ -23,8 +24,8 @@ const NAMING_FIELDS: [(&str, &str); 12] = [
     ("cachedContent", "/cachedContents"),
     ("cached_content", "/cachedContents"),
 ];
-/// What a user's tool takes or returns, and schemas, whose field names mean nothing to the provider; and the sources
-/// of an earlier reply, which it does not open again.
+/// The fields that are not searched for object names. They hold schemas or the data of the user's tools, whose field
+/// names mean nothing to the provider, or the sources of an earlier reply, which it does not open again.
 const INERT_FIELDS: [&str; 11] = [
     "args",
     "arguments",
@@ -41,7 +42,7 @@ const INERT_FIELDS: [&str; 11] = [
 pub(crate) const RESPONSES: &str = "/responses";
 pub(crate) const MESSAGES: &str = "/messages";
 const CONVERSATIONS: &str = "/conversations";
-/// The items of stored responses have no route, so this path is pleat's own.
+/// The items of stored responses have no route, so pleat invents this path for them.
 const ITEMS: &str = "/responses/items";
 
 /// The object that holds a request's earlier turns.
@@ -50,7 +51,7 @@ pub struct HeldHistory {
     pub path: String,
     /// The request's field that names it.
     pub field: &'static str,
-    /// Each turn is added to this same object. Otherwise the next request names this one's reply.
+    /// Whether each turn is added to this same object. Otherwise, the next request names this request's reply.
     pub grows: bool,
 }
 
@@ -73,7 +74,8 @@ pub fn path_of(collection: &str, id: &str) -> String {
     format!("{collection}/{}", label(id))
 }
 
-/// The objects that a path may lie in: `/files/ID` for `/files/ID/content`. A collection has one or two segments.
+/// The objects that a path may belong to, such as `/files/ID` for `/files/ID/content`. A collection's name has one or
+/// two segments.
 pub fn holders(path: &str) -> Vec<String> {
     let ends = path.match_indices('/').map(|(at, _)| at).chain([path.len()]);
     ends.skip(2).take(2).map(|end| path[..end].to_owned()).collect()
@@ -97,7 +99,7 @@ pub fn is_history(path: &str) -> bool {
 
 /// The stored objects that a body names, apart from its held history.
 pub fn named_in(body: &[u8]) -> BTreeSet<String> {
-    /// A body needs no walk without such a field, a list of items, or a letter that is written as an escape.
+    /// The body is walked only if it has a naming field, a list of items, or an escaped letter that could hide either.
     static SIGNS: LazyLock<Option<Regex>> = LazyLock::new(|| {
         let fields = NAMING_FIELDS.map(|(field, _)| field).join("|");
         Regex::new(&format!(r#""({fields})"\s*:|"(input|items)"\s*:\s*\[|\\u00[4-7]"#)).ok()
@@ -117,7 +119,7 @@ pub fn named_by_form_field(name: &str, value: &str) -> Option<String> {
 }
 
 fn gather(value: Json<'_>, depth: usize, paths: &mut BTreeSet<String>) {
-    if depth > DEEPEST_WALK {
+    if depth > MAX_DEPTH {
         return;
     }
     value.elements().into_iter().for_each(|element| gather(element, depth + 1, paths));
@@ -130,14 +132,15 @@ fn gather(value: Json<'_>, depth: usize, paths: &mut BTreeSet<String>) {
         if depth == 0 && (name == "input" || name == "items") {
             paths.extend(value.elements().into_iter().filter_map(referenced_item));
         }
-        let is_call_s_input = name == "input" && depth > 0;
-        if !is_call_s_input && !INERT_FIELDS.contains(&&**name) {
+        let is_call_input = name == "input" && depth > 0;
+        if !is_call_input && !INERT_FIELDS.contains(&&**name) {
             gather(*value, depth + 1, paths);
         }
     }
 }
 
-/// Google names an object by its path or its URL. Any other URL is no object of the provider's.
+/// The path of the object with this name. Google names an object by its path or URL, and any other URL is not a stored
+/// object.
 fn path_in(collection: &str, name: &str) -> Option<String> {
     let id = match name.rsplit_once('/') {
         None => name,
@@ -146,7 +149,8 @@ fn path_in(collection: &str, name: &str) -> Option<String> {
     (!id.is_empty()).then(|| path_of(collection, id))
 }
 
-/// A reference may leave out its type, and reasoning without its sealed content is looked up as well.
+/// The stored item that an input item refers to. A reference may omit its type, and reasoning without encrypted content
+/// is also a reference.
 fn referenced_item(item: Json<'_>) -> Option<String> {
     let item = item.object();
     let is_reference = match &*item.get("type").text() {

@@ -1,4 +1,4 @@
-//! The settings of a request, as far as they matter to pleat.
+//! Reads a request's settings, such as its model and its output cap.
 
 use pleat_strategies::Tokens;
 
@@ -12,20 +12,20 @@ pub struct Options {
     pub model: String,
     pub stream: bool,
     pub cap: Option<Cap>,
-    /// The window that it has the server load the model with.
+    /// The window with which the request asks the server to load the model.
     pub window: Option<Tokens>,
-    /// How many replies it asks for beyond the first.
+    /// How many replies the request asks for beyond the first.
     pub more_choices: u64,
     pub terms: Terms,
-    /// The body holds only the newest turns, and the server the rest.
+    /// The stored object that holds the earlier turns, if the body holds only the newest.
     pub held_history: Option<HeldHistory>,
-    /// The provider keeps the reply, for a later call to name.
+    /// Whether the provider stores the reply, so that a later call can refer to it.
     pub is_stored: bool,
-    /// The provider works on whether or not anybody waits.
+    /// Whether the provider keeps working even if the client disconnects.
     pub is_background: bool,
-    /// It wants no reply to speak of, and so at most keeps the cache warm.
+    /// Whether the request asks for almost no reply, and so only keeps the cache warm.
     pub is_ping: bool,
-    /// A mark on the request as a whole, which the provider moves along by itself.
+    /// Whether the request has a top-level cache mark, which the provider advances by itself.
     pub has_cache_mark: bool,
     pub cache_lifetime_secs: Option<u64>,
     pub tool_choice: ToolChoice,
@@ -35,7 +35,7 @@ pub struct Options {
     pub session: Option<String>,
     /// The user's account at the provider, where the harness names it.
     pub account: Option<String>,
-    /// The version of Messages, which the clouds take in the body.
+    /// The version of the Messages API, which the clouds take in the body.
     pub cloud_version: Option<String>,
 }
 
@@ -76,7 +76,7 @@ pub struct OneOff<'a> {
     pub system: &'a str,
     pub user: &'a str,
     pub cap: Tokens,
-    /// A request that this provider has taken, to follow in how it streams and names the cap.
+    /// The options of a request that this provider has accepted, to copy its streaming flag and the name of its cap.
     pub template: &'a Options,
 }
 
@@ -121,7 +121,7 @@ impl Options {
 }
 
 impl Thinking {
-    /// Reads Claude's setting of this name.
+    /// Reads Claude's `thinking` setting.
     pub(crate) fn read(thinking: Json<'_>) -> Self {
         match &*thinking.get("type").text() {
             "enabled" => Self::Budgeted,
@@ -132,7 +132,7 @@ impl Thinking {
 }
 
 impl Cap {
-    /// Writes another number in its place.
+    /// The edit that sets the cap to `tokens`.
     pub(crate) fn set_to(&self, tokens: Tokens) -> Splice {
         Splice::new(self.span.clone(), tokens.to_string())
     }

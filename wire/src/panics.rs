@@ -1,4 +1,4 @@
-//! A bug, or a damaged tokenizer file, may cost a saving or a count. It must not cost the request.
+//! Contains panics. A bug or a damaged tokenizer file may lose a saving or a count, but must not fail the request.
 
 /// Runs `work`, and returns `None` if it panics.
 pub fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {

@@ -1,4 +1,4 @@
-//! Embeddings and legacy completions. They have no history to cut, and report their usage as Chat does.
+//! The embeddings and legacy completions APIs. They have no history to cut, and report their usage as Chat does.
 
 use pleat_strategies::Tokens;
 

@@ -1,4 +1,4 @@
-//! How much of a subscription's windows is used, as the headers of Claude's and Codex's replies say.
+//! Reads how much of a subscription's usage windows is used, from the headers of Claude's and Codex's replies.
 
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
@@ -7,35 +7,35 @@ use crate::subscription::{CHATGPT_ACCOUNT, text};
 use crate::time::{DAY, Millis, SECOND};
 
 const CLAUDE_PREFIX: &str = "anthropic-ratelimit-unified-";
-/// A provider names the windows, so their number and their names' length are bounded.
+/// The provider chooses the windows' names, so their number and length are limited here.
 const MAX_WINDOWS: usize = 8;
 const MAX_NAME: usize = 40;
-/// A figure past these is taken for a slip, such as a percentage in the place of a fraction.
+/// A figure beyond these limits is ignored as a mistake, such as a percentage in place of a fraction.
 const MAX_USED: f64 = 3.0;
 const MAX_WINDOW: Millis = 400 * DAY;
 
-/// What one reply says of its plan. It is stored with the round-trip.
+/// A reply's report on its subscription. It is stored with the round-trip.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PlanReading {
     /// `claude` or `codex`.
     pub plan: String,
-    /// A short hash that tells a user's accounts apart. It is empty if nothing names the account.
+    /// A short hash that distinguishes a user's accounts. It is empty if nothing names the account.
     pub account: String,
     pub windows: Vec<PlanWindow>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PlanWindow {
-    /// Its length, such as `5h` or `7d`, with the provider's word for a limit that covers only some models.
+    /// The window's length, such as `5h` or `7d`, plus the provider's label if the limit covers only some models.
     pub name: String,
-    /// The share of the whole account's allowance that is used. It can pass 1.
+    /// The share of the whole account's allowance that is used. It can exceed 1.
     pub used: f64,
     pub resets_at: Millis,
 }
 
 impl PlanReading {
-    /// `None` if the reply names no window that makes sense at this time. `in_body` is the account that the request's
-    /// body names, which counts where a gateway has taken the provider's own header away.
+    /// Reads the headers. Returns `None` if they name no plausible window. `in_body` is the account named in the
+    /// request's body, which is used if a gateway has removed the provider's own header.
     pub fn of(request: &HeaderMap, in_body: Option<&str>, reply: &HeaderMap, now: Millis) -> Option<Self> {
         let reading = |plan: &str, account: &str, window: fn(&HeaderMap, &str) -> Option<PlanWindow>| {
             let makes_sense = |window: &PlanWindow| {

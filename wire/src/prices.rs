@@ -1,4 +1,4 @@
-//! Money and prices, in whole numbers so that sums never drift.
+//! Money and prices, held as integers so that sums never drift.
 
 use pleat_strategies::{CacheTerms, Tokens};
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,7 @@ impl std::iter::Sum for Money {
 }
 
 impl Money {
-    /// No round-trip costs a million dollars; the cap keeps a provider's nonsense from overflowing the sums.
+    /// No round-trip costs a million dollars. This cap keeps a provider's absurd figure from overflowing the sums.
     const MAX_PER_TRIP: i64 = 1_000_000_000_000_000;
 
     pub fn from_usd(usd: f64) -> Self {
@@ -71,7 +71,7 @@ impl Money {
         self.0 as f64 / 1e9
     }
 
-    /// The number of decimal places. All amounts in a table take those of its total.
+    /// The number of decimal places to show. All amounts in a table use those of its total.
     pub fn digits(self) -> usize {
         if self.0 == 0 || self.usd().abs() >= 1.0 { 2 } else { 4 }
     }
@@ -81,8 +81,7 @@ impl Money {
         if self.0 % Self::from_usd(0.01).0 == 0 { 2 } else { 4 }
     }
 
-    /// The amount as people read it: `$1,234.50` or `-$0.0120`. A cost that is too small for the digits reads
-    /// `<$0.01`, and not zero.
+    /// Formats the amount, as in `$1,234.50` or `-$0.0120`. A cost that would round to zero is shown as `<$0.01`.
     pub fn text(self, digits: usize) -> String {
         let scale = 10u64.pow(digits as u32);
         let units = (self.usd().abs() * scale as f64).round() as u64;
@@ -94,8 +93,8 @@ impl Money {
         format!("{sign}${}.{:0digits$}", grouped(units / scale), units % scale)
     }
 
-    /// As [`Money::text`], with `~` before an estimate. An amount never has two signs, so one that is negative or too
-    /// small goes without.
+    /// Like [`Money::text`], with `~` before an estimate. The `~` is left out if the text already starts with `-` or
+    /// `<`.
     pub fn marked_text(self, digits: usize, is_estimate: bool) -> String {
         let text = self.text(digits);
         if is_estimate && text.starts_with('$') { format!("~{text}") } else { text }
@@ -108,7 +107,7 @@ impl std::fmt::Display for Money {
     }
 }
 
-/// Dollars per million tokens, with as many digits as it has, and at least two.
+/// Formats dollars per million tokens, with all significant decimals and at least two.
 impl std::fmt::Display for Rate {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let fraction = format!("{:06}", self.0 % 1_000_000);
@@ -133,7 +132,7 @@ impl Rate {
         Self((self.0 as f64 * factor).round() as u64)
     }
 
-    /// How many times `other` it is. `None` if that is free.
+    /// The ratio of this rate to `other`, or `None` if `other` is zero.
     pub(crate) fn over(self, other: Self) -> Option<f64> {
         (other.0 > 0).then(|| self.0 as f64 / other.0 as f64)
     }
@@ -144,8 +143,8 @@ impl Rate {
 }
 
 impl Prices {
-    /// From input, output, cache read, cache write and long-lived cache write. The first two are needed; a cache
-    /// price that is not given is no discount and no premium.
+    /// Builds prices from the rates for input, output, cache read, cache write and long-lived cache write. The first
+    /// two are required, and a missing cache rate equals the input rate.
     pub fn from_parts([input, output, read, write, long]: [Option<Rate>; 5]) -> Option<Self> {
         let input = input?;
         let cache_write = write.filter(|rate| rate.0 > 0).unwrap_or(input);

@@ -4,11 +4,11 @@ use pleat_strategies::{AttachmentLoad, Tokens};
 
 use crate::time::{HOUR, MINUTE, Millis};
 
-/// A cache that a request has to ask for lasts this long, unless the request names another lifetime.
+/// The default lifetime of a cache that a request has to ask for with marks.
 const MARKED_CACHE_LIFETIME: Millis = 5 * MINUTE;
-/// Providers promise little of an automatic cache that is free, but it is gone after this long.
+/// The assumed lifetime of a free automatic cache. Providers promise little, but it is gone after this long.
 pub(crate) const FREE_CACHE_LIFETIME: Millis = HOUR;
-/// OpenAI's limits, which stand in for those of a provider that states none.
+/// OpenAI's attachment limits, which are also assumed for a provider that states none.
 pub(crate) const OPENAI_ATTACHMENT_LIMIT: AttachmentLoad = AttachmentLoad { count: 1500, bytes: 512_000_000 };
 
 pub struct Profile {
@@ -21,10 +21,10 @@ pub struct Profile {
     pub history_field: &'static str,
     /// The other top-level fields that hold prompt text.
     pub preamble_fields: &'static [&'static str],
-    /// Whether the history can be a bare string, which stands for one message of the user.
+    /// Whether the history can be a bare string, which stands for one user message.
     pub takes_bare_prompt: bool,
     pub every_item_has_a_role: bool,
-    /// Whether the history is a list of turns, in which the system may speak only right before a reply.
+    /// Whether the history is a list of turns, in which a system message may come only right before a reply.
     pub has_turns: bool,
     /// Whether two assistant items in a row are separate replies.
     pub reply_is_one_item: bool,
@@ -36,12 +36,13 @@ pub struct Profile {
     /// Whether joined texts become one string, because some servers of this API take no list of blocks.
     pub prefers_plain_text: bool,
     pub signed_reasoning: SignedReasoning,
-    /// Whether a stream says when the model reasons. Where it does not, any silence before the output may be that.
+    /// Whether a stream says when the model is reasoning. If it does not, any silence before the output may be
+    /// reasoning.
     pub announces_reasoning: bool,
 
     /// The field that limits the reply's length.
     pub cap_field: &'static str,
-    /// Whether that field stands at the top level of a request.
+    /// Whether that field is at the top level of a request.
     pub cap_is_top_level: bool,
     /// The most attachments that the API's own provider takes in one request, for a model with this window.
     pub attachment_limit: fn(window: Option<Tokens>) -> AttachmentLoad,
@@ -61,7 +62,7 @@ pub enum KeyHeader {
     Named(&'static str),
 }
 
-/// Which models' reasoning is signed so that a cut has to take care of it.
+/// Which models have signed reasoning in this API, which a cut must not invalidate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SignedReasoning {
     Never,

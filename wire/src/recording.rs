@@ -6,15 +6,16 @@ use crate::Api;
 use crate::json::{Json, Object};
 use crate::splice::{array, without_fields};
 
-/// What a remote tool is reached with.
+/// The fields of a remote tool that can hold credentials.
 const TOOL_SECRETS: [&str; 3] = ["authorization", "headers", "server_url"];
 
 impl Api {
-    /// What follows the history.
+    /// The bytes that close a recording after its history.
     pub const RECORDING_END: &[u8] = b"}}\n";
 
-    /// A recording up to the value of the history, which comes last so that it can grow in place. It holds only what a
-    /// replay needs, since a request's other fields can carry credentials. The `model` may come from the path.
+    /// The start of a recording, up to the history's value, which comes last so that it can grow in place. Only the
+    /// fields that a replay needs are included, because the others can carry credentials. The `model` may come from the
+    /// path.
     pub fn recording_head(self, request: &Object<'_>, model: &str) -> Vec<u8> {
         let dialect = self.dialect();
         let cap = dialect.read_options(request).cap.map(|cap| cap.field);

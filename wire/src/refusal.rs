@@ -1,4 +1,4 @@
-//! The provider's errors that teach something, told apart by their shape.
+//! Recognises the provider errors that pleat can act on, such as an overflow, and reads the limits that they state.
 
 use std::sync::LazyLock;
 
@@ -8,10 +8,10 @@ use regex::{Regex, RegexBuilder};
 use crate::Reply;
 use crate::json::Json;
 
-/// What matters in a message comes first.
+/// How much of a message is read. The part that matters comes first.
 const READ_BYTES: usize = 2048;
-const DEEPEST_ERROR: usize = 6;
-/// The fields that hold an error, or its own words. Any other can echo the request.
+const MAX_ERROR_DEPTH: usize = 6;
+/// The fields that hold an error or its message. Other fields are ignored, because they can echo the request.
 const OWN_FIELDS: [&str; 10] =
     ["error", "errors", "detail", "message", "Message", "msg", "code", "type", "metadata", "raw"];
 /// llama.cpp gives its figures in fields.
@@ -34,7 +34,7 @@ const RATE_LIMITS: [&str; 14] = [
     "month",
 ];
 
-/// The shapes of an overflow, which take in the wordings that pi lists (earendil-works/pi, `overflow.ts`).
+/// The patterns of an overflow message. They cover the wordings that pi lists (earendil-works/pi, `overflow.ts`).
 const OVERFLOW: &str = r"(?x)
     (context[\ _](length|window|size|limit) | (prompt|input)[\ _](length|tokens?) | token[\ _]limit) .{0,60} exceed
   | exceed .{0,50} (context | (input|prompt|model)[\ _](length|token) | token\ limit | number\ of\ tokens)
@@ -46,7 +46,7 @@ const OVERFLOW: &str = r"(?x)
   | (prompt|input|request|messages?)\ (contains?|has|have|is|of)\ N\ tokens .{0,30} (exceed|over|above|more\ than) .{0,30} N
   | range\ of\ input\ length | reduce\ the\ length\ of\ the\ messages";
 
-/// Each names some of: the `limit`, the size of the `prompt`, and the `total` of prompt and output cap.
+/// Patterns that capture the `limit`, the size of the `prompt`, or the `total` of prompt and output cap.
 const FIGURES: [&str; 20] = [
     r"too long: (?<prompt>N) tokens > (?<limit>N)",
     r"context limit: (?<prompt>N) \+ N > (?<limit>N)",
@@ -70,7 +70,7 @@ const FIGURES: [&str; 20] = [
     r"(?:prompt|input|messages?) (?:contains?|has|have|is|of) (?<prompt>N) tokens",
 ];
 
-/// Each names the `limit` on the images of a request.
+/// Patterns that capture the `limit` on a request's images.
 const IMAGE_LIMITS: [&str; 2] = [
     r"N images[^0-9]{0,40}(?:exceed|over|above|more than|max|limit|at most|only)[^0-9]{0,30}(?<limit>N)(?:$|[^0-9a-z ]| (?:allowed|per|images|are|is))",
     r"(?:max(?:imum)?(?: of| is)?|at most|up to|more than|limit(?:ed)? (?:of|to|is)|only) (?<limit>N) images",
@@ -87,12 +87,12 @@ pub enum Refusal {
     Overflow(Overflow),
     TooManyBytes,
     TooManyImages(Option<u64>),
-    /// Signed reasoning no longer matches what stands before it.
+    /// Signed reasoning no longer matches the history before it.
     StaleReasoning,
-    /// The server does not take the field that asks for usage.
+    /// The server does not accept the field that asks for usage.
     UsageOption,
     CacheMarks,
-    /// Of a request that pleat has edited, for a reason that it does not know.
+    /// A request that pleat edited was refused for a reason that pleat does not recognise.
     Unknown,
 }
 
@@ -112,11 +112,12 @@ impl Refusal {
         };
         let text = own_words(body).to_lowercase();
         let refusal = Self::of_words(status, &text, overflow_pattern)?;
-        // These statuses are mostly about the key or the rate, so only a stated limit of a request counts.
+        // These statuses usually concern the key or the rate, so they count only if the message states a limit of the
+        // request.
         let is_stated = match refusal {
             Self::Overflow(overflow) => overflow.limit.is_some() && (status != 429 || text.contains("context")),
             Self::TooManyImages(limit) => limit.is_some() && status != 429,
-            // Bedrock denies access to a model that takes no cache points.
+            // Bedrock answers with status 403 if a model accepts no cache points.
             Self::CacheMarks => status == 403,
             _ => false,
         };
@@ -132,7 +133,7 @@ impl Refusal {
         } else if says_overflow(text) || overflow_pattern.is_some_and(|pattern| pattern.is_match(text)) {
             Some(Self::Overflow(Overflow::read(text)))
         } else if has(&["many-image requests"]) {
-            // The figure in it is a size in pixels, which holds only beyond some number of images.
+            // The number in this message is a size in pixels, not a limit on the number of images.
             Some(Self::TooManyImages(None))
         } else if has(&["too many images", "too much media", "image(s) may be provided", "maximum number of images"]) {
             static LIMIT: LazyLock<Option<Regex>> =
@@ -164,7 +165,7 @@ fn says_overflow(text: &str) -> bool {
     !is_about_the_cap && SHAPES.as_ref().is_some_and(|shapes| shapes.is_match(text))
 }
 
-/// An error's messages and codes, one to a line.
+/// An error's messages and codes, one per line.
 fn own_words(body: &[u8]) -> String {
     let error = Json::new(body);
     let mut lines = Vec::new();
@@ -177,7 +178,7 @@ fn own_words(body: &[u8]) -> String {
 }
 
 fn collect_words(error: Json<'_>, depth: usize, lines: &mut Vec<String>) {
-    if depth > DEEPEST_ERROR {
+    if depth > MAX_ERROR_DEPTH {
         return;
     }
     if error.is_string() {
@@ -198,7 +199,7 @@ fn collect_words(error: Json<'_>, depth: usize, lines: &mut Vec<String>) {
     lines.extend(FIGURE_FIELDS.iter().filter_map(|name| Some(format!("{name}: {}", fields.get(name).count()?))));
 }
 
-/// Python's validators print what they rejected into the message itself.
+/// Cuts a message before any echo of the request. Python's validators include the rejected input in their messages.
 fn without_echo(message: &str) -> &str {
     static ECHO: LazyLock<Option<Regex>> =
         LazyLock::new(|| pattern(r#"['"](input|content|messages)\\?['"]: ?\\?['"\[{]|input_value="#));

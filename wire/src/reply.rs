@@ -1,56 +1,56 @@
-//! What pleat learns from a reply while it relays it.
+//! The facts that pleat collects from a reply while relaying it.
 
 use crate::json::{Json, Object};
 use crate::{Charge, MediaTokens, Reported, Terms, Usage, label};
 
-/// The text of a reply is kept for a summary or an estimate; past this, only its length is.
+/// How much of a reply's text is kept, for a summary or an estimate. Beyond this, only its length is recorded.
 const TEXT_BYTES: usize = 1 << 20;
 const MAX_CALLS: usize = 256;
 
 #[derive(Debug, Default)]
 pub struct Reply {
-    /// The provider's id for it, and the model that it names.
+    /// The provider's id for the reply.
     pub id: String,
     pub model: String,
     pub usage: Option<Usage>,
-    /// It had a usage of all zeros, which many servers send in the place of none.
+    /// Whether the usage was all zeros, which many servers send instead of none.
     pub reports_no_tokens: bool,
     pub terms: Terms,
     /// The parts of the usage, where the server has called a model several times.
     pub iterations: Vec<Charge>,
-    /// What a server's tool used of a model of its own. It is not in the usage.
+    /// The usage of a server-side tool's own model, which `usage` does not include.
     pub tool_model: Option<Charge>,
     pub media: MediaTokens,
     pub web_searches: u64,
-    /// A tool of the server has run that has a fee, and the reply does not tell how much.
+    /// Whether a server-side tool ran whose fee the reply does not state.
     pub has_unpriced_tool: bool,
-    /// The model has declined before it wrote anything, for a reason that is not billed.
+    /// Whether the model refused before writing anything, for a reason that is not billed.
     pub is_waived: bool,
-    /// The models that have declined for a reason that is billed, so that a fallback took over.
+    /// The models that refused for a billed reason, so that a fallback took over.
     pub billed_refusers: Vec<String>,
     pub reported: Option<Reported>,
-    /// The usage has a figure for cached tokens, so a zero there is a miss.
+    /// Whether the usage has a figure for cached tokens, so that a zero there means a miss.
     pub reports_cache: bool,
-    /// The server added to the prompt or edited it, so the usage says nothing about what pleat sent.
+    /// Whether the server added to the prompt or edited it, so that the usage says nothing about what pleat sent.
     pub prompt_was_changed: bool,
-    /// The model stopped because prompt and reply had filled its window.
+    /// Whether the model stopped because the prompt and the reply filled its window.
     pub filled_window: bool,
     pub text: String,
-    /// The length of all that the model wrote, with reasoning and arguments.
+    /// The length of everything that the model wrote, including reasoning and arguments.
     pub output_bytes: usize,
     pub calls: Vec<String>,
     pub first_call_id: String,
-    /// The paths of what the server's tools have stored for it.
+    /// The paths of the objects that server-side tools stored for this reply.
     pub made_objects: Vec<String>,
-    /// The paths of its items, by which a later request can refer to them if it is stored.
+    /// The paths of the reply's items, by which a later request can refer to them if the reply is stored.
     pub items: Vec<String>,
-    /// The model has finished, though more events may follow.
+    /// Whether the model has finished. More events may still follow.
     pub finished: bool,
-    /// The stream has opened a block of reasoning, and not closed it.
+    /// Whether the stream is inside a block of reasoning.
     pub is_reasoning: bool,
-    /// The latest event has closed a part of the reply, which may have been the last.
+    /// Whether the latest event closed a part of the reply, which may have been the last part.
     pub is_at_boundary: bool,
-    /// The server goes on with it in the background.
+    /// Whether the server is continuing the reply in the background.
     pub is_pending: bool,
     /// An error inside a reply with status 200, as JSON.
     pub error: Option<Vec<u8>>,
@@ -59,33 +59,33 @@ pub struct Reply {
 /// The place of an event in its stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
-    /// Says nothing yet, so the request could still be retried unseen.
+    /// The event has no content yet, so the request could still be retried without the client noticing.
     Prelude,
     Content,
-    /// Carries usage and nothing else.
+    /// The event carries usage and nothing else.
     UsageOnly,
     Last,
 }
 
 impl Reply {
-    /// Whether the provider has taken the request and begun to answer it.
+    /// Whether the provider has accepted the request and begun to answer it.
     pub fn is_answer(&self) -> bool {
         let has_begun = self.finished || !self.is_blank() || self.usage.is_some();
         has_begun && self.error.is_none() && !self.is_empty_overflow()
     }
 
-    /// Whether anything in it is of the API, rather than of a web page or of another service.
+    /// Whether the reply has any content of the API, as opposed to a web page or another service's answer.
     pub(crate) fn has_substance(&self) -> bool {
         let has_name = !self.id.is_empty() || !self.model.is_empty();
         has_name || !self.is_blank() || self.usage.is_some() || self.reports_no_tokens || self.is_at_boundary
     }
 
-    /// The model has written nothing so far.
+    /// Whether the model has written nothing so far.
     pub(crate) fn is_blank(&self) -> bool {
         self.output_bytes == 0 && self.calls.is_empty()
     }
 
-    /// The prompt alone filled the window, so the model wrote nothing.
+    /// Whether the prompt alone filled the window, so that the model wrote nothing.
     pub fn is_empty_overflow(&self) -> bool {
         let has_output = !self.is_blank() || self.usage.is_some_and(|it| it.output > 1);
         self.filled_window && !has_output
@@ -104,7 +104,7 @@ impl Reply {
         }
     }
 
-    /// Output that is not addressed to the user.
+    /// Counts output that is not addressed to the user, such as reasoning and arguments.
     pub(crate) fn add_hidden_output(&mut self, text: Json<'_>) {
         self.output_bytes += text.bytes.len().saturating_sub(2) * usize::from(text.is_present());
     }

@@ -1,5 +1,4 @@
-//! How a reply's bytes hold its content: as one document, or as a stream of events. What that content means is the
-//! dialect's business.
+//! Splits a reply's bytes into one document or a stream of events, and hands them to the API's dialect to read.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
@@ -13,24 +12,24 @@ use crate::sse::{Frame, FrameSplitter, Splitter};
 use crate::{Api, Event, Refusal, Reply, socket};
 
 pub const JSON_TYPE: &str = "application/json";
-/// A document with one of these lists is a reply, however little is in it.
+/// A document with one of these lists counts as a reply, even if it is otherwise empty.
 const OUTPUT_LISTS: [&str; 4] = ["choices", "content", "output", "candidates"];
 
-/// Reads a reply on the side as it arrives, and says what may be passed on.
+/// Reads a reply as it arrives, and says which bytes may be passed on to the client.
 pub struct ReplyReader {
     pub status: StatusCode,
     pub reply: Reply,
     pub has_content: bool,
-    /// The last event has been read, though the connection may stay open.
+    /// Whether the last event has been read. The connection may stay open after it.
     pub saw_last: bool,
-    /// The headers announce a stream.
+    /// Whether the headers announce a stream.
     pub is_stream: bool,
-    /// The status says success, but the body is empty, a web page or something else that no model has written.
+    /// Whether the status says success although the body is empty, a web page or something else that no model wrote.
     pub is_no_reply: bool,
     api: Api,
     encoding: Option<String>,
     hides_usage: bool,
-    /// Any body will do, as the call is not one that pleat can read.
+    /// Whether any body is acceptable, because pleat cannot read this kind of call.
     takes_any_body: bool,
     has_list_of_output: bool,
     framing: BodyFormat,
@@ -38,10 +37,11 @@ pub struct ReplyReader {
 }
 
 enum BodyFormat {
-    /// Only white space has come, which some providers send to keep a slow call alive.
+    /// Only white space has arrived, which some providers send to keep a slow call alive.
     Undecided,
     Events(Box<dyn FrameSplitter>),
-    /// One JSON value, held until it is whole. A stream that is compressed, or is one list, is copied here but not held.
+    /// One JSON value, held back until it is complete. A stream that is compressed or is one list is copied here but
+    /// not held back.
     Document {
         bytes: Vec<u8>,
         is_held: bool,
@@ -75,7 +75,7 @@ impl ReplyReader {
         }
     }
 
-    /// A reader for a reply that can be anything, such as sound. Only JSON is held and read.
+    /// A reader for a reply of any type, such as audio. Only JSON is held back and read.
     pub fn of_any_kind(status: StatusCode, headers: &HeaderMap) -> Self {
         let reader = Self { takes_any_body: true, ..Self::new(Api::Chat, status, headers, false) };
         if has_type(headers, JSON_TYPE) { reader } else { Self { framing: BodyFormat::Unread, ..reader } }
@@ -89,7 +89,7 @@ impl ReplyReader {
         matches!(self.status, StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY)
     }
 
-    /// Whether the model may be writing what the provider bills and does not send.
+    /// Whether the model may be reasoning, which the provider bills without sending it.
     pub fn may_be_reasoning(&self) -> bool {
         if self.api.profile().announces_reasoning { self.reply.is_reasoning } else { self.reply.is_blank() }
     }
@@ -98,7 +98,7 @@ impl ReplyReader {
         self.ready.iter().map(Bytes::len).sum()
     }
 
-    /// What can go to the client now.
+    /// Takes the bytes that can go to the client now.
     pub fn take(&mut self) -> Option<Bytes> {
         if self.ready.len() > 1 { Some(std::mem::take(&mut self.ready).concat().into()) } else { self.ready.pop() }
     }
@@ -158,7 +158,7 @@ impl ReplyReader {
         matches!(&self.framing, BodyFormat::Document { bytes, .. } if bytes.len() > 1 << 20)
     }
 
-    /// Ends the reply. `is_whole` says that the connection ended as it should.
+    /// Ends the reply. `is_whole` says that the connection ended normally.
     pub fn close(&mut self, is_whole: bool) {
         let is_read = !self.takes_any_body && !matches!(self.framing, BodyFormat::Unread);
         match std::mem::replace(&mut self.framing, BodyFormat::Unread) {
@@ -174,7 +174,7 @@ impl ReplyReader {
         self.is_no_reply = is_whole && is_read && self.lacks_reply();
     }
 
-    /// Whether it claims success, and nothing in it so far is of the API.
+    /// Whether the reply claims success but has no content of the API so far.
     fn lacks_reply(&self) -> bool {
         let claims_success = self.status.is_success() && self.reply.error.is_none();
         claims_success && !self.has_list_of_output && !self.reply.has_substance()
@@ -204,7 +204,8 @@ pub fn has_type(headers: &HeaderMap, wanted: &str) -> bool {
     start.is_some_and(|start| start.eq_ignore_ascii_case(wanted.as_bytes()))
 }
 
-/// Server-sent events are known by their bytes instead, as many servers mislabel them.
+/// The splitter that the content type calls for. Server-sent events are detected from their bytes instead, because many
+/// servers mislabel them.
 fn splitter_for(headers: &HeaderMap) -> Option<Box<dyn FrameSplitter>> {
     if has_type(headers, aws_events::MEDIA_TYPE) {
         Some(Box::<AwsSplitter>::default())

@@ -1,11 +1,11 @@
-//! What a path below `/v1` is for. `mount.rs` brings the clouds' paths into this form.
+//! Classifies a path below `/v1` by its purpose. `mount.rs` converts the clouds' paths into this form.
 
 use http::Method;
 
 use crate::mount::GEMINI_COUNT;
 use crate::{Api, Mount, PlainApi, is_below};
 
-/// They call a model, and leave nothing behind at the provider.
+/// Paths that call a model and store nothing at the provider.
 const STATELESS: [&str; 12] = [
     "/api/embed",
     "/api/embeddings",
@@ -21,7 +21,7 @@ const STATELESS: [&str; 12] = [
     "/rerank",
 ];
 const GOOGLE_ACTIONS: [&str; 2] = [":embedContent", ":batchEmbedContents"];
-/// A `POST` to these makes an object that costs nothing.
+/// Paths at which a `POST` creates an object that costs nothing.
 const FREE_OBJECTS: [&str; 2] = ["/conversations", "/files"];
 const UPLOAD_ROOTS: [&str; 4] = ["/api/blobs", "/files", "/skills", "/uploads"];
 const FREE_ROOTS: [&str; 9] = [
@@ -43,7 +43,7 @@ pub enum Route {
     /// The provider summarises the history, and bills for it.
     ServerCompaction(Api),
     Plain(PlainApi),
-    /// It may cost money, and pleat cannot tell how much.
+    /// A call that may cost money, but whose cost pleat cannot tell.
     Unmetered,
     Free,
 }
@@ -60,13 +60,13 @@ impl Route {
         }
     }
 
-    /// Whether the path is surely an API's, also where the base URL lacks its `/v1`.
+    /// Whether the path certainly belongs to an API, even if the base URL lacks its `/v1`.
     pub fn is_familiar(path: &str) -> bool {
         Self::with_prompt(path).is_some()
             || ["/models", Api::Responses.profile().path].iter().any(|root| is_below(path, root))
     }
 
-    /// Whether the call shows and changes nothing that another user of the provider's key has made.
+    /// Whether the call neither shows nor changes anything that another user of the provider's key has stored.
     pub fn is_for_everyone(mount: &Mount, method: &Method, path: &str) -> bool {
         match *method {
             Method::POST if GOOGLE_ACTIONS.iter().any(|action| path.ends_with(action)) => true,
@@ -81,7 +81,7 @@ impl Route {
         }
     }
 
-    /// The call to use instead, for a path that takes a conversation which pleat cannot read.
+    /// The call to suggest instead of a path that takes a conversation which pleat cannot read.
     pub fn in_place_of(path: &str) -> Option<&'static str> {
         match path.rsplit('/').next()? {
             "generate" if path.starts_with("/api/") => Some("/api/chat"),
@@ -91,12 +91,12 @@ impl Route {
         }
     }
 
-    /// Whether a body that is not JSON is only an upload there, and so can name no stored object.
+    /// Whether a body that is not JSON can only be an upload at this path, and so cannot name a stored object.
     pub fn takes_only_uploads(path: &str) -> bool {
         STATELESS.contains(&path) || UPLOAD_ROOTS.iter().any(|root| is_below(path, root))
     }
 
-    /// Whether a `POST` to it may return a new object.
+    /// Whether a `POST` to this path may return a new object.
     pub fn makes_object(path: &str) -> bool {
         !STATELESS.contains(&path) && !path.ends_with("/cancel")
     }

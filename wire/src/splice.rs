@@ -1,4 +1,4 @@
-//! Changes to JSON, as replacements of spans.
+//! Edits JSON by replacing spans of its bytes.
 
 use bytes::Bytes;
 
@@ -23,7 +23,7 @@ impl Splice {
         Self::new(span, quoted(text))
     }
 
-    /// Gives an object's field this value, which is JSON, whether or not it had the field.
+    /// Sets an object's field to `value`, which is JSON, adding the field if it is missing.
     pub fn set(object: Json<'_>, name: &str, value: &str) -> Self {
         let fields = object.object();
         match fields.get(name) {
@@ -37,7 +37,8 @@ impl Splice {
         Self::insert(object.end.saturating_sub(1), format!("{}\"{name}\":{value}", if is_empty { "" } else { "," }))
     }
 
-    /// The outcome as pieces that share the memory of `original`. A splice that overlaps an earlier one is skipped.
+    /// Applies the splices, and returns the result as pieces that share the memory of `original`. A splice that
+    /// overlaps an earlier one is skipped.
     pub fn pieces(original: &Bytes, mut splices: Vec<Self>) -> Vec<Bytes> {
         splices.sort_by_key(|splice| splice.span.start);
         let mut pieces = Vec::with_capacity(splices.len() * 2 + 1);

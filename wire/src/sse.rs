@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 /// A longer event is passed on in pieces, unread.
 pub const MAX_EVENT: usize = 16 << 20;
 
-/// A run of the stream: a whole event, or lines between events such as comments.
+/// A piece of the stream: a whole event, or lines between events, such as comments.
 pub struct Frame {
     pub bytes: Bytes,
     content: Content,
@@ -25,14 +25,14 @@ pub trait FrameSplitter: Send + Sync {
 
     fn next_frame(&mut self) -> Option<Frame>;
 
-    /// What is left when the stream ends.
+    /// Takes the bytes that are left when the stream ends.
     fn rest(&mut self) -> Frame;
 }
 
 #[derive(Default)]
 pub struct Splitter {
     pending: BytesMut,
-    /// How much of `pending` has been searched, and where its last line starts.
+    /// How much of `pending` has been searched. `line_start` is where its last line starts.
     searched: usize,
     line_start: usize,
     in_event: bool,
@@ -71,13 +71,13 @@ impl FrameSplitter for Splitter {
         if self.pending.len() <= MAX_EVENT {
             return None;
         }
-        // One byte stays, so that the end of this line is not taken for a blank one.
+        // One byte is kept back, so that this line's end is not mistaken for a blank line.
         self.oversized = true;
         self.in_event = true;
         Some(self.take(self.pending.len() - 1, false))
     }
 
-    /// What is left at the end of the stream, since some servers omit the last blank line.
+    /// Takes the remaining bytes as an event, because some servers omit the last blank line.
     fn rest(&mut self) -> Frame {
         self.take(self.pending.len(), !self.oversized)
     }

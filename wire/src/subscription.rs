@@ -1,4 +1,4 @@
-//! Whether a call is billed by the token, or falls under a subscription.
+//! Decides whether a call is billed by the token or covered by a subscription.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::json::Json;
 
 pub(crate) const CHATGPT_ACCOUNT: &str = "chatgpt-account-id";
-/// How the logins of Claude's plans and of GitHub Copilot begin.
+/// The prefixes of the login tokens of Claude's plans and of GitHub Copilot.
 const PLAN_LOGINS: [&str; 2] = ["sk-ant-oat", "tid="];
 /// Parts of the URLs that serve only plans: ChatGPT's, Copilot's, Gemini Code Assist's, and the coding plans of Z.ai,
 /// Kimi and Alibaba.
@@ -22,7 +22,7 @@ const PLAN_ADDRESSES: [&str; 7] = [
     "://coding-intl.dashscope.",
 ];
 
-/// The names reach records and reports.
+/// How a call is billed. These names appear in records and reports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
@@ -32,7 +32,7 @@ pub enum Billing {
 }
 
 impl Billing {
-    /// By the headers as they go to the upstream at this URL.
+    /// Infers the billing from the headers that go to the upstream at `address`.
     pub fn of_request(headers: &HeaderMap, address: &str) -> Self {
         let keys =
             ["authorization", "x-api-key"].map(|name| text(headers, name).rsplit(' ').next().unwrap_or_default());
@@ -42,8 +42,8 @@ impl Billing {
         if is_plan { Self::Plan } else { Self::Api }
     }
 
-    /// What a reply's headers tell, if they name the windows of a plan. Once one is spent, Claude can go on with extra
-    /// usage, which is billed by the token.
+    /// Infers the billing from a reply's headers, if they name a plan's usage windows. Once a window is spent, Claude
+    /// can continue on extra usage, which is billed by the token.
     pub fn of_reply(headers: &HeaderMap) -> Option<Self> {
         let is_extra_usage = text(headers, "anthropic-ratelimit-unified-status") == "rejected"
             && text(headers, "anthropic-ratelimit-unified-overage-status").starts_with("allowed");
@@ -62,8 +62,8 @@ pub fn has_chatgpt_login(headers: &HeaderMap) -> bool {
 pub const LOST_ROUTING: &str = "behind any proxy, Codex does not follow a ChatGPT workspace's regional routing. If your \
                                 workspace has data residency, use Codex without pleat";
 
-/// Whether this token of a login to ChatGPT may be a workspace's that keeps its calls in one region. Codex asks the
-/// server for that, so only the token of a personal plan rules it out.
+/// Whether this ChatGPT login token may belong to a workspace that keeps its calls in one region. Codex asks the server
+/// about that, so only a personal plan's token rules it out.
 pub fn may_have_regional_routing(token: &str) -> bool {
     let claims =
         token.split('.').nth(1).and_then(|claims| BASE64_URL_SAFE_NO_PAD.decode(claims).ok()).unwrap_or_default();

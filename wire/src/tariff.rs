@@ -1,4 +1,4 @@
-//! All of one model's prices, and what a line of a bill comes to under them.
+//! A tariff holds all of one model's prices, and prices the lines of a bill.
 
 use pleat_strategies::Tokens;
 
@@ -6,7 +6,8 @@ use crate::prices::{Money, Prices, Rate};
 use crate::time::Millis;
 use crate::{Charge, Terms, Usage};
 
-/// Anthropic's factors, which the usage announces but does not state.
+/// Anthropic's price factors for fast mode and for regional inference. The usage says that they apply, but not how
+/// large they are.
 const FAST_MODE: f64 = 2.0;
 const ONE_REGION: f64 = 1.1;
 /// Anthropic and OpenAI both charge $10 for a thousand searches.
@@ -21,47 +22,47 @@ pub struct Tariff {
     pub extras: Extras,
 }
 
-/// The prices of text for one service, length of prompt and stretch of time.
+/// The prices of text for one service tier, prompt length and period.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tier {
     /// The name of the service tier, which is empty for the standard one.
     pub service: String,
-    /// Applies to the whole of a request whose prompt is longer than this.
+    /// The tier applies to the whole of any request whose prompt is longer than this.
     pub above: Tokens,
-    /// When it takes the place of all earlier tiers, or 0 for the first ones.
+    /// The time at which this tier replaces all earlier ones, or 0 for the first tiers.
     pub since: Millis,
     pub prices: Prices,
 }
 
-/// What is not priced like text. The rates are those of the standard tier.
+/// The prices of everything other than text. The rates are those of the standard tier.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Extras {
     /// The fee for one search by the provider's own tool.
     pub web_search: Option<Money>,
-    /// That fee is due once for a reply, however often it has searched.
+    /// Whether that fee is charged once for a reply, however many searches it made.
     pub bills_searches_once: bool,
     /// The rates are in the order of [`MediaTokens::parts`](crate::MediaTokens::parts).
     pub media: [Option<Rate>; 4],
-    /// The factor on all tokens at an endpoint for one region.
+    /// The factor on all tokens at a regional endpoint.
     pub regional: Option<f64>,
-    /// The prices are lower at some hours, which pleat does not follow.
+    /// Whether prices are lower at some hours, which pleat does not model.
     pub has_off_peak: bool,
 }
 
-/// What the operator has set of a model's prices.
+/// The prices that the operator has set for a model.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct OwnPrices {
     /// The rates are in the order of [`Prices::parts`].
     pub rates: [Option<Rate>; 5],
-    /// The share that comes off, from 0 to 1.
+    /// The discount, from 0 to 1.
     pub discount: f64,
 }
 
-/// What a charge comes to.
+/// The price of a charge.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PricedCharge {
     pub cost: Money,
-    /// The charge has a part for which the tariff has no price.
+    /// Whether the charge has a part for which the tariff has no price.
     pub is_incomplete: bool,
 }
 
@@ -91,12 +92,12 @@ impl Tariff {
         self.at(0).map(|_, rate| rate.times(factor)).tiers
     }
 
-    /// The prices of text by the first tiers. A service that the tariff does not know is priced as the standard one.
+    /// The prices of text in the first tiers. A service that the tariff does not know is priced as the standard one.
     pub fn prices(&self, service: &str, prompt: Tokens) -> Prices {
         self.own_prices(service, prompt).or_else(|| self.own_prices("", prompt)).unwrap_or_default()
     }
 
-    /// The cost of some of the text in a round-trip whose whole prompt has so many tokens.
+    /// The cost of `usage`, which is part of a round-trip whose whole prompt has `prompt` tokens.
     pub fn token_cost(&self, terms: &Terms, prompt: Tokens, usage: &Usage) -> Money {
         self.prices(&terms.service, prompt).cost(usage).times(self.surcharge(terms))
     }
@@ -163,12 +164,13 @@ impl OwnPrices {
         self.rates.iter().any(Option::is_some)
     }
 
-    /// Whether they price a model of which nothing else is known.
+    /// Whether these prices are enough to price a model that the catalogue lacks.
     pub fn are_enough(&self) -> bool {
         Prices::from_parts(self.rates).is_some()
     }
 
-    /// A price that is not set keeps its ratio to the input price in `base`, and each tier its ratio to the standard one.
+    /// Applies these prices to `base`. A price that is not set keeps its ratio to the input price, and each tier keeps
+    /// its ratio to the standard one.
     pub fn applied_to(&self, base: Option<&Tariff>) -> Option<Tariff> {
         let has_ratios = |base: &&Tariff| base.prices("", 0).input != Rate::default();
         let tariff = match (base.filter(has_ratios), Prices::from_parts(self.rates)) {
@@ -182,7 +184,8 @@ impl OwnPrices {
         Some(Tariff { extras, ..tariff.map(|_, rate| rate.times(share)) })
     }
 
-    /// Own prices hold at every hour, and at any endpoint, since the operator has set what they pay.
+    /// Scales `base` to these prices. They hold at every hour and endpoint, because the operator has stated what they
+    /// pay.
     fn scale(&self, base: &Tariff) -> Tariff {
         let standard = base.prices("", 0).parts();
         let own_factor = |part: usize| self.rates[part]?.over(standard[part]);

@@ -1,4 +1,4 @@
-//! A request in the shape that chat templates take, which is that of Chat Completions.
+//! Converts a request to the input of a chat template, which has the shape of Chat Completions.
 
 use pleat_strategies::{Kind, Role};
 use serde_json::{Map, Value, json};
@@ -11,13 +11,13 @@ pub struct TemplateInput {
     pub tools: Vec<Value>,
     /// Switches for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
-    /// Servers differ in what they make of this request.
+    /// Whether servers differ in how they render this request.
     pub is_ambiguous: bool,
 }
 
 impl TemplateInput {
-    /// Does what llama.cpp and vLLM do first: joins lists of text, parses arguments, and hands reasoning to a template that
-    /// `reads_thinking` under that name.
+    /// Preprocesses a request as llama.cpp and vLLM do: joins lists of text, parses arguments, and passes reasoning as
+    /// `thinking` to a template that `reads_thinking`.
     pub fn new(request: &Object<'_>, messages: &[&Message], reads_thinking: bool) -> Self {
         let mut input = Self {
             messages: Vec::new(),
@@ -32,7 +32,7 @@ impl TemplateInput {
         input
     }
 
-    /// gpt-oss takes words or thinking beside a call, but not both.
+    /// gpt-oss accepts text or thinking beside a call, but not both.
     fn name_reasoning_thinking(&mut self) {
         for turn in self.messages.iter_mut().filter(|turn| turn["reasoning_content"].is_string()) {
             turn["thinking"] = turn["reasoning_content"].clone();

@@ -1,7 +1,7 @@
-//! Puts pleat's notes on the user's side, and joins user turns that a gap leaves side by side.
+//! Adds pleat's notes to user turns, and merges user turns that a gap leaves adjacent.
 //!
-//! Harnesses spell one text now as a string and now as a block, as their cache marks move. Both must give the same
-//! prompt here, or the provider's cache and signatures would break.
+//! Harnesses write the same text sometimes as a string and sometimes as a block, as their cache marks move. Both must
+//! give the same prompt here, or the provider's cache and signatures would break.
 
 use bytes::Bytes;
 
@@ -10,7 +10,7 @@ use crate::content::text_block;
 use crate::json::Json;
 use crate::splice::{Splice, array, quoted};
 
-/// What is added to the end of a user's turn.
+/// Something to append to a user turn.
 pub enum Addition {
     Note(String),
     Turn(Bytes),
@@ -83,7 +83,8 @@ fn blocks(content: Json<'_>, block_start: &str) -> Vec<Vec<u8>> {
     if content.text().trim().is_empty() { Vec::new() } else { vec![block] }
 }
 
-/// Adds a note to the field of `result` that holds its content. `None` if text cannot stand beside what is there.
+/// Adds a note to the field of `result` that holds its content. Returns `None` if that content cannot be combined with
+/// text.
 pub(crate) fn note_in_result(result: Json<'_>, field: &str, note: &str, block_start: &str) -> Option<Splice> {
     let content = result.get(field);
     let blocks = content.elements();

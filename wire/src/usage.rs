@@ -1,4 +1,4 @@
-//! What a provider bills for: tokens, the terms that change their price, and fees.
+//! The things that a provider bills for: tokens, the terms that change their price, and fees.
 
 use pleat_strategies::Tokens;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub struct Usage {
     pub output: Tokens,
 }
 
-/// What a request asks for, or a reply was served under, that changes the price of every token.
+/// The conditions of a call that change the price of every token, as requested or as served.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Terms {
@@ -25,10 +25,10 @@ pub struct Terms {
     pub service: String,
     #[serde(skip_serializing_if = "is_default")]
     pub is_fast: bool,
-    /// The request or the reply says that the model runs in one region only.
+    /// Whether the request or the reply says that the model runs in one region only.
     #[serde(skip_serializing_if = "is_default")]
     pub is_regional: bool,
-    /// The call's path or host names a region, which costs more for some models.
+    /// Whether the call's path or host names a region, which costs more for some models.
     #[serde(skip_serializing_if = "is_default")]
     pub has_regional_endpoint: bool,
 }
@@ -48,7 +48,7 @@ pub struct MediaTokens {
 #[serde(default)]
 pub struct Charge {
     pub usage: Usage,
-    /// A model that took part beside the one that was asked for, or in its place.
+    /// A model that ran in addition to, or instead of, the one that was requested.
     #[serde(skip_serializing_if = "is_default")]
     pub other_model: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -57,22 +57,22 @@ pub struct Charge {
     pub media: MediaTokens,
     #[serde(skip_serializing_if = "is_default")]
     pub web_searches: u64,
-    /// A tool of the server has run that has a fee, and the reply does not tell how much.
+    /// Whether a server-side tool ran whose fee the reply does not state.
     #[serde(skip_serializing_if = "is_default")]
     pub has_unpriced_tool: bool,
-    /// The provider counts the tokens but charges nothing, as for most refusals.
+    /// Whether the provider counts the tokens but charges nothing, as for most refusals.
     #[serde(skip_serializing_if = "is_default")]
     pub is_waived: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub reported: Option<Reported>,
 }
 
-/// A sum that the provider names, in dollars.
+/// An amount that the provider reports, in dollars.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reported {
     Cost(f64),
-    /// A gateway's own, where the user's key pays the provider for the tokens.
+    /// Only a gateway's own fee, where the user's key pays the provider for the tokens.
     Fee(f64),
 }
 
@@ -89,7 +89,7 @@ impl Usage {
         self.cache_read + self.cache_write > 0
     }
 
-    /// Kind by kind, and never below zero.
+    /// Subtracts each kind of token, stopping at zero.
     pub(crate) fn less(self, other: Self) -> Self {
         self.zip(other, Tokens::saturating_sub)
     }
@@ -122,7 +122,7 @@ impl MediaTokens {
         [self.audio_input, self.audio_cache_read, self.audio_output, self.image_output]
     }
 
-    /// No more of each kind than the usage has.
+    /// Caps each kind of media token at what the usage has.
     pub(crate) fn within(self, usage: &Usage) -> Self {
         let audio_output = self.audio_output.min(usage.output);
         Self {
@@ -135,10 +135,11 @@ impl MediaTokens {
 }
 
 impl Terms {
-    /// The service of a call that was paid for in advance, and not by its tokens.
+    /// The service tier of a call that was paid for in advance, and not by its tokens.
     pub(crate) const PROVISIONED: &str = "provisioned";
 
-    /// Requests, replies and usage all name these alike. What is left out stays as it was.
+    /// Reads the terms from a request, a reply or a usage, which all name them alike. A term that is absent keeps its
+    /// value.
     pub(crate) fn read(&mut self, fields: &Object<'_>) {
         let named = |name| Some(fields.get(name)).filter(|value| value.is_string()).map(Json::text);
         self.service = named("service_tier").map_or(std::mem::take(&mut self.service), |tier| crate::label(&tier));

@@ -1,4 +1,4 @@
-//! The folder that a harness works in, as it tells the model.
+//! Finds a harness's working folder in the prompt, where the harness states it to the model.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,7 @@ use regex::bytes::Regex;
 
 use crate::json::Json;
 
-/// What stands before the path in the JSON of Claude Code, OpenCode and older Claude Code, Codex, Cline and pi.
+/// The text before the path in the JSON of Claude Code, OpenCode and older Claude Code, Codex, Cline and pi.
 const LEADS: [&str; 5] = [
     r"\\n - Primary working directory: ",
     r"<env>\\n *Working directory: ",
@@ -17,7 +17,7 @@ const LEADS: [&str; 5] = [
 /// The characters of a JSON string up to the end of the line, the tag or the string.
 const PATH: &str = r#"((?:[^"<\\]|\\[^nr])+)"#;
 
-/// The last part of the first such path in a request's body.
+/// The name of the working folder: the last segment of the first such path in a request's body.
 pub fn working_folder_name(body: &[u8]) -> Option<String> {
     static PATTERN: LazyLock<Option<Regex>> =
         LazyLock::new(|| Regex::new(&format!("(?:{}){PATH}", LEADS.join("|"))).ok());

@@ -90,7 +90,7 @@ pub fn run(arguments: KeysArguments) -> anyhow::Result<()> {
     if let KeysAction::Add { name, .. } = &arguments.action {
         changes::check_form_of_name(&config, name.trim())?;
     }
-    if matches!(arguments.action, KeysAction::Add { .. }) && store.is_unmade() {
+    if matches!(arguments.action, KeysAction::Add { .. }) && store.is_missing() {
         eprintln!("warning: this creates a new store in {folder}. If your server has started before, {fix}.");
     } else {
         ensure!(store.is_shared() || config.data_dir.is_dir(), "there is no store in {folder}; {fix}");

@@ -1,4 +1,4 @@
-//! What a model does in one reply, and when two replies do the same.
+//! The action that a model takes in one reply, and the test for whether two replies take the same action.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ pub(super) struct NextAction {
 #[derive(PartialEq)]
 struct ProposedCall {
     tool: String,
-    /// The string arguments only. A different number, such as where in a file to start, does not make it another call.
+    /// The string arguments only. A different number, such as an offset into a file, does not make it a different call.
     arguments: BTreeSet<String>,
 }
 
@@ -48,7 +48,7 @@ impl NextAction {
         earlier.iter().flat_map(|action| &action.calls).any(|call| self.calls.contains(call))
     }
 
-    /// Whether the reply imitates one of the markers that pleat has put in the place of omitted text.
+    /// Whether the reply imitates one of the markers that pleat put in place of omitted text.
     pub fn copies_any(&self, markers: &[String]) -> bool {
         let mut written = self.arguments().chain([&self.said]);
         written.any(|text| markers.iter().any(|marker| text.contains(marker)))

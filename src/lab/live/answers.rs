@@ -1,4 +1,4 @@
-//! A model's answers on disk, one file each, so that no question is paid for twice.
+//! Caches a model's answers on disk, one file each, so that no question is paid for twice.
 
 use std::path::{Path, PathBuf};
 
@@ -19,8 +19,7 @@ struct StoredAnswer {
 }
 
 impl Answers {
-    /// Opens the folder of answers. It fails now if that cannot be written, rather than after the first answer is paid
-    /// for.
+    /// Opens the folder of answers. If it is not writable, this fails before any answer has been paid for.
     pub fn open(data_dir: &Path) -> anyhow::Result<Self> {
         let folder = data_dir.join("answers");
         let writable = crate::files::create_private_folder(&folder).and_then(|()| tempfile::tempfile_in(&folder));
@@ -29,7 +28,7 @@ impl Answers {
         Ok(Self { folder })
     }
 
-    /// A damaged file counts as none.
+    /// Reads a cached answer. A damaged file counts as missing.
     pub fn get(&self, key: blake3::Hash) -> Option<String> {
         let stored: StoredAnswer = serde_json::from_slice(&std::fs::read(self.path(key)).ok()?).ok()?;
         (stored.version == VERSION).then(|| stored.reply.get().to_owned())

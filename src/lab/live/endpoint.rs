@@ -1,4 +1,4 @@
-//! The server behind `--live`, and the money that may go to it.
+//! The client for the `--live` server, with its spending limit.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -25,7 +25,7 @@ use pleat_wire::{
 const ANSWER_WAIT: Duration = Duration::from_mins(30);
 const RETRY_WAITS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(20)];
 const MAX_REPLY: usize = 16 << 20;
-/// Another tokenizer may count this much more than pleat does.
+/// The safety margin on token counts, because the model's tokenizer may count more than pleat does.
 const COUNT_MARGIN: f64 = 1.3;
 const SHOWN_OF_REPLY: usize = 300;
 
@@ -34,24 +34,24 @@ pub struct LiveEndpoint {
     answers: Answers,
     limit: Money,
     runtime: tokio::runtime::Runtime,
-    /// It is held during a call, so that calls go one at a time and none is paid for twice.
+    /// The spend so far. The lock is held during a call, so that calls run one at a time and none is paid for twice.
     account: Mutex<LiveSpend>,
 }
 
-/// The calls and their cost: either as quoted beforehand, or as really made.
+/// The number and cost of the calls, either as quoted beforehand or as actually made.
 #[derive(Clone, Default)]
 pub struct LiveSpend {
     pub calls: usize,
-    /// Answers that an earlier run has paid for.
+    /// The number of answers that an earlier run has already paid for.
     pub cached: usize,
-    /// In the quote, the most that the calls can cost.
+    /// The cost of the calls. In a quote, this is the most that they can cost.
     pub cost: Money,
     pub is_out_of_money: bool,
-    /// Answers with neither words nor a call.
+    /// The number of answers with neither text nor a tool call.
     pub blanks: usize,
     pub refusals: usize,
     pub first_refusal: Option<String>,
-    /// `None` while it only quotes.
+    /// The progress bar, which is `None` while calls are only being quoted.
     progress: Option<ProgressBar>,
     asked: HashSet<blake3::Hash>,
 }
@@ -60,7 +60,7 @@ pub(super) struct LiveRequest<'a> {
     pub model: &'a PricedModel,
     pub body: Bytes,
     pub cap: Tokens,
-    /// Tells a second answer to the same body from the first.
+    /// Distinguishes repeated answers to the same body in the cache.
     pub attempt: u8,
 }
 
@@ -91,7 +91,7 @@ impl LiveEndpoint {
         self.account.lock().clone()
     }
 
-    /// Ends the quote. Each call from now on is made, and moves `progress` on.
+    /// Ends the quote. From now on each call is really made, and advances `progress`.
     pub fn start_paying(&self, progress: ProgressBar) {
         *self.account.lock() = LiveSpend { progress: Some(progress), ..LiveSpend::default() };
     }
@@ -162,7 +162,8 @@ impl LiveEndpoint {
 }
 
 impl LiveSpend {
-    /// Two blank answers would agree, so one counts as none.
+    /// Turns an answer into an outcome. A blank answer counts as refused, because two blank answers would appear to
+    /// agree.
     fn take(&mut self, answer: Message, is_new: bool) -> LiveOutcome {
         let is_blank = NextAction::of(&answer).is_blank();
         self.blanks += usize::from(is_blank && is_new);
@@ -171,7 +172,7 @@ impl LiveSpend {
 }
 
 impl LiveRequest<'_> {
-    /// If nothing is read from a cache and the answer is as long as it may be.
+    /// The cost if nothing is read from a cache and the answer reaches its cap.
     fn highest_cost(&self) -> Money {
         let input =
             (self.model.facts.counter.text(&String::from_utf8_lossy(&self.body)) as f64 * COUNT_MARGIN) as Tokens;
@@ -190,7 +191,7 @@ fn advice(status: StatusCode) -> &'static str {
     match status {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "put its key in PLEAT_LIVE_KEY",
         StatusCode::NOT_FOUND => "check --live and --live-model",
-        _ if status.is_success() => "expected a reply of Chat Completions, so check --live",
-        _ => "run this again later, as the answers so far are kept",
+        _ if status.is_success() => "this is not a Chat Completions reply, so check --live",
+        _ => "run this again later; the answers so far are saved",
     }
 }

@@ -1,7 +1,7 @@
-//! Asks a real model what it would do next, with the whole history and with a cut.
+//! Asks a real model what it would do next, once with the whole history and once with a cut.
 //!
-//! A replay offers its steps after cuts to a [`Probe`], which keeps a sample of them. [`Live::ask`] then puts them to
-//! the model. The endpoint at first only quotes, so that all of this can run once for the price alone.
+//! A replay offers its steps after cuts to a [`Probe`], which keeps a sample of them. [`Live::ask`] then sends the
+//! sample to the model. The endpoint starts by only quoting prices, so that everything can run once to find the cost.
 
 mod action;
 mod answers;
@@ -25,11 +25,11 @@ use pleat_engine::{Fallback, SummaryDraft};
 use pleat_wire::prompt::{Digest, Prompt};
 use pleat_wire::{Api, Message, Options, Usage, as_chat};
 
-/// A shorter piece of a strategy's own text may be in an answer by chance.
+/// The shortest text of a strategy that counts as a marker. A shorter one could appear in an answer by chance.
 const MIN_MARKER: usize = 12;
 
 pub struct Sampling {
-    /// `None` for each conversation's own.
+    /// The model to ask, or `None` for each conversation's own.
     pub model: Option<String>,
     /// How many steps are sampled for each setting.
     pub steps: usize,
@@ -40,12 +40,12 @@ pub struct Live<'a> {
     pub endpoint: LiveEndpoint,
     bench: &'a ReplayModels,
     sampling: Sampling,
-    /// For each setting, the steps with the lowest keys. Settings thus sample mostly the same steps, and share their
-    /// answers.
+    /// For each setting, the steps with the lowest keys. The settings therefore sample mostly the same steps, and share
+    /// their answers.
     samples: Vec<Mutex<BTreeMap<Digest, LiveSample>>>,
 }
 
-/// What the replay of one setting has of a [`Live`].
+/// A handle through which the replay of one setting offers samples to a [`Live`].
 #[derive(Clone, Copy)]
 pub struct Probe<'a> {
     live: &'a Live<'a>,
@@ -54,14 +54,14 @@ pub struct Probe<'a> {
 
 pub(super) struct LiveSample {
     whole: Arc<Prompt>,
-    /// How many entries of it the harness sent.
+    /// How many entries of the whole history the harness sent at this step.
     entries: usize,
     cut: Arc<Prompt>,
-    /// The strategy's own words in the cut.
+    /// The texts that the strategy itself wrote into the cut prompt.
     markers: Vec<String>,
 }
 
-/// What the samples of one conversation, or of all, add up to.
+/// The sums over the samples of one conversation.
 #[derive(Clone, Copy, Default)]
 struct SampleCounts {
     agreement: Share,
@@ -71,7 +71,8 @@ struct SampleCounts {
     copies_marker: Share,
 }
 
-/// What a real model did after cuts; `docs/lab.md` explains each figure. The shares are `None` if nothing was answered.
+/// How a real model behaved after cuts; `docs/lab.md` explains each figure. The shares are `None` if nothing was
+/// answered.
 #[derive(Serialize)]
 pub struct LiveFigures {
     pub sampled: usize,
@@ -104,7 +105,8 @@ impl<'a> Live<'a> {
         self.samples.iter().for_each(|samples| samples.lock().clear());
     }
 
-    /// Gives the figures of each setting. They take turns, so that all have their share if the money runs out.
+    /// Asks about every sample, and returns the figures of each setting. The settings take turns, so that each has some
+    /// answers if the money runs out.
     pub fn ask(&self) -> anyhow::Result<Vec<LiveFigures>> {
         let samples: Vec<_> = self.samples.iter().map(Mutex::lock).collect();
         let mut in_turn: Vec<_> = samples
@@ -154,7 +156,7 @@ impl<'a> Live<'a> {
 }
 
 impl Probe<'_> {
-    /// Whether the model can be shown the whole `history`, as far as its window is known.
+    /// Whether the whole `history` fits the model's window. It is assumed to if the window is unknown.
     pub(super) fn can_ask_about(self, script: &Script, history: &Prompt) -> bool {
         let on_file = history.tokens().saturating_sub(script.unrecorded());
         self.live
@@ -173,7 +175,8 @@ impl Probe<'_> {
         }
     }
 
-    /// Adds the tokens of its questions and answers to `usage`. It fails only if the endpoint cannot be used at all.
+    /// Has the model write a summary, and adds the tokens used to `usage`. The outer error means that the endpoint
+    /// cannot be used at all.
     pub(super) fn summarize(
         self,
         script: &Script,
@@ -181,7 +184,7 @@ impl Probe<'_> {
         usage: &mut Usage,
     ) -> anyhow::Result<Result<String, Fallback>> {
         let model = self.live.model_for(&script.whole);
-        // For the quote, the cuts that follow need a summary of the right size.
+        // While quoting, a stand-in of the right size is needed to price the later cuts.
         let stand_in = "notes ".repeat(request.tokens as usize);
         let mut draft = SummaryDraft::new(request, None);
         while let Some(question) = draft.next_question(&model.facts) {

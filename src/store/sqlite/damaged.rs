@@ -1,4 +1,4 @@
-//! Reads what is left of a store that has been set aside.
+//! Reads whatever can still be read from a damaged store that has been set aside.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -18,31 +18,31 @@ const BATCH: usize = 500;
 /// A scan steps over a damaged page one row at a time. After this many steps in a row, the rest of the table is lost.
 const MAX_FAILED_STEPS: usize = 100_000;
 const CHUNK_BYTES: u64 = 1 << 20;
-/// More than a page of SQLite's, so that each row that lies within one is whole in some chunk.
+/// The overlap is larger than an SQLite page, so that any row within one page is whole in some chunk.
 const CHUNK_OVERLAP: usize = 8 << 10;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 
-/// While this exists, no other process salvages.
+/// A store that is being salvaged. It holds a lock that keeps other processes from salvaging at the same time.
 pub struct DamagedStore<'s> {
     folder: &'s Folder,
     aside: SetAside,
-    /// `None` if SQLite cannot open it.
+    /// The connection, or `None` if SQLite cannot open the file.
     connection: Option<Mutex<rusqlite::Connection>>,
     _lock: Option<File>,
 }
 
-/// Goes through the rows of a table that can still be read.
+/// A scan over the readable rows of a table.
 pub struct TableScan {
     table: &'static str,
     pub columns: Vec<String>,
-    /// Whether no row has been missed so far. A table that the store's version never had has none to miss.
+    /// Whether no row has been missed so far. A table that did not exist in the store's version counts as complete.
     pub is_complete: bool,
     /// The id of the last row that was read or stepped over. It is `None` at the end.
     position: Option<i64>,
 }
 
 impl<'s> DamagedStore<'s> {
-    /// The next store that waits to be salvaged. This waits for another process that is at it.
+    /// Opens the next store that needs salvaging. If another process is salvaging, this waits for it.
     pub(in crate::store) async fn next_in(folder: &'s Folder) -> Result<Option<Self>> {
         if !folder.needs_salvage() {
             return Ok(None);
@@ -57,11 +57,11 @@ impl<'s> DamagedStore<'s> {
         let open = || {
             let flags = OpenFlags::SQLITE_OPEN_READ_ONLY;
             let connection = rusqlite::Connection::open_with_flags(aside.path.join(FILE_NAME), flags).ok()?;
-            // With this, SQLite reads on in a file that has been cut short or whose schema is damaged.
+            // This pragma lets SQLite read a file that is truncated or has a damaged schema.
             connection.execute_batch("PRAGMA writable_schema = ON").ok()?;
             query(&connection, "SELECT name FROM sqlite_master LIMIT 1", &[]).ok().map(|_| connection)
         };
-        // SQLite would delete the log of an empty file.
+        // A deleted store is not opened, because SQLite would delete the log of an empty file.
         let connection = (aside.damage != Damage::Deleted).then(open).flatten().map(Mutex::new);
         Ok(Some(Self { folder, aside, connection, _lock: lock }))
     }
@@ -74,7 +74,7 @@ impl<'s> DamagedStore<'s> {
         self.aside.at
     }
 
-    /// The rows of a query, or `None` unless all of them can be read.
+    /// Runs a query. Returns `None` unless all its rows can be read.
     pub fn query(&self, sql: &str) -> Option<Vec<Row>> {
         query(&self.connection.as_ref()?.lock(), sql, &[]).ok()
     }
@@ -86,7 +86,7 @@ impl<'s> DamagedStore<'s> {
         TableScan { table, position: (!columns.is_empty()).then_some(0), columns, is_complete }
     }
 
-    /// The bytes of its file and of its log, in chunks that overlap, for finding rows to which no page leads.
+    /// The raw bytes of the store's file and log, in overlapping chunks, for finding rows that no page points to.
     pub fn raw_chunks(&self) -> impl Iterator<Item = Vec<u8>> + use<> {
         let paths = ["", "-wal"].map(|suffix| with_suffix(&self.aside.path.join(FILE_NAME), suffix));
         paths.into_iter().filter_map(|path| File::open(path).ok()).flat_map(|mut file| {
@@ -100,7 +100,7 @@ impl<'s> DamagedStore<'s> {
         })
     }
 
-    /// Where [`DamagedStore::finish`] keeps its file.
+    /// The path at which [`DamagedStore::finish`] keeps the damaged file.
     pub fn place_to_keep(&self) -> PathBuf {
         self.folder.place_to_keep(&self.aside)
     }
@@ -140,7 +140,7 @@ impl TableScan {
         let sql = format!("SELECT *, rowid FROM {} WHERE rowid > ?1 ORDER BY rowid LIMIT {BATCH}", self.table);
         for row in connection.prepare_cached(&sql)?.query_and_then([position], read_row)? {
             let mut row = row?;
-            // A damaged page can lead backwards.
+            // A damaged page can point backwards, so the position is forced to advance.
             self.position = self.position.max(Some(row.get(self.columns.len())?)).max(Some(position.saturating_add(1)));
             row.0.pop();
             batch.push(row.0);

@@ -1,9 +1,9 @@
-//! The embedded store's files, and what happens to them when they are damaged or deleted.
+//! The embedded store's files, and their recovery when they are damaged or deleted.
 //!
-//! They then move to a folder below `salvage/`, and a new store starts at once. The ledger copies into it all that can
-//! still be read. Every step leaves the files in a state from which any process can go on.
+//! Damaged files move to a folder under `salvage/`, and a new store starts at once. The ledger then copies everything
+//! readable into the new store. After every step, any process can continue from the files as they are.
 //!
-//! Nothing here opens the file of a store that is in use: closing it would release SQLite's locks on it.
+//! Nothing here opens the file of a store that is in use, because closing it would release SQLite's locks.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -19,9 +19,9 @@ use crate::store::{Error, Result};
 use pleat_wire::time::Millis;
 
 pub(super) const FILE_NAME: &str = "pleat.db";
-/// The store's own file comes last, so that no log is ever left without it.
+/// The suffixes of the store's files. The main file comes last, so that a log is never left behind without it.
 const SUFFIXES: [&str; 3] = ["-wal", "-shm", ""];
-/// An empty file that tells a deleted store from a first start.
+/// An empty file that distinguishes a deleted store from a first start.
 const MARKER: &str = "has-store";
 const SALVAGE: &str = "salvage";
 const KEPT_AS: &str = "pleat.db.corrupt-";
@@ -36,9 +36,9 @@ pub struct FileIds([Option<u64>; 2]);
 #[strum(serialize_all = "snake_case")]
 pub enum Damage {
     Corrupt,
-    /// No process had it open. Its log may be left.
+    /// The store was deleted while no process had it open. Its log may remain.
     Deleted,
-    /// It was deleted while a process had it open, and that process has made a copy.
+    /// The store was deleted while a process had it open, and that process has made a copy.
     Copied,
 }
 
@@ -58,9 +58,9 @@ impl Folder {
         self.0.join(FILE_NAME)
     }
 
-    /// The store's file, which is first created or changed to be for its owner alone.
+    /// Returns the path of the store's file, after creating it or restricting it to its owner.
     pub(super) fn private_store(&self) -> PathBuf {
-        // SQLite would create it for all to read, and gives its other files the mode of this one.
+        // SQLite would create the file world-readable, and gives its other files the same mode.
         let _ = files::private_options().write(true).create_new(true).open(self.store());
         SUFFIXES.iter().for_each(|suffix| files::make_private(&with_suffix(&self.store(), suffix)));
         self.store()
@@ -75,7 +75,7 @@ impl Folder {
         log.and_then(|log| log.sync_data()).map_err(failure("sync its log"))
     }
 
-    /// Whoever opens, moves or lists the stores in this folder holds this lock.
+    /// Takes the lock that guards opening, moving and listing the stores in this folder.
     pub(super) fn lock(&self) -> Result<Option<File>> {
         files::create_private_folder(&self.0).map_err(failure("create its folder"))?;
         let started = Instant::now();
@@ -87,7 +87,7 @@ impl Folder {
         }
     }
 
-    pub(super) fn note_that_it_has_a_store(&self) {
+    pub(super) fn write_marker(&self) {
         let _ = files::private_options().write(true).create_new(true).open(self.0.join(MARKER));
     }
 
@@ -95,7 +95,8 @@ impl Folder {
         self.store().metadata().is_ok_and(|file| file.len() > 0)
     }
 
-    /// Closing a file drops the process's locks on it, so this is only for a process that has not opened the store.
+    /// Fails if the store is not writable. Call this only before opening the store, because closing a file releases the
+    /// process's locks on it.
     pub fn check_writable(&self) -> Result<()> {
         match std::fs::File::options().write(true).open(self.store()) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failure("open it for writing")(error)),
@@ -103,7 +104,7 @@ impl Folder {
         }
     }
 
-    /// A store that has been opened once is never empty.
+    /// Whether a store once existed here and is now missing or empty.
     pub(super) fn has_lost_its_store(&self) -> bool {
         let is_gone = match self.store().metadata() {
             Ok(file) => file.len() == 0,
@@ -120,7 +121,8 @@ impl Folder {
         Ok(())
     }
 
-    /// Copies the store that `stale` has open, unless its files have merely been set aside.
+    /// Copies a deleted store out of the `stale` session that still has it open. Does nothing if the files were only
+    /// set aside.
     pub(super) fn rescue(&self, stale: &SqliteSession) -> Result<()> {
         let waiting = self.waiting_for_salvage().into_iter().filter(|aside| aside.damage == Damage::Corrupt);
         let waiting = waiting.flat_map(|aside| SUFFIXES.map(|suffix| with_suffix(&aside.path.join(FILE_NAME), suffix)));
@@ -137,13 +139,13 @@ impl Folder {
             let _ = fs::remove_dir_all(&folder);
             let _ = fs::remove_dir(self.0.join(SALVAGE));
             return match Error::from(error) {
-                // No later try would do better.
+                // A retry would fail in the same way.
                 Error::Corrupt(_) => Ok(()),
                 error => Err(error),
             };
         }
         tracing::error!("the store {} was deleted while in use, so pleat restores it", self.store().display());
-        // What is left of the old store must not be mixed with a new one. A new one that is there already stays.
+        // The remains of the old store must not be mixed with a new one. A new store that already exists is kept.
         let [store, _] = self.file_ids().0;
         if store.is_none() || store == stale.files.0[0] {
             for path in
@@ -155,17 +157,17 @@ impl Folder {
         Ok(())
     }
 
-    /// Until the salvage is done, the new store lacks the budgets.
+    /// Whether a salvage is pending. Until it is done, the new store lacks the accounts' spend.
     pub fn needs_salvage(&self) -> bool {
         self.0.join(SALVAGE).exists()
     }
 
-    /// Whoever salvages holds this lock. It is `Err` while another process does.
+    /// Takes the salvage lock. Fails while another process holds it.
     pub(super) fn try_lock_salvage(&self) -> io::Result<Option<File>> {
         try_lock(&self.0.join(SALVAGE))
     }
 
-    /// The oldest store that waits. With none left, the salvage is over.
+    /// The oldest store that needs salvaging. If there is none, this ends the salvage.
     pub(super) fn next_to_salvage(&self) -> Result<Option<SetAside>> {
         let _lock = self.lock()?;
         let oldest = self.waiting_for_salvage().into_iter().min_by_key(|aside| aside.at);
@@ -217,8 +219,8 @@ fn move_store(from: &Path, to: &Path) -> io::Result<()> {
     pairs.iter().filter(|[from, _]| from.exists()).try_for_each(|[from, to]| fs::rename(from, to))
 }
 
-/// A folder is locked and not a file in it, so that a command under `sudo` leaves no file that a service cannot open.
-/// It is `Ok(None)` on a system that cannot lock folders, and `Err` if another holds the lock.
+/// Locks the folder itself, so that a command under `sudo` leaves no lock file that a service cannot open. Returns
+/// `Ok(None)` on a system that cannot lock folders, and `Err` if another process holds the lock.
 fn try_lock(folder: &Path) -> io::Result<Option<File>> {
     let Ok(file) = File::open(folder) else { return Ok(None) };
     match file.try_lock() {
@@ -227,7 +229,7 @@ fn try_lock(folder: &Path) -> io::Result<Option<File>> {
     }
 }
 
-/// Other systems let nobody delete or rename a file that is open.
+/// The file's inode. Other systems need no id, because they do not allow an open file to be deleted or renamed.
 fn file_id(path: &Path) -> Option<u64> {
     #[cfg(unix)]
     return path.metadata().ok().map(|file| std::os::unix::fs::MetadataExt::ino(&file));

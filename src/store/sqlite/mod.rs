@@ -1,4 +1,4 @@
-//! The embedded store, which several processes can share.
+//! The SQLite backend, which several processes on one machine can share.
 
 mod damaged;
 mod folder;
@@ -22,13 +22,13 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Sqlite {
     pub folder: Folder,
-    /// It stays open for as long as the process runs, so that a store which is deleted meanwhile can still be read.
+    /// A session that stays open while the process runs, so that the store can still be read if its file is deleted.
     keeper: Mutex<Option<SqliteSession>>,
 }
 
 pub(super) struct SqliteSession {
     pub connection: rusqlite::Connection,
-    /// The files that it has open, which another process may since have replaced.
+    /// The files that the session has open, which another process may since have replaced.
     pub files: FileIds,
 }
 
@@ -37,8 +37,8 @@ impl Sqlite {
         Self { folder: Folder::new(folder), keeper: Mutex::default() }
     }
 
-    /// A store that cannot be opened, or that has been deleted, is left for the ledger to salvage, and a new one takes
-    /// its place.
+    /// Opens a session. A store that is damaged or deleted is set aside for the ledger to salvage, and a new one
+    /// replaces it.
     pub fn open(&self) -> Result<SqliteSession> {
         let _lock = self.folder.lock()?;
         let mut keeper = self.keeper.lock();
@@ -54,7 +54,7 @@ impl Sqlite {
                 Err(Error::Corrupt(_)) => self.folder.set_aside(Damage::Corrupt).and_then(|()| self.connect())?,
                 session => session?,
             });
-            self.folder.note_that_it_has_a_store();
+            self.folder.write_marker();
         }
         self.connect()
     }
@@ -64,7 +64,7 @@ impl Sqlite {
         let connection = rusqlite::Connection::open(self.folder.private_store())?;
         connection.busy_timeout(LOCK_WAIT)?;
         connection.set_prepared_statement_cache_capacity(64);
-        // The switch to WAL does not wait for a process that is starting at the same moment, so this does.
+        // The switch to WAL ignores the busy timeout, so it is retried here in case another process is starting too.
         let started = Instant::now();
         while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL") {
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || started.elapsed() > LOCK_WAIT {
@@ -87,8 +87,8 @@ impl Sqlite {
         if files == self.folder.file_ids() { self.folder.set_aside(Damage::Corrupt) } else { Ok(()) }
     }
 
-    /// Makes sure that what `session` has committed is on the disk, and in the store that others will read. SQLite
-    /// could sync with each commit, but would hold its lock meanwhile, and so hold up reservations.
+    /// Flushes the commits of `session` to disk, and checks that its file has not been replaced. SQLite could sync on
+    /// each commit, but it would hold its lock meanwhile and delay reservations.
     pub fn sync(&self, session: &SqliteSession) -> Result<()> {
         let synced = self.folder.sync_log();
         if !self.is_current(session) {
@@ -98,7 +98,7 @@ impl Sqlite {
     }
 }
 
-/// SQLite has one lock for all transactions that write.
+/// Runs a pipeline. It does not matter which lock it names, because SQLite has one lock for all writing transactions.
 pub(super) fn run(connection: &rusqlite::Connection, pipeline: &Pipeline) -> Result<Vec<Row>> {
     if pipeline.begins_with_lock.is_some() {
         connection.execute_batch("BEGIN IMMEDIATE")?;
@@ -114,7 +114,7 @@ pub(super) fn run(connection: &rusqlite::Connection, pipeline: &Pipeline) -> Res
 }
 
 fn query(connection: &rusqlite::Connection, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
-    // SQLite would number `$2` by where it first stands, but takes `?2` at its word.
+    // SQLite numbers `$2` by its first position in the statement, but takes `?2` to mean the second parameter.
     let mut statement = connection.prepare_cached(&sql.replace('$', "?"))?;
     statement.query_and_then(rusqlite::params_from_iter(parameters), read_row)?.collect()
 }

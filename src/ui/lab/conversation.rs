@@ -1,4 +1,5 @@
-//! One conversation on the lab's page. Its charts and text are packed, and unpacked when it is chosen.
+//! One conversation on the lab's page. Its charts and text are compressed, and the browser unpacks them when it is
+//! chosen.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -18,18 +19,18 @@ use crate::ui::chart::{Bar, Chart};
 use crate::ui::{markup, render};
 use pleat_wire::tokens::Section;
 
-/// How much of a reply without calls stands for its action.
+/// How many characters of a reply without tool calls are shown as its action.
 const MAX_ACTION: usize = 200;
-/// Most turns look the same under all cuts, so markup is split before each and stored once.
+/// The markup is split at this string, so that each turn is stored once. Most turns look the same under every cut.
 const TURN_START: &str = "<div class=\"turn ";
 
 #[derive(Serialize)]
 pub struct LabConversation {
     name: String,
-    /// For each setting: how many cuts it has made, and a word for what went wrong, if anything did.
+    /// The number of cuts under each setting. `faults` holds a label for each setting that went wrong.
     pub(super) cuts: Vec<usize>,
     faults: Vec<&'static str>,
-    /// JSON, in gzip, in base64.
+    /// The conversation's data, as gzipped JSON in base64.
     packed: String,
 }
 
@@ -72,7 +73,7 @@ fn fault_of(run: &Run) -> &'static str {
     }
 }
 
-/// The chart, and the steps that were starved.
+/// Renders a run's chart and its list of starved steps.
 fn steps(conversation: &Conversation<'_>, run: &Run) -> anyhow::Result<String> {
     let first = run.steps.first().map_or(1, |step| step.number);
     let cut_in_force = |step: &StepOutcome| run.cuts.iter().rposition(|cut| cut.step <= step.number);
@@ -120,7 +121,7 @@ fn bar(step: &StepOutcome, cut_in_force: Option<usize>) -> Bar {
 }
 
 fn name_of(cut: &CutAt) -> String {
-    let maker = if cut.fallback.is_some() { ", by truncate in its place" } else { "" };
+    let maker = if cut.fallback.is_some() { ", by the fallback strategy" } else { "" };
     let fate = if cut.has_failed { ", which did not fit" } else { "" };
     format!("Step {}: cut to {} tokens{maker}{fate}", cut.step, grouped(cut.after))
 }
@@ -135,7 +136,7 @@ fn history(whole: &Conversation<'_>, cut: &CutAt) -> anyhow::Result<String> {
 }
 
 impl Fragments {
-    /// Gives the numbers of those that make up `markup`.
+    /// Stores the fragments of `markup`, and returns their numbers.
     fn add(&mut self, markup: &str) -> Vec<usize> {
         let number = |fragment: &str| {
             *self.numbers.entry(fragment.to_owned()).or_insert_with(|| {

@@ -1,4 +1,5 @@
-//! The page of `pleat compare --html`: cost against loss for all settings, and one conversation at a time.
+//! The page of `pleat compare --html`, which plots cost against loss for all settings and shows one conversation at a
+//! time.
 
 mod conversation;
 

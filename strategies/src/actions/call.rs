@@ -1,4 +1,4 @@
-//! Reads a call, in each of the ways that harnesses have models write one.
+//! Parses a tool call, in each of the forms that harnesses ask models to write one.
 
 use regex::Regex;
 
@@ -6,7 +6,7 @@ use crate::pattern::pattern;
 use crate::quote::Quote;
 use crate::{At, Kind, Part};
 
-/// The fields that say what a call is aimed at, where its arguments are raw JSON or a script.
+/// Matches the fields that name a call's target, in arguments that are raw JSON or a script.
 fn quoted_fields() -> &'static Regex {
     pattern!(r#"\b(?<field>cmd|commands?|keystrokes|path|query)"?\s*:\s*\[?\s*"(?<value>(?:[^"\\]|\\.)*)""#)
 }
@@ -14,13 +14,13 @@ fn quoted_fields() -> &'static Regex {
 #[derive(Default)]
 pub(crate) struct ToolCall<'a> {
     pub id: Option<&'a str>,
-    /// `None` for a command in a code fence.
+    /// The tool's name, or `None` for a command in a code fence.
     pub tool: Option<Quote<'a>>,
-    /// The tools that the call's script goes on to call.
+    /// The tools that the call's script calls in turn.
     pub inner_tools: Vec<&'a str>,
     /// The string arguments, each with the name of its field if it has one.
     pub arguments: Vec<(&'a str, Quote<'a>)>,
-    /// Its numbers and flags, as in [`Part::settings`].
+    /// The call's numbers and flags, as in [`Part::settings`].
     pub settings: &'a str,
 }
 
@@ -36,7 +36,8 @@ impl<'a> ToolCall<'a> {
         runs.filter_map(read).collect()
     }
 
-    /// The command in a reply to a harness that has no tool calls: in tags, in the last code fence, or in JSON.
+    /// Parses the command in a reply to a harness that has no tool calls. It may be in tags, in the last code fence or
+    /// in JSON.
     pub fn in_prose(reply: Quote<'a>) -> Self {
         let tagged = pattern!(r"(?m)^<(?<tool>\w+)>\s*<\w+>").captures_iter(reply.text).last();
         if let Some(tool) = tagged.and_then(|groups| groups.name("tool")) {
@@ -55,7 +56,7 @@ impl<'a> ToolCall<'a> {
         Self { arguments, ..Self::default() }
     }
 
-    /// The tools that do the work.
+    /// The tools that do the work: those that the call's script calls, or else the call's own.
     pub fn tools(&self) -> impl Iterator<Item = &'a str> {
         let own = self.tool.filter(|_| self.inner_tools.is_empty());
         own.map(|tool| tool.text).into_iter().chain(self.inner_tools.iter().copied())
@@ -100,7 +101,7 @@ impl<'a> ToolCall<'a> {
         call
     }
 
-    /// A call of a tool that the provider defines. `None` for the result of one, which stands beside it.
+    /// Parses a call of a provider-defined tool. Returns `None` for the block beside it that holds its result.
     fn of_opaque(at: At, part: &'a Part) -> Option<Self> {
         let block = Quote::whole(at, part);
         let kind = pattern!(r#""type"\s*:\s*"(?<value>\w+_(call|use))""#).captures(block.text)?;

@@ -1,4 +1,4 @@
-//! What a call may have changed, and what it was aimed at.
+//! Classifies what a call may have changed, and finds the files or commands that it targets.
 
 use super::call::ToolCall;
 use super::kinds::Effect;
@@ -11,7 +11,7 @@ const MAX_PATH: usize = 200;
 const MAX_DETAIL: usize = 60;
 const MAX_DETAILS: usize = 3;
 
-/// The shell scripts of a call. Of a program with a list of arguments, that is the program.
+/// The shell scripts in a call. If the command is given as a list of arguments, this is only the program's name.
 pub(super) fn scripts<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let mut commands: Vec<Quote<'a>> = call.commands().filter(|command| command.text != "view").collect();
     if has_shell_option(&commands) {
@@ -22,7 +22,7 @@ pub(super) fn scripts<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     commands
 }
 
-/// A list such as ["bash", "-lc", SCRIPT] is one command.
+/// Whether the list has the form `["bash", "-lc", SCRIPT]`, which is a single command.
 fn has_shell_option(commands: &[Quote<'_>]) -> bool {
     commands.get(1).is_some_and(|option| pattern!(r"\A-(l?c|Command)\z").is_match(option.text))
 }
@@ -40,12 +40,13 @@ pub(super) fn effect<'a>(call: &ToolCall<'a>, conventions: &Conventions) -> (Eff
         let is_search = call.tools().any(|tool| pattern!(r"(?i)grep|glob|search|find|list|\Als\z").is_match(tool));
         return (Effect::Reads, if is_search { Vec::new() } else { paths });
     }
-    // The path of an HTTP request is no file.
+    // The path of an HTTP request is not a file.
     if call.arguments.iter().any(|(field, _)| *field == "method") {
         return (Effect::Runs, details(call));
     }
     let patched = patched_files(call);
-    // A command can come with the folder that it runs in, and an editor's with the file that it changes.
+    // A path beside a shell command is its working folder, while a path beside an editor command is the file that it
+    // changes.
     let has_script = commands.iter().any(|command| command.text.contains(' '));
     if !patched.is_empty() || (!paths.is_empty() && !has_script) {
         return (Effect::Writes, if patched.is_empty() { paths } else { patched });
@@ -59,12 +60,15 @@ pub(super) fn effect<'a>(call: &ToolCall<'a>, conventions: &Conventions) -> (Eff
     }
     let read: Vec<_> = commands.into_iter().map(|command| shell::read(command, conventions)).collect();
     match read.iter().map(|(effect, _)| *effect).max() {
-        Some(most) => (most, read.into_iter().filter(|(effect, _)| *effect == most).flat_map(|(_, it)| it).collect()),
+        Some(strongest) => {
+            (strongest, read.into_iter().filter(|(effect, _)| *effect == strongest).flat_map(|(_, it)| it).collect())
+        }
         None => (Effect::Runs, details(call)),
     }
 }
 
-/// Questions, skills and task lists are standing context, and change nothing outside the conversation.
+/// Whether a tool changes nothing outside the conversation. That includes questions, skills and task lists, which are
+/// standing context.
 fn changes_nothing(tool: &str, conventions: &Conventions) -> bool {
     use Convention::{AnswerTools, PlanTools, ReadTools, RuleTools, TaskTools};
     let also_changes = pattern!(r"(?i)replace|_(and|or|for)_|_(delete|remove|create|cancel)(_|\z)").is_match(tool);
@@ -73,7 +77,7 @@ fn changes_nothing(tool: &str, conventions: &Conventions) -> bool {
             && [ReadTools, AnswerTools, RuleTools, PlanTools].iter().any(|&it| conventions.matches(it, tool))
 }
 
-/// The files that a patch names in its headers. In a script, the patch's line ends are still escaped.
+/// The files that a patch names in its headers. Inside a script, the patch's line breaks are still escaped.
 fn patched_files<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let header = pattern!(r"\*\*\* (Add|Update|Delete) File: (?<file>[^\r\n\\]+)");
     let in_argument = |&(_, patch): &(&str, Quote<'a>)| {
@@ -82,7 +86,7 @@ fn patched_files<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     call.arguments.iter().flat_map(in_argument).map(|file| file.first_line(MAX_PATH)).collect()
 }
 
-/// Ids and titles say most about a call of a tool that nothing else is known of.
+/// The arguments that best identify a call of an unknown tool, with ids and titles first.
 fn details<'a>(call: &ToolCall<'a>) -> Vec<Quote<'a>> {
     let mut arguments: Vec<_> = call.arguments.iter().filter(|(_, value)| !value.text.trim().is_empty()).collect();
     arguments.sort_by_key(|(field, value)| {

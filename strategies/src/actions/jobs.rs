@@ -1,5 +1,5 @@
-//! Work that outlasts its call: a background command, a subagent, a terminal's session. The result that starts it gives
-//! a handle, by which later calls and the harness's notices speak of it.
+//! Follows jobs, which are work that outlasts its call, such as a background command, a subagent or a terminal session.
+//! The result that starts a job gives a handle, by which later calls and the harness's notices refer to it.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::conventions::Convention;
 use crate::pattern::pattern;
 use crate::{Conversation, Kind, Role};
 
-/// A job that nothing has spoken of while so many others began is given up, which bounds the search.
+/// The most jobs that are followed at once. Older ones are given up, which bounds the search.
 const MAX_OPEN: usize = 32;
 const HANDLE_WITHIN_BYTES: usize = 600;
 
@@ -21,29 +21,29 @@ struct Job<'a> {
     handle: &'a str,
 }
 
-/// Gives each action that started a job the outcome that was last seen of it. A call that only looks at a job becomes
-/// a read.
+/// Sets the outcome of each action that started a job to the job's last known outcome. A call that only polls a job
+/// becomes a read.
 pub(super) fn follow(actions: &mut [Action<'_>], conversation: &Conversation<'_>, steps: &[Range<usize>]) {
     let mut open: Vec<Job<'_>> = Vec::new();
     let mut next = 0;
     for (step, items) in steps.iter().enumerate() {
         while let Some(action) = actions.get(next).filter(|action| action.step == step) {
-            match open.iter().position(|job| speaks_of(action, job.handle)) {
+            match open.iter().position(|job| refers_to(action, job.handle)) {
                 Some(job) => {
                     let (text, start) = (first_text(&action.results), open[job].start);
                     let is_stop =
                         action.call.tools().any(|tool| pattern!(r"(?i)kill|stop|close|cancel").is_match(tool));
-                    // A look that fails without a status has not found the job.
+                    // A poll that fails without an exit status did not find the job.
                     let is_gone =
                         if is_stop { action.outcome.seems_fine() } else { action.outcome == CallOutcome::Failed };
                     let stopped = is_gone.then_some(CallOutcome::Unknown);
-                    let only_looks = !is_stop
+                    let only_polls = !is_stop
                         && action.call.arguments.iter().all(|(_, it)| [open[job].handle, ""].contains(&it.text));
                     if let Some(outcome) = end_in(text, actions[start].status_scope).or(stopped) {
                         actions[start].outcome = outcome;
                         open.remove(job);
                     }
-                    actions[next].effect = if only_looks { Effect::Reads } else { actions[next].effect };
+                    actions[next].effect = if only_polls { Effect::Reads } else { actions[next].effect };
                     if actions[next].outcome == CallOutcome::Running {
                         actions[next].outcome = CallOutcome::Unknown;
                     }
@@ -73,14 +73,14 @@ pub(super) fn follow(actions: &mut [Action<'_>], conversation: &Conversation<'_>
     }
 }
 
-/// The id that a result gives its job.
+/// Finds the job's id in the result that started it.
 fn handle(result: &str) -> Option<&str> {
     let named = pattern!(r#"(?i)(?<chunk>chunk )?(\b(id|pids?|job)|[a-z]_?id)\W{1,4}(?<id>[\w-]*\d[\w-]*|[a-f]{7,})"#);
     let mut found = named.captures_iter(&result[..result.floor_char_boundary(HANDLE_WITHIN_BYTES)]);
     Some(found.find(|groups| groups.name("chunk").is_none())?.name("id")?.as_str())
 }
 
-fn speaks_of(action: &Action<'_>, handle: &str) -> bool {
+fn refers_to(action: &Action<'_>, handle: &str) -> bool {
     let settings = action.call.settings.split(' ').filter_map(|setting| setting.split_once('='));
     let arguments = action.call.arguments.iter().map(|(field, value)| (*field, value.text));
     let is_id = |field: &str| pattern!(r"(?i)ids?\z|\Atargets?\z").is_match(field);
@@ -91,9 +91,9 @@ fn has_word(text: &str, word: &str) -> bool {
     text.split(|letter: char| !letter.is_alphanumeric() && !"_-".contains(letter)).any(|own| own == word)
 }
 
-/// How a job ended, if this text says that it has.
+/// The job's outcome, if this text says that it has ended.
 fn end_in(text: &str, scope: StatusScope) -> Option<CallOutcome> {
-    // The harness says how the job stands before it shows the output, which can say anything.
+    // Only the first status counts. The harness states it before the job's output, which could contain anything.
     let states = pattern!(
         r"(?i)status\W{1,4}(?<state>running|completed|failed|killed|stopped)|(?m:^)(process|command|script) (?<open>running)"
     );

@@ -1,25 +1,25 @@
-//! The sorts of calls.
+//! The ways in which calls are classified.
 
-/// What a call does, in the order of how much a later step depends on knowing of it.
+/// What a call does, in increasing order of how much later steps need to know about it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Effect {
-    /// It changes nothing: a read, a search, a question.
+    /// The call changes nothing, like a read, a search or a question.
     Reads,
-    /// It builds or tests.
+    /// The call builds or tests.
     Checks,
-    /// It changes the files that it names.
+    /// The call changes the files that it names.
     Writes,
-    /// It may do anything.
+    /// The call may do anything.
     Runs,
 }
 
-/// What a call's exit status would say.
+/// How much of a call its exit status covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StatusScope {
-    /// The call is no command.
+    /// The call is not a shell command.
     NoCommand,
-    /// It is 0 only if all that changes something has worked.
+    /// The status is 0 only if every command that changes something succeeded.
     Whole,
-    /// It is that of a later command, as after a pipe or a semicolon.
+    /// The status is only that of the last command, as after a pipe or a semicolon.
     LastPart,
 }

@@ -1,4 +1,4 @@
-//! What the agent did: each call, what it may have changed, and how it ended.
+//! Reconstructs the agent's actions from a history: each call, what it may have changed, and its outcome.
 
 mod call;
 mod effect;
@@ -26,10 +26,10 @@ use crate::{At, Conversation, Kind, Part, Piece, Role};
 pub(crate) struct Action<'a> {
     pub step: usize,
     pub call: ToolCall<'a>,
-    /// What it was aimed at: files, commands, or else the arguments that tell it from others.
+    /// The call's targets: files, commands, or else the arguments that distinguish it from other calls.
     pub subjects: Vec<Quote<'a>>,
     pub effect: Effect,
-    /// The files whose text it shows.
+    /// The files whose text the call's result shows.
     pub shown: Vec<Quote<'a>>,
     status_scope: StatusScope,
     pub outcome: CallOutcome,
@@ -37,7 +37,8 @@ pub(crate) struct Action<'a> {
 }
 
 impl<'a> Action<'a> {
-    /// The actions of all steps, which are given by their items. `is_output` is by item, as in the outline.
+    /// Collects the actions of all steps. `steps` gives each step's items, and `is_output` says for each item whether
+    /// it is a tool's output.
     pub fn all(conversation: &Conversation<'a>, steps: &[Range<usize>], is_output: &[bool]) -> Vec<Self> {
         let in_step =
             |(step, items): (usize, &Range<usize>)| Self::all_in(conversation, step, items.clone(), is_output);
@@ -47,7 +48,8 @@ impl<'a> Action<'a> {
         actions
     }
 
-    /// The lines of its result that say what went wrong, and how a run ended. They outlast the rest of it.
+    /// The lines of the result that give the cause of an error and the verdict of a run. They are kept when the rest is
+    /// cut.
     pub fn key_lines(&self) -> Option<(At, Vec<Range<usize>>)> {
         let (at, part) = self.results.iter().rfind(|(_, part)| matches!(part.kind, Kind::Result | Kind::Text))?;
         let cause = self.outcome.is_error().then(|| output::cause(&part.text)).flatten();
@@ -98,7 +100,7 @@ impl<'a> Action<'a> {
         calls.into_iter().map(action).collect()
     }
 
-    /// A key that is equal for two actions that aim one tool at one thing.
+    /// A key that is equal for two actions that use the same tool on the same targets.
     pub fn aim(&self) -> Vec<&'a str> {
         self.call.tool.iter().chain(&self.subjects).map(|quote| quote.text).collect()
     }
@@ -108,11 +110,11 @@ impl<'a> Action<'a> {
     }
 }
 
-/// The first line of the shell command that a call runs, also where a script or a list of arguments wraps it.
+/// The first line of the shell command that a call runs, even if a script or a list of arguments wraps it.
 pub fn command_of(conversation: &Conversation<'_>, call: At, max_bytes: usize) -> Option<Piece> {
     let parts: Vec<_> = conversation.parts(call.item..call.item + 1).skip(call.part).collect();
     let call = ToolCall::all_in(&parts).into_iter().next()?;
-    // An editor's command, such as `create`, tells less than its file.
+    // An editor's command, such as `create`, is less informative than its file, so it is skipped.
     let script = scripts(&call)
         .into_iter()
         .next()
@@ -120,8 +122,8 @@ pub fn command_of(conversation: &Conversation<'_>, call: At, max_bytes: usize) -
     Some(script.first_line(max_bytes).piece())
 }
 
-/// Some harnesses give no status for a command that worked, but flag each one that did not. Where a tool has been seen to
-/// do that, a result without the flag is as good as a status of 0.
+/// Some harnesses give no status for a successful command, but flag each one that fails. Once a tool has been seen to
+/// do that, an unflagged result of it counts as a status of 0.
 fn trust_flags(actions: &mut [Action<'_>]) {
     let has_flagged_status = |action: &&Action<'_>| {
         is_flagged(&action.results)

@@ -1,5 +1,5 @@
-//! How a call ended, as far as its result shows. Success needs evidence, so a wording that is not known, in whatever
-//! language, leaves the outcome open.
+//! Works out how a call ended from its result. Success needs evidence, so unfamiliar wording, in any language, leaves
+//! the outcome unknown.
 
 use super::kinds::{Effect, StatusScope};
 use super::output::{ending, exit_status, first_error, has_status_zero, may_be_unfinished, opening};
@@ -9,13 +9,13 @@ use crate::{At, Part};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CallOutcome {
-    /// The result shows that it worked.
+    /// The result shows that the call succeeded.
     Done,
-    /// The call was made, and nothing shows how it went.
+    /// The call was made, but nothing shows how it ended.
     Unknown,
-    /// The result came before its end.
+    /// The result arrived while the work was still running.
     Running,
-    /// Its output has an error message, but no status says that it failed.
+    /// The output has an error message, but no status says that the call failed.
     Doubtful,
     Failed,
     Refused,
@@ -25,10 +25,10 @@ impl CallOutcome {
     pub fn of(results: &[(At, &Part)], effect: Effect, scope: StatusScope, conventions: &Conventions) -> Self {
         let text = first_text(results);
         let says = |convention| conventions.matches(convention, opening(text));
-        // What a read or an edit shows of a file can look like anything.
+        // The file contents that a read or an edit shows could look like any message, so they are not searched.
         let is_open_ended = matches!(effect, Effect::Checks | Effect::Runs);
         let status = exit_status(text);
-        // Gemini CLI says at the end what a command has left running.
+        // Gemini CLI lists a command's background processes at the end of its output.
         let continues =
             || says(Convention::RunningPatterns) || pattern!(r"(?m)^Background PIDs: \d").is_match(ending(text));
         let has_worked = match scope {
@@ -58,12 +58,12 @@ impl CallOutcome {
         matches!(self, Self::Doubtful | Self::Failed)
     }
 
-    /// Whether it has ended with no sign of a fault.
+    /// Whether the call has ended without any sign of a fault.
     pub fn seems_fine(self) -> bool {
         matches!(self, Self::Done | Self::Unknown)
     }
 
-    /// What the record says of it.
+    /// The word for this outcome in a cut's record.
     pub fn name(self) -> Option<&'static str> {
         match self {
             Self::Done => Some("done"),
@@ -76,14 +76,15 @@ impl CallOutcome {
     }
 }
 
-/// Without tool calls, a label that names the command can come before the result, in its block or in its own.
+/// The first text of the results, without the label that names the command in harnesses that have no tool calls.
 pub(super) fn first_text<'a>(results: &[(At, &'a Part)]) -> &'a str {
     let label = pattern!(r"\A\s*(\[.{1,200}\] Result:\s*)?");
     let mut texts = results.iter().map(|(_, part)| &part.text[label.find(&part.text).map_or(0, |it| it.end())..]);
     texts.find(|text| !text.is_empty()).unwrap_or_default()
 }
 
-/// Whether the harness marks the result as an error. Mere wording can be the user's, or a file's.
+/// Whether the harness flags the result as an error. Wording alone does not count, because it could come from the user
+/// or a file.
 pub(crate) fn is_flagged(results: &[(At, &Part)]) -> bool {
     results.iter().any(|(_, part)| part.is_error || part.text.starts_with("<tool_use_error>"))
 }

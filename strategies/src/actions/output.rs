@@ -1,4 +1,4 @@
-//! What stands out in a command's output: its exit status, its first error and its verdict.
+//! Finds the key parts of a command's output: its exit status, its first error and its verdict.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use crate::pattern::pattern;
 
 /// Harnesses put a command's status this close to the start or the end of its output.
 const STATUS_BYTES: usize = 240;
-/// A test run's verdict is among so many lines at its end.
+/// How many of the last lines are searched for a test run's verdict.
 const VERDICT_LINES: usize = 100;
 const FRAME_LINES: usize = 8;
 const MAX_KEY_LINE: usize = 240;
@@ -26,7 +26,7 @@ pub(super) fn exit_status(output: &str) -> Option<i64> {
     );
     let head = opening(output);
     let tail = ending(output);
-    // This is far quicker to search for, and most output lacks it.
+    // This quick search rules out most output before the slow pattern runs.
     if ![head, tail].iter().any(|end| pattern!(r"(?i)exit|return").is_match(end)) {
         return None;
     }
@@ -36,8 +36,8 @@ pub(super) fn exit_status(output: &str) -> Option<i64> {
     first.into_iter().chain(last).max_by_key(|&code| code != 0)
 }
 
-/// Whether the harness itself, and not the program, gives the status 0: on a line of its own in the frame around the
-/// output, or in a field.
+/// Whether the harness itself, rather than the program, reports status 0: on its own line in the frame around the
+/// output, or in a JSON field.
 pub(super) fn has_status_zero(output: &str) -> bool {
     let status = pattern!(
         r"(?ix) \A [\[<(\s]* ((the\ )?(process|command|script)\ (exited|finished|completed)(\ with)?(\ exit)?\ (code|status)
@@ -56,20 +56,21 @@ pub(super) fn has_status_zero(output: &str) -> bool {
     in_frame(&mut output.lines()) || in_frame(&mut output.lines().rev()) || in_field()
 }
 
-/// Whether the start or the end of the output speaks of work that was stopped or is yet to be done. This can only take
-/// a claim of success away.
+/// Whether the start or end of the output mentions work that was stopped or is still pending. This is only used to
+/// withdraw a claim of success.
 pub(super) fn may_be_unfinished(output: &str) -> bool {
     let sign =
         pattern!(r"(?i)\b(terminated|aborted|killed|interrupted|cancell?ed|timed out|no new output|queued|pending)\b");
     sign.is_match(opening(output)) || sign.is_match(ending(output))
 }
 
-/// Where the first line that reads like an error message starts.
+/// The offset of the first line that looks like an error message.
 pub(crate) fn first_error(output: &str) -> Option<usize> {
     error_lines(output).next()
 }
 
-/// The line that says what went wrong. A traceback says that last, and a list of failed tests says only where.
+/// The line that gives the cause of an error. Headings such as `Traceback` and `FAILED` are skipped, because they do
+/// not give it.
 pub(super) fn cause(output: &str) -> Option<Range<usize>> {
     let is_heading = |&start: &usize| pattern!(r"\A\W*(Traceback|FAIL(ED)?\b)").is_match(&output[start..]);
     let start = error_lines(output).find(|start| !is_heading(start)).or_else(|| first_error(output))?;
@@ -89,7 +90,8 @@ pub(super) fn verdict(output: &str) -> Option<Range<usize>> {
         .cloned()
 }
 
-/// The lines that are more than the harness's frame, from the end. In any language, the last says how a program ended.
+/// The output's lines from last to first, without the harness's frame. The last line usually says how a program ended,
+/// whatever its language.
 pub(super) fn last_lines(output: &str) -> impl Iterator<Item = Range<usize>> {
     let frame = pattern!(
         r"(?i)\A([[:punct:]\s]*\z|</?[\w-]+>\z|.{0,40}\b(exit(ed)? ?(with )?(code|status)|return ?code)|(error|signal|background pids|process group pgid): (\(none\)|\d+)\z)"
@@ -110,7 +112,7 @@ fn error_lines(output: &str) -> impl Iterator<Item = usize> {
     found.map(|found| output[..found.start()].rfind('\n').map_or(0, |end| end + 1))
 }
 
-/// The line with its end, or the start of a very long one.
+/// The line that starts at `start`, with its line break. A very long line is truncated.
 fn line_from(output: &str, start: usize) -> Range<usize> {
     let reach = &output[start..output.floor_char_boundary(start + MAX_KEY_LINE)];
     start..start + reach.find('\n').map_or(reach.len(), |end| end + 1)

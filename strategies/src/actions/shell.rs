@@ -1,11 +1,11 @@
-//! Tells what a shell command does, as far as its words show. In doubt, it may have changed something.
+//! Classifies a shell command from its text. When in doubt, the command is assumed to change something.
 
 use super::kinds::{Effect, StatusScope};
 use crate::conventions::{Convention, Conventions};
 use crate::pattern::pattern;
 use crate::quote::Quote;
 
-/// What the record shows from the first command that changes something, and of each later one.
+/// How much the record shows of the first command that changes something. `LATER_BYTES` applies to each later one.
 const FIRST_BYTES: usize = 90;
 const LATER_BYTES: usize = 44;
 const MAX_SHOWN: usize = 3;
@@ -19,7 +19,7 @@ struct SimpleCommand<'a> {
     end: &'a str,
 }
 
-/// The effect of a script, and the stretches of it that show that best. For a read, that is the file.
+/// The effect of a script, and the excerpts that best show it. For a read, the excerpts are the files read.
 pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect, Vec<Quote<'a>>) {
     let commands = commands(script);
     let changing: Vec<&SimpleCommand<'a>> =
@@ -33,7 +33,7 @@ pub(super) fn read<'a>(script: Quote<'a>, conventions: &Conventions) -> (Effect,
         let opening = command.text.first_line(LATER_BYTES / 4);
         let is_shown = shown.last().is_some_and(|last| opening.end() <= last.end());
         if !is_shown {
-            // Of many, the last says best where the script left things.
+            // If there are too many to show, the last is kept, because it best shows the state that the script left.
             shown.truncate(MAX_SHOWN - 1);
             shown.push(command.text.first_line(LATER_BYTES));
         }
@@ -51,17 +51,17 @@ pub(super) fn files_shown(script: Quote<'_>) -> Vec<Quote<'_>> {
     commands(script).iter().filter(|command| !command.redirects).flat_map(files_of).collect()
 }
 
-/// A failure reaches the exit status only through `&&`.
+/// How much of a script its exit status covers. An earlier failure reaches the status only through `&&`.
 pub(super) fn status_scope(script: Quote<'_>, conventions: &Conventions) -> StatusScope {
     let mut commands = commands(script);
-    // `||` splits as two pipes with nothing between them, and a line may end after an operator.
+    // `||` is parsed as two pipes around an empty command. A line break after an operator also gives an empty command.
     let has_fallback = commands.iter().any(|command| command.text.text.is_empty() && command.end == "|");
     commands.retain(|command| !command.text.text.is_empty());
     let from_first = commands.iter().skip_while(|command| only_reads(command, conventions)).collect::<Vec<_>>();
     let passes_on =
         |command: &&SimpleCommand<'_>| command.end == "&&" || (command.end == "|" && only_reads(command, conventions));
     let is_whole = from_first.split_last().is_none_or(|(last, others)| last.end != "&" && others.iter().all(passes_on));
-    // These run other commands, or only start or ask for the work, and do not fail when that does.
+    // These programs run other commands or only start the work, so they can succeed when the work fails.
     let delegates = pattern!(
         r"\A(ssh|eval|find|xargs|tmux|screen|nohup|setsid|curl|for|while|until)\s|\b(ba|z|da)?sh -\w*c\s|\s(-d|--detach)(\s|\z)"
     );
@@ -83,7 +83,7 @@ fn only_reads(command: &SimpleCommand<'_>, conventions: &Conventions) -> bool {
     words.starts_with('#') || (!may_write && (words.is_empty() || conventions.matches(Convention::ReadCommands, words)))
 }
 
-/// The command without the assignments and keywords that stand before its program.
+/// The command without the assignments and keywords before its program name.
 fn without_prefix(command: &str) -> &str {
     let prefix = pattern!(r"\A([({]\s*|(\w+=[^\s$]*|sudo|time|timeout \d+\w?|if|then|else|do|!)(\s+|\z))+");
     &command[prefix.find(command).map_or(0, |found| found.end())..]
@@ -97,7 +97,7 @@ fn files_of<'a>(command: &SimpleCommand<'a>) -> Vec<Quote<'a>> {
     words.filter_map(|groups| Some(text.slice(groups.name("file")?.range()))).collect()
 }
 
-/// Splits at the operators outside quotes and here-documents.
+/// Splits a script into commands at the operators outside quotes and here-documents.
 fn commands(script: Quote<'_>) -> Vec<SimpleCommand<'_>> {
     let tokens = pattern!(
         r#"(?sx) '[^']*' | "(?:[^"\\]|\\.)*" | \\.

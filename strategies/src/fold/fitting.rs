@@ -1,21 +1,23 @@
-//! The samples that `scripts/fit_fold.py` fits the weights to. This is no part of the public API.
+//! Produces the samples to which `scripts/fit_fold.py` fits `fold`'s weights. This is not part of the public API.
 
 use super::index::Index;
 use super::need::{SIGNS, all_signs};
 use super::terms::Class;
 use crate::{Budget, Conversation, Draft, Kind, Role};
 
-/// A term counts as needed if one of so many next steps uses it, by this factor less with each.
+/// A term counts as needed if one of this many later steps uses it. Each further step counts less by the factor
+/// `DISCOUNT`.
 const STEPS_AHEAD: usize = 35;
 const DISCOUNT: f32 = 0.98;
-/// A step is starved by one missing term as by ten, so those that one action uses share its weight, by this power.
+/// One missing term starves a step as much as ten do, so the terms of one action share its weight. Each gets one over
+/// their number, raised to this power.
 const SHARING: f32 = 0.8;
 
 /// One term at one point of a conversation.
 pub struct Sample {
     pub is_line: bool,
     pub signs: Vec<f32>,
-    /// How much later actions needed it before anything showed it again.
+    /// How much later actions needed the term before anything showed it again.
     pub need: f32,
 }
 
@@ -23,7 +25,7 @@ pub fn sign_names() -> impl Iterator<Item = &'static str> {
     SIGNS.iter().map(|(name, _)| *name)
 }
 
-/// The terms that a cut for `budget` could lose if it came after so many `items` of the conversation.
+/// Samples the terms that a cut for `budget` could lose if it came after the first `items` items.
 pub fn samples(whole: &Conversation<'_>, items: usize, budget: Budget) -> Vec<Sample> {
     let (past, future) = whole.items.split_at(items.min(whole.items.len()));
     let past = Conversation::new(past.iter().copied());

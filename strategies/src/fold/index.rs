@@ -1,4 +1,4 @@
-//! The history as passages of a few lines, with where and when each term stood.
+//! Splits the history into passages of a few lines, and indexes where and when each term appears.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,18 +10,20 @@ use crate::lines::without_gutter;
 use crate::outline::{Files, Outline};
 use crate::{At, Draft, Kind, Part, Role};
 
-/// A passage ends at the first blank line between these sizes, or else at the last line end.
+/// A passage ends at the first blank line after `MIN_PASSAGE` bytes, or else at the last line break within
+/// `PASSAGE_BYTES`.
 const MIN_PASSAGE: usize = 200;
 const PASSAGE_BYTES: usize = 440;
 const MAX_LINE: usize = 2000;
-/// The reach bounds the work of one cut: older text can only be dropped. It is at least twice what the cut can keep.
+/// Only the newest part of a long history is indexed, which bounds the work of one cut. Older text can only be dropped.
+/// The reach is at least twice what the cut can keep.
 const REACH_BYTES_PER_TOKEN: usize = 8;
 const MIN_REACH: usize = 512 << 10;
 const MAX_REACH: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// What the agent passed to a tool.
+    /// The arguments that the agent passed to a tool.
     Action,
     Prose,
     Output,
@@ -32,15 +34,15 @@ pub(super) struct Passage {
     pub at: At,
     pub bytes: Range<usize>,
     pub source: Origin,
-    /// `None` in the opening.
+    /// The passage's step, or `None` before the first step.
     pub step: Option<usize>,
     /// The size of the whole part, in bytes.
     pub part_bytes: usize,
-    /// Indexes into [`Index::terms`], each once.
+    /// The passage's terms, as distinct indexes into [`Index::terms`].
     pub terms: Vec<u32>,
 }
 
-/// How often one source has had a term, counted in steps, and when last.
+/// In how many steps one origin has used a term, and the last step in which it did.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Seen {
     pub times: u32,
@@ -62,9 +64,9 @@ pub(super) struct Index<'a> {
     pub passages: Vec<Passage>,
     pub terms: Vec<TermUse<'a>>,
     pub newest_step: usize,
-    /// The step of the user's latest message, which the agent is still working on.
+    /// The step of the user's latest message, which is the request that the agent is working on.
     pub step_of_request: usize,
-    /// The oldest item within reach.
+    /// The oldest item that is indexed.
     pub first_item: usize,
     ids: FxHashMap<u64, u32>,
 }
@@ -97,7 +99,7 @@ impl<'a> Index<'a> {
             let source = match (items[at.item].role, part.kind) {
                 (Role::System, _) | (_, Kind::Call | Kind::Attachment | Kind::Opaque) => continue,
                 (_, Kind::Argument) => Origin::Action,
-                // Where the harness has no tool calls, the reply itself is the command.
+                // In a harness without tool calls, the reply itself is the command.
                 (Role::Assistant, _) if draft.outline.is_output.get(at.item + 1) == Some(&true) => Origin::Action,
                 (Role::Assistant, _) => Origin::Prose,
                 _ if draft.is_output(at) => Origin::Output,
@@ -108,7 +110,7 @@ impl<'a> Index<'a> {
         index
     }
 
-    /// The known terms in a text.
+    /// The ids of the indexed terms that occur in a text.
     pub fn terms_in(&self, text: &str) -> Vec<u32> {
         let mut terms = Vec::new();
         text.lines().for_each(|line| each_term(line, |term| terms.extend(self.ids.get(&term.key()))));
@@ -153,8 +155,8 @@ impl<'a> Index<'a> {
 }
 
 impl Seen {
-    /// 1 for the newest step, falling towards 0, and 0 for never.
-    pub fn lateness(self, newest_step: usize) -> f32 {
+    /// How recently the term was seen: 1 for the newest step, falling towards 0, and 0 for never.
+    pub fn recency(self, newest_step: usize) -> f32 {
         if self.times == 0 { 0.0 } else { 1.0 / (1.0 + (newest_step - self.last) as f32 / 20.0) }
     }
 }
@@ -169,7 +171,8 @@ impl TermUse<'_> {
     }
 }
 
-/// Runs of whole lines. Only a very long line, such as minified JSON, is split, after a comma or a space.
+/// Splits a text into runs of whole lines. Only a very long line, such as minified JSON, is split, after a comma or a
+/// space.
 fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut start = 0;
     let mut is_in_long_line = false;

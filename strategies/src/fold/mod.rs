@@ -1,4 +1,4 @@
-//! `fold`
+//! The default strategy, `fold`.
 
 pub mod fitting;
 mod index;

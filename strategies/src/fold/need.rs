@@ -1,30 +1,31 @@
-//! How likely the agent is to need each term again, from signs that need no model to read.
+//! Estimates how likely the agent is to need each term again, from simple features of the history, called signs.
 
 use super::index::{Index, Origin, Passage, Seen, TermUse};
 use super::places::{Place, places};
 use super::terms::Class;
 use super::weights::WEIGHTS;
 
-/// What is known around a term.
+/// The context from which a term's signs are computed.
 pub(super) struct Signs<'a> {
     pub usage: &'a TermUse<'a>,
-    /// The last passage that had it.
+    /// The last passage that contained the term.
     passage: &'a Passage,
     place: Place,
-    /// The last passage that had it as part of a file.
+    /// The last place where the term appeared as part of a file.
     in_file: Option<Place>,
     newest_step: usize,
 }
 
-/// The harm of lacking a name and a line. A name can often be guessed, but an edit that misquotes a line fails.
+/// The harm of losing a name, and of losing a line. A name can often be guessed, but an edit that misquotes a line
+/// fails.
 const HARM: [f32; 2] = [1.0, 2.5];
 
 type Sign = (&'static str, fn(&Signs<'_>) -> f32);
 
-/// The need is the exponential of their weighted sum. `scripts/fit_fold.py` writes the weights.
+/// The signs. A term's need is the exponential of their weighted sum, and `scripts/fit_fold.py` fits the weights.
 pub(super) const SIGNS: &[Sign] = &[
     ("constant", |_| 1.0),
-    // Who had it, how often, and how lately.
+    // These say who used the term, how often and how recently.
     ("times in calls", |it| log(it.usage.by(Origin::Action).times)),
     ("lately in a call", |it| it.lately(it.usage.by(Origin::Action))),
     ("times in results", |it| log(it.usage.by(Origin::Output).times)),
@@ -34,7 +35,7 @@ pub(super) const SIGNS: &[Sign] = &[
     ("in any call", |it| flag(it.usage.by(Origin::Action).times > 0)),
     ("first in a call", |it| flag(it.usage.first_source == Origin::Action)),
     ("passages", |it| log(it.usage.passages)),
-    // Where it stood last.
+    // These describe where it last appeared.
     ("age", |it| log((it.newest_step - it.passage.step.unwrap_or(0)) as u32)),
     ("size of the part", |it| log(it.passage.part_bytes as u32 / 100)),
     ("last in a call", |it| flag(it.passage.source == Origin::Action)),
@@ -47,7 +48,7 @@ pub(super) const SIGNS: &[Sign] = &[
     ("written by an edit", |it| flag(it.place.is_written)),
     ("in the open request", |it| flag(it.place.is_in_open_request)),
     ("in a command's output", |it| flag(it.place.is_from_command)),
-    // The file that it came from.
+    // These describe the file that it came from.
     ("in a file", |it| flag(it.file().is_some())),
     ("file touched lately", |it| it.file().map_or(0.0, |place| place.file.touched)),
     ("file edited lately", |it| it.file().map_or(0.0, |place| place.file.edited)),
@@ -59,7 +60,7 @@ pub(super) const SIGNS: &[Sign] = &[
     ("size of the view", |it| it.file().map_or(0.0, |place| log(place.part_bytes as u32 / 100))),
     ("top of the view", |it| it.file().map_or(0.0, |place| flag(place.is_at_top))),
     ("lines that calls have quoted nearby", |it| it.place.quoted_nearby),
-    // What it looks like.
+    // These describe its spelling.
     ("length", |it| log(it.usage.term.text.len() as u32)),
     ("digits", |it| it.share(|byte| byte.is_ascii_digit())),
     ("spaces", |it| it.share(|byte| byte == b' ')),
@@ -70,7 +71,7 @@ pub(super) const SIGNS: &[Sign] = &[
 
 const _: () = assert!(SIGNS.len() == WEIGHTS.len(), "each sign needs its weights");
 
-/// How much each term is likely to be needed.
+/// The expected harm of losing each term.
 pub(super) fn needs(index: &Index<'_>) -> Vec<f32> {
     let need = |signs: Signs<'_>| {
         let column = usize::from(signs.usage.term.class == Class::Line);
@@ -105,7 +106,7 @@ impl Signs<'_> {
     }
 
     fn lately(&self, seen: Seen) -> f32 {
-        seen.lateness(self.newest_step)
+        seen.recency(self.newest_step)
     }
 
     fn share(&self, is_counted: fn(u8) -> bool) -> f32 {

@@ -1,4 +1,4 @@
-//! What is known of each passage: how much it has to do with the latest steps, and which file it shows.
+//! Computes the features of each passage: how relevant it is to the latest steps, and which file it shows.
 
 use rustc_hash::FxHashMap;
 
@@ -11,39 +11,39 @@ use crate::pattern::pattern;
 /// The agent's attention fades by this factor with each step.
 const FADING: f32 = 0.9;
 const ERROR_WORDS: &str = "error Error ERROR failed FAILED Traceback panic Exception warning";
-/// So many passages to each side are near one.
+/// How many passages on each side count as nearby.
 const NEAR: usize = 3;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Place {
-    /// How much the passage, those around it, and its whole part have to do with the latest steps.
+    /// The relevance to the latest steps of the passage, of its neighbourhood and of its whole part.
     pub relevance: [f32; 3],
-    /// The share of the lines around it that calls have had too.
+    /// The share of nearby lines that tool calls have also quoted.
     pub quoted_nearby: f32,
     pub has_error: bool,
     pub part_bytes: usize,
     pub is_at_top: bool,
     pub is_in_open_request: bool,
     pub is_from_command: bool,
-    /// It is the text that an edit has replaced, or the one that it has put there.
+    /// Whether this is the old text of an edit. `is_written` marks the new text.
     pub is_replaced: bool,
     pub is_written: bool,
     pub is_of_file: bool,
     pub file: FileSigns,
 }
 
-/// How much a file is in play. The shares say how lately, from 1 for now to 0 for never.
+/// How actively a file is being worked on. Each share is a recency, from 1 for now to 0 for never.
 #[derive(Clone, Copy, Default)]
 pub(super) struct FileSigns {
     pub touched: f32,
     pub edited: f32,
-    /// By the user, or in the model's prose.
+    /// How recently the user or the model's prose mentioned the file.
     pub spoken_of: f32,
-    /// In any call or result.
+    /// How recently any call or result named the file.
     pub named: f32,
     pub reads: u32,
     pub writes: u32,
-    /// It has been read since it was last changed.
+    /// Whether the file has been read since it was last changed.
     pub awaits_edit: bool,
 }
 
@@ -103,19 +103,19 @@ pub(super) fn places(index: &Index<'_>) -> Vec<Place> {
 
 impl FileSigns {
     fn of(file: &FileUse<'_>, index: &Index<'_>) -> Self {
-        let lateness = |steps: &[usize]| {
-            Seen { times: steps.len() as u32, last: steps.last().copied().unwrap_or(0) }.lateness(index.newest_step)
+        let recency = |steps: &[usize]| {
+            Seen { times: steps.len() as u32, last: steps.last().copied().unwrap_or(0) }.recency(index.newest_step)
         };
         let name = index.name(file.name());
         let named_by = |sources: [Origin; 2]| {
             sources
-                .map(|source| name.map_or(0.0, |name| name.by(source).lateness(index.newest_step)))
+                .map(|source| name.map_or(0.0, |name| name.by(source).recency(index.newest_step)))
                 .into_iter()
                 .fold(0.0, f32::max)
         };
         Self {
-            touched: lateness(&file.reads).max(lateness(&file.writes)),
-            edited: lateness(&file.writes),
+            touched: recency(&file.reads).max(recency(&file.writes)),
+            edited: recency(&file.writes),
             spoken_of: named_by([Origin::User, Origin::Prose]),
             named: named_by([Origin::Action, Origin::Output]),
             reads: file.reads.len() as u32,
@@ -125,7 +125,7 @@ impl FileSigns {
     }
 }
 
-/// How much a term has to do with what the agent and the user wrote lately. Rare ones count most.
+/// How relevant a term is to what the agent and the user wrote recently. Rare terms count most.
 fn attention(usage: &TermUse<'_>, newest_step: usize) -> f32 {
     let written = [Origin::Action, Origin::Prose, Origin::User].map(|source| usage.by(source));
     let age = written.iter().filter(|seen| seen.times > 0).map(|seen| newest_step - seen.last).min();

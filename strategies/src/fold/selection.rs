@@ -1,7 +1,7 @@
-//! Fills the budget, greedily, with whatever covers the most need per token. A term counts only until something
-//! that is kept shows it, so repeats and superseded copies lose their worth by themselves.
+//! Fills the budget greedily with the passages that cover the most need per token. A term counts only until some kept
+//! passage shows it, so repeats and superseded copies lose their value without special handling.
 //!
-//! Markers are rationed and priced like tokens, so whole steps and long runs of lines win over scraps.
+//! Markers are limited in number and priced like tokens, so whole steps and long runs of lines win over fragments.
 
 use std::collections::BinaryHeap;
 use std::ops::Range;
@@ -13,21 +13,21 @@ use crate::excerpt::MARKER_TOKENS;
 use crate::outline::Rank;
 use crate::{At, Draft, Piece, Tokens};
 
-/// A cut may have one marker to this many tokens, if that is more than its tuning allows.
+/// A cut may have one marker per this many tokens, if that is more than its tuning allows.
 const TOKENS_PER_MARKER: Tokens = 1000;
-/// What a further gap costs a reader, in tokens.
+/// The cost to the reader of one more gap, in tokens.
 const PRICE_OF_A_GAP: i64 = 60;
-/// Recent text is worth something even without a term in it: the thread of the work is there.
+/// Recent text has some value even without any needed term, because it carries the thread of the work.
 const WORTH_OF_A_RECENT_TOKEN: f32 = 0.0001;
-/// The reply that closes a request is the model's own summary of it.
+/// A reply that closes a request has extra value, because it is the model's own summary of the work.
 const WORTH_OF_A_CLOSING_TOKEN: f32 = 0.00003;
 /// The lengths of the runs that are tried, in passages.
 const RUN_LENGTHS: [usize; 6] = [1, 2, 4, 8, 16, 32];
-/// By who has named what the passage holds.
+/// The value of a token in a result that shows a topic, by who named the topic.
 const WORTH_OF_A_TOPICAL_TOKEN: [(Origin, f32); 2] = [(Origin::User, 0.02), (Origin::Prose, 0.0005)];
 const TOPIC_STEPS: usize = 4;
 
-/// Passages to show, which bring back their step if it was dropped.
+/// A run of passages that could be shown. Showing it restores its step if that was dropped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate {
     step: Option<usize>,
@@ -41,11 +41,11 @@ struct Price {
     markers: i64,
 }
 
-/// A part that stands as a marker until passages of it are chosen.
+/// A part that is replaced by a marker until some of its passages are chosen.
 struct Shortened {
     at: At,
     passages: Range<usize>,
-    /// The runs of its passages that are not shown.
+    /// The number of runs of its passages that are not shown.
     holes: i64,
 }
 
@@ -54,23 +54,25 @@ pub(super) struct FoldSelection<'s, 'a> {
     index: &'s Index<'a>,
     /// How much each term is needed, which becomes 0 once it is shown.
     need: Vec<f32>,
-    /// For each term, the last rating that counted it.
+    /// For each term, the number of the last rating that counted it, so that a rating counts it only once.
     counted_in: Vec<u32>,
     ratings: u32,
-    /// By passage: whether it is shown as long as its step is, its size, and its worth apart from its terms.
+    /// For each passage, whether it is shown when its step is kept. The next two fields hold its size and its value
+    /// apart from its terms.
     is_kept: Vec<bool>,
     tokens: Vec<Tokens>,
     own_worth: Vec<f32>,
-    /// In order.
+    /// The shortened parts, in history order.
     shortened: Vec<Shortened>,
-    /// What is left to spend.
+    /// The tokens and markers that are left to spend.
     left: Price,
-    /// Candidates by their worth per token, as it was when last rated. Positive floats are ordered as their bits are.
+    /// The candidates, by their value per token when last rated. The value is stored as bits, which order positive
+    /// floats correctly.
     queue: BinaryHeap<(u32, Candidate)>,
 }
 
 impl<'s, 'a> FoldSelection<'s, 'a> {
-    /// Starts from the least that is worth sending.
+    /// Starts from the smallest draft that is worth sending.
     pub fn new(draft: &'s mut Draft<'a>, index: &'s Index<'a>, need: Vec<f32>) -> Self {
         strip(draft, index.first_item);
         let size = |it: &Passage| draft.conversation.part(it.at).map_or(0, |part| part.tokens_in(it.bytes.len()));
@@ -126,13 +128,14 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         }
     }
 
-    /// The step with stubs, the whole step, and each result's runs.
+    /// Queues the candidates of a step: the step with stubs for its results, the whole step, and the runs within each
+    /// result.
     fn offer_step(&mut self, step: Option<usize>) {
         if step.is_some_and(|step| self.shows_only_stale_views(step)) {
             return;
         }
         let all = self.passages_of(step);
-        // A read says nothing without its result, and the record names the file.
+        // A read is not offered with only a stub, because the record already names the file.
         if step.is_some_and(|step| self.draft.outline.actions_of(step).iter().any(|it| it.effect != Effect::Reads)) {
             self.offer(step, all.start..all.start);
         }
@@ -148,7 +151,7 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         }
     }
 
-    /// A file has one view in a cut, which is its newest.
+    /// Whether the step shows only outdated views of files. A cut keeps only the newest view of each file.
     fn shows_only_stale_views(&self, step: usize) -> bool {
         let outline = &self.draft.outline;
         let first = outline.actions.partition_point(|action| action.step < step);
@@ -156,7 +159,7 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         !are_stale.is_empty() && are_stale.iter().all(|&is_stale| is_stale)
     }
 
-    /// The runs that touch a new one need no marker of their own.
+    /// Queues the runs next to one that was just taken, which need no marker of their own.
     fn offer_neighbours(&mut self, taken: Candidate) {
         for part in self.parts_in(&(taken.first..taken.end)) {
             let passages = self.shortened[part].passages.clone();
@@ -173,7 +176,7 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         self.queue.extend(rate.map(|rate| (rate, candidate)));
     }
 
-    /// A candidate's worth per token. `None` for what is shown already, or does not fit.
+    /// A candidate's value per token, or `None` if it adds nothing or does not fit.
     fn rate(&mut self, candidate: Candidate) -> Option<u32> {
         let price = self.price(candidate);
         if price.tokens > self.left.tokens || price.markers > self.left.markers.max(0) {
@@ -266,8 +269,8 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
         for_age
     }
 
-    /// A name that was just spoken of, or that the user's latest message has, and that few results have shown: the agent
-    /// is about to work on that place.
+    /// Whether the term is a topic: a name that was just mentioned or is in the user's latest message, and that few
+    /// results have shown. The agent is likely to work on it next.
     fn is_topic(&self, term: u32, speaker: Origin) -> bool {
         let usage = &self.index.terms[term as usize];
         let said = usage.by(speaker);
@@ -305,11 +308,11 @@ impl<'s, 'a> FoldSelection<'s, 'a> {
     }
 }
 
-/// Leaves the last steps whole, drops all others, and turns the results that stay or can come back into stubs.
+/// Keeps the last steps whole, drops all others, and replaces with stubs the results that stay or could be restored.
 fn strip(draft: &mut Draft<'_>, first_in_reach: usize) {
     let old = draft.old_steps().end;
     let tuning = draft.conversation.tuning;
-    // Beside a huge newest result little is free, and whole steps may not take all of that.
+    // A huge newest result leaves little room, and whole steps may take only half of it.
     let spare = (draft.goal().saturating_sub(draft.floor()) / 2).min(draft.goal() * tuning.whole_percent / 100);
     let sums = (0..old).rev().take(tuning.whole_steps as usize).scan(0, |sum, step| {
         *sum += draft.removable(step);
@@ -325,7 +328,7 @@ fn strip(draft: &mut Draft<'_>, first_in_reach: usize) {
     }
 }
 
-/// The last marker of a part also speaks for a hole at its end.
+/// The number of markers for this many holes. A hole at the end of a part shares the previous marker.
 fn markers(holes: i64, ends_in_hole: bool) -> i64 {
     holes - i64::from(ends_in_hole && holes > 1)
 }

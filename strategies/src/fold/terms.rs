@@ -1,4 +1,5 @@
-//! What an agent takes from its history: names that it uses, and lines that it quotes.
+//! Extracts terms, which are the things that an agent takes from its history: names that it uses and lines that it
+//! quotes.
 
 use std::hash::BuildHasher;
 
@@ -14,7 +15,7 @@ pub(super) enum Class {
     /// An identifier, path or number that cannot be guessed.
     Name,
     Line,
-    /// A plain word. It is never needed itself, but shows what a line is about.
+    /// A plain word. It is never needed itself, but indicates what a line is about.
     Word,
 }
 
@@ -29,7 +30,7 @@ impl Term<'_> {
         FxBuildHasher.hash_one((self.class == Class::Line, self.text))
     }
 
-    /// A file's name, without its folders.
+    /// Whether the term looks like a file name without folders.
     pub fn is_file(self) -> bool {
         let extension = self.text.rsplit_once('.').map_or("", |(_, extension)| extension);
         let is_extension =

@@ -1,4 +1,4 @@
-//! `scripts/fit_fold.py` has written this file.
+//! The fitted weights of `fold`. `scripts/fit_fold.py` writes this file.
 
 /// The weight of each sign in `need.rs`, for names and for lines.
 #[rustfmt::skip]

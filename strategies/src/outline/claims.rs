@@ -1,4 +1,5 @@
-//! Finds what should outlive a cut: the standing context, and what is merely favoured.
+//! Finds the claims: content that should survive a cut, either as standing context or, if there is room, as favoured
+//! content.
 
 use std::ops::Range;
 
@@ -12,21 +13,21 @@ use crate::excerpt::lines_around;
 use crate::pattern::pattern;
 use crate::{At, Conventions, Kind, Part, Role, Tokens};
 
-/// Supplied files are looked for among this many final items.
+/// How many of the last items are searched for files that the harness supplied.
 const SUPPLY_REACH: usize = 6;
 const MIN_SUPPLY: Tokens = 200;
 const MAX_ACKNOWLEDGEMENT: Tokens = 40;
 const ERROR_TOKENS: Tokens = 250;
 const MAX_ERRORS: usize = 2;
 
-/// Text that stays or yields as one.
+/// Text that is kept or given up as a unit.
 #[derive(Debug, Clone)]
 pub(super) struct Claim {
     pub rank: Rank,
     pub stretches: Vec<(At, Range<usize>)>,
-    /// The step that has to stay for it: a result cannot stand without its call.
+    /// The step that must be kept with the text, because a result cannot be sent without its call.
     pub step: Option<usize>,
-    /// A newer claim says much the same.
+    /// Whether a newer claim says nearly the same.
     pub is_repeated: bool,
 }
 
@@ -45,7 +46,7 @@ pub(super) fn whole(parts: &[(At, &Part)]) -> Vec<(At, Range<usize>)> {
     parts.iter().map(|(at, part)| (*at, 0..part.text.len())).collect()
 }
 
-/// What the patterns of a convention mean in the results of an action.
+/// The parts of an action's results that a convention's patterns select.
 fn found(action: &Action<'_>, patterns: Convention, conventions: &Conventions) -> Vec<(At, Range<usize>)> {
     let in_result = |&(at, part): &(At, &Part)| {
         conventions.find(patterns, &part.text).into_iter().map(move |found| (at, found.bytes)).collect::<Vec<_>>()
@@ -53,9 +54,9 @@ fn found(action: &Action<'_>, patterns: Convention, conventions: &Conventions) -
     action.results.iter().filter(|(_, part)| part.kind != Kind::Opaque).flat_map(in_result).collect()
 }
 
-/// Each of these lists its claims newest first.
+/// Each of these methods lists its claims newest first.
 impl Outline<'_> {
-    /// One claim to each message that the user typed.
+    /// One claim for each message that the user typed.
     pub(super) fn typed(&self) -> Vec<Claim> {
         let typed: Vec<&Remark> = self.remarks.iter().filter(|remark| remark.content == RemarkRole::Typed).collect();
         let mut kinds = FxHashSet::default();
@@ -80,7 +81,7 @@ impl Outline<'_> {
         self.actions.iter().rev().filter_map(claim).collect()
     }
 
-    /// The steps in which the model ended its turn and the user spoke.
+    /// The steps in which the model ended its turn and the user then wrote.
     pub(super) fn closing_replies(&self, rank: Rank) -> Vec<Claim> {
         let answered = self.remarks.iter().rev().filter(|remark| remark.content == RemarkRole::Typed);
         let mut steps: Vec<usize> = answered.filter_map(|remark| self.step_of(remark.at.item)).collect();
@@ -116,7 +117,7 @@ impl Outline<'_> {
         claims
     }
 
-    /// Skills and rule files, each in its newest copy, and what the operator has said once as the system.
+    /// The newest copy of each skill and rule file, and the system messages that the operator sent only once.
     pub(super) fn rules(&self) -> Vec<Claim> {
         let mut copies: FxHashMap<&str, usize> = FxHashMap::default();
         self.remarks.iter().for_each(|remark| *copies.entry(&remark.kind).or_default() += 1);
@@ -125,7 +126,7 @@ impl Outline<'_> {
             remark.content == RemarkRole::Rules || (is_system && copies[&*remark.kind] == 1)
         };
         let in_turns = self.newest_remarks().filter(is_rule).map(|remark| {
-            // Beside a result, it is what that step's call loaded.
+            // Rules that arrive with a result were loaded by that step's call.
             let is_loaded = |&step: &usize| remark.content == RemarkRole::Rules && self.steps[step].has_results;
             Claim {
                 step: self.step_of(remark.at.item).filter(is_loaded),
@@ -137,7 +138,7 @@ impl Outline<'_> {
             let stretches = self.rules_in(action);
             let size: usize = stretches.iter().map(|(_, bytes)| bytes.len()).sum();
             let newer = newer_sizes.entry(action.call.arguments.iter().map(|(_, it)| it.text).collect()).or_default();
-            // A much shorter answer to the same call is no copy: it says "already loaded", or is an error.
+            // A much shorter result of the same call is not a copy. It says "already loaded", or is an error.
             let is_newest_copy = size > 2 * *newer;
             *newer = size.max(*newer);
             is_newest_copy.then(|| Claim::of_step(Rank::Standing, action.step, stretches))
@@ -156,7 +157,7 @@ impl Outline<'_> {
         };
         let reads_file = action.effect == Effect::Reads && action.subjects.iter().any(|file| names_rules(file.text));
         let prints_file = action.effect != Effect::Writes && action.call.commands().any(|it| shows_rules(it.text));
-        // A command that prints several files fails if one is missing.
+        // A command that prints several files fails if one is missing, but has still shown the others.
         let has_loaded = !is_flagged(&action.results) || prints_file;
         match has_loaded && (reads_file || prints_file || action.uses(Convention::RuleTools, conventions)) {
             true => whole(&action.results),
@@ -170,14 +171,14 @@ impl Outline<'_> {
         notes.map(|note| Claim::of_remarks(Rank::Standing, [note])).collect()
     }
 
-    /// All that the harness put before the model's first reply.
+    /// Everything that the harness sent before the model's first reply.
     pub(super) fn opening(&self) -> Claim {
         let is_opening =
             |remark: &&Remark| remark.content != RemarkRole::Typed && self.step_of(remark.at.item).is_none();
         Claim::of_remarks(Rank::Standing, self.remarks.iter().filter(is_opening))
     }
 
-    /// The latest errors that nothing has put right or repeated.
+    /// The latest errors that no later call has fixed or retried.
     pub(super) fn open_errors(&self) -> Vec<Claim> {
         let mut tried_later = FxHashSet::default();
         let mut passes_later = false;
@@ -200,9 +201,9 @@ impl Outline<'_> {
         claims
     }
 
-    /// aider sends the files that it is about to rewrite as an unusually long user message, followed by a canned
-    /// acknowledgement. A shortened copy would make the model's edits miss. The message stands near the end, or else
-    /// before the questions that were asked since the last edit.
+    /// The files that aider supplies for editing. It sends them as an unusually long user message, followed by a canned
+    /// acknowledgement, and a shortened copy would make the model's edits fail. The message is near the end, or else
+    /// before the questions asked since the last edit.
     pub(super) fn supplied_files(&self, typed: &[Claim]) -> Vec<Claim> {
         let items = &self.conversation.items;
         let item = |claim: &Claim| claim.stretches.first().map_or(0, |(at, _)| at.item);

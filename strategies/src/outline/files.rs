@@ -1,4 +1,4 @@
-//! The files that the agent works on, and which results show each as it is now.
+//! Tracks the files that the agent works on, and which results show their current contents.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -6,7 +6,7 @@ use super::Outline;
 use crate::actions::{Action, Effect};
 use crate::lines::quotable_lines;
 
-/// A view is out of date once later ones of its file have shown this share of its lines again.
+/// A view of a file is stale once later views have repeated this share of its lines.
 const REPEATED_PERCENT: usize = 70;
 
 /// The steps in which a file was shown, and those in which it was changed.
@@ -20,9 +20,9 @@ pub(crate) struct FileUse<'a> {
 
 pub(crate) struct Files<'a> {
     pub all: Vec<FileUse<'a>>,
-    /// By action: the files that it shows or changes.
+    /// For each action, the files that it shows or changes.
     pub of_action: Vec<Vec<usize>>,
-    /// By action: whether it shows a file of which there is a newer view.
+    /// For each action, whether it shows a file of which there is a newer view.
     pub is_stale: Vec<bool>,
 }
 
@@ -76,7 +76,7 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit(['/', '\\']).next().unwrap_or(path)
 }
 
-/// One tool is given absolute paths, and another relative ones.
+/// Whether two paths name the same file, allowing for one being absolute and the other relative.
 fn is_same_path(one: &str, other: &str) -> bool {
     let ends_with = |long: &str, short: &str| {
         long.strip_suffix(short).is_some_and(|rest| rest.is_empty() || rest.ends_with(['/', '\\']))

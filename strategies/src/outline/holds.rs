@@ -1,4 +1,5 @@
-//! Grants claims, by rank, within a bounded share of the room. What is granted is held: no strategy can remove it.
+//! Grants claims in order of rank, within a bounded share of the room. A granted claim is held, which means that no
+//! strategy can remove it.
 
 use std::ops::Range;
 
@@ -8,20 +9,20 @@ use crate::excerpt::{STUB_TOKENS, head_and_tail};
 use crate::ranges::union;
 use crate::{At, Budget, Kind, Role, Tokens};
 
-/// A longer claim is mostly pasted material, and yields before older, shorter ones.
+/// A longer claim is mostly pasted material, so it is given up before older, shorter ones.
 const LONG_CLAIM: Tokens = 1200;
-/// What is held of a claim that does not fit whole, and of each long argument of its step.
+/// The size to which a claim that does not fit whole is cut, and likewise each long argument of its step.
 pub(crate) const ABRIDGED_TOKENS: Tokens = 160;
-/// The separator or framing of a message.
+/// The tokens of a message's separator or framing.
 const JOIN_TOKENS: Tokens = 4;
-/// The start of the reply that must follow a held step.
+/// The tokens for the start of the reply that must follow a held step.
 const BRIDGE_TOKENS: Tokens = 40;
 const FAVOURED_PERCENT: Tokens = 14;
 const MAX_FAVOURED_REPLIES: usize = 5;
-/// Subagents are often sent out a few at a time.
+/// How many reports count as standing context. Subagents are often started a few at a time.
 const MAX_STANDING_REPORTS: usize = 3;
 
-/// What stays of one part.
+/// The bytes of one part that are held.
 #[derive(Debug)]
 pub(crate) struct Hold {
     pub rank: Rank,
@@ -68,7 +69,8 @@ impl Outline<'_> {
         self.favour(&mut context, spare.min(budget.target * FAVOURED_PERCENT / 100));
     }
 
-    /// `left_over` is standing context that its own share could not hold, which still outranks an old reply.
+    /// Grants favoured claims. `left_over` is standing context that did not fit its own share, which still ranks above
+    /// old replies.
     fn favour(&mut self, left_over: &mut Vec<Claim>, allowance: Tokens) {
         let mut spent = self.grant_within(&mut self.open_errors(), allowance * 2 / 3);
         spent += self.grant_within(left_over, allowance - spent);
@@ -80,7 +82,7 @@ impl Outline<'_> {
         self.grant_within(&mut replies, allowance - spent);
     }
 
-    /// Grants each claim that still fits, in order, and leaves the others in the list. Returns what that took.
+    /// Grants each claim that still fits, in order, and leaves the others in the list. Returns the tokens spent.
     fn grant_within(&mut self, claims: &mut Vec<Claim>, allowance: Tokens) -> Tokens {
         let mut spent = 0;
         claims.retain(|claim| {
@@ -95,8 +97,8 @@ impl Outline<'_> {
         spent
     }
 
-    /// Holds the start and the end of a claim that is too long. The user's words in a result need their call, so a
-    /// call that is too long for that is shortened: it can neither be dropped nor fit.
+    /// Holds the start and end of a claim that is too long to hold whole. The user's words in a result need their call,
+    /// so if that call is too long as well, it is shortened.
     fn grant_in_part(&mut self, claim: &Claim, allowance: Tokens) -> Tokens {
         let abridge = |(at, bytes): &(At, Range<usize>)| {
             let part = self.conversation.part(*at).filter(|part| !matches!(part.kind, Kind::Opaque | Kind::Attachment));
@@ -122,7 +124,7 @@ impl Outline<'_> {
         cost
     }
 
-    /// What granting the claim would add to the least that can be sent.
+    /// The tokens that granting the claim would add to the smallest possible cut.
     fn cost(&self, claim: &Claim) -> Tokens {
         let newest = self.steps.last().map_or(usize::MAX, |step| step.items.start);
         let stretch = |(at, bytes): &(At, Range<usize>)| {

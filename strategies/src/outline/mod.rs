@@ -1,4 +1,4 @@
-//! The structure of a conversation: where it may be cut, and what must yield last.
+//! The outline of a conversation: where it may be cut, and which content is given up last.
 
 mod authors;
 mod claims;
@@ -22,10 +22,10 @@ use crate::actions::Action;
 use crate::ranges::complement;
 use crate::{At, Budget, Conversation, Kind, Part, Reasoning, Role};
 
-/// How firmly a part holds its place. Lower ranks yield first.
+/// How strongly a part is protected. Lower ranks are given up first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
-    /// The strategy's to keep or cut.
+    /// Content that the strategy may keep or cut.
     Ordinary,
     /// Recent closing replies and open errors. They are held only where there is room to spare.
     Favoured,
@@ -33,25 +33,27 @@ pub(crate) enum Rank {
     Current,
     /// The model's own words and calls, in a step that cannot be dropped.
     Own,
-    /// What the agent works under: rules, skills, its plan, the newest notes.
+    /// The context that the agent works under: rules, skills, its plan and the newest notes.
     Standing,
     /// Something that the user said.
     Instruction,
     /// The first and the latest thing that the user typed.
     Essential,
-    /// Never shortened: system text, opaque blocks, and the model's own in a step that can be dropped.
+    /// Content that is never shortened: system text, opaque blocks, and the model's own words in a step that can be
+    /// dropped instead.
     Fixed,
 }
 
 pub(crate) struct Outline<'a> {
     pub conversation: &'a Conversation<'a>,
     pub steps: Vec<Step>,
-    /// By item: whether the harness speaks there as the user, to report a command's output or to show a tool's image.
+    /// For each item, whether it is a user turn in which the harness reports a command's output or shows a tool's
+    /// image.
     pub is_output: Vec<bool>,
     pub actions: Vec<Action<'a>>,
     pub remarks: Vec<Remark>,
     pub holds: BTreeMap<At, Hold>,
-    /// What is left of each part that has notes which newer ones replace.
+    /// The bytes that remain of each part once its outdated notes are removed.
     pub without_old_notes: BTreeMap<At, Vec<Range<usize>>>,
     /// Held steps whose calls are too long to stay whole.
     pub abridged_steps: Vec<usize>,
@@ -90,7 +92,7 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// All that the user said, in user turns and in results, in order.
+    /// Everything that the user said, in user turns and in results, in order.
     pub fn user_words(&self) -> Vec<(At, Range<usize>)> {
         let mut words: Vec<_> = self.typed().into_iter().chain(self.answers()).flat_map(|it| it.stretches).collect();
         words.sort_by_key(|(at, bytes)| (*at, bytes.start));
@@ -106,13 +108,13 @@ impl<'a> Outline<'a> {
         &from_there[..from_there.partition_point(|action| action.step == step)]
     }
 
-    /// Whether this is a tool's result, also one that the harness sends as the user.
+    /// Whether this part is a tool's result, including one that the harness sends as a user turn.
     pub fn is_result(&self, at: At) -> bool {
         let is_answer = |part: &Part| part.call.is_some() && self.conversation.items[at.item].role != Role::Assistant;
         self.conversation.part(at).is_some_and(|part| is_answer(part) || self.is_output[at.item])
     }
 
-    /// The lines of a result that outlast the rest of it.
+    /// The lines of a result that are kept when the rest is cut.
     pub fn key_lines(&self, at: At) -> Vec<Range<usize>> {
         let actions = self.step_of(at.item).map_or(&[][..], |step| self.actions_of(step));
         let own = actions.iter().find(|action| action.results.iter().any(|(own, _)| *own == at));
@@ -126,7 +128,7 @@ impl<'a> Outline<'a> {
         opens_with_reply && !self.steps[step].has_results && !self.is_output[items].contains(&true)
     }
 
-    /// The rank of the part as a whole. A stretch of it can be held with a higher one.
+    /// The rank of the part as a whole. A span within it can be held at a higher rank.
     pub fn rank(&self, at: At, part: &Part) -> Rank {
         let role = self.conversation.items[at.item].role;
         let step = self.step_of(at.item);
@@ -138,7 +140,7 @@ impl<'a> Outline<'a> {
         }
         let is_newest = step.is_some_and(|step| step + 1 == self.steps.len());
         let by_age = if is_newest { Rank::Current } else { Rank::Ordinary };
-        // Old screenshots are not worth what the words beside them are, unless those are the task.
+        // An old screenshot ranks below the words beside it, unless those words are the task.
         if part.kind == Kind::Attachment && part.call.is_none() && self.item_rank(at.item) == Rank::Essential {
             return Rank::Essential;
         }
@@ -166,7 +168,7 @@ impl<'a> Outline<'a> {
         parts.is_empty() || parts.iter().any(|part| part.kind != Kind::Text) || self.newest_setting == Some(item)
     }
 
-    /// White space and old notes aside.
+    /// Whether the hold covers the whole part, ignoring white space and outdated notes.
     fn is_all_of(&self, at: At, part: &Part, hold: &Hold) -> bool {
         let is_gone = |bytes: &Range<usize>| {
             let left = self.without_old_notes.get(&at);
@@ -192,7 +194,7 @@ impl<'a> Outline<'a> {
             rest.retain(|bytes| !text[bytes.clone()].trim().is_empty());
             left.insert(notes[0].at, rest);
         }
-        // Two replies may not meet, so a note that is all that stands between them stays with its step.
+        // Two replies must not be adjacent, so a note is kept if it is all that separates them.
         for step in self.steps.iter().filter(|step| !step.has_results) {
             let is_users = |(at, _): &(At, &Part)| self.conversation.items[at.item].role == Role::User;
             let parts: Vec<At> =
@@ -204,8 +206,8 @@ impl<'a> Outline<'a> {
         self.without_old_notes = left;
     }
 
-    /// The open turn must start with reasoning. Dropping a step strips the results from the user turn that ends it,
-    /// and the open turn would then start there.
+    /// Marks the steps that are needed for the open turn to start with reasoning. Dropping a step strips the results
+    /// from the user turn that ends it, which would make the open turn start there.
     fn keep_leading_reasoning(&mut self) {
         let Some(lead) = steps::leading_reasoning(self.conversation, &self.steps) else { return };
         for (index, step) in self.steps[lead..].iter_mut().enumerate() {

@@ -5,11 +5,12 @@ use rustc_hash::FxHashMap;
 use crate::pattern::pattern;
 use crate::{Item, Kind, Role};
 
-/// One turn that looks like output could be a person pasting a log.
+/// How many turns must look like output. A single one could be a person pasting a log.
 const MIN_HABIT: usize = 3;
 const MAX_CAPTION: usize = 200;
 
-/// Whether each item is output. Text is so only for a harness without tool calls, most of whose turns look like output.
+/// For each item, whether it is output. Text counts as output only in a harness without tool calls, where most user
+/// turns look like output.
 pub(crate) fn outputs(items: &[&Item]) -> Vec<bool> {
     let mut marks = vec![false; items.len()];
     if items.iter().any(|item| item.has(Kind::Call)) {
@@ -22,7 +23,7 @@ pub(crate) fn outputs(items: &[&Item]) -> Vec<bool> {
     let outputs: Vec<(usize, &str)> =
         with_text.filter(|&(index, text)| looks_like_output(items[index - 1], text)).collect();
     if is_habit(outputs.len(), answers.len()) {
-        // Where the harness frames its output, what comes without the frame is a person's.
+        // If the harness frames its output, a turn without the frame comes from a person.
         let framed = framed(&outputs);
         let is_framing = is_habit(framed.len(), outputs.len());
         let found = if is_framing { framed } else { outputs.iter().map(|(index, _)| *index).collect() };
@@ -31,8 +32,9 @@ pub(crate) fn outputs(items: &[&Item]) -> Vec<bool> {
     marks
 }
 
-/// Where results cannot hold images, harnesses put them in a user turn right after those, with at most a caption. A
-/// person who sends an image just then says something of their own.
+/// Marks the user turns that carry a tool's image. Where results cannot hold images, harnesses send them in a user turn
+/// right after the results, with at most a caption. A person who sends an image at that point writes something of their
+/// own.
 fn mark_images(items: &[&Item], marks: &mut [bool]) {
     let caption = |index: usize| items[index].texts().map(|part| part.text.trim()).collect::<String>();
     let follows_result = |&index: &usize| {
@@ -77,7 +79,8 @@ fn is_marked_up(text: &str) -> bool {
     pattern!(r"(?i)\A([<\[{]|exit ?code)").is_match(text)
 }
 
-/// Those that are marked up, or share their first or last line with others, as they would a heading or a prompt.
+/// The outputs that are marked up, or that share their first or last line with others, as with a heading or a shell
+/// prompt.
 fn framed(outputs: &[(usize, &str)]) -> Vec<usize> {
     fn edges(text: &str) -> impl Iterator<Item = &str> {
         text.lines().next().into_iter().chain(text.lines().next_back())

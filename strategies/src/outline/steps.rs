@@ -1,4 +1,4 @@
-//! Where a conversation may be cut.
+//! Splits a conversation into steps, which are the units that a cut can drop.
 
 use std::ops::Range;
 
@@ -6,23 +6,23 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Conversation, Kind, Role};
 
-/// A run of user messages longer than this is a feed, not one turn, and may be cut within.
+/// A longer run of user messages is treated as a feed rather than one turn, and is split into steps.
 const MAX_USER_TURN: usize = 8;
 
-/// A call and a result that are more steps apart than this do not make all between them one step.
-const MAX_WAIT: usize = 4;
+/// A call and its result are merged into one step only if they are at most this many steps apart.
+const MAX_STEPS_TO_RESULT: usize = 4;
 
 /// One reply of the model, with its results and whatever the user said next.
 #[derive(Debug)]
 pub(crate) struct Step {
     pub items: Range<usize>,
-    /// Dropping the step removes `items.start..gap_end`. The user's words start there.
+    /// The end of the range that dropping the step removes, `items.start..gap_end`. Any words of the user start here.
     pub gap_end: usize,
-    /// The first item at which a gap may end, as every call has its result by then.
+    /// The first item at which a gap may end, because every call of the step has its result by then.
     pub settled: usize,
-    /// The request is not valid without it.
+    /// Whether the request would be invalid without this step.
     pub is_needed: bool,
-    /// It carries standing context, or something else that is favoured.
+    /// Whether the step carries standing context or favoured content.
     pub is_held: bool,
     pub has_results: bool,
 }
@@ -37,7 +37,8 @@ impl Step {
     }
 }
 
-/// The steps, before anything in them is held. The items before the first are the opening, which no gap can take.
+/// Splits the conversation into steps, none of them held yet. The items before the first step are the opening, which is
+/// never dropped.
 pub(super) fn steps(conversation: &Conversation<'_>) -> Vec<Step> {
     let all = &conversation.items;
     let is_work = |&i: &usize| all[i].role == Role::Assistant || all[i].parts.iter().any(|part| part.call.is_some());
@@ -63,8 +64,8 @@ pub(super) fn steps(conversation: &Conversation<'_>) -> Vec<Step> {
     starts.iter().zip(ends).map(|(&start, end)| step(start..end)).collect()
 }
 
-/// The step that the tool loop in progress starts with, if that has reasoning. The loop starts after the last user
-/// turn that carries no results.
+/// The first step of the tool loop in progress, if it has reasoning. The loop starts after the last user turn without
+/// results.
 pub(super) fn leading_reasoning(conversation: &Conversation<'_>, steps: &[Step]) -> Option<usize> {
     let items = &conversation.items;
     let turn = items.iter().rposition(|item| item.role == Role::User && !item.has(Kind::Result)).unwrap_or(0);
@@ -72,10 +73,13 @@ pub(super) fn leading_reasoning(conversation: &Conversation<'_>, steps: &[Step])
     (items[steps.get(lead)?.items.start].reasoning > 0).then_some(lead)
 }
 
-/// A step starts where the model takes the turn, unless a call of the last few steps gets a result after that. Also
-/// returns the items that must stay: calls that are still open, and those whose result came late, with that result.
+/// Finds the first item of each step. A step starts where the model takes the turn, unless a recent call gets its
+/// result after that point.
+///
+/// Also returns the items that must be kept: calls that are still open, and calls whose result came late, together with
+/// that result.
 fn starts(conversation: &Conversation<'_>) -> (Vec<usize>, FxHashSet<usize>) {
-    // By id: the item of the call, and whether a result has closed it.
+    // For each call id, the call's item and whether a result has closed it.
     let mut calls: FxHashMap<&str, (usize, bool)> = FxHashMap::default();
     let mut waiting = FxHashSet::default();
     let mut starts: Vec<usize> = Vec::new();
@@ -95,7 +99,7 @@ fn starts(conversation: &Conversation<'_>) -> (Vec<usize>, FxHashSet<usize>) {
                 Some((call, is_closed)) if part.kind != Kind::Call => {
                     *is_closed = if part.kind == Kind::Argument { *is_closed } else { !part.is_open };
                     match starts.partition_point(|start| start <= call) {
-                        own if starts.len() - own <= MAX_WAIT => starts.truncate(own),
+                        own if starts.len() - own <= MAX_STEPS_TO_RESULT => starts.truncate(own),
                         _ => waiting.extend([*call, index]),
                     }
                 }

@@ -1,5 +1,5 @@
-//! Finds what defines the task beside the user's words: the files that those point to, their attachments, what
-//! subagents have found, and the jobs that are still running. Each list of claims is newest first.
+//! Finds what defines the task besides the user's words: the files that they mention, their attachments, subagents'
+//! reports and the jobs that are still running. Each list of claims is newest first.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -14,10 +14,10 @@ use crate::lines::quotable_lines;
 use crate::pattern::pattern;
 use crate::{At, Kind, Part, Role, Tokens};
 
-/// A message that names more files than this is a log, a review or a plan, and does not point to each of them.
+/// A message that names more documents than this is a log, a review or a plan, and is not an instruction to use each.
 const MAX_DOCUMENTS: usize = 6;
 const MAX_OTHER_FILES: usize = 3;
-/// A shorter result is no copy of a file, and no report.
+/// A result smaller than this counts neither as a copy of a file nor as a report.
 const MIN_TEXT: Tokens = 60;
 const MAX_JOBS: usize = 8;
 const HANDLE_TOKENS: Tokens = 160;
@@ -26,8 +26,8 @@ impl<'a> Outline<'a> {
     /// The newest copy of each file that the user has pointed to, however it was read. A file that was read in pieces
     /// has a claim for each.
     ///
-    /// No wording could tell in every language that a file is to be followed. So that goes for any document or address
-    /// that the user names. Of the files that the agent leaves as they are, it goes for any schema or data, and for code
+    /// No keyword shows in every language that a file is meant to be followed, so this takes any document or URL that
+    /// the user names. Among the files that the agent does not change, it also takes any schema or data file, and code
     /// that the first or latest message names.
     pub(super) fn named_files(&self) -> Vec<Claim> {
         let names = self.names_of_files();
@@ -37,7 +37,7 @@ impl<'a> Outline<'a> {
         let claim = |action: &Action<'a>| {
             let lines: Vec<&str> = action.results.iter().flat_map(|(_, part)| quotable_lines(&part.text)).collect();
             let is_repeated = !lines.is_empty() && lines.iter().all(|line| newer_lines.contains(line));
-            // What the same call gave later is the newer copy, unless it is much shorter and only says "unchanged".
+            // A later result of the same call is the newer copy, unless it is much shorter and only says "unchanged".
             let call = (action.call.arguments.iter().map(|(_, it)| it.text).collect(), action.call.settings);
             let size: usize = action.results.iter().map(|(_, part)| part.text.len()).sum();
             let newer = newer_sizes.entry(call).or_default();
@@ -62,7 +62,7 @@ impl<'a> Outline<'a> {
         of_user.map(attached).find(|parts| !parts.is_empty()).unwrap_or_default()
     }
 
-    /// What subagents have reported, in a result or in a notice. No file holds that.
+    /// The reports of subagents, in results or in notices. They cannot be read again from any file.
     pub(super) fn reports(&self, rank: Rank) -> Vec<Claim> {
         let conventions = self.conversation.conventions;
         let is_report = |action: &&Action<'_>| {
@@ -85,7 +85,7 @@ impl<'a> Outline<'a> {
         claims
     }
 
-    /// The calls whose work goes on, with the start and the end of the result, which have the handle.
+    /// The calls whose work is still running, with the start and end of each result, where the job's handle is.
     pub(super) fn running_jobs(&self) -> Vec<Claim> {
         let ends = |&(at, part): &(At, &Part)| {
             head_and_tail(part, 0..part.text.len(), HANDLE_TOKENS).into_iter().map(move |bytes| (at, bytes))
@@ -97,7 +97,7 @@ impl<'a> Outline<'a> {
         running.take(MAX_JOBS).map(claim).collect()
     }
 
-    /// The names of the files, and the addresses, that the user has pointed to.
+    /// The file names and URLs that the user has pointed to.
     fn names_of_files(&self) -> FxHashSet<&'a str> {
         let written = self.actions.iter().filter(|action| action.effect == Effect::Writes).flat_map(|it| &it.subjects);
         let written: FxHashSet<&str> = written.map(|path| file_name(path.text)).collect();
@@ -120,7 +120,7 @@ impl<'a> Outline<'a> {
     }
 }
 
-/// The addresses and the names of files in a text. A name may be in any script.
+/// The URLs and file names in a text. A name may be in any script.
 fn mentions(text: &str) -> impl Iterator<Item = &str> {
     let mention = pattern!(
         r#"https?://[!#-'*-;=?-Z^-~]+[\w/]|[^\s"'`<>()\[\]{}@,;:/\\*]+\.[[:alpha:]][[:alnum:]]{1,7}\b|/[A-Z]{5,}(\s|[.,]?\z|[.,]\s)"#
@@ -140,8 +140,8 @@ fn has_text(action: &Action<'_>) -> bool {
     !is_flagged(&action.results) && action.results.iter().map(|(_, part)| part.tokens).sum::<Tokens>() >= MIN_TEXT
 }
 
-/// Whether the result is the text of a file that the user called `name`. In a script without spaces, the words before the
-/// file's own name are part of that.
+/// Whether the result is the text of a file that the user called `name`. In a script without spaces, `name` can include
+/// the words before the real file name.
 fn shows(action: &Action<'_>, name: &str) -> bool {
     let is_meant = |own: &str| {
         name.to_lowercase()
@@ -151,7 +151,7 @@ fn shows(action: &Action<'_>, name: &str) -> bool {
     let searches = |text: &str| {
         pattern!(r"(?i)\A(git (add|commit|diff|log|status|check|mv|rm)|e?grep\b|rg\b|ls\b|wc\b|find\b|diff\b)|grep|glob|search").is_match(text)
     };
-    // Any other tool or program that is given just that may be a converter, or fetch it.
+    // Any other tool or program that is given the name may be converting or fetching the file.
     let is_given = || {
         let short = action.call.arguments.iter().filter(|(_, value)| value.text.len() < 400 && !searches(value.text));
         matches!(action.effect, Effect::Reads | Effect::Runs)

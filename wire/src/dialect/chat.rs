@@ -1,4 +1,4 @@
-//! OpenAI Chat Completions, and the many servers that speak it.
+//! The dialect of OpenAI Chat Completions, which many other servers also speak.
 
 use bytes::Bytes;
 use pleat_strategies::{Role, Tokens};
@@ -12,7 +12,8 @@ use crate::{
     turns,
 };
 
-/// Where gateways carry Anthropic's signed reasoning. `reasoning_content` is not signed, and DeepSeek and Kimi need it.
+/// The fields in which gateways carry Anthropic's signed reasoning. `reasoning_content` is not among them: it is
+/// unsigned, and DeepSeek and Kimi need it.
 const SIGNED_REASONING: [&str; 3] = ["reasoning_details", "thinking_blocks", "reasoning"];
 
 static PROFILE: Profile = Profile {
@@ -120,7 +121,7 @@ impl Dialect for Chat {
         content::without_reasoning(self, &without_fields(Json::new(item), &SIGNED_REASONING).into())
     }
 
-    /// Results are items of their own.
+    /// Returns the item unchanged, because results are separate items in this API.
     fn without_results(&self, item: &Bytes) -> Bytes {
         item.clone()
     }
@@ -162,7 +163,8 @@ impl Dialect for Chat {
         body.to_string().into()
     }
 
-    /// Behind a gateway, Claude takes a cap of one token. OpenAI's reasoning models refuse it.
+    /// Only Claude behind a gateway can be pinged. It accepts a cap of one token, which OpenAI's reasoning models
+    /// refuse.
     fn can_ping(&self, _options: &Options, caches_on_request: bool) -> Result<(), &'static str> {
         if caches_on_request { Ok(()) } else { Err("Chat Completions has no call for that") }
     }
@@ -211,13 +213,13 @@ fn function(call: Json<'_>) -> (Json<'_>, Object<'_>) {
     (fields.get("id"), fields.get("function").or(fields.get("custom")).or(call).object())
 }
 
-/// Many servers open a stream with a chunk that only names the role.
+/// Whether the chunk has no content. Many servers open a stream with one that only names the role.
 fn says_nothing(chunk: &Object<'_>) -> bool {
     let mut fields = chunk.get("choices").elements().into_iter().flat_map(|choice| choice.get("delta").object().fields);
     fields.all(|field| field.name == "role" || matches!(field.value.bytes, b"null" | b"\"\"" | b"[]"))
 }
 
-/// Returns how many choices there were.
+/// Reads a reply's or chunk's choices and usage. Returns the number of choices.
 fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
     let choices = fields.get("choices").elements();
     for choice in choices.iter().map(|choice| choice.object()) {
@@ -225,7 +227,7 @@ fn read_choices(fields: &Object<'_>, holder: &str, reply: &mut Reply) -> usize {
         // A legacy completion has its text in the choice itself.
         reply.add_text(message.get("content").or(choice.get("text")));
         message.get("content").elements().into_iter().for_each(|block| reply.add_text(block.get("text")));
-        // A search model cites its sources, and does not say how often it has searched.
+        // A search model cites its sources, but does not say how many searches it made.
         if message.get("annotations").elements().iter().any(|note| note.get("url_citation").is_present()) {
             (reply.web_searches, reply.has_unpriced_tool) = (reply.web_searches.max(1), true);
         }

@@ -1,5 +1,5 @@
-//! Bedrock's Converse and ConverseStream, in the shapes of botocore's service model. Each block is an object with one
-//! field, which names its kind, and a cache mark is a block of its own.
+//! The dialect of Bedrock's Converse and ConverseStream, following botocore's service model. Each block is an object
+//! with one field, which names its kind, and a cache mark is a block of its own.
 
 use std::sync::Arc;
 
@@ -34,12 +34,12 @@ static PROFILE: Profile = Profile {
     cap_is_top_level: false,
     attachment_limit: |_| AttachmentLoad { count: 100, bytes: 18_000_000 },
     frames_tools_like_responses: false,
-    // Older Claude models and most other makers' refuse a cache point, and Nova does so among its tools.
+    // Older Claude models and most other vendors' models refuse a cache point. Nova refuses one among its tools.
     caches_on_request: |model, _| claude_version(model).is_some_and(|version| version >= (3, 7)),
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 
-/// The fields that only this API has at the top of a request with `messages`.
+/// The top-level fields that distinguish this API from others that have `messages`.
 const OWN_FIELDS: [&str; 4] = ["modelId", "inferenceConfig", "toolConfig", "additionalModelRequestFields"];
 
 pub struct Converse;
@@ -85,7 +85,7 @@ impl Dialect for Converse {
         let choice = request.get("toolConfig").get("toolChoice").object();
         let format = request.get("outputConfig").get("textFormat").get("structure").get("jsonSchema").object();
         Options {
-            // A recording has the model of the path under the name that the other APIs use.
+            // A recording stores the path's model under `model`, as the other APIs do.
             model: request.get("modelId").or(request.get("model")).text().into_owned(),
             cap: cap.count().filter(|&tokens| tokens > 0).map(|tokens| Cap {
                 tokens,
@@ -117,7 +117,7 @@ impl Dialect for Converse {
         turn("user", text).to_string().into()
     }
 
-    /// Most models refuse text beside a result, so a note goes into it whatever it holds.
+    /// Most models refuse text beside a result, so the note goes inside the result, whatever that holds.
     fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice> {
         let result =
             item.get("content").elements().into_iter().rfind(|block| !is_cache_point(*block))?.get("toolResult");
@@ -204,7 +204,7 @@ impl Dialect for Converse {
         reply.finished = true;
     }
 
-    /// The stream's splitter gives each event as an object with one field, which is named after the event.
+    /// Reads an event as the stream's splitter gives it: an object with one field, named after the event.
     fn read_event(&self, data: Json<'_>, reply: &mut Reply) -> Event {
         let fields = data.object();
         if fields.get("error").is_present() {
@@ -232,7 +232,7 @@ impl Dialect for Converse {
         if reply.is_blank() && !reply.finished { Event::Prelude } else { Event::Content }
     }
 
-    /// AWS's SDKs name their exception after `__type`.
+    /// AWS's SDKs choose their exception type from `__type`.
     fn error(&self, status: u16, _code: &str, message: &str) -> String {
         let kind = match status {
             401 | 403 => "AccessDeniedException",
@@ -270,7 +270,7 @@ fn service_named(tier: Json<'_>) -> String {
     }
 }
 
-/// Adds a cache point with the lifetime of `mark`, after the last block that may have one behind it.
+/// Adds a cache point with the lifetime of `mark`, after the last block that one may follow.
 fn cache_point_in(blocks: Json<'_>, mark: &str) -> Option<Splice> {
     let can_precede = |block: &Json<'_>| {
         let fields = block.object();
@@ -344,10 +344,10 @@ fn read_blocks(message: &mut Message, blocks: Json<'_>, call: Option<&Arc<str>>)
 
 fn read_tool_block(message: &mut Message, kind: &str, block: Json<'_>, fields: &Object<'_>) {
     let call: Arc<str> = fields.get("toolUseId").text().into();
-    // A server's tool has its call and its result in the reply.
-    let is_servers =
+    // A server-side tool has both its call and its result in the reply.
+    let is_server_tool =
         fields.get("type").text() == "server_tool_use" || (kind == "toolResult" && message.role == Role::Assistant);
-    if is_servers {
+    if is_server_tool {
         message.push_opaque(block, Some(&call));
     } else if kind == "toolUse" {
         message.push_call_as(&call, fields.get("name"), fields.get("input"));
@@ -361,7 +361,7 @@ fn read_tool_block(message: &mut Message, kind: &str, block: Json<'_>, fields: &
     }
 }
 
-/// Reads a block of a reply, or the start or a part of one.
+/// Reads a whole block of a reply, or the start or a delta of one.
 fn read_output(block: &Object<'_>, reply: &mut Reply) {
     reply.add_text(block.get("text"));
     block
@@ -375,17 +375,17 @@ fn read_output(block: &Object<'_>, reply: &mut Reply) {
     let call = block.get("toolUse").object();
     reply.call(call.get("toolUseId"), call.get("name"));
     reply.add_hidden_output(call.get("input"));
-    let is_servers = call.get("type").text() == "server_tool_use";
-    reply.prompt_was_changed |= is_servers;
-    reply.has_unpriced_tool |= is_servers;
+    let is_server_tool = call.get("type").text() == "server_tool_use";
+    reply.prompt_was_changed |= is_server_tool;
+    reply.has_unpriced_tool |= is_server_tool;
 }
 
-/// `inputTokens` leaves out the cached tokens, unless the total shows that a model has counted them in.
+/// Reads the usage. `inputTokens` excludes the cached tokens, unless the total shows that this model included them.
 fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let (usage, trace) = (holder.get("usage").object(), holder.get("trace").object());
     reply.model = label(&trace.get("promptRouter").get("invokedModelId").text());
     reply.terms.service = service_named(holder.get("serviceTier"));
-    // Both have a price that the catalogue lacks.
+    // Guardrails and optimised latency have prices that the catalogue lacks.
     reply.has_unpriced_tool |=
         trace.get("guardrail").is_present() || holder.get("performanceConfig").get("latency").text() == "optimized";
     let [input, cache_read, cache_write, output, total] =

@@ -1,4 +1,4 @@
-//! Google's `generateContent`. It takes each field's name in camel case or in snake case.
+//! The dialect of Google's `generateContent`, which accepts each field name in camel case or snake case.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,12 +37,13 @@ static PROFILE: Profile = Profile {
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 
-/// Where a note goes in a result that has several fields.
+/// The field that holds a note in a result that has several fields.
 const NOTE_FIELD: &str = "pleat_note";
 
 pub struct Gemini;
 
-/// Calls need have no ids: the second call of a tool in a turn is answered by the second result of that name.
+/// Assigns ids to calls, which Gemini need not give any. The second call of a tool in a turn is answered by the second
+/// result with that name.
 #[derive(Default)]
 struct CallIds(HashMap<String, usize>);
 
@@ -121,7 +122,7 @@ impl Dialect for Gemini {
         Splice::apply(item, opening.into_iter().collect())
     }
 
-    /// A signature is bound to its own call, and not to what came before.
+    /// Returns the item unchanged, because a signature is bound to its own call and not to the earlier history.
     fn without_reasoning(&self, item: &Bytes) -> Bytes {
         item.clone()
     }
@@ -146,7 +147,7 @@ impl Dialect for Gemini {
         None
     }
 
-    /// The window is that of the prompt alone.
+    /// Changes nothing, because Gemini's window limits only the prompt.
     fn lower_cap(&self, _request: &Object<'_>, _cap: &Cap, _tokens: Tokens) -> Vec<Splice> {
         Vec::new()
     }
@@ -168,7 +169,7 @@ impl Dialect for Gemini {
         Vec::new()
     }
 
-    /// Without `alt=sse`, a stream comes as one list of its events, which this reads too.
+    /// Reads a whole reply. Without `alt=sse`, a stream arrives as one list of events, which this also reads.
     fn read_document(&self, document: Json<'_>, reply: &mut Reply) {
         listed(document).into_iter().for_each(|event| _ = self.read_event(event, reply));
         reply.finished = true;
@@ -196,7 +197,7 @@ impl Dialect for Gemini {
         reply.finished |= event.get("promptFeedback").get("blockReason").is_present();
         let usage = read_usage(&event.get("usageMetadata").object(), reply);
         reply.usage = usage.or(reply.usage);
-        // No event closes the stream.
+        // Gemini sends no closing event, so the end is inferred.
         if reply.error.is_some() || (reply.finished && usage.is_some()) { Event::Last } else { Event::Content }
     }
 
@@ -232,7 +233,7 @@ fn field<'a>(object: &Object<'a>, name: &str) -> Json<'a> {
     found.map(|field| field.value).unwrap_or_default()
 }
 
-/// The elements of a list, for which Google also takes a single value.
+/// The elements of a list. Google also accepts a single object in place of a list.
 fn listed(value: Json<'_>) -> Vec<Json<'_>> {
     if value.is_object() { vec![value] } else { value.elements() }
 }
@@ -241,7 +242,7 @@ fn turn(role: &str, text: &str) -> serde_json::Value {
     json!({"role": role, "parts": [{"text": text}]})
 }
 
-/// Most results are an object with one text, under `output`, `result` or `error`.
+/// The text of a result that is an object with a single string field, as most are.
 fn only_string(response: Json<'_>) -> Option<Json<'_>> {
     match &response.object().fields[..] {
         [only] if only.value.is_string() => Some(only.value),
@@ -299,7 +300,7 @@ fn read_output(part: &Object<'_>, reply: &mut Reply) {
     reply.add_hidden_output(call.get("args"));
 }
 
-/// A stream may repeat the list of searches.
+/// Counts a reply's searches. A stream may repeat their list, so the counts are not added up.
 fn read_grounding(grounding: &Object<'_>, reply: &mut Reply) {
     let queries = grounding.get("webSearchQueries").elements();
     let searches = queries.iter().filter(|query| !query.text().trim().is_empty()).count();
@@ -307,7 +308,7 @@ fn read_grounding(grounding: &Object<'_>, reply: &mut Reply) {
     reply.has_unpriced_tool |= grounding.get("groundingChunks").elements().iter().any(|it| it.get("maps").is_present());
 }
 
-/// The Gemini API writes `flex` or `SERVICE_TIER_FLEX`, and Vertex `ON_DEMAND_FLEX`.
+/// Normalises a service tier. The Gemini API writes `flex` or `SERVICE_TIER_FLEX`, and Vertex writes `ON_DEMAND_FLEX`.
 fn service_named(name: Json<'_>) -> String {
     let name = label(&name.text()).to_ascii_lowercase();
     match name.trim_start_matches("service_tier_").trim_start_matches("on_demand").trim_start_matches('_') {
@@ -330,8 +331,8 @@ fn read_media(usage: &Object<'_>) -> MediaTokens {
     }
 }
 
-/// The prompt's figure includes the cached tokens. Thinking is billed as output, and what the server's tools fetched as
-/// input.
+/// Reads the usage. The prompt's figure includes the cached tokens. Thinking is billed as output, and content that the
+/// server's tools fetched is billed as input.
 fn read_usage(usage: &Object<'_>, reply: &mut Reply) -> Option<Usage> {
     let figure = |name| usage.get(name).count().unwrap_or(0);
     let prompt = usage.get("promptTokenCount").count().filter(|&tokens| tokens > 0)?;

@@ -1,4 +1,4 @@
-//! Anthropic Messages.
+//! The dialect of Anthropic's Messages API.
 
 use bytes::Bytes;
 use pleat_strategies::{AttachmentLoad, Role, Tokens};
@@ -119,7 +119,7 @@ impl Dialect for Messages {
         content::without_blocks(self, item, |block| block.get("tool_use_id").is_present())
     }
 
-    /// A system message that is cleared after its turn takes none.
+    /// A system message that is cleared after its turn cannot carry a mark.
     fn mark_item(&self, item: Json<'_>, mark: &str) -> Option<Splice> {
         let fields = item.object();
         content::mark(fields.get("content"), mark).filter(|_| !fields.get("clear_at").is_present())
@@ -145,7 +145,7 @@ impl Dialect for Messages {
     fn one_off(&self, request: &OneOff<'_>) -> Bytes {
         let messages = [json!({"role": "user", "content": request.user})];
         let mut body = json!({"max_tokens": request.cap, "system": request.system, "messages": messages});
-        // The clouds have the model in the path, and refuse it in the body.
+        // The clouds take the model in the path, and refuse it in the body.
         match &request.template.cloud_version {
             Some(version) => body["anthropic_version"] = version.as_str().into(),
             None => body["model"] = request.model.into(),
@@ -161,7 +161,7 @@ impl Dialect for Messages {
         }
     }
 
-    /// Only Anthropic itself documents a cap of zero, and not with a stream, a format or a forced tool.
+    /// Only Anthropic's own API documents a cap of zero, and not together with a stream, a format or a forced tool.
     fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice> {
         if options.cloud_version.is_some() || options.format.is_some() || options.tool_choice != ToolChoice::Auto {
             return vec![Splice::set(request, "max_tokens", "1")];
@@ -223,7 +223,7 @@ impl Dialect for Messages {
     }
 }
 
-/// The budget in `thinking` is part of the cap, and must stay below it.
+/// Lowers the cap, and with it the budget in `thinking`, which must stay below the cap.
 pub(super) fn lower_cap_with_thinking(thinking: Json<'_>, cap: &Cap, tokens: Tokens) -> Vec<Splice> {
     let budget = thinking.get("budget_tokens");
     let Some(thinking) = budget.count().filter(|&thinking| thinking >= tokens) else {
@@ -254,7 +254,7 @@ fn is_billed_refusal(details: Json<'_>) -> bool {
     matches!(&*details.get("category").text(), "bio" | "frontier_llm" | "reasoning_extraction")
 }
 
-/// The figures in a stream are cumulative, and a later event may leave some out.
+/// Reads the usage. The figures in a stream are cumulative, and a later event may leave some out.
 fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     let edits = holder.get("context_management").get("applied_edits").or(holder.get("input_transformations"));
     reply.prompt_was_changed |= !edits.elements().is_empty();
@@ -272,17 +272,19 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
     reply.reports_cache |= figures.get("cache_read_input_tokens").is_present();
     let mut usage = tokens(&figures, reply.usage.unwrap_or_default());
     let details = holder.get("stop_details").or(holder.get("delta").get("stop_details"));
-    // A stream counts one token of output from its start.
+    // A stream counts one output token from its start.
     let has_declined_at_once = stop_reason.text() == "refusal" && reply.is_blank() && usage.output <= 1;
     reply.is_waived |= has_declined_at_once && !is_billed_refusal(details);
-    // What other models and the server's compaction used is only in this list, which includes the reply's own.
+    // The usage of other models and of server-side compaction appears only in this list, which also includes the
+    // reply's own.
     let iterations: Vec<Object<'_>> = figures.get("iterations").elements().into_iter().map(Json::object).collect();
     if !iterations.is_empty() {
         reply.prompt_was_changed |= iterations.len() > 1;
         reply.iterations = billed_iterations(&iterations, reply);
         let listed: Usage = reply.iterations.iter().map(|iteration| iteration.usage).sum();
         usage += listed.less(usage);
-        // An iteration may not say for how long it wrote.
+        // An iteration may not state the lifetime of its cache writes, so the total's long-lived writes are spread over
+        // the iterations.
         let mut unlisted = usage.less(listed).cache_write_long;
         for Charge { usage: part, .. } in &mut reply.iterations {
             let long = unlisted.min(part.cache_write - part.cache_write_long);
@@ -296,7 +298,7 @@ fn read_usage(holder: &Object<'_>, reply: &mut Reply) {
 }
 
 fn tokens(figures: &Object<'_>, before: Usage) -> Usage {
-    // Some gateways end with zeros for what they reported at the start.
+    // Some gateways send zeros at the end for figures that they reported at the start.
     let figure = |value: Json<'_>, before: Tokens| value.count().filter(|&tokens| tokens > 0).unwrap_or(before);
     let cache_write = figure(figures.get("cache_creation_input_tokens"), before.cache_write);
     let long = figure(figures.get("cache_creation").get("ephemeral_1h_input_tokens"), before.cache_write_long);
@@ -309,7 +311,8 @@ fn tokens(figures: &Object<'_>, before: Usage) -> Usage {
     }
 }
 
-/// A model that declined before it wrote anything is billed only for some reasons.
+/// The iterations that are billed. A model that refused before writing anything is billed only for certain refusal
+/// reasons.
 fn billed_iterations(iterations: &[Object<'_>], reply: &Reply) -> Vec<Charge> {
     let has_fallen_back = iterations.iter().any(|iteration| iteration.get("type").text() == "fallback_message");
     let charge = |iteration: &Object<'_>| {

@@ -1,4 +1,5 @@
-//! How each API's JSON is read and written. No method has a default, so a new API has to answer every question.
+//! The [`Dialect`] trait, which reads and writes one API's JSON. No method has a default, so a new API must implement
+//! each.
 
 pub(crate) mod chat;
 pub(crate) mod converse;
@@ -13,7 +14,7 @@ use pleat_strategies::Tokens;
 use crate::json::{Json, Object, Span};
 use crate::{Cap, Event, Message, OneOff, Options, Profile, Reply, Splice};
 
-/// An "item" is the bytes of one entry of the history. Spans count from its start.
+/// An API's JSON format. An "item" here is the bytes of one entry of the history, and spans are relative to its start.
 pub trait Dialect: Sync {
     fn profile(&self) -> &'static Profile;
 
@@ -22,7 +23,7 @@ pub trait Dialect: Sync {
     /// Whether a saved request has the fields of this API.
     fn recognises(&self, request: &Object<'_>) -> bool;
 
-    /// Whether this element of the history cannot be parted from the next, so that the two make one item.
+    /// Whether this element of the history is inseparable from the next, so that the two form one item.
     fn joins_next(&self, element: Json<'_>) -> bool;
 
     /// Reads the preamble field with this name.
@@ -34,7 +35,7 @@ pub trait Dialect: Sync {
 
     // Writing a history with a cut.
 
-    /// Whether a user's turn can be joined to another without losing anything beside its content.
+    /// Whether a user turn can be merged into another without losing any field other than its content.
     fn can_be_joined(&self, turn: &Object<'_>) -> bool;
 
     fn user_turn(&self, text: &str) -> Bytes;
@@ -42,15 +43,16 @@ pub trait Dialect: Sync {
     /// Adds a note to the last result of an item, if that can hold text.
     fn note_in_result(&self, item: Json<'_>, note: &str) -> Option<Splice>;
 
-    /// An assistant's item that says only `text`. It is modelled on `template`, one of the items that it replaces.
+    /// Builds an assistant item that says only `text`, modelled on `template`, which is one of the items that it
+    /// replaces.
     fn reply(&self, text: &str, template: Json<'_>) -> Bytes;
 
-    /// An assistant's item with `text` ahead of what it says.
+    /// Prepends `text` to an assistant item.
     fn with_opening(&self, item: &Bytes, text: &str) -> Bytes;
 
     fn without_reasoning(&self, item: &Bytes) -> Bytes;
 
-    /// A user's turn without the results in it.
+    /// Removes the tool results from a user turn.
     fn without_results(&self, item: &Bytes) -> Bytes;
 
     // Other changes to a request.
@@ -64,7 +66,7 @@ pub trait Dialect: Sync {
     /// Puts a cache mark at the end of the tools, which are cached ahead of the system prompt.
     fn mark_tools(&self, request: &Object<'_>, mark: &str) -> Option<Splice>;
 
-    /// Makes a stream report its usage, where it would not otherwise. `span` is that of the whole request.
+    /// Makes a stream report its usage, if it would not otherwise. `span` covers the whole request.
     fn ask_for_usage(&self, request: &Object<'_>, span: Span) -> Option<Splice>;
 
     /// Lowers the output cap to `tokens`, so that the prompt and the reply fit the window together.
@@ -72,13 +74,13 @@ pub trait Dialect: Sync {
 
     // pleat's own requests.
 
-    /// A request with no history and no tools.
+    /// Builds a request with no history and no tools.
     fn one_off(&self, request: &OneOff<'_>) -> Bytes;
 
-    /// Whether a request can be sent again only to keep it in the cache, or else why not.
+    /// Checks whether a request can be resent only to keep it in the cache. The error says why not.
     fn can_ping(&self, options: &Options, caches_on_request: bool) -> Result<(), &'static str>;
 
-    /// Makes such a request ask for as short a reply as the API allows.
+    /// Turns a request into a ping, which asks for the shortest reply that the API allows.
     fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice>;
 
     // Replies.

@@ -1,4 +1,5 @@
-//! Ollama's own `/api/chat`. It is much like Chat, but content is always a string and calls need have no ids.
+//! The dialect of Ollama's own `/api/chat`. It resembles Chat Completions, but content is always a string and calls
+//! need no ids.
 
 use bytes::Bytes;
 use pleat_strategies::{Role, Tokens};
@@ -56,7 +57,7 @@ impl Dialect for Ollama {
     fn read_item(&self, item: Json<'_>) -> Message {
         let fields = item.object();
         let mut message = Message::new(content::role(&fields.get("role").text()));
-        // A result need not name its tool, so all get the same empty id and go by their order.
+        // A result need not name its tool, so all calls get the same empty id and are matched by order.
         if message.role == Role::Tool {
             content::read_result(&mut message, fields.get("content"), Json::default());
         } else {
@@ -66,7 +67,7 @@ impl Dialect for Ollama {
         for function in functions(&fields) {
             message.push_call_as(&"".into(), function.get("name"), function.get("arguments"));
         }
-        // No text can stand in an image's place, so it goes or stays with its message.
+        // An image cannot be replaced with text, so it is kept or dropped with its message.
         fields.get("images").elements().into_iter().for_each(|image| message.push_opaque(image, None));
         message
     }
@@ -108,7 +109,7 @@ impl Dialect for Ollama {
         item.clone()
     }
 
-    /// Results are items of their own.
+    /// Returns the item unchanged, because results are separate items in this API.
     fn without_results(&self, item: &Bytes) -> Bytes {
         item.clone()
     }
@@ -133,7 +134,7 @@ impl Dialect for Ollama {
         vec![cap.set_to(tokens)]
     }
 
-    /// Another `num_ctx` would have the model loaded again.
+    /// Keeps the template's `num_ctx`, because a different one would make Ollama reload the model.
     fn one_off(&self, request: &OneOff<'_>) -> Bytes {
         let messages =
             json!([{"role": "system", "content": request.system}, {"role": "user", "content": request.user}]);

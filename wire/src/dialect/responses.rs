@@ -1,4 +1,4 @@
-//! OpenAI Responses.
+//! The dialect of OpenAI's Responses API.
 
 use std::sync::Arc;
 
@@ -102,17 +102,18 @@ impl Dialect for Responses {
         json!({"type": "message", "role": "assistant", "content": content}).to_string().into()
     }
 
-    /// The text is an item of its own, since nothing may come between reasoning and what follows from it.
+    /// The text becomes a separate item, because nothing may come between reasoning and the item that it leads to.
     fn with_opening(&self, item: &Bytes, text: &str) -> Bytes {
         [&self.reply(text, Json::default()), &b","[..], item].concat().into()
     }
 
-    /// Reasoning here is bound to the items after it, not to those before, so a cut never voids it.
+    /// Returns the item unchanged. Reasoning in this API is bound only to the items after it, so a cut never
+    /// invalidates it.
     fn without_reasoning(&self, item: &Bytes) -> Bytes {
         item.clone()
     }
 
-    /// Results are items of their own.
+    /// Returns the item unchanged, because results are separate items in this API.
     fn without_results(&self, item: &Bytes) -> Bytes {
         item.clone()
     }
@@ -140,7 +141,7 @@ impl Dialect for Responses {
     fn one_off(&self, request: &OneOff<'_>) -> Bytes {
         let input = [json!({"role": "user", "content": [{"type": "input_text", "text": request.user}]})];
         let mut body = json!({"model": request.model, "instructions": request.system, "input": input, "store": false});
-        // The backend behind a ChatGPT login takes only streams, and no cap.
+        // The backend behind a ChatGPT login accepts only streams, and no cap.
         body["stream"] = request.template.stream.into();
         if request.template.cap.is_some() || !request.template.stream {
             body["max_output_tokens"] = request.cap.into();
@@ -158,7 +159,7 @@ impl Dialect for Responses {
             true => Splice::set(cache_options, "prewarm", "true"),
             false => Splice::set(request, "prompt_cache_options", r#"{"prewarm":true}"#),
         };
-        // A server that does not know the option would write a whole reply.
+        // The cap guards against a server that ignores the option and would write a whole reply.
         vec![prewarm, Splice::set(request, PROFILE.cap_field, MIN_CAP)]
     }
 
@@ -192,7 +193,7 @@ impl Dialect for Responses {
                 read_outcome(&event.get("response").object(), reply);
                 return Event::Last;
             }
-            // These are about the account, the socket or a later response, whatever else they hold.
+            // These events concern the account, the socket or a later response, even if they hold an error.
             kind if ["codex.", "responsesapi.", "response.steer."].iter().any(|start| kind.starts_with(start)) => {
                 return Event::Prelude;
             }
@@ -204,7 +205,7 @@ impl Dialect for Responses {
             "response.output_item.done" => read_output_item(&event.get("item").object(), reply),
             _ => reply.add_hidden_output(event.get("delta")),
         }
-        // A server's tool is at work, and paid for, from the moment that its item is added.
+        // A server-side tool starts working, and costing money, as soon as its item is added.
         let opens_text = kind.ends_with("_part.added")
             || (kind.ends_with("_item.added")
                 && matches!(&*event.get("item").get("type").text(), "message" | "reasoning"));
@@ -256,13 +257,13 @@ fn read_element(element: Json<'_>, message: &mut Message) {
             message.push_opaque(element, Some(&link).filter(|_| id.is_present()));
         }
         "item_reference" | "" => message.push_opaque(element, None),
-        // Compaction items and tool lists: the server needs them where they are.
+        // These are compaction items and tool lists, which the server needs in their places.
         _ => {
             message.role = Role::System;
             message.push_opaque(element, None);
         }
     }
-    // A program's own calls go or stay with it, also while it has no output yet.
+    // A program's calls are kept or dropped with the program, even before it has any output.
     let caller = fields.get("caller").get("caller_id");
     if caller.is_string() && message.role == Role::Assistant {
         message.push_link(&caller.text().into());
@@ -292,7 +293,7 @@ fn read_output_item(item: &Object<'_>, reply: &mut Reply) {
     reply.add_objects(container.is_string().then(|| path_of("/containers", &container.text())));
     let kind = item.get("type").text();
     reply.has_unpriced_tool |= matches!(&*kind, "file_search_call" | "code_interpreter_call");
-    // Opening a page is free. Where the reply has `tool_usage`, that outranks this count.
+    // Opening a page is free. If the reply has `tool_usage`, that overrides this count.
     let is_search = kind == "web_search_call" && matches!(&*item.get("action").get("type").text(), "search" | "");
     reply.web_searches += u64::from(is_search);
     reply.prompt_was_changed |= kind == "compaction" || (kind.ends_with("_call") && !item.get("call_id").is_present());

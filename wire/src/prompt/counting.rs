@@ -1,4 +1,4 @@
-//! The size of a request. Only the items that no earlier request had are tokenised.
+//! Counts a request's tokens. Only the items that no earlier request had are tokenised.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::view::{LITTLE_WORK, Prompt};
 use crate::Message;
 use crate::tokens::{CountedItem, Section, Sections};
 
-/// No provider charges more for one image or one message's framing.
+/// Upper bounds on the tokens of one attachment and of one message's framing, at any provider.
 const MAX_ATTACHMENT: Tokens = 50_000;
 const MAX_FRAMING: Tokens = 64;
 
@@ -49,7 +49,7 @@ impl Prompt {
         })
     }
 
-    /// The tokens of reasoning since the user last spoke.
+    /// The tokens of reasoning since the user's last message.
     pub fn open_reasoning(&self) -> Tokens {
         let reasoning = |items: usize| self.sum_of_first(items)[Section::Reasoning];
         let all = reasoning(self.items().len());
@@ -64,19 +64,19 @@ impl Prompt {
         self.sections().total()
     }
 
-    /// The tokens of the items from the one with this index on.
+    /// The tokens of all items from index `item` onwards.
     pub fn tokens_from(&self, item: usize) -> Tokens {
         self.sum_of_first(self.items().len()).total() - self.sum_of_first(item.min(self.items().len())).total()
     }
 
-    /// An upper bound on [`Prompt::tokens`] that takes no counting, as a token has at least a byte.
+    /// An upper bound on [`Prompt::tokens`] that needs no counting, because every token has at least one byte.
     pub fn tokens_at_most(&self) -> Tokens {
         let at_most = |decoded: &DecodedItem| match decoded.if_counted() {
             Some(counted) => counted.sections.total(),
             None => decoded.bytes as Tokens + MAX_FRAMING + MAX_ATTACHMENT * decoded.message.attachments().count,
         };
         let uncounted = self.uncounted();
-        // An entry that has not even been decoded is taken to have all the attachments that the history has.
+        // An entry that has not been decoded is assumed to hold all the attachments up to that point.
         let of_entry = |entry: &Entry| {
             let attachments = MAX_ATTACHMENT * entry.totals().attachments.count;
             self.if_decoded(entry).map_or(entry.span().len() as Tokens + MAX_FRAMING + attachments, at_most)
@@ -106,7 +106,8 @@ impl Prompt {
         Conversation::new(self.items().iter().take(items).map(|entry| &self.counted(entry).item))
     }
 
-    /// Counts what has not been counted yet. The next request may be copying the counts, and does not wait for that.
+    /// Sums the first `items` items, counting any that are not counted yet. The lock is not held while counting,
+    /// because the next request may be copying the counts.
     fn sum_of_first(&self, items: usize) -> Sections {
         let first = self.counts().len();
         for (index, entry) in self.items().iter().enumerate().take(items).skip(first) {

@@ -1,4 +1,4 @@
-//! The hashes of what items mean. They are stored, and so never change.
+//! Hashes of the meaning of items. They are stored, so their definition must never change.
 
 /// The first half of a blake3 hash.
 pub type Digest = u128;

@@ -1,4 +1,5 @@
-//! The requests that came before a saved one. They share its body, so that a replay takes time only for what is new.
+//! Reconstructs the requests that came before a saved one. They share its body, so that a replay spends time only on
+//! new items.
 
 use bytes::Bytes;
 use pleat_strategies::Tokens;
@@ -7,7 +8,7 @@ use super::fingerprint::Entry;
 use super::view::{Derived, Prompt};
 
 impl Prompt {
-    /// The request that had only so many entries.
+    /// The earlier request that had only the first `entries` entries.
     pub fn earlier(&self, entries: usize) -> Self {
         let length = entries.min(self.length);
         Self { length, lead: self.lead.min(length), repeated: 0, derived: Derived::default(), ..self.clone() }
@@ -18,7 +19,7 @@ impl Prompt {
         Self { counter: self.counter.with_unrecorded(tokens), derived: Derived::default(), ..self }
     }
 
-    /// The entries after this one, and what follows the history.
+    /// The bytes of the entries after this one, and the bytes that follow the history.
     pub fn body_after(&self, entry: &Entry) -> [&[u8]; 2] {
         let end_of = |entries: &[Entry]| entries.last().unwrap_or(entry).span().end;
         [&self.body[entry.span().end..end_of(self.entries())], &self.body[end_of(&self.fingerprint.entries)..]]

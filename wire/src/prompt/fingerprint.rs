@@ -1,4 +1,5 @@
-//! What is remembered of a history: about 120 bytes for each item, and none of its text.
+//! A history's fingerprint: the hashes, offsets and counts that pleat remembers of it. It takes about 120 bytes for
+//! each item, and holds no text.
 
 use parking_lot::Mutex;
 use pleat_strategies::{AttachmentLoad, Role};
@@ -10,40 +11,40 @@ use crate::Message;
 use crate::json::Span;
 use crate::tokens::{Counter, PackedSections, Sections, Tokenised, narrow};
 
-/// A harness may take turns between models that count differently.
+/// How many sets of counts are kept, because a harness may alternate between models with different tokenizers.
 const MAX_COUNTERS: usize = 2;
 
-/// One message of a history, or several elements that cannot be parted.
+/// One message of a history, or several elements that are inseparable.
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub(super) index: u32,
     start: u32,
     end: u32,
-    /// The hash of what the conversation means up to here. The leading system messages are not in it.
+    /// A hash of the conversation's meaning up to this entry, excluding the leading system messages.
     pub chain: Digest,
-    /// A short hash of the model's replies alone up to here, or 0 before the first. It survives whatever a harness does
-    /// to its own side, and is stored too.
+    /// A short hash of only the model's replies up to this entry, or 0 before the first. It is unaffected by changes
+    /// that a harness makes to its own messages. It is stored.
     pub replies: u32,
-    /// A short hash of what this item alone means. It is stored too.
+    /// A short hash of this item's own meaning. It is stored.
     pub meaning: u16,
-    /// The hash of the history's bytes up to here, also without the leading system messages. It means nothing to
-    /// another process.
+    /// A hash of the history's bytes up to this entry, excluding the leading system messages. It is valid only within
+    /// this process.
     pub spelling: u64,
     pub role: Role,
     pub has_reasoning: bool,
     pub has_citations: bool,
-    /// It holds a call, or a result of one.
+    /// Whether the item holds a call or a call's result.
     pub has_call: bool,
-    /// It is reasoning alone, so a later request may add the element that it belongs to.
+    /// Whether the item is only reasoning, so that a later request may add the element that it belongs to.
     pub(super) is_incomplete: bool,
-    /// The totals up to here, without the leading system messages.
+    /// This and the next three fields are running totals, excluding the leading system messages.
     attachments: u32,
     attachment_bytes: u32,
     marks: u32,
     cache_lifetime_secs: u32,
 }
 
-/// What a prompt has besides tokens.
+/// A prompt's totals other than tokens.
 #[derive(Clone, Copy, Default)]
 pub struct RunningTotals {
     pub attachments: AttachmentLoad,
@@ -51,26 +52,26 @@ pub struct RunningTotals {
     pub cache_lifetime_secs: Option<u64>,
 }
 
-/// A history's entries, and their counts as far as any request has needed them.
+/// A history's entries, with the counts that requests have needed so far.
 pub(super) struct Fingerprint {
     pub entries: Vec<Entry>,
-    /// The first entry that is not plainly a system message. A later request is matched from there on, so that a date
-    /// in its system prompt costs nothing.
+    /// The first entry without a system role. A later request is matched from there on, so that a changing date in its
+    /// system prompt does not prevent a match.
     pub first_matched: usize,
-    /// By counter, the latest first.
+    /// The counts under each counter, most recently used first.
     pub counts: Mutex<Vec<ItemCounts>>,
 }
 
-/// The counts of the first so many items after the system prompt.
+/// The token counts of a prefix of the items after the system prompt.
 pub(super) struct ItemCounts {
     pub counter: u64,
-    /// For each item, the sum up to it, and where its own numbers end in `tokenised`.
+    /// For each item, the running sum and the end of the item's numbers in `tokenised`.
     sums: Vec<(PackedSections, u32)>,
     tokenised: Vec<u32>,
 }
 
-/// Continues the hash of a history's bytes. This is on the way of every byte, so it is quick and not cryptographic.
-/// The first seed is secret and differs between clients.
+/// Continues the hash of a history's bytes. Every byte of every request passes through this, so it is fast rather than
+/// cryptographic. The first seed is secret, and differs between clients.
 pub(super) fn spell(seed: u64, bytes: &[u8]) -> u64 {
     XxHash3_64::oneshot_with_seed(seed, bytes)
 }
@@ -113,7 +114,7 @@ impl Entry {
         }
     }
 
-    /// Where it lies in its request's body.
+    /// The entry's span in its request's body.
     pub fn span(&self) -> Span {
         self.start as usize..self.end as usize
     }
@@ -133,7 +134,7 @@ impl Fingerprint {
         &self.entries[self.first_matched..]
     }
 
-    /// How many of the matched entries `history` starts with, byte for byte, and where those end in it.
+    /// How many of the matched entries `history` starts with, byte for byte, and the offset at which they end in it.
     pub fn shared_with(&self, history: &[u8], mut seed: u64) -> (usize, usize) {
         let (entries, origin) = self.complete();
         let mut shared = (0, 0);
@@ -148,13 +149,13 @@ impl Fingerprint {
         shared
     }
 
-    /// The same for a history that is known to start with all of them.
+    /// Like [`Self::shared_with`], for a history that is known to start with all the entries.
     pub fn shared_whole(&self) -> (usize, usize) {
         let (entries, origin) = self.complete();
         (entries.len(), entries.last().map_or(0, |last| (last.end - origin) as usize))
     }
 
-    /// The matched entries that no later element can add to, and where the first starts.
+    /// The matched entries that no later element can extend, and the offset of the first.
     fn complete(&self) -> (&[Entry], u32) {
         let entries = self.matched();
         let is_incomplete = entries.last().is_some_and(|last| last.is_incomplete);
@@ -166,7 +167,8 @@ impl Fingerprint {
         self.matched().len() - shared
     }
 
-    /// The first `shared` matched entries, for a request in which they begin at this index and this byte.
+    /// The first `shared` matched entries, renumbered for a request in which they begin at entry `index` and byte
+    /// `start`.
     pub fn moved(&self, shared: usize, index: usize, start: usize) -> impl Iterator<Item = Entry> {
         let origin = self.matched().first().map_or(0, |first| first.start);
         let moved = move |offset: u32| offset - origin + start as u32;
@@ -184,7 +186,7 @@ impl Fingerprint {
         [own].into_iter().chain(others).take(MAX_COUNTERS).collect()
     }
 
-    /// Its size in memory once it has been counted, roughly.
+    /// The fingerprint's approximate size in memory once it has been counted.
     pub fn memory_bytes(&self) -> usize {
         const USUAL_NUMBERS: usize = 4;
         let counts = size_of::<(PackedSections, u32)>() + USUAL_NUMBERS * size_of::<u32>();
@@ -193,7 +195,7 @@ impl Fingerprint {
 }
 
 impl ItemCounts {
-    /// Leaves room for what one more request adds, so that counting it moves nothing.
+    /// Spare capacity for the items of one more request, so that counting them needs no reallocation.
     const SPARE: usize = 16;
 
     pub fn new(counter: &Counter) -> Self {
@@ -204,7 +206,7 @@ impl ItemCounts {
         self.sums.len()
     }
 
-    /// The sum over the first so many items, or over as many of them as have been counted.
+    /// The sum over the first `items` items, or over as many of them as have been counted.
     pub fn sum(&self, items: usize) -> Sections {
         self.up_to(items).0.into()
     }

@@ -6,7 +6,8 @@ use super::digest::{Digest, digest};
 use crate::Message;
 use crate::tokens::{CountedItem, Counter, Tokenised};
 
-/// It may be shared by all of a client's requests that spell it the same way and are counted alike.
+/// A decoded item with its lazily computed counts. All of a client's requests that have the same bytes and counter can
+/// share it.
 pub struct DecodedItem {
     pub message: Message,
     pub(super) bytes: usize,
@@ -16,7 +17,7 @@ pub struct DecodedItem {
 }
 
 impl DecodedItem {
-    /// `tokenised` is what an earlier request has made of it.
+    /// `tokenised` holds the tokenizer's counts from an earlier request, if any.
     pub(super) fn new(message: Message, bytes: usize, tokenised: Option<Tokenised>) -> Self {
         let tokenised = tokenised.map_or_else(OnceLock::new, OnceLock::from);
         Self { message, bytes, meaning: OnceLock::new(), tokenised, counted: OnceLock::new() }
@@ -38,7 +39,7 @@ impl DecodedItem {
         *self.meaning.get_or_init(|| digest(self.message.meaning()))
     }
 
-    /// Its size in memory, roughly.
+    /// The item's approximate size in memory.
     pub(super) fn memory_bytes(&self) -> usize {
         self.bytes * 3 / 2 + 1200
     }

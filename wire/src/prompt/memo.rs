@@ -1,7 +1,7 @@
-//! Remembers the fingerprints of recent histories, so that only what is new in a request is parsed and counted.
+//! Remembers the fingerprints of recent histories, so that only the new part of a request is parsed and counted.
 //!
-//! A request proves by a hash that it begins with the entries of a remembered one. Each item after those is looked up
-//! among a few that were decoded lately. Neither can change what a request means or how it is counted.
+//! A hash shows that a request begins with the entries of a remembered one. Each later item is looked up among the
+//! recently decoded ones. Neither shortcut can change a request's meaning or its count.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
@@ -20,20 +20,21 @@ use crate::json::{Json, Span};
 use crate::tokens::Counter;
 use crate::{Api, Message};
 
-/// Scanning is quicker than counting, so it is slow work only from this size on.
+/// Scanning is faster than counting, so it counts as slow work only from this size on.
 const LITTLE_SCANNING: usize = 8 * LITTLE_WORK;
-/// Harnesses rewrite no more than so many items at the end of a history, as a rule.
+/// Harnesses usually rewrite at most this many items at the end of a history.
 const REWRITTEN_ITEMS: usize = 16;
-/// Decoded items serve only the next few requests, so more memory for them would not help.
+/// The limit on the cache of decoded items. They serve only the next few requests, so more memory would not help.
 const MAX_ITEM_BYTES: u64 = 8 << 20;
-/// A provider's cache has long expired by then, and reading the history again costs little beside that.
+/// How long an unused fingerprint is kept. The provider's cache has expired by then, which costs far more than parsing
+/// the history again.
 const LIFETIME: Duration = Duration::from_hours(2);
 
-/// Its clones share what it remembers.
+/// The memory of recent histories. Clones share it.
 #[derive(Clone)]
 pub struct Memo {
     fingerprints: LargeValues<u64, Arc<Fingerprint>>,
-    /// System prompts and tools have a cache of their own, which no long history can flush.
+    /// System prompts and tools have their own cache, so that a long history cannot evict them.
     fixed: Cache<ItemKey, Arc<DecodedItem>>,
     items: Cache<ItemKey, Arc<DecodedItem>>,
     seed: u64,
@@ -42,7 +43,7 @@ pub struct Memo {
 /// The hash of an item's bytes, its counter, its API, and its field if it is part of the preamble.
 type ItemKey = (u128, u64, Api, &'static str);
 
-/// A history's entries as they are being put together.
+/// A history's entries while they are being assembled.
 struct Entries {
     entries: Vec<Entry>,
     decoded: Vec<OnceLock<Arc<DecodedItem>>>,
@@ -61,8 +62,8 @@ impl Memo {
         }
     }
 
-    /// The part of the memo that is one client's. No request is quicker for what another client has sent. A client
-    /// without a name has the memo itself.
+    /// One client's part of the memo, so that response times reveal nothing about what another client has sent. A
+    /// client without a name uses the memo itself.
     pub fn of(&self, client: &str) -> Self {
         Self { seed: if client.is_empty() { self.seed } else { spell(self.seed, client.as_bytes()) }, ..self.clone() }
     }
@@ -72,7 +73,7 @@ impl Memo {
         self.scanner(api, usize::MAX).scan(body)?.ok_or(Unreadable::TooComplex)
     }
 
-    /// As [`Memo::scan`], but gives up with `None` where that would be slow work. A `known` start is not hashed again.
+    /// Like [`Memo::scan`], but returns `None` if the scan would be slow. A `known` prefix is not hashed again.
     pub fn scan_if_quick(
         &self,
         api: Api,
@@ -83,7 +84,7 @@ impl Memo {
         if may_have_too_many_values(&body) { Ok(None) } else { scanner.scan(body) }
     }
 
-    /// Decodes what is new in a request that this memo has scanned, and remembers its history.
+    /// Decodes the new items of a request that this memo has scanned, and remembers its history.
     pub fn read(&self, scan: Scan, counter: &Counter) -> Arc<Prompt> {
         let (Entries { entries, decoded, repeated }, counts) = self.read_history(&scan, counter);
         let Scan { api, body, options, fields, history } = scan;
@@ -99,7 +100,8 @@ impl Memo {
         let (length, lead) = (entries.len(), entries.partition_point(|entry| entry.chain == 0));
         let first_matched = history.system.len();
         let fingerprint = Arc::new(Fingerprint { entries, first_matched, counts: Mutex::new(counts) });
-        // If a system's role has turned out to mean something else, the later entries depend on that item.
+        // If a leading system item turned out to be part of the history, later entries depend on it and cannot be
+        // reused.
         if lead >= first_matched {
             self.remember(&fingerprint, &history.keys, history.earlier);
         }
@@ -119,8 +121,8 @@ impl Memo {
         })
     }
 
-    fn scanner(&self, api: Api, most_new_bytes: usize) -> Scanner<'_> {
-        Scanner { api, seed: self.seed, remembered: &self.fingerprints, known: None, most_new_bytes }
+    fn scanner(&self, api: Api, max_new_bytes: usize) -> Scanner<'_> {
+        Scanner { api, seed: self.seed, remembered: &self.fingerprints, known: None, max_new_bytes }
     }
 
     fn read_history(&self, scan: &Scan, counter: &Counter) -> (Entries, Vec<ItemCounts>) {
@@ -156,8 +158,9 @@ impl Memo {
         (read, counts.unwrap_or_else(|| vec![ItemCounts::new(counter)]))
     }
 
-    /// The key lies before the items that a harness may rewrite, unless those are most of the history. Then reading all
-    /// of it again takes little longer than reading them.
+    /// Stores a fingerprint under a key that samples the history before the items that a harness may rewrite. If those
+    /// items are most of the history, the key is from its middle, because parsing all of it again then costs little
+    /// more.
     fn remember(&self, fingerprint: &Arc<Fingerprint>, keys: &[(usize, u64)], earlier: Option<EarlierHistory>) {
         let entries = &fingerprint.entries[fingerprint.first_matched..];
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return };
@@ -183,7 +186,7 @@ impl Entries {
     }
 }
 
-/// Decodes an item, or finds it in the cache. Also tells whether it is new.
+/// Decodes an item, or finds it in the cache. Also returns whether it was new.
 fn decode(
     cache: &Cache<ItemKey, Arc<DecodedItem>>,
     key: ItemKey,

@@ -1,5 +1,5 @@
-//! A request seen as items, each a span of the original bytes. An item that an earlier request had is decoded only if
-//! somebody asks for its text.
+//! A request parsed into items, each of which is a span of the original bytes. An item that an earlier request had is
+//! decoded only if its text is needed.
 
 mod counting;
 mod digest;

@@ -1,4 +1,4 @@
-//! Reads the top level of a request, and finds where its items lie, without reading those that are known already.
+//! Parses the top level of a request and locates its items, skipping those that are already known.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use crate::content::known_role;
 use crate::json::{Cursor, Span, SyntaxError, count_values};
 use crate::{Api, Options};
 
-/// Past these a request is forwarded unread, since tiny values take far more memory decoded than on the wire.
+/// A request beyond these limits is forwarded unread, because tiny values take far more memory decoded than on the
+/// wire.
 const MAX_ITEMS: usize = 200_000;
 const MAX_VALUES: usize = 2_000_000;
 const SAMPLE_BYTES: usize = 256;
@@ -33,7 +34,7 @@ impl Unreadable {
     }
 }
 
-/// A request whose top level has been read: enough to tell its model, which decides how it is counted.
+/// A request whose top level has been parsed. That reveals its model, which decides how it is counted.
 pub struct Scan {
     pub api: Api,
     pub options: Options,
@@ -44,18 +45,18 @@ pub struct Scan {
 
 #[derive(Default)]
 pub(super) struct ScannedHistory {
-    /// The items at the start that have a system's role.
+    /// The leading items that have a system role.
     pub system: Vec<Span>,
-    /// Where the item after those begins.
+    /// The offset of the first item after those.
     pub start: usize,
     pub earlier: Option<EarlierHistory>,
-    /// The items after the system's and the shared ones.
+    /// The items that follow the system items and the shared ones.
     pub new: Vec<Span>,
     /// A key for each checkpoint, with its offset from `start`.
     pub keys: Vec<(usize, u64)>,
 }
 
-/// A remembered history that this one begins like.
+/// A remembered history with which this one shares a prefix.
 pub(super) struct EarlierHistory {
     pub fingerprint: Arc<Fingerprint>,
     pub key: u64,
@@ -63,14 +64,14 @@ pub(super) struct EarlierHistory {
     pub shared: usize,
 }
 
-/// What a scan goes by.
+/// The inputs to a scan.
 pub(super) struct Scanner<'a> {
     pub api: Api,
     pub seed: u64,
     pub remembered: &'a LargeValues<u64, Arc<Fingerprint>>,
     pub known: Option<&'a KnownPrefix>,
-    /// It gives up where more than this is new.
-    pub most_new_bytes: usize,
+    /// The scan gives up if more than this many bytes are new.
+    pub max_new_bytes: usize,
 }
 
 impl Scan {
@@ -149,7 +150,7 @@ impl Scanner<'_> {
                 history.earlier = Some(earlier);
             }
         }
-        if body.len().saturating_sub(cursor.position) > self.most_new_bytes {
+        if body.len().saturating_sub(cursor.position) > self.max_new_bytes {
             return Ok(None);
         }
 
@@ -172,7 +173,7 @@ impl Scanner<'_> {
         Ok(Some(history))
     }
 
-    /// The remembered history that shares entries with this one, and where those end.
+    /// Finds the remembered history that shares entries with this one, and the offset at which they end.
     fn find_earlier(&self, keys: &[(usize, u64)], history: &[u8]) -> Option<(EarlierHistory, usize)> {
         let (fingerprint, key) = keys.iter().rev().find_map(|&(_, key)| Some((self.remembered.get(&key)?, key)))?;
         let is_known = self.known.is_some_and(|known| Arc::ptr_eq(&known.0, &fingerprint));
@@ -181,8 +182,8 @@ impl Scanner<'_> {
         (shared > 0).then_some((EarlierHistory { fingerprint, key, shared }, end))
     }
 
-    /// Keys that sample the history at checkpoints ever further apart. A history is remembered under one of the last
-    /// that it passes, so a longer one finds it within a few tries from its own last.
+    /// Computes keys that sample the history at checkpoints, each further from the one before. A history is remembered
+    /// under one of its last keys, so a longer version finds it within a few tries from its own last key.
     fn keys(&self, history: &[u8]) -> Vec<(usize, u64)> {
         let offsets = std::iter::successors(Some(SAMPLE_BYTES), |offset| Some(offset + (offset / 8).max(SAMPLE_BYTES)));
         let mut key = self.seed ^ self.api as u64;
@@ -194,7 +195,7 @@ impl Scanner<'_> {
     }
 }
 
-/// Reads the object at the cursor only as far as its role.
+/// Whether the object at the cursor has a system role. It is read only as far as that field.
 fn has_system_role(mut cursor: Cursor<'_>) -> bool {
     let mut more = cursor.eat(b'{');
     while more && let (Ok(key), Ok(value)) = (cursor.key(), cursor.value()) {
@@ -210,7 +211,7 @@ pub fn has_too_many_values(body: &[u8]) -> bool {
     may_have_too_many_values(body) && count_values(body) > MAX_VALUES
 }
 
-/// Each value takes two bytes at least, so a shorter body needs no counting.
+/// Each value takes at least two bytes, so a shorter body needs no counting.
 pub(super) fn may_have_too_many_values(body: &[u8]) -> bool {
     body.len() > 2 * MAX_VALUES
 }

@@ -14,19 +14,19 @@ use crate::{Api, Message, Options};
 
 /// Counting or rendering more bytes than this is slow work, which a server keeps off its I/O threads.
 pub const LITTLE_WORK: usize = 48 * 1024;
-/// Decoding is quicker than counting, so it is slow work only from this size on.
+/// Decoding is faster than counting, so it counts as slow work only from this size on.
 pub(super) const LITTLE_DECODING: usize = 4 * LITTLE_WORK;
-/// Cache marks move within the last few items.
+/// How many of the last items may change in the next request, because cache marks move within them.
 const UNSETTLED_ITEMS: usize = 3;
 
-/// The items at the start of a history that the next request will most likely spell alike.
+/// A prefix of a history that the next request will most likely repeat byte for byte.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct StablePrefix {
     entries: usize,
     spelling: u64,
 }
 
-/// A history that the next request starts with, byte for byte, since pleat itself has put that request together.
+/// A history that the next request is known to start with, byte for byte, because pleat itself built that request.
 #[derive(Clone)]
 pub struct KnownPrefix(pub(super) Arc<Fingerprint>);
 
@@ -37,20 +37,20 @@ pub struct Prompt {
     pub options: Options,
     pub counter: Counter,
     pub preamble: Vec<Arc<DecodedItem>>,
-    /// How many entries at the start are the system prompt.
+    /// How many leading entries make up the system prompt.
     pub lead: usize,
-    /// How many entries at the start an earlier request had.
+    /// How many leading entries an earlier request also had.
     pub repeated: usize,
     /// The name and the value of each top-level field.
     pub(super) fields: Vec<(Span, Span)>,
-    /// These two may go on beyond this request's own `length`, in a [`Prompt::earlier`].
+    /// This and `decoded` can extend beyond `length` in a prompt made by [`Prompt::earlier`].
     pub(super) fingerprint: Arc<Fingerprint>,
     pub(super) decoded: Arc<[OnceLock<Arc<DecodedItem>>]>,
     pub(super) length: usize,
     pub(super) derived: Derived,
 }
 
-/// What is worked out once for each request.
+/// Values that are computed lazily, once for each request.
 #[derive(Clone, Default)]
 pub(super) struct Derived {
     pub sections: OnceLock<Sections>,
@@ -93,18 +93,18 @@ impl Prompt {
         Json::at(&self.body, entry.span())
     }
 
-    /// What one of this request's entries says.
+    /// The decoded message of one of this request's entries.
     pub fn message(&self, entry: &Entry) -> &Message {
         &self.decoded(entry).message
     }
 
-    /// Whether it is slow work to get the messages of all of these entries.
+    /// Whether decoding all of these entries would be slow work.
     pub fn is_slow_to_decode(&self, entries: &[Entry]) -> bool {
         let undecoded = entries.iter().filter(|entry| self.if_decoded(entry).is_none());
         undecoded.map(|entry| entry.span().len()).sum::<usize>() > LITTLE_DECODING
     }
 
-    /// The first so many entries, as they are spelled. `None` for none, or for more than there are.
+    /// Identifies the first `entries` entries by their bytes. Returns `None` for zero, or for more than there are.
     pub fn prefix(&self, entries: usize) -> Option<StablePrefix> {
         let last = self.entries().get(entries.checked_sub(1)?)?;
         let unmatched = self.entries().get(self.fingerprint.first_matched).filter(|first| first.index <= last.index);
@@ -121,12 +121,12 @@ impl Prompt {
         self.prefix(self.length.checked_sub(UNSETTLED_ITEMS)?)
     }
 
-    /// Where the items of a prefix end in this body, if it has them.
+    /// The offset at which a prefix ends in this body, or `None` if the body does not start with it.
     pub fn end_of(&self, prefix: StablePrefix) -> Option<usize> {
         (self.prefix(prefix.entries)? == prefix).then(|| self.entries()[prefix.entries - 1].span().end)
     }
 
-    /// Everything in the order of the prompt.
+    /// The preamble and all entries, decoded, in prompt order.
     pub fn all(&self) -> impl Iterator<Item = &DecodedItem> {
         self.preamble.iter().map(Arc::as_ref).chain(self.entries().iter().map(|entry| self.decoded(entry)))
     }

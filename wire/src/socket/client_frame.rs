@@ -1,4 +1,4 @@
-//! What a client sends on a socket.
+//! Parses the frames that a client sends on a socket.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -9,40 +9,40 @@ use crate::prompt::has_too_many_values;
 use crate::splice::without_fields;
 use crate::{Api, label};
 
-/// In this field, a pleat gives another pleat the headers that it would have sent with a request over HTTP.
+/// The field in which one pleat passes another the headers that it would have sent with an HTTP request.
 pub(super) const PLEAT_HEADERS: &str = "pleat_headers";
 /// These fields belong to the transport, and not to the request.
 const ENVELOPE: [&str; 4] = ["type", "stream", "stream_id", "generate"];
 
 pub enum ClientFrame {
     Create(Box<CreateFrame>),
-    /// It adds to the running response, after which the provider may begin another by itself.
+    /// Input for the running response, after which the provider may start another response by itself.
     Steer,
-    /// It uploads content that a later request names, and that the provider gives out only once.
+    /// An upload of content for a later request, which the provider gives out only once.
     Upload,
-    /// It has too many values to be read.
+    /// A frame with too many JSON values to parse.
     TooComplex,
     Other,
 }
 
-/// A request for a response, taken apart.
+/// A parsed `response.create` frame.
 pub struct CreateFrame {
-    /// The frame as the provider may get it.
+    /// The frame as it may be sent to the provider, without pleat's own field.
     pub frame: Bytes,
-    /// Requests in different lanes run side by side on one socket.
+    /// The request's lane. Requests in different lanes run concurrently on one socket.
     pub lane: Option<String>,
     /// The headers that would have come with this request alone.
     pub headers: HeaderMap,
-    /// It only prepares the provider, and wants no output.
+    /// Whether the request only warms up the provider, and wants no output.
     pub is_warm_up: bool,
     pub is_from_pleat: bool,
     pub(super) previous: Option<String>,
     pub(super) is_stored: bool,
-    /// It is well-formed, and names no stored conversation.
+    /// Whether pleat can track the request's history: it is well-formed and names no stored conversation.
     pub(super) can_be_followed: bool,
-    /// The items, with commas between them.
+    /// The input items, separated by commas.
     pub(super) items: Bytes,
-    /// The fields of the envelope, and the others apart from the history. Each has a comma before it.
+    /// The transport's fields, each preceded by a comma. `settings` likewise holds all other fields except the history.
     pub(super) envelope: Vec<u8>,
     pub(super) settings: Vec<u8>,
 }

@@ -1,5 +1,5 @@
-//! Follows the history of one lane of a socket. It turns a frame into the request that the client would have sent over
-//! HTTP, and turns what pleat would have sent on back into the smallest frame.
+//! Tracks the history of one lane of a socket. It expands a frame into the request that the client would have sent over
+//! HTTP, and reduces pleat's outgoing request to the smallest frame.
 
 use bytes::{Bytes, BytesMut};
 use serde_json::json;
@@ -11,23 +11,25 @@ use crate::prompt::{KnownPrefix, Prompt};
 use crate::splice::{quoted, without_fields};
 use crate::{Splice, label};
 
-/// The history comes first in a body, so that the next body can be made by adding to this one.
+/// The history comes first in a body, so that the next body can be built by appending to this one.
 const OPENING: &[u8] = br#"{"stream":true,"input":["#;
 
 #[derive(Default)]
 pub struct SocketHistory {
     /// The client's history up to the last response.
     known: Option<KnownHistory>,
-    /// The body before that one. Its memory is free again by the next request, and has most of that request already.
+    /// The body before that one. By the next request its buffer is free to reuse, and already holds most of that
+    /// request.
     spare: Option<RequestBody>,
-    /// What the provider holds under the id of that response, before its output.
+    /// The history that the provider holds under that response's id, excluding the response's output.
     held: Option<SentHistory>,
-    /// The provider has input that pleat lacks, so requests go as they came until one has a whole history.
+    /// Whether the provider has input that pleat lacks. Requests are then forwarded unchanged until one carries a whole
+    /// history.
     is_lost: bool,
     open: Option<OpenRequest>,
-    /// The id and the model of the last response, whether or not it was followed.
+    /// The id and the model of the last response, whether or not it was tracked.
     last: (String, String),
-    /// The id of the last response that was announced, and whether the frame that completes it has come.
+    /// The id of the last response that was announced, and whether its completing frame has arrived.
     announced: Option<(String, bool)>,
 }
 
@@ -38,28 +40,28 @@ pub struct UnknownHistory;
 #[derive(Clone)]
 struct RequestBody {
     bytes: Bytes,
-    /// Where its last item ends.
+    /// The offset at which the last item ends.
     end: usize,
 }
 
 struct KnownHistory {
     response: String,
     body: RequestBody,
-    /// The response's items, with commas between them.
+    /// The response's items, separated by commas.
     output: Vec<u8>,
     prefix: Option<KnownPrefix>,
 }
 
 struct SentHistory {
-    /// With commas between them.
+    /// The items, separated by commas.
     items: Bytes,
-    /// They are the client's own.
+    /// Whether the items are exactly the client's.
     is_unedited: bool,
 }
 
 struct OpenRequest {
     create: CreateFrame,
-    /// It is `None` if the request is not followed.
+    /// The expanded body, or `None` if the request is not tracked.
     body: Option<RequestBody>,
     prefix: Option<KnownPrefix>,
     sent: Option<SentHistory>,
@@ -67,8 +69,8 @@ struct OpenRequest {
 }
 
 impl SocketHistory {
-    /// Returns the body of the request, and what is known of its start. `has_unseen_input` says that the client has
-    /// sent input in other frames since its last request.
+    /// Starts a request. Returns its expanded body, and the prefix that it is known to start with. `has_unseen_input`
+    /// says that the client has sent input in other frames since its last request.
     pub fn begin(
         &mut self,
         create: CreateFrame,
@@ -89,7 +91,7 @@ impl SocketHistory {
         Ok((bytes, prefix))
     }
 
-    /// A body that stands for a response which the provider begins by itself. `response` is that one, if it has begun.
+    /// A stand-in body for a response that the provider starts by itself. `response` is that response, if it has begun.
     pub fn body_of_successor(&self, response: Json<'_>) -> Bytes {
         let (previous, model) = &self.last;
         let model = Some(response.get("model").text()).filter(|own| !own.is_empty()).unwrap_or(model.into());
@@ -98,7 +100,7 @@ impl SocketHistory {
         body.to_string().into()
     }
 
-    /// The provider has begun a response by itself, from input that pleat has not seen.
+    /// Stops tracking, because the provider has started a response from input that pleat has not seen.
     pub fn lose_track(&mut self) {
         let (last, announced) = (std::mem::take(&mut self.last), self.announced.take());
         *self = Self { is_lost: true, last, announced, ..Self::default() };
@@ -119,9 +121,9 @@ impl SocketHistory {
         known.chain(held).chain(self.spare.iter().map(|spare| spare.bytes.len())).sum()
     }
 
-    /// The frame that has the provider answer the body in `pieces`, which is `None` if pleat has not touched the
-    /// request. `prompts` are the request as it came and as it is to go, if pleat could read it. `pleat_headers` is a JSON
-    /// object, for an upstream that is another pleat.
+    /// Builds the frame that makes the provider answer the body in `pieces`, which is `None` if pleat has not changed
+    /// the request. `prompts` are the request as received and as it will be sent, if pleat could read it.
+    /// `pleat_headers` is a JSON object, for an upstream that is another pleat.
     pub fn frame(
         &mut self,
         pieces: Option<&[Bytes]>,
@@ -133,7 +135,7 @@ impl SocketHistory {
         Splice::apply(&frame, addition.into_iter().collect())
     }
 
-    /// Takes in a frame of the response to the open request.
+    /// Processes a frame of the response to the open request.
     pub fn observe(&mut self, frame: &ServerFrame<'_>) {
         match frame {
             ServerFrame::Created(response) => {
@@ -148,7 +150,8 @@ impl SocketHistory {
                 self.announced.iter_mut().for_each(|(_, is_complete)| *is_complete = true);
                 self.end(*response);
             }
-            // The provider drops what it held. The client may still go on from there, and so may pleat.
+            // The provider drops the history that it held. The client may still continue from it, so pleat keeps its
+            // own copy.
             ServerFrame::Failed { .. } => {
                 self.held = None;
                 self.open.iter_mut().for_each(|open| open.output.clear());
@@ -157,7 +160,7 @@ impl SocketHistory {
         }
     }
 
-    /// Whether this frame, which has come between two responses, ends the last one a second time. OpenAI follows an
+    /// Whether this frame, which arrived between two responses, ends the last one a second time. OpenAI follows an
     /// error with `response.failed`.
     pub fn is_second_end(&self, frame: &ServerFrame<'_>) -> bool {
         self.announced.as_ref().is_some_and(|(id, is_complete)| match frame {
@@ -167,7 +170,7 @@ impl SocketHistory {
         })
     }
 
-    /// Lets go of the request, whatever has become of it.
+    /// Forgets the open request, whatever its outcome.
     pub fn close_request(&mut self) {
         self.open = None;
     }
@@ -187,9 +190,9 @@ impl SocketHistory {
             true => Some(&create.items[..]),
             false => after(after(&items, &held.items)?, &known.output),
         });
-        let is_as_it_came =
+        let is_unchanged =
             pieces.is_none() && (create.previous.is_none() || continued.is_some_and(|(_, held)| held.is_unedited));
-        let frame = if is_as_it_came {
+        let frame = if is_unchanged {
             create.frame.clone()
         } else {
             // Only the fields after the history differ between `sent` and the pieces.
@@ -214,7 +217,7 @@ impl SocketHistory {
         let Some(OpenRequest { create, body: Some(body), prefix, sent, output }) = self.open.take() else {
             return self.lose_track();
         };
-        // Some servers leave the output out of the last event, and others the events of single items.
+        // Some servers leave the output out of the last event, and others send no events for single items.
         let listed = response.get("output").elements();
         let items = if listed.len() > output.len() { listed } else { output.iter().map(|it| Json::new(it)).collect() };
         let output = repeatable(&items, create.is_stored).join(&b',');
@@ -240,7 +243,7 @@ impl KnownHistory {
 }
 
 impl RequestBody {
-    /// Adds runs of items to a buffer that ends inside the history, and closes it.
+    /// Appends runs of items to a buffer that ends inside the history, and closes the body.
     fn new(mut buffer: BytesMut, runs: &[&[u8]], settings: &[u8]) -> Self {
         for run in runs.iter().filter(|run| !run.is_empty()) {
             let comma: &[u8] = if buffer.len() > OPENING.len() { b"," } else { b"" };
@@ -252,7 +255,7 @@ impl RequestBody {
     }
 }
 
-/// What follows in a run of items, if it starts with these.
+/// The rest of `items`, if they begin with `start`.
 fn after<'a>(items: &'a [u8], start: &[u8]) -> Option<&'a [u8]> {
     let rest = items.strip_prefix(start)?.trim_ascii_start();
     Some(rest.strip_prefix(b",").unwrap_or(rest))
@@ -268,8 +271,8 @@ fn from(pieces: &[Bytes], mut offset: usize) -> Bytes {
     rest.into()
 }
 
-/// The items of an output, in a form that the provider takes back. Reasoning that is neither stored nor sealed lives
-/// only in the socket, and an item with an id may not come without its reasoning.
+/// The items of an output, in a form that the provider accepts as input. Reasoning that is neither stored nor encrypted
+/// exists only in the socket, and an item with an id may not be sent without its reasoning.
 fn repeatable(items: &[Json<'_>], is_stored: bool) -> Vec<Vec<u8>> {
     let is_temporary = |item: &Json<'_>| {
         let item = item.object();

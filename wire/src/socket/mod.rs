@@ -1,5 +1,5 @@
-//! Responses over WebSocket. A client names the last response and sends only its new items, and the provider holds the
-//! rest for as long as the socket is open.
+//! The Responses API over WebSocket. A client names the last response and sends only its new items, and the provider
+//! holds the rest while the socket is open.
 
 mod client_frame;
 mod history;
@@ -9,7 +9,7 @@ pub use client_frame::{ClientFrame, CreateFrame};
 pub use history::{SocketHistory, UnknownHistory};
 pub use server_frame::{ServerFrame, error_frame, head_frame, lane_of};
 
-/// Inside pleat, a response's frames travel as one body of this type, so that the code for HTTP reads them.
+/// Inside pleat, a response's frames travel as one body of this type, so that the HTTP code can read them.
 pub const MEDIA_TYPE: &str = "application/x-pleat-frames";
 /// This byte ends each frame in such a body. It never occurs in UTF-8.
 pub const FRAME_END: u8 = 0xff;

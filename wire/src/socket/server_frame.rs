@@ -1,4 +1,5 @@
-//! What a provider sends on a socket, as far as following the socket needs it. The dialect reads the rest.
+//! Classifies the frames that a provider sends on a socket, as far as is needed to track the history. The dialect reads
+//! the rest.
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde_json::json;
@@ -7,29 +8,29 @@ use super::UNKNOWN_HISTORY;
 use crate::json::{Cursor, Json};
 use crate::label;
 
-/// In this frame, a pleat gives the pleat before it the headers that it would have sent with a reply over HTTP.
+/// The frame in which one pleat passes the pleat before it the headers that it would have sent with an HTTP reply.
 const HEAD: &str = "pleat.head";
 const MAX_HEADERS: usize = 64;
 
 pub enum ServerFrame<'a> {
-    /// A response begins. This is the response.
+    /// A response has begun. This holds the response.
     Created(Json<'a>),
-    /// An item of the output is whole.
+    /// An item of the output is complete.
     Item(Json<'a>),
-    /// The response has ended, and the provider holds it for the next request. This is the response.
+    /// The response has ended, and the provider keeps it for the next request. This holds the response.
     Ended(Json<'a>),
     /// The response has failed, or the request was refused with this status.
     Failed {
         status: Option<StatusCode>,
-        /// It is missing in a frame of type `error`, which does not say what it answers.
+        /// The response. It is missing in a frame of type `error`, which does not say which request it answers.
         response: Json<'a>,
         is_history_unknown: bool,
     },
-    /// It says what a reply's headers would over HTTP.
+    /// Rate limits, converted to the headers that an HTTP reply would have.
     RateLimits(HeaderMap),
-    /// The same from another pleat, and not for the client.
+    /// Headers from another pleat, which are not passed to the client.
     Head(HeaderMap),
-    /// It is about the socket or the account, and belongs to no response.
+    /// A frame about the socket or the account, which belongs to no response.
     Aside,
     Other,
 }
@@ -64,7 +65,7 @@ impl<'a> ServerFrame<'a> {
     }
 }
 
-/// The type comes first as a rule, and then the many deltas are not read twice.
+/// The frame's type. It usually comes first, which saves parsing the many delta frames twice.
 fn kind_of(frame: &[u8]) -> Json<'_> {
     let mut cursor = Cursor::new(frame, 0);
     let is_first = cursor.eat(b'{') && cursor.key().is_ok_and(|key| key.bytes == b"\"type\"");
@@ -75,7 +76,7 @@ pub fn lane_of(frame: &[u8]) -> Option<String> {
     Some(Json::new(frame).get("stream_id")).filter(|lane| lane.is_present()).map(|lane| label(&lane.text()))
 }
 
-/// An error of pleat's own. `body` is what it would have sent over HTTP.
+/// Builds the frame for one of pleat's own errors. `body` is what it would have sent over HTTP.
 pub fn error_frame(status: StatusCode, body: &str, lane: Option<&str>) -> String {
     let error = Json::new(body.as_bytes()).get("error").to_value();
     let mut frame = json!({"type": "error", "status": status.as_u16(), "error": error});

@@ -1,13 +1,13 @@
-//! What images, documents and sound cost, by the providers' published rules.
+//! The token cost of images, documents and audio, by the providers' published rules.
 
 use pleat_strategies::Tokens;
 
 use super::framing::{Family, OpenAiImages};
 use crate::{Media, Resolution};
 
-/// Assumed for an image behind a link.
+/// The size assumed for an image behind a link.
 const USUAL_IMAGE: (u64, u64) = (1024, 1024);
-/// Prose has about four, and tables and code about three.
+/// Prose has about four bytes per token, and tables and code about three.
 const TEXT_BYTES_PER_TOKEN: u64 = 3;
 
 pub(super) fn tokens(media: Media, family: Family) -> Tokens {
@@ -32,10 +32,10 @@ fn image((width, height): (u64, u64), resolution: Resolution, family: Family) ->
     };
     match rule {
         OpenAiImages::Patches(hundredths, version) => {
-            let (longest_side, most_patches) = patch_limits(version, resolution);
+            let (longest_side, max_patches) = patch_limits(version, resolution);
             let scale = (longest_side as f64 / width.max(height) as f64).min(1.0);
             let along = |side: u64| ((side as f64 * scale).round().max(1.0) as u64).div_ceil(32);
-            ((along(width) * along(height)).min(most_patches) * hundredths).div_ceil(100)
+            ((along(width) * along(height)).min(max_patches) * hundredths).div_ceil(100)
         }
         OpenAiImages::Tiles(base, _) if resolution == Resolution::Low => base,
         OpenAiImages::Tiles(base, tile) => {
@@ -57,7 +57,7 @@ fn patch_limits(version: (u32, u32), resolution: Resolution) -> (u64, u64) {
         Resolution::High => (2048, 2500),
         Resolution::Auto if version < (5, 5) => (2048, 2500),
         _ if version < (5, 6) => (6000, 10_000),
-        // It is not shrunk at all, and a larger one is refused.
+        // The image is not shrunk at all, and a larger one is refused.
         _ => (u64::MAX, 30_000),
     }
 }

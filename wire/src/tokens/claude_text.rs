@@ -1,4 +1,5 @@
-//! Claude's tokenizer is not public. Its count is estimated from OpenAI's tokens, each weighed by its shape.
+//! Estimates Claude's token count, because its tokenizer is not public. The text is split into OpenAI's tokens, and
+//! each is weighted by its shape.
 //!
 //! The weights are fitted to billed text; see `docs/counting.md`.
 
@@ -8,11 +9,12 @@ use pleat_strategies::Tokens;
 
 use super::vocabulary::O200K;
 
-/// OpenAI numbers its tokens from the commonest on, and these first ones are in any vocabulary.
+/// OpenAI ranks its tokens by frequency, and this many of the commonest are in any vocabulary.
 const COMMON_TOKENS: f64 = 1000.0;
 const SHORT_WORD: usize = 3;
 
-/// Claude's tokens for one of OpenAI's. Those in the second group are added to a word's or a run of punctuation's.
+/// How many of Claude's tokens one OpenAI token of each shape stands for. The weights from `joined` on are added to
+/// that of a word or of punctuation.
 struct Weights {
     word: f64,
     number: f64,
@@ -21,7 +23,7 @@ struct Weights {
     tabs: f64,
     spaces: f64,
     emoji: f64,
-    /// The billed text has little in other scripts, so this is hardly more than a guess.
+    /// The weight of other scripts. The billed text has few, so this is little more than a guess.
     foreign: f64,
 
     /// Punctuation before a word, as in `_name`.
@@ -29,16 +31,17 @@ struct Weights {
     /// The cost of each letter after the first, in a word in capitals.
     capital: f64,
     capitalised: f64,
-    /// For each letter by which a capitalised word is longer than a short one.
+    /// The cost of each letter by which a capitalised word exceeds a short one.
     capitalised_letter: f64,
     /// The cost of each doubling of a word's rank.
     rarity: f64,
-    /// The cost of each change of sign within punctuation.
+    /// The cost of each change of character within punctuation.
     mixed: f64,
     ends_line: f64,
 }
 
-/// These are fitted to the short requests too, as there is little long text for this vocabulary.
+/// The weights before Claude 4.7. They are also fitted to short requests, because there is little long text for this
+/// vocabulary.
 const CLASSIC: Weights = Weights {
     word: 1.007,
     number: 1.39,
@@ -75,7 +78,7 @@ const DENSE: Weights = Weights {
     ends_line: 0.9,
 };
 
-/// By rank: a token's weight in thousandths, for the classic vocabulary and for the dense one.
+/// Each token's weight in thousandths, by rank, for the classic vocabulary and for the dense one.
 static THOUSANDTHS: LazyLock<Vec<[u32; 2]>> = LazyLock::new(|| {
     let of_token =
         |rank, token: &[u8]| [CLASSIC, DENSE].map(|weights| (weights.of(token, rank) * 1000.0).round() as u32);

@@ -1,4 +1,5 @@
-//! Every constant of the hosted models' prompt framing. They are fitted to billed requests; see `docs/counting.md`.
+//! The tokens that hosted models add around a prompt's content, called framing. The constants are fitted to billed
+//! requests; see `docs/counting.md`.
 
 use pleat_strategies::Tokens;
 
@@ -23,25 +24,25 @@ pub(super) enum Family {
 pub(super) enum OpenAiImages {
     /// A base price, and a price for each 512-pixel tile.
     Tiles(Tokens, Tokens),
-    /// Hundredths of a token for each 32-pixel patch, and the model's version, by which it shrinks an image.
+    /// Hundredths of a token for each 32-pixel patch, and the model's version, which decides how images are shrunk.
     Patches(Tokens, (u32, u32)),
 }
 
-/// The tokens that a provider adds, by what it adds them for.
+/// The tokens that a provider adds for each element of a request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Framing {
     /// The opening of the reply.
     pub reply: Tokens,
     pub message: Tokens,
     pub system: Tokens,
-    /// The system message that has to be made for tools or a format when the request has none.
+    /// The system message that the provider creates for tools or a format when the request has none.
     pub implied_system: Tokens,
     /// The hidden text around the tools, by the request's tool choice.
     pub tools: Tokens,
     pub tools_single: Tokens,
     pub tools_required: Tokens,
     pub tools_named: Tokens,
-    /// Added for each tool; `joint` is taken off, for a token that two neighbours share.
+    /// The tokens added for each tool. `joint` is subtracted, for a token that two neighbouring tools share.
     pub tool: Tokens,
     pub joint: Tokens,
     pub call: Tokens,
@@ -50,7 +51,7 @@ pub(super) struct Framing {
     pub result: Tokens,
     pub thinking: Tokens,
     pub format: Tokens,
-    /// Between the system prompt and the tools.
+    /// The separator between the system prompt and the tools.
     pub system_and_tools: Tokens,
     /// Whether a schema's titles and bounds are shown, as comments.
     pub annotates: bool,

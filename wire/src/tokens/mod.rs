@@ -21,7 +21,7 @@ pub(crate) use sections::{PackedSections, narrow};
 pub use sections::{Section, Sections};
 use vocabulary::{CL100K, O200K};
 
-/// Encrypted reasoning is base64 of text and a signature.
+/// An estimate for encrypted reasoning, which is base64 of text and a signature.
 const ENCRYPTED_BYTES_PER_TOKEN: usize = 6;
 
 static VOCABULARY_LOADED: AtomicBool = AtomicBool::new(false);
@@ -43,8 +43,8 @@ pub struct CountedItem {
     pub tools: Vec<(Arc<str>, Tokens)>,
 }
 
-/// What tokenising a message gave: the tokens of its reasoning, of each tool and of each block, in that order. It holds
-/// no text, so it is cheap to keep for longer than the message.
+/// The result of tokenising a message: the token counts of its reasoning, of each tool and of each block, in that
+/// order. It holds no text, so it is cheap to keep longer than the message.
 pub type Tokenised = Box<[u32]>;
 
 /// Unpacks the vocabulary that most models are counted with, and weighs its tokens for Claude.
@@ -99,13 +99,15 @@ impl Counter {
         self.open_model.is_none() && self.family != Family::OldOpenAi && VOCABULARY_LOADED.load(Ordering::Relaxed)
     }
 
-    /// How the count comes about, for people to read.
+    /// Describes the counting method for the user.
     pub fn method(&self) -> String {
         match (&self.open_model, self.family) {
             (Some(model), _) => format!("the tokenizer and chat template of {}", model.name),
             (_, Family::OldOpenAi) => "OpenAI's cl100k_base tokenizer and a model of its prompt framing".to_owned(),
             (_, Family::OpenAi { .. }) => "OpenAI's o200k_base tokenizer and a model of its prompt framing".to_owned(),
-            (_, Family::Claude { .. }) => "a model of Claude's tokenizer, which is not public, and framing".to_owned(),
+            (_, Family::Claude { .. }) => {
+                "an estimate of Claude's tokenizer, which is not public, and of its prompt framing".to_owned()
+            }
             _ => "OpenAI's o200k_base tokenizer, standing in for this model's own".to_owned(),
         }
     }
@@ -157,7 +159,7 @@ impl Counter {
         CountedItem { item, sections, tools }
     }
 
-    /// What the provider adds to a request as a whole.
+    /// The tokens that the provider adds to a request as a whole.
     pub fn overhead(&self, options: &Options, has_tools: bool, has_system: bool) -> Sections {
         let framing = &self.framing;
         let mut sections = Sections::default();
@@ -183,7 +185,8 @@ impl Counter {
         sections
     }
 
-    /// A block, or a call with its arguments: these are tokenised once, as written, and share the count by length.
+    /// Counts a block, or a call with its arguments. The arguments are tokenised once, as written, and the count is
+    /// shared among them by length.
     fn count_run(&self, run: &[Block]) -> Vec<Tokens> {
         match &run[0].detail {
             Detail::None => vec![self.text(&run[0].text)],

@@ -13,15 +13,16 @@ use super::{Section, Sections};
 use crate::Message;
 use crate::template::TemplateInput;
 
-/// The tokenizer takes many times the text's size in memory, and more than linear time on one endless word.
+/// The size of the chunks that are tokenised. The tokenizer needs many times a text's size in memory, and more than
+/// linear time on one very long word.
 const CHUNK_BYTES: usize = 32 * 1024;
-/// A template comes from the network, so it may not run for ever.
+/// A template comes from the network, so its running time is limited.
 const TEMPLATE_STEPS: u64 = 50_000_000;
 const PROBE: &str = "A first try: 1, 2.";
 
 pub struct OpenModel {
     pub name: String,
-    /// The model's template takes reasoning from a field `thinking`.
+    /// Whether the model's template reads reasoning from a field named `thinking`.
     pub reads_thinking: bool,
     tokenizer: tokenizers::Tokenizer,
     templates: Environment<'static>,
@@ -29,18 +30,19 @@ pub struct OpenModel {
     eos: String,
 }
 
-/// The tokenizer library panics on some damaged files, as it loads them or only at some text.
+/// Turns a panic into an error. The tokenizer library panics on some damaged files, either on loading or on certain
+/// text.
 fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> anyhow::Result<T> {
-    crate::panics::survive(work).context("the tokenizer library gave up")?.map_err(|error| anyhow!(error))
+    crate::panics::survive(work).context("the tokenizer library crashed")?.map_err(|error| anyhow!(error))
 }
 
-/// The text of an open model's files, as Hugging Face keeps them.
+/// The contents of an open model's tokenizer files, in Hugging Face's layout.
 pub struct TokenizerFiles {
     /// `tokenizer.json`
     pub tokenizer: String,
     /// `tokenizer_config.json`
     pub config: Option<String>,
-    /// `chat_template.jinja`, which outranks a template in the config.
+    /// `chat_template.jinja`, which overrides a template in the config.
     pub template: Option<String>,
 }
 
@@ -53,7 +55,7 @@ impl OpenModel {
         let config: Value = serde_json::from_str(files.config.as_deref().unwrap_or("null"))
             .with_context(|| format!("the tokenizer_config.json of {name} is not JSON"))?;
         let mut templates = environment();
-        // Like Jinja itself, take any line ending for a line feed.
+        // Like Jinja itself, this treats any line ending as a line feed.
         let mut add = |name: &str, source: &str| {
             let source =
                 source.replace("\r\n", "\n").replace("endgeneration", "endif").replace("{% generation", "{% if true");
@@ -90,7 +92,7 @@ impl OpenModel {
         chunks(text).map(count).sum::<usize>() as Tokens
     }
 
-    /// Renders the whole prompt as the server would, and gives each token to the section whose text it starts in.
+    /// Renders the whole prompt as the server would, and assigns each token to the section whose text it lies in.
     /// `messages` are the request's, with the newest last.
     pub fn count_exactly(&self, input: &TemplateInput, messages: &[&Message]) -> anyhow::Result<Sections> {
         let prompt = self.render(&input.messages, &input.tools, &input.variables)?;
@@ -205,7 +207,8 @@ fn added(shorter: &str, longer: &str) -> Range<usize> {
     start..longer.len() - shared_end.count()
 }
 
-/// Finds the texts of one message in the prompt, from `from` on and outside the tools. Returns where they end.
+/// Finds one message's texts in the prompt, from `from` on and outside the tools, and marks them in `owners`. Returns
+/// where they end.
 fn claim<'a>(
     prompt: &str,
     owners: &mut [Section],
@@ -213,7 +216,7 @@ fn claim<'a>(
     tools: &Range<usize>,
     texts: impl Iterator<Item = (Section, &'a str)>,
 ) -> usize {
-    /// A template that leaves a text out must not cost a search of the whole prompt.
+    /// The search is bounded, in case the template leaves a text out.
     const REACH: usize = 4096;
     let texts: Vec<_> =
         texts.map(|(section, text)| (section, text.trim())).filter(|(_, text)| !text.is_empty()).collect();
@@ -243,7 +246,8 @@ fn claim<'a>(
     end
 }
 
-/// Splits before a space that starts a word, where no tokenizer merges; only a longer run is split anywhere.
+/// Splits a text into chunks before a space that starts a word, where no tokenizer merges tokens. Only a run longer
+/// than a chunk is split elsewhere.
 fn chunks(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut start = 0;
     std::iter::from_fn(move || {

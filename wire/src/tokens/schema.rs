@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use super::framing::Family;
 use crate::{Format, Tool};
 
-/// A schema can refer to itself.
-const DEEPEST_SCHEMA: usize = 8;
-/// References can multiply a schema; no real one comes near this.
+/// The depth is limited because a schema can refer to itself.
+const MAX_SCHEMA_DEPTH: usize = 8;
+/// References can expand a schema exponentially. No real one comes near this size.
 const MAX_TYPE: usize = 1 << 20;
 
 pub(super) fn tool(tool: &Tool, family: Family, annotates: bool) -> String {
@@ -119,7 +119,7 @@ impl TypeWriter<'_> {
     fn value(&mut self, schema: &Value, depth: usize) {
         let target = schema["$ref"].as_str().and_then(|path| self.root.pointer(path.trim_start_matches('#')));
         let options = ["anyOf", "oneOf", "allOf"].into_iter().find_map(|keyword| schema[keyword].as_array());
-        if depth > DEEPEST_SCHEMA || self.text.len() > MAX_TYPE {
+        if depth > MAX_SCHEMA_DEPTH || self.text.len() > MAX_TYPE {
             self.text += "any";
         } else if let Some(target) = target {
             self.value(target, depth + 1);

@@ -1,4 +1,4 @@
-//! Where the tokens of a prompt go.
+//! The sections of a prompt, such as the system prompt and tool results, and the token count of each.
 
 use std::collections::HashMap;
 use std::ops::{AddAssign, Index, IndexMut};
@@ -18,19 +18,21 @@ pub enum Section {
     ToolResults,
     Reasoning,
     Attachments,
+    /// The text of the last message, whatever its role.
     Newest,
+    /// The markers that a provider adds around messages.
     Framing,
 }
 
-/// Serialised as an object with a field for each section.
+/// A token count for each section. It is serialised as an object with a field for each.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sections([Tokens; Section::COUNT]);
 
-/// Sections in half the memory, for what is kept of every item.
+/// [`Sections`] in half the memory, for the counts that are kept for every item.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PackedSections([u32; Section::COUNT]);
 
-/// No prompt that a model takes comes near the largest value.
+/// Narrows a count, saturating. No prompt that a model accepts comes near the limit.
 pub(crate) fn narrow(number: u64) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
@@ -52,8 +54,13 @@ impl Section {
         self.into()
     }
 
+    /// The section's name for people to read.
     pub fn label(self) -> String {
-        self.name().replace('_', " ")
+        match self {
+            Self::Newest => "newest message".to_owned(),
+            Self::Framing => "framing markers".to_owned(),
+            _ => self.name().replace('_', " "),
+        }
     }
 
     pub(super) fn of(role: Role, kind: Kind, in_call: bool) -> Self {
@@ -82,7 +89,7 @@ impl Sections {
         Section::VARIANTS.iter().copied().zip(self.0)
     }
 
-    /// Sets the text of the newest message, which is part of these sections, apart.
+    /// Moves the tokens of the newest message, which these sections include, to [`Section::Newest`].
     pub fn set_newest_apart(&mut self, newest: &Self) {
         for (section, tokens) in newest.iter().filter(|(section, _)| section.is_conversation()) {
             self[section] -= tokens;

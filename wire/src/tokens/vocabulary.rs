@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use pleat_strategies::Tokens;
 use tiktoken::{CoreBpe, encoding};
 
-/// An unbroken run of letters or signs takes 25 times its size to tokenise, so no more than this goes in at once.
+/// The limit text that is tokenised at once, because an unbroken run of characters takes 25 times its size in memory.
 const MAX_STRETCH: usize = 16 * 1024;
 
 pub(super) static O200K: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary(encoding::o200k_base()));
@@ -18,7 +18,7 @@ impl Vocabulary {
         stretches(text).map(|stretch| self.0.count(stretch) as Tokens).sum()
     }
 
-    /// The number of each of the text's tokens.
+    /// The rank of each of the text's tokens.
     pub fn ranks(&self, text: &str) -> impl Iterator<Item = u32> {
         stretches(text).flat_map(|stretch| self.0.encode(stretch))
     }
@@ -29,16 +29,15 @@ impl Vocabulary {
     }
 }
 
-/// Splits text after words, where no token can reach across. A stretch without such a place can be off by a token or
-/// two.
+/// Splits text at word ends, which no token spans. A stretch without a word end can be miscounted by a token or two.
 fn stretches(mut rest: &str) -> impl Iterator<Item = &str> {
     let ends_word = |[last, next]: &[u8; 2]| {
         last.is_ascii_alphabetic() && next.is_ascii() && !next.is_ascii_alphabetic() && *next != b'\''
     };
     std::iter::from_fn(move || {
-        let most = rest.floor_char_boundary(MAX_STRETCH);
-        let last_word_end = || rest.as_bytes()[..most].array_windows().rposition(ends_word).map(|last| last + 1);
-        let end = if most == rest.len() { most } else { last_word_end().unwrap_or(most) };
+        let limit = rest.floor_char_boundary(MAX_STRETCH);
+        let last_word_end = || rest.as_bytes()[..limit].array_windows().rposition(ends_word).map(|last| last + 1);
+        let end = if limit == rest.len() { limit } else { last_word_end().unwrap_or(limit) };
         let stretch;
         (stretch, rest) = rest.split_at(end);
         Some(stretch).filter(|stretch| !stretch.is_empty())

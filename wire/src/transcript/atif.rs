@@ -1,4 +1,4 @@
-//! The Agent Trajectory Interchange Format, written as Chat Completions.
+//! Reads the Agent Trajectory Interchange Format into Chat Completions requests.
 
 use serde_json::{Value, json};
 
@@ -59,7 +59,8 @@ fn call(call: &Value) -> Value {
     json!({"id": call["tool_call_id"], "type": "function", "function": function})
 }
 
-/// The result of each of a step's calls. One that names no call goes to the last, or else is said by the user.
+/// The result of each of a step's calls. A result that names no call belongs to the last call, or becomes a user
+/// message if there is none.
 fn results(step: &Value) -> Vec<Value> {
     let ids: Vec<&Value> = list(&step["tool_calls"]).iter().map(|call| &call["tool_call_id"]).collect();
     let observed_for = |id: Option<&Value>| {
@@ -72,7 +73,7 @@ fn results(step: &Value) -> Vec<Value> {
     answers.chain(unasked.map(|observed| json!({"role": "user", "content": observed}))).collect()
 }
 
-/// Images lie in files of their own, and are left out.
+/// The text of a message. Its images are in separate files, and are left out.
 fn words(content: &Value) -> String {
     content.as_str().map_or_else(|| list(content).iter().map(|part| text(&part["text"])).collect(), str::to_owned)
 }

@@ -1,4 +1,5 @@
-//! Claude Code's session files. Subagents have files of their own, or in older versions side chains in the main one.
+//! Reads Claude Code's session files. Subagents have their own files, or in older versions side chains in the main
+//! file.
 
 use std::collections::HashMap;
 
@@ -8,14 +9,15 @@ use super::history::{History, HistoryPosition, Tree, blocks};
 use super::{RecordedReply, Transcript, list, text, time};
 use crate::Api;
 
-/// A file with nothing else belongs to no conversation.
+/// Record types that hold no conversation. A file with only these is skipped.
 const BOOKKEEPING: [&str; 6] =
     ["summary", "file-history-snapshot", "queue-operation", "custom-title", "ai-title", "last-prompt"];
 
 #[derive(Default)]
 struct ClaudeSession<'a> {
     tree: Tree<'a>,
-    /// Where each agent last was, for a record whose parent is lost. The key tells side chains from the main one.
+    /// Each agent's latest position, for a record whose parent is missing. The key distinguishes side chains from the
+    /// main chain.
     latest: HashMap<(bool, &'a str), HistoryPosition>,
 }
 
@@ -57,8 +59,8 @@ impl<'a> ClaudeSession<'a> {
         self.latest.insert(agent, place);
     }
 
-    /// Returns the history that has taken it. Each block of a reply has a record of its own, and the results of
-    /// parallel calls can come between them.
+    /// Adds a record's blocks to a history, and returns that history's index. Each block of a reply has its own record,
+    /// and the results of parallel calls can come between them.
     fn add_turn(
         &mut self,
         after: HistoryPosition,
@@ -74,7 +76,7 @@ impl<'a> ClaudeSession<'a> {
         };
         let history = &mut self.tree.histories[after.history];
         if let Some((_, begun)) = history.replies.last_mut().filter(|(_, begun)| !id.is_empty() && begun.id == id) {
-            // The earlier records have the output so far.
+            // Earlier records of a reply count only the output so far, so the largest usage is kept.
             begun.usage = begun.usage.into_iter().chain(reply().usage).max_by_key(|usage| usage.output);
             if let Some(content) = history.latest_reply().and_then(|reply| reply["content"].as_array_mut()) {
                 let new: Vec<Value> = blocks.into_iter().filter(|block| !content.contains(block)).collect();
@@ -94,7 +96,7 @@ impl<'a> ClaudeSession<'a> {
     }
 }
 
-/// The role and the blocks of a record that the model gets to see.
+/// The role and the blocks of a record, if it is one that the model sees.
 fn turn_of(record: &Value) -> Option<(&'static str, Vec<Value>)> {
     let message = &record["message"];
     let rendered = list(&record["rendered"]);
@@ -105,7 +107,7 @@ fn turn_of(record: &Value) -> Option<(&'static str, Vec<Value>)> {
             let role = if record["renderedRole"] == "system" { "system" } else { "user" };
             Some((role, rendered.iter().flat_map(|part| blocks(&part["content"])).collect()))
         }
-        // What the user typed while the agent was at work.
+        // This is what the user typed while the agent was working.
         "attachment" if record["attachment"]["type"] == "queued_command" => {
             Some(("user", blocks(&record["attachment"]["prompt"])))
         }

@@ -1,4 +1,5 @@
-//! Cline's histories: `*.messages.json` of its command line, and `api_conversation_history.json` of its extension.
+//! Reads Cline's saved conversations into Messages requests. Its command line writes `*.messages.json`, and its editor
+//! extension writes `api_conversation_history.json`.
 
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use crate::Api;
 
 pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
     let (session, messages) = match records {
-        // A session's description lies beside its messages.
+        // This file only describes a session. Its messages are in another file.
         [only] if only["messages_path"].is_string() => return Some(Vec::new()),
         [only] if only["sessionId"].is_string() && only["messages"][0]["role"].is_string() => {
             (only, list(&only["messages"]))
@@ -34,7 +35,8 @@ fn is_of_extension(message: &Value) -> bool {
     message["role"].is_string() && (has_details || message["modelInfo"].is_object())
 }
 
-/// The extension's figures add what the cache has read to what it has written, so they give no bill.
+/// Reads a reply's id, time, model and usage. Only the command line's files give a usage. The extension's figures
+/// add cache reads and writes together, so they cannot be priced and are ignored.
 fn reply_of(message: &Value) -> RecordedReply {
     let [prompt, read, written, output] = ["inputTokens", "cacheReadTokens", "cacheWriteTokens", "outputTokens"]
         .map(|name| count(&message["metrics"][name]));
@@ -47,7 +49,8 @@ fn reply_of(message: &Value) -> RecordedReply {
     }
 }
 
-/// A result is saved as the value that its tool returned, and sent as the JSON text of that.
+/// Converts a block to the form that Cline sent. It saves a tool result as the value that the tool returned, but sends
+/// that value as JSON text.
 fn as_sent(block: Value) -> Value {
     if block["type"] != "tool_result" {
         return block;

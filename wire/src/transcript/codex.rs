@@ -12,10 +12,10 @@ struct Rollout<'a> {
     model: &'a str,
     /// The service tier, which is `priority` in fast mode.
     service: &'a str,
-    /// Older versions write a reply's usage before its items, and newer ones after them.
+    /// Whether a reply's usage is written before its items, as in older versions, or after them.
     usage_comes_first: bool,
     waiting_usage: Option<Usage>,
-    /// A usage event is written again when only the rate limits have changed.
+    /// The last usage event, for skipping the copy that Codex writes when only the rate limits have changed.
     last_count: &'a Value,
 }
 

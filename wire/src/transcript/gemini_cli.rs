@@ -1,4 +1,4 @@
-//! Gemini CLI's chats: one document, or in newer versions a log of the changes to it.
+//! Reads Gemini CLI's chats, which are one document or, in newer versions, a log of changes to one.
 
 use pleat_strategies::Tokens;
 use serde_json::{Value, json};
@@ -80,7 +80,7 @@ fn reply_of(message: &Value) -> RecordedReply {
     }
 }
 
-/// A call that was cancelled has no result on file, but the model got one.
+/// The result of a call. A cancelled call has none in the file, but the model was sent one.
 fn result_of(call: &Value) -> Vec<Value> {
     let recorded = parts(&call["result"]);
     if recorded.iter().any(|part| part["functionResponse"].is_object()) {
@@ -90,7 +90,7 @@ fn result_of(call: &Value) -> Vec<Value> {
     vec![json!({"functionResponse": {"name": call["name"], "response": {"output": output}}})]
 }
 
-/// A string or one part may stand for a list of them.
+/// The parts of a message. Gemini CLI may write a string or a single part instead of a list.
 fn parts(content: &Value) -> Vec<Value> {
     match content {
         Value::Array(all) => all.iter().flat_map(parts).collect(),

@@ -1,4 +1,4 @@
-//! Histories, put together record by record.
+//! Builds histories from a transcript, one record at a time.
 
 use std::collections::HashMap;
 
@@ -17,19 +17,19 @@ pub(super) struct History {
 
 #[derive(Clone)]
 pub(super) struct TranscriptItem {
-    /// The number of the record that began it.
+    /// The number of the record that started the item.
     pub record: usize,
     pub value: Value,
 }
 
-/// The histories of a file in which each record names the one before it.
+/// The histories of a file in which each record names its parent record.
 #[derive(Default)]
 pub(super) struct Tree<'a> {
     pub histories: Vec<History>,
     pub places: HashMap<&'a str, HistoryPosition>,
 }
 
-/// A history, as far as a record.
+/// A position in a history, just after one record.
 #[derive(Clone, Copy)]
 pub(super) struct HistoryPosition {
     pub history: usize,
@@ -46,7 +46,7 @@ impl History {
         self.replies.push((self.items.len(), reply));
     }
 
-    /// Adds blocks to the open turn. In Messages, results and what the user says after them share one turn, results
+    /// Adds blocks to the open turn. In Messages, results and the user's next words share one turn, with the results
     /// first.
     pub fn add_to_turn(&mut self, record: usize, role: &str, blocks: Vec<Value>) {
         let since_reply = self.replies.last().map_or(0, |(first, _)| *first);
@@ -62,8 +62,8 @@ impl History {
         }
     }
 
-    /// Adds a stand-in result for each call that was broken off, in Messages. A harness sends such results, but saves
-    /// none.
+    /// Adds a stand-in result for each interrupted call, in the Messages format. A harness sends such results but does
+    /// not save them.
     pub fn close_calls(&mut self, record: usize) {
         let Some(reply) = self.items.iter().rposition(|item| item.value["role"] == "assistant") else { return };
         let blocks = || self.items[reply..].iter().flat_map(|item| list(&item.value["content"]));
@@ -113,7 +113,8 @@ impl Tree<'_> {
         HistoryPosition { history: self.histories.len() - 1, record }
     }
 
-    /// The history that goes on from `place`. That is a new one if the model has replied since, and so was rewound.
+    /// The history that continues from `place`. If the model has replied since then, the conversation was rewound, and
+    /// a new history branches off.
     pub fn branch_at(&mut self, place: HistoryPosition) -> usize {
         let history = &self.histories[place.history];
         let end = history.items.partition_point(|item| item.record <= place.record);

@@ -1,4 +1,5 @@
-//! A bare list of messages in any of the APIs, and the trajectories of SWE-agent and mini-swe-agent, which hold one.
+//! Reads a bare list of messages in any of the APIs, and the trajectories of SWE-agent and mini-swe-agent, which
+//! contain such a list.
 
 use serde_json::{Value, json};
 
@@ -16,7 +17,7 @@ pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
     };
     messages.iter().find(|message| message["role"] == "user")?;
     let mut history = History::default();
-    // mini-swe-agent ends with a message to itself.
+    // mini-swe-agent ends its list with an `exit` message, which was never sent.
     for (number, message) in messages.iter().enumerate().filter(|(_, it)| it.is_object() && it["role"] != "exit") {
         if message["role"] == "assistant" {
             history.begin_reply(reply_of(&message["extra"]["response"]));

@@ -1,4 +1,4 @@
-//! What people have saved of their conversations, turned into the requests that it stands for.
+//! Reads saved conversations, and rebuilds the requests that they stand for.
 //!
 //! A rewind, a subagent and a harness's own compaction each start a history, so one file can give several.
 
@@ -28,7 +28,7 @@ use crate::time::Millis;
 /// The fields in which logs wrap a request.
 const WRAPPERS: [&str; 2] = ["request", "body"];
 
-/// Gives `None` for the records of another harness.
+/// A reader of one format. It returns `None` for records of any other.
 type Reader = fn(&[Value]) -> Option<Vec<Transcript>>;
 
 const READERS: [Reader; 9] = [
@@ -43,7 +43,7 @@ const READERS: [Reader; 9] = [
     message_list::read,
 ];
 
-/// What to say of a file that no reader understands.
+/// The error for a file that no reader understands.
 pub const UNREAD_FORMAT: &str = "it is in a format that pleat does not read; pleat reads requests, lists of messages, \
     and transcripts of Claude Code, Codex, OpenCode, Cline, Gemini CLI, Qwen Code, pi, SWE-agent and ATIF";
 
@@ -52,23 +52,23 @@ pub const UNREAD_FORMAT: &str = "it is in a format that pleat does not read; ple
 pub struct Transcript {
     pub api: Api,
     pub body: Bytes,
-    /// As the ledger names it; empty if the file does not tell.
+    /// The harness's name in the ledger, or empty if the file does not say.
     pub harness: &'static str,
-    /// What the harness took the model's window to be.
+    /// The model's window, as the harness assumed it.
     pub window: Option<Tokens>,
-    /// The size of history at which the harness clears old results by itself, if it does so and the file keeps them.
+    /// The history size at which the harness clears old results by itself, if it does so while the file keeps them.
     pub trims_at: Option<Tokens>,
     pub is_subagent: bool,
-    /// The round-trips that led to it, in order. `None` for a mere request, in which each reply stands for one.
+    /// The recorded round-trips, in order. This is `None` for a bare request, where each assistant turn counts as one.
     pub replies: Option<Vec<RecordedReply>>,
 }
 
-/// What a file says of one round-trip.
+/// A file's record of one round-trip.
 #[derive(Clone, Default)]
 pub struct RecordedReply {
-    /// Where it starts in the body, or would if the model had written anything.
+    /// The offset at which the reply starts in the body, or would if the model had written anything.
     pub start: usize,
-    /// The same in each copy of the record; empty if the file has nothing of the kind.
+    /// An id that is the same in each copy of the record, or empty if the file has none.
     pub id: String,
     pub at: Option<Millis>,
     pub model: String,
@@ -76,7 +76,7 @@ pub struct RecordedReply {
     pub terms: Terms,
 }
 
-/// Gives none for the files that a harness keeps beside its transcripts.
+/// Reads all transcripts in a file. A harness's metadata file gives an empty list.
 pub fn read(records: &Records) -> anyhow::Result<Vec<Transcript>> {
     let requests: Vec<Transcript> = records.values.iter().filter_map(Transcript::of_request).collect();
     if requests.len() == records.values.len() && !requests.is_empty() {
@@ -85,7 +85,7 @@ pub fn read(records: &Records) -> anyhow::Result<Vec<Transcript>> {
     let values: Vec<Value> = records.values.iter().filter_map(|value| Json::new(value).to_value()).collect();
     match READERS.iter().find_map(|read| read(&values)) {
         Some(transcripts) => Ok(transcripts),
-        // A log can hold the responses too.
+        // A log can hold responses as well as requests.
         None if !requests.is_empty() => Ok(requests),
         None => bail!(UNREAD_FORMAT),
     }
@@ -96,7 +96,7 @@ impl Transcript {
         Self { api, body, harness: "", window: None, trims_at: None, is_subagent: false, replies: None }
     }
 
-    /// Whether it is understood, and ends before the model's first reply.
+    /// Whether the transcript is well-formed but ends before the model's first reply.
     pub fn is_unanswered(&self) -> bool {
         let history = Json::new(&self.body).get(self.api.profile().history_field);
         let roles: Vec<_> = history.elements().into_iter().map(|item| item.get("role").text()).collect();
@@ -138,23 +138,23 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Capped, so that no sum of counts can overflow.
+/// Reads a token count, capped so that no sum of counts can overflow.
 fn count(value: &Value) -> Tokens {
     value.as_u64().unwrap_or(0).min(u32::MAX.into())
 }
 
-/// A time without a zone is taken for UTC, as only the pauses matter.
+/// Reads a time. One without a zone is taken as UTC, because only the pauses matter.
 fn time(value: &Value) -> Option<Millis> {
     let parse = |text: &str| text.parse::<jiff::Timestamp>().ok();
     parse(text(value)).or_else(|| parse(&format!("{}Z", text(value)))).map(|time| time.as_millisecond())
 }
 
-/// A time in milliseconds since 1970, if it is one that a calendar has.
+/// Reads a time in milliseconds since 1970, if it is in the calendar's range.
 fn epoch_time(value: &Value) -> Option<Millis> {
     value.as_i64().filter(|&at| jiff::Timestamp::from_millisecond(at).is_ok())
 }
 
-/// Where the prompt's figure includes what was read from the cache and written to it.
+/// Builds a usage from figures in which `prompt` includes the cache reads and writes.
 fn inclusive_usage(prompt: Tokens, read: Tokens, written: Tokens, output: Tokens) -> Option<Usage> {
     let cache_read = read.min(prompt);
     let cache_write = written.min(prompt - cache_read);

@@ -1,4 +1,4 @@
-//! What `opencode export` prints, written as Messages whichever provider it went to.
+//! Reads the output of `opencode export` into Messages requests, whichever provider was used.
 
 use pleat_strategies::Tokens;
 use serde_json::{Value, json};
@@ -7,7 +7,7 @@ use super::history::History;
 use super::{RecordedReply, Transcript, count, epoch_time, list, text};
 use crate::{Api, Usage};
 
-/// With `prune` on, it keeps 40,000 tokens of results, and clears the older ones once they have 20,000.
+/// With `prune` on, OpenCode keeps 40,000 tokens of results, and clears older ones once they reach 20,000.
 const TRIMS_AT: Tokens = 60_000;
 
 pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
@@ -20,7 +20,8 @@ pub(super) fn read(records: &[Value]) -> Option<Vec<Transcript>> {
     (!exports.is_empty()).then(|| exports.into_iter().flat_map(histories).map(transcript).collect())
 }
 
-/// Each of OpenCode's own compactions starts a history: the question and its summary, and then the turns that it keeps.
+/// Splits an export into histories. Each of OpenCode's own compactions starts a new one: the question and its summary,
+/// and then the turns that it keeps.
 fn histories(export: &Value) -> Vec<History> {
     let messages = list(&export["messages"]);
     let position = |id: &Value| messages.iter().position(|message| id.is_string() && message["info"]["id"] == *id);
@@ -81,7 +82,7 @@ fn reply_of(info: &Value, step: &[Value]) -> RecordedReply {
     }
 }
 
-/// What the model gets to see of a part.
+/// The block that the model sees for a part.
 fn block_of(part: &Value) -> Option<Value> {
     let said = |words: &str| (!words.is_empty()).then(|| json!({"type": "text", "text": words}));
     match text(&part["type"]) {

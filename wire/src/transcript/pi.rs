@@ -1,4 +1,4 @@
-//! pi's session files, written as Messages whichever provider they went to.
+//! Reads pi's session files into Messages requests, whichever provider was used.
 
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ fn add_message(history: &mut History, number: usize, record: &Value) {
     match text(&message["role"]) {
         "assistant" => {
             let reply = reply_of(record);
-            // What broke off is not sent again, but it was billed.
+            // An interrupted reply is not sent again, but it was billed.
             let has_broken_off = matches!(text(&message["stopReason"]), "aborted" | "error");
             if !has_broken_off || reply.usage.is_some() {
                 history.close_calls(number);
@@ -76,7 +76,7 @@ fn reply_of(record: &Value) -> RecordedReply {
         ["input", "cacheRead", "cacheWrite", "cacheWrite1h", "output"].map(|name| count(&message["usage"][name]));
     let usage = Usage { input, cache_read, cache_write, cache_write_long: long.min(cache_write), output };
     RecordedReply {
-        // A session that branches off copies the times.
+        // The time serves as the id, because a branched session copies it.
         id: text(&record["timestamp"]).to_owned(),
         at: time(&record["timestamp"]),
         model: text(&message["model"]).to_owned(),

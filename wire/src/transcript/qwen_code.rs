@@ -1,4 +1,5 @@
-//! Qwen Code's chats: records that name their parents, as in Claude Code, with turns in Gemini's form.
+//! Reads Qwen Code's saved chats into Gemini requests. Each line is a record that names its parent record, so a rewind
+//! makes a branch. Each branch, subagent and compaction becomes its own history.
 
 use serde_json::{Value, json};
 
@@ -37,7 +38,7 @@ fn add_turn(history: &mut History, number: usize, record: &Value) {
     if role == "model" {
         history.begin_reply(reply_of(record));
     }
-    // The results of parallel calls have a record each, and share one turn.
+    // Each result of parallel calls has its own record, but they are sent in one turn.
     let open_turn = history.items.last_mut().filter(|it| record["type"] == "tool_result" && it.value["role"] == "user");
     match open_turn.and_then(|turn| turn.value["parts"].as_array_mut()) {
         Some(earlier) => earlier.extend_from_slice(parts),
@@ -54,7 +55,7 @@ fn reply_of(record: &Value) -> RecordedReply {
         id: text(&record["uuid"]).to_owned(),
         at: time(&record["timestamp"]),
         model: text(&record["model"]).to_owned(),
-        // Whether the output includes the reasoning depends on the provider, but the total always does.
+        // Some providers leave reasoning out of the output figure, but the total always includes it.
         usage: inclusive_usage(prompt, cached, 0, output.max(total.saturating_sub(prompt))),
         ..RecordedReply::default()
     }

@@ -1,4 +1,4 @@
-//! The JSON values of a file: one document, the elements of a list, or one to a line.
+//! Splits a file into JSON values: one document, the elements of a list, or one value per line.
 
 use bytes::Bytes;
 
@@ -6,7 +6,7 @@ use crate::json::{Cursor, Json, SyntaxError};
 
 pub struct Records {
     pub values: Vec<Bytes>,
-    /// The numbers of the lines that hold no whole value, as a crash or a running harness leaves them.
+    /// The numbers of the lines that hold no complete value, as left by a crash or a running harness.
     pub torn_lines: Vec<usize>,
 }
 
@@ -26,7 +26,7 @@ impl Records {
         Ok(Self { values, torn_lines: Vec::new() })
     }
 
-    /// An indented line is a piece of a damaged document, and no record.
+    /// Reads one record per line. An indented line is part of a damaged document, and does not count as a record.
     fn by_line(file: &Bytes) -> Self {
         let mut records = Self { values: Vec::new(), torn_lines: Vec::new() };
         for (line, number) in file.split(|&byte| byte == b'\n').zip(1..) {
