@@ -8,7 +8,7 @@ use pleat_strategies::Tokens;
 use super::table::plain;
 use crate::lab::{LastRequest, sources};
 use pleat_wire::Api;
-use pleat_wire::prompt::{Memo, Prompt, Scan};
+use pleat_wire::prompt::{Memo, Prompt, Scan, Unreadable};
 
 const TORN_LINES_SHOWN: usize = 5;
 
@@ -45,7 +45,9 @@ pub fn read(path: &Path, api: Option<Api>, memo: &Memo) -> anyhow::Result<Reques
     let scan = memo.scan(api.unwrap_or(request.api), request.body).map_err(|error| {
         let is_unknown = !is_detected && api.is_none() && error.is_about_fields();
         let alternative = if is_unknown { ", or `input` for Responses, or a harness's transcript" } else { "" };
-        anyhow!("{} is not a request: {error}{alternative}", path.display())
+        let fault =
+            if matches!(error, Unreadable::NotJson(_)) { "is not a valid JSON request" } else { "is not a request" };
+        anyhow!("{} {fault}: {error}{alternative}", path.display())
     })?;
     Ok(RequestFile { scan, unrecorded: request.unrecorded, billed: request.billed })
 }

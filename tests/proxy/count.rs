@@ -72,7 +72,7 @@ fn an_open_model_s_every_token_is_given_to_its_section() {
 fn offline_the_count_is_an_estimate_and_says_so() {
     let request = json!({"model": "some-lab/some-model", "messages": [{"role": "user", "content": "hi"}]}).to_string();
     let ran = finish(&mut Home::new().command(&["count", "-"]), request.as_bytes());
-    assert_has(&(ran.out + &ran.err), &["An estimate", "HF_HUB_OFFLINE", "unpriced"]);
+    assert_has(&(ran.out + &ran.err), &["Estimated with", "HF_HUB_OFFLINE", "unpriced"]);
 }
 
 #[test]
@@ -82,8 +82,22 @@ fn two_requests_show_what_was_added_and_where_the_prefix_differs() {
     agent.history[3]["content"] = words(1, 100).replace("1004", "CHANGED").into();
     let home =
         Home::new().with("a", first.to_string()).with("b", longer.to_string()).with("c", agent.request().to_string());
-    assert_has(&home.run(&["count", "a", "b"]).out, &["adds +", "begins with all of the first"]);
+    assert_has(&home.run(&["count", "a", "b"]).out, &["larger than the first", "begins with all of the first"]);
     assert_has(&home.run(&["count", "a", "c"]).out, &["first differs in messages[3]", "1004", "CHANGED"]);
+    assert_has(&home.run(&["count", "b", "a"]).out, &["smaller than the first", "It ends before messages[6]"]);
+}
+
+#[test]
+fn the_provider_s_text_around_the_tools_is_shown_and_is_part_of_the_shared_prefix() {
+    let request = |said: &str| {
+        let tools = json!([{"name": "read", "input_schema": {}}]);
+        json!({"model": "claude-sonnet-4-5", "tools": tools, "messages": [{"role": "user", "content": said}]})
+            .to_string()
+    };
+    let home = Home::new().with("a", request("one")).with("b", request("two"));
+    assert_has(&home.run(&["count", "a"]).out, &["(overhead)  498"]);
+    let count = home.run(&["count", "a", "b", "--json"]).json();
+    assert_eq!(count["difference"]["shared_prefix"], count["sections"]["tools"]);
 }
 
 #[test]

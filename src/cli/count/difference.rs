@@ -4,7 +4,7 @@ use pleat_strategies::Tokens;
 use serde::Serialize;
 
 use pleat_wire::prompt::{DecodedItem, Prompt};
-use pleat_wire::tokens::Sections;
+use pleat_wire::tokens::{Section, Sections};
 
 const EXCERPT_CHARACTERS: usize = 50;
 
@@ -23,6 +23,8 @@ pub struct Divergence {
     pub at: String,
     pub first: String,
     pub second: String,
+    #[serde(skip)]
+    pub is_missing_in_second: bool,
 }
 
 /// One of the two requests.
@@ -35,7 +37,7 @@ pub struct CountedRequest<'a> {
 impl RequestDifference {
     pub fn between(before: &CountedRequest<'_>, after: &CountedRequest<'_>) -> Self {
         let (old, new) = (before.prompt, after.prompt);
-        let change = |(section, tokens): (pleat_wire::tokens::Section, Tokens)| {
+        let change = |(section, tokens): (Section, Tokens)| {
             (section.name().to_owned(), (tokens as i64 - before.sections[section] as i64).into())
         };
         let is_same = |(a, b): &(&DecodedItem, &DecodedItem)| {
@@ -47,11 +49,18 @@ impl RequestDifference {
                 at: "model".to_owned(),
                 first: before.model.to_owned(),
                 second: after.model.to_owned(),
+                is_missing_in_second: false,
             }),
             Some(ours) => Some(place(old, shared, ours, new.all().nth(shared))),
             None => None,
         };
-        let matched = new.all().take(shared).map(|decoded| decoded.counted(&new.counter).sections.total()).sum();
+        let sections = || new.all().map(|decoded| decoded.counted(&new.counter).sections);
+        let mut matched: Tokens = sections().take(shared).map(|sections| sections.total()).sum();
+        // The provider's own text around the tools is cached with them.
+        if sections().skip(shared).all(|sections| sections[Section::Tools] == 0) {
+            let of_definitions: Tokens = sections().map(|sections| sections[Section::Tools]).sum();
+            matched += after.sections[Section::Tools].saturating_sub(of_definitions);
+        }
         Self {
             added: after.sections.total() as i64 - before.sections.total() as i64,
             added_by_section: after.sections.iter().map(change).collect(),
@@ -72,7 +81,7 @@ fn place(view: &Prompt, position: usize, ours: &DecodedItem, theirs: Option<&Dec
     let second = characters(theirs);
     let start = first.iter().zip(&second).take_while(|(a, b)| a == b).count().saturating_sub(EXCERPT_CHARACTERS / 2);
     let excerpt = |text: &[char]| text.iter().skip(start).take(EXCERPT_CHARACTERS).collect();
-    Divergence { at, first: excerpt(&first), second: excerpt(&second) }
+    Divergence { at, first: excerpt(&first), second: excerpt(&second), is_missing_in_second: theirs.is_none() }
 }
 
 fn characters(decoded: Option<&DecodedItem>) -> Vec<char> {

@@ -5,19 +5,20 @@ use std::fmt::{Display, Formatter, Result};
 use super::Count;
 use super::difference::RequestDifference;
 use crate::cli::table::{columns, percent, sections};
-use pleat_wire::numbers::grouped;
+use pleat_wire::numbers::{counted, grouped};
 use pleat_wire::prices::Money;
+use pleat_wire::tokens::Section;
 
 impl Display for Count {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         let model =
             if self.model.is_empty() { "an unnamed model".to_owned() } else { self.model.escape_debug().to_string() };
         writeln!(out, "{} tokens for {model} ({})", grouped(self.total), self.api.name())?;
-        writeln!(out, "{}, by {}\n", if self.exact { "Exact" } else { "An estimate" }, self.method)?;
+        writeln!(out, "{} with {}\n", if self.exact { "Counted exactly" } else { "Estimated" }, self.method)?;
         write!(out, "{}", sections(&self.sections))?;
         if !self.tools.is_empty() {
             let unused: u64 = self.tools.iter().filter(|tool| !tool.called).map(|tool| tool.tokens).sum();
-            writeln!(out, "\nTools (those never called take {} tokens)", grouped(unused))?;
+            writeln!(out, "\nTools")?;
             let rows = self.tools.iter().map(|tool| {
                 vec![
                     format!("  {}", tool.name),
@@ -25,7 +26,15 @@ impl Display for Count {
                     if tool.called { "called" } else { "never called" }.to_owned(),
                 ]
             });
-            write!(out, "{}", columns(&rows.collect::<Vec<_>>(), |column| column == 1))?;
+            let listed: u64 = self.tools.iter().map(|tool| tool.tokens).sum();
+            let added = Some(self.sections[Section::Tools].saturating_sub(listed)).filter(|&tokens| tokens > 0);
+            let added = added.map(|tokens| {
+                vec!["  (overhead)".to_owned(), grouped(tokens), "the provider's own text around the tools".to_owned()]
+            });
+            write!(out, "{}", columns(&rows.chain(added).collect::<Vec<_>>(), |column| column == 1))?;
+            if unused > 0 {
+                writeln!(out, "The tools that were never called add {} to every request.", counted(unused, "token"))?;
+            }
         }
         let rows = self.largest_messages.iter().map(|message| {
             vec![
@@ -59,7 +68,8 @@ impl Display for Count {
 
 impl Display for RequestDifference {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
-        writeln!(out, "\nThe second request, shown above, adds {:+} tokens to the first", self.added)?;
+        let (change, direction) = (self.added.unsigned_abs(), if self.added < 0 { "smaller" } else { "larger" });
+        writeln!(out, "\nThe second request, shown above, is {} {direction} than the first", counted(change, "token"))?;
         let changes = self
             .added_by_section
             .iter()
@@ -70,6 +80,9 @@ impl Display for RequestDifference {
         let shared = grouped(self.shared_prefix);
         match &self.first_difference {
             None => writeln!(out, "It begins with all of the first, so {shared} tokens can come from the cache."),
+            Some(place) if place.is_missing_in_second => {
+                writeln!(out, "It ends before {} of the first, so {shared} tokens can come from the cache.", place.at)
+            }
             Some(place) => {
                 writeln!(out, "The cacheable prefix first differs in {}, after {shared} tokens:", place.at)?;
                 writeln!(out, "  first   {:?}\n  second  {:?}", place.first, place.second)

@@ -106,7 +106,7 @@ impl Counter {
             (_, Family::OldOpenAi) => "OpenAI's cl100k_base tokenizer and a model of its prompt framing".to_owned(),
             (_, Family::OpenAi { .. }) => "OpenAI's o200k_base tokenizer and a model of its prompt framing".to_owned(),
             (_, Family::Claude { .. }) => {
-                "an estimate of Claude's tokenizer, which is not public, and of its prompt framing".to_owned()
+                "a fitted model of Claude's tokenizer, since the real one is not public".to_owned()
             }
             _ => "OpenAI's o200k_base tokenizer, standing in for this model's own".to_owned(),
         }
