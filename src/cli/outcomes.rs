@@ -64,6 +64,7 @@ pub fn run(arguments: &OutcomesArguments) -> anyhow::Result<()> {
     });
     if let Some(path) = &arguments.html {
         crate::files::write_whole(path, crate::ui::outcomes_page(&study)?.as_bytes())?;
+        eprintln!("wrote {}", path.display());
     }
     printed
 }

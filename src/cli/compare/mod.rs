@@ -169,6 +169,7 @@ impl Findings<'_> {
                 conversations: self.replayed.iter().filter_map(|it| it.page.as_ref()).collect(),
             };
             crate::files::write_whole(path, report.render()?.as_bytes())?;
+            eprintln!("wrote {}", path.display());
         }
         Ok(())
     }

@@ -16,7 +16,9 @@ const DEFAULT_WINDOW: Tokens = 32_768;
 #[derive(Args)]
 #[command(next_help_heading = "What to try, in every combination")]
 pub struct Sweep {
-    /// Strategies, separated by commas; give each exec:COMMAND its own --strategy
+    /// fold keeps the likely useful lines, truncate shortens old results, mask hides them, and drop removes old steps
+    ///
+    /// Separate several with commas. Give each exec:COMMAND its own --strategy.
     #[arg(long, value_name = "NAME", default_value = "fold,truncate,mask,drop")]
     strategy: Vec<String>,
     /// Values to try for a parameter: whole-steps, whole-percent, markers, marker-price, old-result, summary, or any
@@ -26,7 +28,9 @@ pub struct Sweep {
     /// Triggers [default: window; also cost, if files record usage and no window or budget is given]
     #[arg(long, value_name = "window|cost|off", value_delimiter = ',', value_parser = values::trigger)]
     trigger: Vec<Trigger>,
-    /// Windows, or `none` [default: the recorded one, or else 32768; none with --trigger cost or --budget]
+    /// Context windows in tokens, or `none` [default: the transcript's own, or else 32768]
+    ///
+    /// With --trigger cost or --budget, a transcript that records no window is replayed without one.
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = window)]
     window: Vec<Window>,
     /// Limits on the prompt's size in tokens, whatever the window

@@ -10,11 +10,18 @@ use pleat_wire::numbers::grouped;
 use pleat_wire::prices::Money;
 
 const LEGEND: &str = "\
-Cost is the bill divided by the bill without any cuts.
-A starved step is one whose next action used something that had been cut.
-The cost with rereading adds one round-trip for each starved step, in which the agent reads that text again.
-Intervals are 95% confidence intervals. To tell two settings apart, use the interval of their difference.
-docs/lab.md explains the other columns.
+cost ratio        The bill divided by the bill without any cuts
+starved steps     Steps whose recorded action used a name or a line that had been cut
+with rereading    The cost ratio if the agent spent one more round-trip on each starved step
+interval          The 95% confidence interval of the column to its left, if there are several conversations
+failed steps      Steps that did not fit the window
+fallbacks         Cuts that `truncate` made because the strategy failed
+quote lost        Steps whose action quoted a line that had been cut
+changes lost      The agent's last 20 edits and commits that a cut no longer mentions
+question lost     Cuts that removed the model's message to which the user last replied
+altered           Calls or replies that are no longer shown as the model wrote them
+
+To tell two settings apart, use the interval of their difference.
 ";
 const LIVE_LEGEND: &str = "\
 The model agrees if it takes the same action after the cut as with the whole history.
@@ -25,17 +32,17 @@ const NOTHING: &str = "-";
 pub(super) fn results(findings: &Findings<'_>) -> String {
     let rows = || findings.comparison.settings.iter().zip(&findings.totals);
     let mut tables = vec![table(
-        "strategy|trigger|window|bill|cost|interval|with rereading|starved steps|interval|failed steps|fallbacks",
+        "strategy|trigger|window|bill|cost ratio|interval|with rereading|starved steps|interval|failed steps|fallbacks",
         rows().map(|(setting, total)| cost_and_loss(setting, total)),
     )];
     tables.extend((findings.totals.len() > 1).then(|| {
         table(
-            "against the first row|||cost|interval|starved steps|interval",
+            "against the first row|||cost ratio|interval|starved steps|interval",
             rows().filter_map(|(setting, total)| differences(setting, total)),
         )
     }));
     tables.push(table(
-        "what cuts kept|||cuts|cached|user's words kept|quote lost|changes lost|question lost|calls altered|replies altered",
+        "effects of cuts|||cuts|cached|user's words kept|quote lost|changes lost|question lost|calls altered|replies altered",
         rows().map(|(setting, total)| details(setting, &total.figures)),
     ));
     tables.extend(findings.live.as_ref().map(|live| {
