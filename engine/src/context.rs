@@ -15,8 +15,8 @@ pub struct Context {
     pub client: String,
     pub session: Option<String>,
     pub hints: Hints,
-    /// The id that the conversation gets if it is a new one.
-    pub fresh_id: String,
+    /// The id that the conversation gets if the request's history matches no known one.
+    pub default_id: String,
     /// The size of the history that the provider holds for this request, if pleat has seen it.
     pub held_tokens: Option<Tokens>,
     pub model: Arc<Model>,
@@ -56,7 +56,7 @@ impl Context {
             client: String::new(),
             session: None,
             hints: Hints::default(),
-            fresh_id: String::new(),
+            default_id: String::new(),
             held_tokens: None,
             model,
             betas: String::new(),

@@ -12,7 +12,7 @@ pub(crate) struct CutHistory<'a> {
     written: Vec<Bytes>,
     /// The last user turn or tool result, which stays open so that notes and later turns can be joined to it.
     open: Option<OpenTurn>,
-    /// System turns that wait for the user's side to be complete, because they are valid only directly before a reply.
+    /// System turns that are held back until the next reply, because they are valid only directly before one.
     system_turns: Vec<Bytes>,
     /// Text that goes into the next assistant turn, and an item to copy the shape of if it needs a turn of its own.
     assistant_text: Option<(String, Json<'a>)>,
@@ -41,7 +41,7 @@ impl<'a> CutHistory<'a> {
     pub fn push(&mut self, role: Role, item: Bytes) {
         match role {
             Role::Assistant => {
-                self.close();
+                self.end_user_side();
                 // Two assistant turns may not follow each other, so the pending text is prepended to this one.
                 let assistant_text = self.assistant_text.take();
                 self.written
@@ -53,7 +53,7 @@ impl<'a> CutHistory<'a> {
             }
             Role::System => {
                 self.flush_assistant_text();
-                self.close();
+                self.end_user_side();
                 self.written.push(item);
             }
             Role::User | Role::Tool => {
@@ -93,9 +93,9 @@ impl<'a> CutHistory<'a> {
     }
 
     /// Inserts `text` on the assistant's side.
-    pub fn speak(&mut self, text: String, template: Json<'a>) {
+    pub fn add_assistant_text(&mut self, text: String, template: Json<'a>) {
         self.flush_assistant_text();
-        self.close();
+        self.end_user_side();
         self.assistant_text = Some((text, template));
     }
 
@@ -122,7 +122,7 @@ impl<'a> CutHistory<'a> {
 
     pub fn finish(mut self) -> Vec<Bytes> {
         self.flush_assistant_text();
-        self.close();
+        self.end_user_side();
         self.written
     }
 
@@ -138,11 +138,13 @@ impl<'a> CutHistory<'a> {
         self.written.extend(self.assistant_text.take().map(|(text, template)| self.dialect.reply(&text, template)));
     }
 
-    fn close(&mut self) {
+    /// Writes everything that must come before the next reply: the open turn, then the held-back system turns.
+    fn end_user_side(&mut self) {
         self.close_turn();
         self.written.append(&mut self.system_turns);
     }
 
+    /// Writes the open turn, with its additions merged in.
     fn close_turn(&mut self) {
         self.written.extend(self.open.take().map(|OpenTurn { item, additions, .. }| match additions.is_empty() {
             true => item,

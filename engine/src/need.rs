@@ -11,7 +11,7 @@ use pleat_wire::prompt::Digest;
 pub enum Need {
     /// Answered by [`Answer::Stored`].
     Lookup(Lookup),
-    /// Asks for the runs whose first request has this key. Answered by [`Answer::Openings`].
+    /// Asks for the conversations that opened with the request that has this key. Answered by [`Answer::Openings`].
     Openings(Digest),
     /// Answered by [`Answer::Saved`].
     Save(CutRow),

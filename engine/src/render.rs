@@ -90,7 +90,7 @@ impl<'a> Renderer<'a> {
         let replaced = prompt.items().get(gap.from).map(|entry| prompt.json(entry)).unwrap_or_default();
         self.history.note(note);
         if let Some(summary) = plan.summary.as_ref().filter(|summary| summary.gap == gap.from) {
-            self.history.speak(summary.text.clone(), replaced);
+            self.history.add_assistant_text(summary.text.clone(), replaced);
             self.history.note(summary.fence.clone());
         }
     }

@@ -75,7 +75,7 @@ impl RequestState {
         Self {
             client_scope: scope_of(&[]),
             scope: scope_of(&[&context.model.key]),
-            conversation: context.fresh_id.clone(),
+            conversation: context.default_id.clone(),
             calibration: Calibration { ratio: facts.ratio, anchor: None },
             sent: received.clone(),
             cut: None,

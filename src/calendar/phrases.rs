@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use jiff::civil::{Date, DateTime, ISOWeekDate, Weekday};
 use jiff::{Timestamp, ToSpan};
 
@@ -41,6 +41,9 @@ impl TimePhrases<'_> {
             let invalid = |fix| anyhow!("invalid value '{}' for {name}: {fix}", text.unwrap_or_default());
             text.map(|text| meaning(text, zone, now)).transpose().map_err(invalid)
         };
+        if let Some(text) = self.during.filter(|text| text.contains("..") || text.contains(" to ")) {
+            bail!("invalid value '{text}' for {during_name}: give a range's ends as {since_name} and {until_name}");
+        }
         let during = match read(during_name, self.during)? {
             Some(Meaning::Stretch(range)) => range,
             Some(Meaning::Moment(at)) => zone.stretch(Unit::QuarterHour, at),
@@ -287,6 +290,7 @@ mod tests {
             ("1m", "\"1 minutes\" or \"1 months\""),
             ("2026-10-25 02:30", "the clocks change"),
             ("2026-02-30", "no such day"),
+            ("2026-01-01..2026-02-01", "--since and --until"),
             ("202611", "use a day"),
             ("30", "use a day"),
             ("2026-13", "use a day"),

@@ -69,7 +69,7 @@ pub fn run(arguments: &CompactArguments, strategies: Strategies) -> anyhow::Resu
     model.settings.window = arguments.window.or(model.settings.window);
     let counter = model.counter(scan.api);
     let context = Context {
-        fresh_id: arguments.file.display().to_string(),
+        default_id: arguments.file.display().to_string(),
         window: scan.options.window,
         budget: arguments.budget.or(config.budget),
         thresholds,

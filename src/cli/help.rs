@@ -25,7 +25,7 @@ const COMMON_FLAGS: [(&str, &[&str]); 10] = [
     ("compact", &["strategy", "window", "budget"]),
     ("compare", &["strategy", "window", "json", "html"]),
     ("outcomes", &["by", "against", "json", "html"]),
-    ("report", &["by", "during", "json", "csv"]),
+    ("report", &["by", "during", "since", "until", "json", "csv"]),
 ];
 
 /// Flags that these subcommands share with `serve` but reject, so that their help does not offer them.

@@ -49,7 +49,7 @@ pub fn read<T>(
     // Fail on a mistyped folder, which would look like one in which nothing was spent.
     ensure!(
         store.is_shared() || config.data_dir.is_dir(),
-        "there is no ledger in {}; use `pleat run` or `pleat serve` first, or pass their --data-dir",
+        "there is no ledger in {}; use `pleat run` or `pleat serve` first, or name another folder with --data-dir",
         config.data_dir.display()
     );
     let ledger = Ledger::new(store.clone(), config.clone(), LedgerRole::Reader);

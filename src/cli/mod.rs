@@ -94,7 +94,7 @@ enum Command {
     Models(models::ModelsArguments),
     /// Try pleat without a key, on made-up data
     Demo(demo::DemoArguments),
-    /// Serve the recall tool to a harness, over standard input and output
+    /// Run the MCP server that lets a model ask for text that pleat has cut (see --recall)
     Mcp,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },

@@ -28,7 +28,7 @@ use pleat_wire::time::{DAY, HOUR, MINUTE, Millis};
 /// How long to wait for JSON on standard input. Claude Code writes it at once, but other callers may leave it open and
 /// write nothing.
 const INPUT_WAIT: Duration = Duration::from_millis(500);
-const NO_RUN: &str = "no run";
+const NO_RUN: &str = "not running";
 const NOT_THROUGH_PLEAT: &str = "off; this session does not pass through pleat";
 
 #[derive(Args)]
@@ -36,8 +36,8 @@ pub struct StatusArguments {
     /// Print JSON, which is null where there are no figures to show
     #[arg(long)]
     json: bool,
-    /// The team's server on which to look up your limits, with the key in PLEAT_KEY [default: the server in your
-    /// harness's base URL variable, if its key is from `pleat keys`]
+    /// Show your limits on this team server, using the key in PLEAT_KEY [default: the server that your harness
+    /// uses, such as ANTHROPIC_BASE_URL]
     #[arg(long, env = "PLEAT_SERVER", value_name = "URL")]
     server: Option<String>,
     #[command(flatten)]

@@ -157,7 +157,7 @@ impl<'a> Replay<'a> {
             Arc::new(Model::new(name, "", settings, None))
         });
         Context {
-            fresh_id: self.script.name.clone(),
+            default_id: self.script.name.clone(),
             thresholds: self.setting.thresholds,
             conventions: self.bench.conventions.clone(),
             budget: self.setting.budget,

@@ -149,7 +149,7 @@ impl Shift<'_> {
         let Member { client, harness, model, trigger, .. } = *self.member;
         let mut context = Context {
             client: client.to_owned(),
-            fresh_id: short_id(),
+            default_id: short_id(),
             caches_on_request: true,
             keeps_text: true,
             now: at,

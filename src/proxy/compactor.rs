@@ -29,6 +29,7 @@ pub struct Compactor {
     pub engine: Arc<Engine>,
     pub summaries: Tasks,
     services: Arc<TripServices>,
+    /// Assigns conversations to strategies when the settings have a `[split]` table.
     arms: Arms,
 }
 
@@ -47,14 +48,16 @@ impl Compactor {
     ) -> Result<Payload, Rejection> {
         let memo = self.engine.memo.of(&call.client.name);
         let scan = scan(&memo, call, api, received);
-        let held = match (&scan, &received.decoded) {
+        // A request can continue a history that the provider stores. With a shared provider key, it must be this
+        // client's own.
+        let stored_history = match (&scan, &received.decoded) {
             (Ok(scan), _) => scan.options.held_history.clone(),
             (Err(_), Some(body)) if call.shares_held_key() => {
                 blocking(|| api.dialect().read_options(&Json::new(body).object()).held_history)
             }
             _ => None,
         };
-        held_key::check_body(&self.services.objects, call, received, held.as_ref()).await?;
+        held_key::check_body(&self.services.objects, call, received, stored_history.as_ref()).await?;
         let scan = match scan {
             Ok(scan) => scan,
             Err(reason) => return Ok(Payload::Unread(api, reason)),
@@ -81,20 +84,21 @@ impl Compactor {
         if scan.options.window.is_none() && scan.body_bytes() > MIN_WINDOW_BYTES {
             self.services.models.load_for_window(&model, &call.upstream, &call.headers).await;
         }
-        let held = match &scan.options.held_history {
-            Some(held) => self.services.objects.find_one(&call.upstream.address, &history_path(held)).await,
+        // A request that continues a history stored at the provider joins that history's session and conversation.
+        let stored = match &scan.options.held_history {
+            Some(history) => self.services.objects.find_one(&call.upstream.address, &history_path(history)).await,
             None => None,
         };
-        let own_held = held.as_ref().filter(|held| held.client == call.client.name);
+        let own_stored = stored.as_ref().filter(|stored| stored.client == call.client.name);
         let session = call.session.clone().or_else(|| label(scan.options.session.as_ref()?));
         let is_own_summarizer =
             config.summary_upstream.as_ref().is_none_or(|other| other.address == call.upstream.address);
         Context {
             client: call.client.name.clone(),
-            session: session.or_else(|| own_held?.session.clone()),
+            session: session.or_else(|| own_stored?.session.clone()),
             hints: call.hints.clone(),
-            fresh_id: own_held.map_or_else(short_id, |held| held.conversation.clone()),
-            held_tokens: held.map(|held| held.tokens),
+            default_id: own_stored.map_or_else(short_id, |stored| stored.conversation.clone()),
+            held_tokens: stored.map(|stored| stored.tokens),
             summarizes_in_turn: is_own_summarizer && model.server() == Server::LlamaCpp,
             caches_on_request: (scan.api.profile().caches_on_request)(&model.name, call.upstream.base.host()),
             budget: config.budget,
@@ -144,6 +148,7 @@ impl Compactor {
                 }
                 if must_wait {
                     let _ = tokio::time::timeout(summarizer::max_wait(call, request), pending.finished()).await;
+                    // This has no effect if the summary has arrived.
                     pending.finish(Err(Fallback::SummaryLate));
                 }
                 Answer::Nothing
@@ -161,6 +166,6 @@ fn scan(memo: &Memo, call: &Call, api: Api, received: &ReceivedBody) -> Result<S
     if api == Api::Messages && call.mount.is_bedrock() && scan.options.cloud_version.is_none() {
         return Err(Bypass::NoHistory);
     }
-    call.mount.complete(&mut scan.options);
+    call.mount.apply_to(&mut scan.options);
     Ok(scan)
 }

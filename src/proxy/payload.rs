@@ -52,7 +52,7 @@ impl Payload {
             return Self::Unread(Api::Chat, Bypass::NotJson);
         }
         let mut options = blocking(|| api.read_options(&request));
-        call.mount.complete(&mut options);
+        call.mount.apply_to(&mut options);
         let model = call.model(models, &options.model).await;
         let facts = model.facts(Api::Chat, Requester { client: &call.client.name, now: now(), ..Requester::default() });
         let prompt = blocking(|| survive(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));

@@ -24,6 +24,7 @@ pub struct Socket {
     pub upstream: reqwest::Upgraded,
     pub is_upstream_pleat: bool,
     pub request: request::Parts,
+    /// The handshake as an admitted call, with its client and upstream.
     pub opening: Call,
 }
 
@@ -65,13 +66,13 @@ impl Socket {
         let is_upstream_pleat = head.headers().contains_key(STORE_HEADER);
         head.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         head.headers_mut().insert(header::UPGRADE, HeaderValue::from_static("websocket"));
-        as_for_http(&mut request.headers);
+        strip_handshake_headers(&mut request.headers);
         Ok((Some(Self { client, upstream, is_upstream_pleat, request, opening }), head.map(|()| body::whole(""))))
     }
 }
 
 /// Turns a handshake's headers into those of a plain HTTP request, which pleat needs for summaries.
-fn as_for_http(headers: &mut HeaderMap) {
+fn strip_handshake_headers(headers: &mut HeaderMap) {
     let is_of_handshake = |(name, value): &(&header::HeaderName, &HeaderValue)| {
         name.as_str().starts_with("sec-websocket-")
             || *name == CODEX_TURN_METADATA

@@ -42,7 +42,7 @@ pub struct ChangedFile {
     created: Option<PathBuf>,
     /// The hash of the text that pleat wrote.
     written: String,
-    /// The original text, kept only if undoing the changes would not restore it byte for byte. It can hold a key.
+    /// The original text, kept only if undoing the changes would not restore it byte for byte. It can hold an API key.
     original: Option<String>,
 }
 
@@ -358,7 +358,7 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_file_or_a_setting_of_another_kind_is_refused_without_a_quote() {
+    fn a_damaged_file_or_a_setting_of_another_kind_is_refused_without_showing_its_contents() {
         let folder = tempfile::tempdir().unwrap();
         let faults = [
             ("a.json", "{\n\"secret\" 1}", "line 2"),

@@ -62,8 +62,10 @@ impl Bill<'_> {
     /// The reported usage, completed with estimates if the reply ended early.
     fn usage(&self, record: &RoundTrip, reply: &Reply) -> Usage {
         let seen = reply.output_bytes.div_ceil(OUTPUT_BYTES_PER_TOKEN) as Tokens;
-        let is_given_up = record.is_pending() || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
-        let output = if is_given_up { seen.max(self.forecast.unseen_output(self.times)) } else { seen };
+        // In these cases the model has kept writing after the last output that pleat saw.
+        let has_unseen_output =
+            record.is_pending() || matches!(record.outcome, Outcome::Abandoned | Outcome::Unreachable);
+        let output = if has_unseen_output { seen.max(self.forecast.unseen_output(self.times)) } else { seen };
         let cache_read = self.analysis.likely_cached;
         match reply.usage {
             Some(usage) if reply.finished && !reply.is_pending => usage,
@@ -78,7 +80,7 @@ impl Bill<'_> {
 /// Prices one tool's definition. Tools come first in a prompt, so they are the first tokens to be read from the cache
 /// or written to it.
 fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, quote: Option<&TokenPrices>) -> ToolUse {
-    let carried = match usage {
+    let billed_as = match usage {
         Usage { cache_read: 1.., .. } => Usage { cache_read: tokens, ..Usage::default() },
         Usage { cache_write: 1.., .. } => Usage { cache_write: tokens, ..Usage::default() },
         _ => Usage { input: tokens, ..Usage::default() },
@@ -86,5 +88,5 @@ fn tool_use(name: &Arc<str>, tokens: Tokens, reply: &Reply, usage: &Usage, quote
     let calls = reply.calls.iter().filter(|called| **called == **name).count() as u64;
     let short = || name[..name.floor_char_boundary(MAX_TOOL_NAME)].into();
     let name = if name.len() > MAX_TOOL_NAME { short() } else { name.clone() };
-    ToolUse(name, tokens, quote.map(|quote| quote.cost(&carried)).unwrap_or_default(), calls)
+    ToolUse(name, tokens, quote.map(|quote| quote.cost(&billed_as)).unwrap_or_default(), calls)
 }

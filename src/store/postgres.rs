@@ -105,6 +105,7 @@ impl Postgres {
 }
 
 impl PostgresSession {
+    /// Sends the whole pipeline at once, and returns the rows of its last statement.
     pub async fn run(&mut self, pipeline: &Pipeline) -> Result<Vec<Row>> {
         let prepared = self.prepare(&pipeline.statements).await?;
         let begin = pipeline

@@ -11,7 +11,7 @@ fn status_after(home: &Home, round_trips: u64) -> Value {
 #[test]
 fn the_status_follows_its_own_run_through_a_cut() {
     let (home, provider) = (Home::new(), Strict::new(9000).start());
-    assert_eq!(home.run(&["status"]).out, "pleat: no run\n");
+    assert_eq!(home.run(&["status"]).out, "pleat: not running\n");
     let (busy, idle) = (Run::start(&home, &provider, &[]), Run::start(&home, &provider, &[]));
     let mut agent = Agent::new(Api::Chat);
     for _ in 0..12 {
@@ -38,7 +38,7 @@ fn a_killed_run_has_no_status_and_is_cleared_away() {
     status_after(&home, 0);
     killed.child.kill().unwrap();
     killed.child.wait().unwrap();
-    assert_eq!(home.run(&["status"]).out, "pleat: no run\n");
+    assert_eq!(home.run(&["status"]).out, "pleat: not running\n");
     Run::start(&home, &provider, &[]).end();
     assert_eq!(home.path("data/runs").read_dir().unwrap().count(), 0);
 }

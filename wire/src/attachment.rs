@@ -1,5 +1,5 @@
-//! Measures images, documents and audio. They are billed by dimensions, pages or duration, and never by the size of
-//! their base64.
+//! Measures images, documents and audio. Providers bill them by dimensions, pages or duration, so their base64 must
+//! not be counted as text.
 
 use std::io::Read;
 
@@ -65,6 +65,7 @@ impl Media {
     }
 }
 
+/// Estimates a recording's duration from its size. Video is measured in the same way, for lack of a better rule.
 fn sound(payload: Json<'_>) -> Media {
     Media::Audio { seconds: (payload.bytes.len() * 3 / 4).div_ceil(AUDIO_BYTES_PER_SECOND) as u64 }
 }

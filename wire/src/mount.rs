@@ -162,7 +162,7 @@ impl Mount {
     }
 
     /// Adds the model and the streaming flag from the path to a request's options.
-    pub fn complete(&self, options: &mut Options) {
+    pub fn apply_to(&self, options: &mut Options) {
         if let Some(model) = self.model() {
             options.model = model;
         }

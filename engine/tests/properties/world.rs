@@ -57,7 +57,7 @@ impl World {
         let strategy = NamedStrategy::all_built_in().into_iter().find(|it| &*it.name == self.strategy).unwrap();
         let context = Context {
             client: client.to_owned(),
-            fresh_id: self.now.to_string(),
+            default_id: self.now.to_string(),
             session: self.session.clone(),
             now: self.now,
             ..Context::offline(self.model(request["model"].as_str().unwrap()), strategy, Trigger::Window)

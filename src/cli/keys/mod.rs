@@ -93,7 +93,10 @@ pub fn run(arguments: KeysArguments) -> anyhow::Result<()> {
     if matches!(arguments.action, KeysAction::Add { .. }) && store.is_missing() {
         eprintln!("warning: this creates a new store in {folder}. If your server has started before, {fix}.");
     } else {
-        ensure!(store.is_shared() || config.data_dir.is_dir(), "there is no store in {folder}; {fix}");
+        ensure!(
+            store.is_shared() || config.data_dir.is_dir(),
+            "there are no keys in {folder}, because that folder does not exist; {fix}"
+        );
     }
     super::block_on(async {
         // This salvages a damaged store, whose keys would otherwise be missing.

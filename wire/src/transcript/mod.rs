@@ -1,6 +1,6 @@
 //! Reads saved conversations, and rebuilds the requests that they stand for.
 //!
-//! A rewind, a subagent and a harness's own compaction each start a history, so one file can give several.
+//! A rewind, a subagent and a harness's own compaction each start a new history, so one file can give several.
 
 mod atif;
 mod claude_code;
@@ -56,7 +56,7 @@ pub struct Transcript {
     pub harness: &'static str,
     /// The model's window, as the harness assumed it.
     pub window: Option<Tokens>,
-    /// The history size at which the harness clears old results by itself, if it does so while the file keeps them.
+    /// The history size at which the harness stops sending old results, if it does. The file still holds them.
     pub trims_at: Option<Tokens>,
     pub is_subagent: bool,
     /// The recorded round-trips, in order. This is `None` for a bare request, where each assistant turn counts as one.
