@@ -3,7 +3,7 @@
 
 use pleat_strategies::Tokens;
 
-use pleat_wire::tokens::claude_version;
+use pleat_wire::model_versions::claude_version;
 
 /// The windows that Codex 0.177 assumes, by the prefix of a model's name. Other models get `USUAL_CODEX_WINDOW`.
 const CODEX_WINDOWS: [(&str, Tokens); 3] =

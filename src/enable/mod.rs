@@ -153,7 +153,7 @@ impl Enablement {
             originals: originals.collect::<anyhow::Result<_>>()?,
             redirects: self.redirects(),
         };
-        Wiring::new(harness, context)
+        harness.wiring(context)
     }
 
     fn routes(&self) -> impl Iterator<Item = (&String, &String)> {

@@ -15,6 +15,7 @@ mod qwen;
 mod recall;
 mod scratch_file;
 mod settings_copy;
+mod supported;
 mod wiring;
 
 use std::collections::BTreeMap;
@@ -29,7 +30,8 @@ pub use clouds::export_line;
 
 use scratch_file::ScratchFile;
 pub use settings_copy::SettingsCopy;
-pub use wiring::{Harness, Wiring, WiringContext};
+pub use supported::Harness;
+pub use wiring::{Wiring, WiringContext};
 
 const OPENAI: &str = "https://api.openai.com/v1";
 const ANTHROPIC: &str = "https://api.anthropic.com";

@@ -5,37 +5,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use pleat_strategies::Tokens;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    Redirects, aider, claude, cline, clouds, codex, gemini, no_proxy, opencode, path_segment, pi, qwen, variable,
-};
+use super::{Redirects, no_proxy, path_segment, variable};
 use crate::config::service::OutrankedVariable;
 use crate::config::without_password;
 use crate::settings_file::{self, Assignment};
 use crate::upstream::{BaseUrl, leads_to};
-
-/// The harnesses that a setting can redirect. Each is named after its program.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, strum::Display,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Harness {
-    #[value(alias = "claude-code")]
-    Claude,
-    Codex,
-    Opencode,
-    Pi,
-    Cline,
-    #[value(alias = "gemini-cli")]
-    Gemini,
-    #[value(alias = "qwen-code")]
-    Qwen,
-    Aider,
-}
 
 /// The user's choices, and the changes that pleat made earlier.
 #[derive(Clone)]
@@ -54,7 +30,8 @@ pub struct WiringContext {
 }
 
 pub struct Wiring {
-    harness: Harness,
+    harness: String,
+    settings_file: PathBuf,
     pub(super) context: WiringContext,
     /// The URLs of the upstreams that the service needs, by name.
     pub routes: BTreeMap<String, String>,
@@ -68,112 +45,21 @@ pub struct Wiring {
     pub warnings: Vec<String>,
 }
 
-impl Harness {
-    pub const ALL: [Self; 8] =
-        [Self::Claude, Self::Codex, Self::Opencode, Self::Pi, Self::Cline, Self::Gemini, Self::Qwen, Self::Aider];
-
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::Claude => "Claude Code",
-            Self::Codex => "Codex",
-            Self::Opencode => "OpenCode",
-            Self::Pi => "pi",
-            Self::Cline => "Cline",
-            Self::Gemini => "Gemini CLI",
-            Self::Qwen => "Qwen Code",
-            Self::Aider => "aider",
-        }
-    }
-
-    /// Whether the harness's program is on the path or its settings folder exists. An editor's extension brings its own
-    /// program.
-    pub fn is_installed(self) -> bool {
-        let has_settings = self.settings_file().parent().is_some_and(Path::is_dir);
-        // Other programs are also called pi.
-        has_settings || (self != Self::Pi && crate::files::on_path(&self.to_string()).is_some())
-    }
-
-    /// The path of the user's settings file, according to this process's environment.
-    pub fn settings_file(self) -> PathBuf {
-        let path = match self {
-            Self::Claude => claude::user_settings(),
-            Self::Codex => codex::user_settings(),
-            Self::Opencode => opencode::user_settings(),
-            Self::Pi => pi::user_settings(),
-            Self::Cline => cline::user_settings(),
-            Self::Gemini => gemini::user_settings(),
-            Self::Qwen => qwen::user_settings(),
-            Self::Aider => aider::weakest_env_file(),
-        };
-        std::path::absolute(&path).unwrap_or(path)
-    }
-
-    /// The harness's files that hold a base URL of the form that `pleat enable` writes.
-    pub fn files_that_seem_wired(self) -> Vec<PathBuf> {
-        let pattern = regex::Regex::new(&format!(r#"http://(127\.[\d.]+|\[::1\]):\d+/{self}[-/]"#));
-        let mut files = vec![self.settings_file()];
-        match self {
-            Self::Gemini => files.push(gemini::user_env_file()),
-            Self::Qwen => files.push(qwen::user_env_file()),
-            Self::Aider => files.extend(aider::files_in_home()),
-            Self::Claude | Self::Codex | Self::Opencode | Self::Pi | Self::Cline => {}
-        }
-        files.retain(|path| pattern.as_ref().is_ok_and(|pattern| pattern.is_match(&super::read(path))));
-        files
-    }
-
-    /// The variables set in this process that change where the harness's settings are or where its calls go.
-    pub fn overriding_variables(self) -> Vec<&'static str> {
-        let names: &[&str] = match self {
-            Self::Claude => &claude::OVERRIDING_VARIABLES,
-            Self::Codex => &["CODEX_HOME"],
-            Self::Opencode => &opencode::OVERRIDING_VARIABLES,
-            Self::Pi => &["PI_CODING_AGENT_DIR"],
-            Self::Cline => &["CLINE_DIR", "CLINE_DATA_DIR", "CLINE_PROVIDER_SETTINGS_PATH"],
-            Self::Gemini => &["GEMINI_CLI_HOME", clouds::GEMINI.variable],
-            Self::Qwen => &qwen::OVERRIDING_VARIABLES,
-            Self::Aider => &aider::overriding_variables(),
-        };
-        names.iter().copied().filter(|name| variable(name).is_some()).collect()
-    }
-
-    /// The harness's name in the ledger and the prompt size at which it compacts, if its settings at `path` set one.
-    /// `by_variables` is the result of [`Harness::window_by_variables`] in the user's shell.
-    pub fn window(self, path: &Path, by_variables: Option<Tokens>) -> Option<(&'static str, Tokens)> {
-        let settings = settings_file::parse(path, &super::read(path)).unwrap_or_default();
-        match self {
-            Self::Claude => Some(("claude-code", by_variables.or(claude::window(&[&settings], |_| None))?)),
-            Self::Codex => Some(("codex", codex::window(&[settings])?)),
-            Self::Opencode | Self::Pi | Self::Cline | Self::Gemini | Self::Qwen | Self::Aider => None,
-        }
-    }
-
-    pub fn window_by_variables(self) -> Option<Tokens> {
-        claude::window(&[], variable).filter(|_| self == Self::Claude)
-    }
-}
-
 impl Wiring {
-    pub fn new(harness: Harness, context: WiringContext) -> anyhow::Result<Self> {
+    /// Starts without any edits, for the harness that has this name and this settings file.
+    pub(super) fn new(harness: String, settings_file: PathBuf, context: WiringContext) -> Self {
         let (routes, outranked, edits, service_variables, lacks_status_line, warnings) = Default::default();
-        let mut wiring =
-            Self { harness, context, routes, outranked, edits, service_variables, lacks_status_line, warnings };
-        let path = harness.settings_file();
-        match harness {
-            Harness::Claude => claude::wire(&mut wiring, &path)?,
-            Harness::Codex => codex::wire(&mut wiring, &path)?,
-            Harness::Opencode => opencode::wire(&mut wiring, &path)?,
-            Harness::Pi => pi::wire(&mut wiring, &path)?,
-            Harness::Cline => cline::wire(&mut wiring, &path)?,
-            Harness::Gemini => gemini::wire(&mut wiring, &path)?,
-            Harness::Qwen => qwen::wire(&mut wiring, &path)?,
-            Harness::Aider => aider::wire(&mut wiring, &path)?,
+        Self {
+            harness,
+            settings_file,
+            context,
+            routes,
+            outranked,
+            edits,
+            service_variables,
+            lacks_status_line,
+            warnings,
         }
-        ensure!(
-            wiring.context.upstream.is_none() || wiring.routes.len() == 1,
-            "it has several providers, and --upstream would send all their keys to one; leave that flag out"
-        );
-        Ok(wiring)
     }
 
     /// The text of a file without pleat's changes. A missing file gives an empty string.
@@ -220,7 +106,7 @@ impl Wiring {
     pub(super) fn named_route(&mut self, name: &str, url: &str) -> anyhow::Result<String> {
         let WiringContext { origin, upstream, redirects, .. } = &self.context;
         let url = upstream.as_deref().unwrap_or(redirects.upstream_behind(url));
-        let place = || format!("in {} or a variable", self.harness.settings_file().display());
+        let place = || format!("in {} or a variable", self.settings_file.display());
         ensure!(
             !leads_to(url, origin),
             "its base URL {} is pleat's own, {origin}, so the upstream is not known; remove that, or pass --upstream",

@@ -7,9 +7,10 @@ use parking_lot::RwLock;
 
 use super::error::{Error, Result};
 use super::health::Health;
+use super::opener::Opener;
 use super::postgres::Postgres;
 use super::schema;
-use super::session::{Opener, Session};
+use super::session::Session;
 use super::sqlite::Sqlite;
 use crate::runtime::blocking;
 

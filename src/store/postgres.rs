@@ -9,8 +9,8 @@ use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{ToSql, Type};
 
 use super::error::{Error, Result};
+use super::opener::Opener;
 use super::pipeline::{Pipeline, Statement};
-use super::session::Opener;
 use super::values::{Row, Value, wrong_type};
 
 /// Keeps pleat's advisory locks apart from other programs' in the same database.

@@ -2,7 +2,8 @@
 
 use super::Lock;
 use super::error::{Error, Result};
-use super::session::{Opener, Session};
+use super::opener::Opener;
+use super::session::Session;
 use super::upgrade::rewrite_old_rows;
 use crate::runtime::{now, random};
 

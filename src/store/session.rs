@@ -1,6 +1,7 @@
 //! One open session with either database.
 
 use super::error::Result;
+use super::opener::Opener;
 use super::pipeline::{Lock, Pipeline, Statement};
 use super::postgres::PostgresSession;
 use super::sqlite::{self, SqliteSession};
@@ -11,25 +12,6 @@ use crate::runtime::blocking;
 pub(super) enum Session {
     Sqlite(SqliteSession),
     Postgres(PostgresSession),
-}
-
-/// The kind of process that opens the store.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Opener {
-    Server,
-    /// Any other command, including `pleat run`.
-    Command,
-}
-
-impl Opener {
-    /// The name under which PostgreSQL lists this process's sessions. Earlier releases used the server's name for every
-    /// session.
-    pub(super) fn application_name(self) -> &'static str {
-        match self {
-            Self::Server => "pleat",
-            Self::Command => "pleat command",
-        }
-    }
 }
 
 impl Session {

@@ -7,8 +7,8 @@ use minijinja::{Value, context};
 use pleat_wire::hints::RequestKind;
 
 use super::chart::{Bar, Chart};
-use super::view::{View, query_of};
-use super::{PageSources, csv, history, render, section_rows, totals, trip};
+use super::view::{CSV_PARAMETER, View, query_of};
+use super::{PageSources, history, render, section_rows, totals, trip};
 use crate::config::Config;
 use crate::spend::report::ReportQuery;
 use crate::spend::trips::TripCursor;
@@ -136,7 +136,7 @@ impl<'a> Shown<'a> {
             missed => self.missed.iter().map(row).collect::<Vec<_>>(),
             last_cut => self.last_cut.as_ref().map(row),
             link => view.link(&[("id", self.id)]),
-            csv_link => query_of([("conversation", self.id), (csv::PARAMETER, "trips")]),
+            csv_link => query_of([("conversation", self.id), (CSV_PARAMETER, "trips")]),
             most_troubles => MAX_TROUBLES,
             first,
             last,

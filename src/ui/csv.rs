@@ -11,13 +11,8 @@ use crate::spend::trips::TripCursor;
 use crate::spend::{Dimension, Selection, export};
 use crate::store::Connection;
 
-pub(super) const PARAMETER: &str = "csv";
 /// The most conversations in one export, because it is built in memory. `pleat report` has no such limit.
 const MAX_CONVERSATIONS: usize = 100_000;
-
-pub(super) fn link(view: &View<'_>, table: &str) -> String {
-    view.link(&[(PARAMETER, table)])
-}
 
 /// Exports `table`, which is `budgets`, `conversations`, `trips` or any value of `pleat report --by`.
 pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>, table: &str) -> anyhow::Result<Page> {

@@ -3,8 +3,8 @@
 use minijinja::{Value, context};
 use strum::VariantArray;
 
-use super::view::{BadAddress, View};
-use super::{PageSources, csv, render, totals};
+use super::view::{BadAddress, CSV_PARAMETER, View};
+use super::{PageSources, render, totals};
 use crate::spend::conversations::{FoundConversations, ListedConversation, Listing, Order};
 use crate::spend::{Dimension, Totals};
 
@@ -25,7 +25,7 @@ pub(super) async fn page(sources: &PageSources<'_>, view: &View<'_>) -> anyhow::
         sort_links => Order::VARIANTS.iter().map(sort_link).collect::<Value>(),
         order => <&str>::from(order),
         search,
-        csv_link => view.link(&[own[0], own[1], (csv::PARAMETER, "conversations")]),
+        csv_link => view.link(&[own[0], own[1], (CSV_PARAMETER, "conversations")]),
         count,
         note,
         skip,

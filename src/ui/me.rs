@@ -7,7 +7,7 @@ use serde_json::json;
 use super::list::PER_PAGE;
 use super::timeline::Timeline;
 use super::view::View;
-use super::{Page, PageSources, budgets, csv, list, render, totals};
+use super::{Page, PageSources, budgets, list, render, totals};
 use crate::calendar::ALL_TIME;
 use crate::config::{Client, NameList, Rules};
 use crate::runtime::now;
@@ -75,7 +75,7 @@ impl OwnSpend<'_> {
                 context! { name => Selection::shown(&names[0]), link => view.link_to_name(dimension, &names[0]), ..totals(sums, digits) }
             };
             let rows: Vec<Value> = report.by_one(position, dimension).iter().map(row).collect();
-            (dimension.name(), context! { rows, csv_link => csv::link(view, dimension.name()) })
+            (dimension.name(), context! { rows, csv_link => view.link_to_csv(dimension.name()) })
         };
         context! {
             client => client.name,
@@ -84,14 +84,14 @@ impl OwnSpend<'_> {
             session_limit => client.budget.limits.session.map(|limit| limit.to_string()),
             models => self.lists(|rules| &rules.models),
             upstreams => self.lists(|rules| &rules.upstreams),
-            budgets => context! { rows => budgets::rows(&self.budgets, view), csv_link => csv::link(view, "budgets") },
+            budgets => context! { rows => budgets::rows(&self.budgets, view), csv_link => view.link_to_csv("budgets") },
             controls => view.controls(&[], &["page"]),
             total => totals(&report.total(), digits),
             by => BROKEN_DOWN_BY.into_iter().enumerate().map(table).collect::<Value>(),
             conversations => list::rows(view, &self.conversations.listed, digits),
             conversation_count => self.conversations.count,
-            csv_link => csv::link(view, "conversations"),
-            trips_csv_link => view.get(Dimension::Conversation.name()).map(|_| csv::link(view, "trips")),
+            csv_link => view.link_to_csv("conversations"),
+            trips_csv_link => view.get(Dimension::Conversation.name()).map(|_| view.link_to_csv("trips")),
             notes => self.notes,
         }
     }

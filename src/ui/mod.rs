@@ -37,7 +37,7 @@ use crate::store::Store;
 use pleat_engine::Engine;
 use pleat_wire::prices::Money;
 use pleat_wire::tokens::Sections;
-use view::{BadAddress, View};
+use view::{BadAddress, CSV_PARAMETER, View};
 
 /// The script holds no data, so anyone may load it.
 pub const SCRIPT_PATH: &str = "/ui/live.js";
@@ -95,7 +95,7 @@ pub fn serves(path: &str) -> bool {
 pub async fn page(path: &str, query: &str, origin: &str, sources: &PageSources<'_>) -> anyhow::Result<Page> {
     let made = async {
         let view = View::read(query, &sources.config.zone, None)?;
-        if let Some(table) = view.get(csv::PARAMETER) {
+        if let Some(table) = view.get(CSV_PARAMETER) {
             return csv::page(sources, &view, table).await;
         }
         Ok(Page::html(match path {
@@ -112,7 +112,7 @@ pub async fn page(path: &str, query: &str, origin: &str, sources: &PageSources<'
 pub async fn own_page(visitor: &Visitor<'_>, query: &str, sources: &PageSources<'_>) -> anyhow::Result<Page> {
     let made = async {
         let view = View::read(query, &sources.config.zone, Some(&visitor.client.name))?;
-        match view.get(csv::PARAMETER) {
+        match view.get(CSV_PARAMETER) {
             Some(table) => csv::page(sources, &view, table).await,
             None => me::page(sources, &view, visitor).await,
         }

@@ -3,8 +3,8 @@
 use minijinja::{Value, context};
 
 use super::timeline::Timeline;
-use super::view::{BadAddress, View};
-use super::{PageSources, alerts, budgets, csv, list, plans, render, totals};
+use super::view::{BadAddress, CSV_PARAMETER, View};
+use super::{PageSources, alerts, budgets, list, plans, render, totals};
 use crate::config::{Config, Roster};
 use crate::harness::export_line;
 use crate::spend::conversations::{FoundConversations, Listing, Order};
@@ -124,7 +124,7 @@ impl Tables<'_> {
             conversation_count => count,
             conversation_note => note,
             order => <&str>::from(order),
-            csv_link => self.view.link(&[("sort", order.into()), (csv::PARAMETER, "conversations")]),
+            csv_link => self.view.link(&[("sort", order.into()), (CSV_PARAMETER, "conversations")]),
             failed_link => self.view.link(&[("sort", Order::Failed.into())]),
             list_link => self.view.link(&[("sort", order.into())]),
         })
@@ -144,13 +144,13 @@ impl Tables<'_> {
         let more = context! { count => rest.len(), link => self.link_to_all(dimension.name()), ..totals(&rest_sums, self.digits) };
         let table = if dimension == Dimension::Denial { "denial,client" } else { dimension.name() };
         let has_names = groups.iter().any(|group| !group.names[0].is_empty());
-        context! { rows => rows.collect::<Vec<_>>(), more, has_names, csv_link => csv::link(self.view, table) }
+        context! { rows => rows.collect::<Vec<_>>(), more, has_names, csv_link => self.view.link_to_csv(table) }
     }
 
     fn of_budgets(&self, budgets: &[BudgetStatus]) -> Value {
         let (shown, rest) = self.split("budget", budgets);
         let more = context! { count => rest.len(), link => self.link_to_all("budget") };
-        context! { rows => budgets::rows(shown, self.view), more, csv_link => csv::link(self.view, "budgets") }
+        context! { rows => budgets::rows(shown, self.view), more, csv_link => self.view.link_to_csv("budgets") }
     }
 
     /// Splits a table's rows into those that are shown and the rest.

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::chart::{Bar, Chart, MAX_LABELS};
-use super::csv;
 use super::view::View;
 use crate::calendar::{ALL_TIME, QUARTER_HOUR, Unit};
 use crate::runtime::now;
@@ -68,7 +67,7 @@ impl<'a> Timeline<'a> {
             Unit::Week => Dimension::Week,
             Unit::Month => Dimension::Month,
         };
-        csv::link(self.view, by.name())
+        self.view.link_to_csv(by.name())
     }
 
     fn label(&self, at: Millis) -> String {

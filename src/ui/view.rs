@@ -12,6 +12,8 @@ use crate::spend::{Dimension, Selection};
 use pleat_wire::time::Millis;
 
 const TIME_PARAMETERS: [&str; 3] = ["range", "since", "until"];
+/// The parameter that asks for one of a page's tables as CSV.
+pub(super) const CSV_PARAMETER: &str = "csv";
 const USUAL_RANGE: &str = "24h";
 const OFFERED_RANGES: [&str; 8] = ["today", "this week", "this month", USUAL_RANGE, "7d", "30d", "1y", "all"];
 
@@ -87,6 +89,10 @@ impl<'a> View<'a> {
         let is_replaced = |name: &str| changes.iter().any(|(key, _)| *key == name || (is_time(key) && is_time(name)));
         let pairs = self.kept().filter(|(name, _)| !is_replaced(name)).chain(changes.iter().copied());
         query_of(pairs)
+    }
+
+    pub fn link_to_csv(&self, table: &str) -> String {
+        self.link(&[(CSV_PARAMETER, table)])
     }
 
     pub fn link_to_name(&self, dimension: Dimension, name: &str) -> String {

@@ -18,6 +18,7 @@ pub mod json;
 pub mod lines;
 pub mod listing;
 mod message;
+pub mod model_versions;
 mod mount;
 pub mod named_models;
 pub mod numbers;

@@ -11,10 +11,11 @@ use super::catalogue_row::CatalogueRow;
 use super::learned::{Learned, Listed};
 use super::lessons::{Lesson, LessonScope, Requester, Subject};
 use pleat_wire::listing::Server;
+use pleat_wire::model_versions::claude_version;
 use pleat_wire::prices::Prices;
 use pleat_wire::tariff::{OwnPrices, Tariff};
 use pleat_wire::time::Millis;
-use pleat_wire::tokens::{Counter, OpenModel, claude_version};
+use pleat_wire::tokens::{Counter, OpenModel};
 use pleat_wire::{Api, SignedReasoning};
 
 /// A guessed window below this is ignored. A guess that is too large costs one refusal, but nothing would ever correct

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::messages;
 use crate::json::{Json, Object, Span};
+use crate::model_versions::claude_version;
 use crate::profile::FREE_CACHE_LIFETIME;
-use crate::tokens::claude_version;
 use crate::{
     Attachment, Cap, Dialect, Event, Format, KeyHeader, Message, OneOff, Options, Profile, Reply, SignedReasoning,
     Splice, Terms, Thinking, Tool, ToolChoice, Usage, content, label, turns,

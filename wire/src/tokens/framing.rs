@@ -4,6 +4,7 @@
 use pleat_strategies::Tokens;
 
 use crate::Api;
+use crate::model_versions::{claude_version, gpt_version};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Family {
@@ -116,14 +117,6 @@ fn openai(api: Api, name: &str, plain: Framing) -> (Family, Framing) {
     (if is_old { Family::OldOpenAi } else { Family::OpenAi { images } }, framing)
 }
 
-/// Reads 5.4 from `gpt-5.4-mini`. Any other name has version 0.
-fn gpt_version(name: &str) -> (u32, u32) {
-    let version = name.strip_prefix("gpt-").and_then(|rest| rest.split('-').next()).unwrap_or_default();
-    let (major, minor) = version.split_once('.').unwrap_or((version, "0"));
-    // Azure writes gpt-35-turbo.
-    (major.parse().ok().filter(|&major| major != 35).unwrap_or(0), minor.parse().unwrap_or(0))
-}
-
 fn claude(name: &str) -> (Family, Framing) {
     let version = claude_version(name).unwrap_or((5, 0));
     let base = Framing {
@@ -152,11 +145,4 @@ fn claude(name: &str) -> (Family, Framing) {
 
 fn is_claude(model: &str) -> bool {
     model.contains("claude")
-}
-
-/// Reads 4.5 from `claude-sonnet-4-5-20250929`, `claude-4.5-sonnet` and the like.
-pub fn claude_version(model: &str) -> Option<(u32, u32)> {
-    let words = model.split_once("claude")?.1.split(['-', '.', '_', '@', ':', '[']);
-    let mut numbers = words.filter(|word| word.len() <= 2).filter_map(|word| word.parse().ok());
-    Some((numbers.next()?, numbers.next().unwrap_or(0)))
 }

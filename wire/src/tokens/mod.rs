@@ -14,7 +14,6 @@ use std::sync::{Arc, LazyLock};
 use pleat_strategies::{Item, Kind, Part, Role, Tokens};
 
 use crate::{Api, Block, Detail, Message, Options, Thinking, Tool, ToolChoice};
-pub use framing::claude_version;
 use framing::{Family, Framing};
 pub use open_model::{OpenModel, TokenizerFiles};
 pub(crate) use sections::{PackedSections, narrow};
