@@ -164,7 +164,7 @@ def test_sixty_people_work_while_their_keys_come_and_go(database, tmp_path):
             assert all(text.endswith("data: [DONE]\n\n") for text in served)
             assert len(served) == len(provider.costs_of(member.name))
             refusals = [reply for reply in member.replies if reply[0] != 200]
-            assert all(status == 402 and f" {owner} is used up" in text for status, text in refusals), refusals[0]
+            assert all(status == 402 and f"'{owner}' is used up" in text for status, text in refusals), refusals[0]
             assert bool(refusals) == (owner in limits)
         for owner, limit in limits.items():
             costs = provider.costs_of(owner)

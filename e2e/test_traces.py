@@ -87,6 +87,6 @@ def test_a_collector_that_never_answers_holds_up_nothing(tmp_path):
 def test_a_dead_collector_is_logged_once(tmp_path):
     with Provider(4000) as provider, traced(tmp_path, provider.url, free_port(), OTEL_BSP_SCHEDULE_DELAY="1") as proxy:
         converse([proxy], tool_loop("A task.", 5))
-        eventually("the warning", lambda: "spans are dropped" in (tmp_path / "log").read_text())
+        eventually("the warning", lambda: "spans are being dropped" in (tmp_path / "log").read_text())
         converse([proxy], tool_loop("Another task.", 5))
-    assert (tmp_path / "log").read_text().count("spans are dropped") == 1
+    assert (tmp_path / "log").read_text().count("spans are being dropped") == 1
