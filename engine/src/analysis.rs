@@ -55,12 +55,12 @@ impl ReplyAnalysis {
     /// Returns an analysis with only the sizes, which are known as soon as the request is sent.
     pub fn before_reply(request: &RequestState) -> Self {
         let size = request.size();
-        let cached = request.continued().filter(|last| last.is_cached);
+        let cached = request.previous_if_extended().filter(|last| last.is_cached);
         Self {
             sections: request.sent.sections().scaled_to(size),
             received: request.received_size(),
             fixed: request.fixed_size(),
-            repeated: request.last_state().map_or(0, |last| last.sent_tokens.min(size)),
+            repeated: request.previous_state().map_or(0, |last| last.sent_tokens.min(size)),
             window: request.facts.window(),
             likely_cached: cached.map_or(0, |last| last.sent_tokens.min(size)),
             ..Self::default()
@@ -84,10 +84,10 @@ pub(crate) struct Evidence {
 }
 
 pub(crate) fn read(request: &RequestState, reply: Option<&Reply>) -> Evidence {
-    let continued = request.continued();
+    let continued = request.previous_if_extended();
     let mut evidence = Evidence {
         is_accepted: reply.is_some_and(Reply::is_answer),
-        next_anchor: request.followed().and_then(|last| last.anchor),
+        next_anchor: request.previous_if_same_cut().and_then(|last| last.anchor),
         ..Evidence::default()
     };
     if request.received.options.server_holds_history() || reply.is_some_and(|reply| reply.prompt_was_changed) {
@@ -207,7 +207,10 @@ pub(crate) fn settle(
     let miss = miss(request, memory, cut, reply.usage.filter(|_| reply.reports_cache));
     let is_miss_by = |reason| miss.is_some_and(|(own, _)| own == reason);
     ReplyAnalysis {
-        pause: request.last().filter(|_| is_miss_by(MissReason::Expired)).map(|last| request.context.now - last.at),
+        pause: request
+            .previous_at_same_model()
+            .filter(|_| is_miss_by(MissReason::Expired))
+            .map(|last| request.context.now - last.at),
         tool_changes: tool_changes::observe(request, memory, &tools).filter(|_| is_miss_by(MissReason::ToolsChanged)),
         tools,
         miss,
@@ -220,17 +223,17 @@ pub(crate) fn next_state(
     reply: Option<&Reply>,
     evidence: &Evidence,
     simulations: &Simulations,
-    futile_at: Option<Tokens>,
+    size_at_discarded_cut: Option<Tokens>,
 ) -> ConversationState {
     let items = request.received.items().len();
-    let mut state = request.last_state().cloned().unwrap_or_default();
-    if !request.last_state().is_some_and(|last| request.is_from(last)) {
+    let mut state = request.previous_state().cloned().unwrap_or_default();
+    if !request.previous_state().is_some_and(|last| request.is_from(last)) {
         state.started_at = request.context.now;
         state.first_items = items;
         state.inherited_from.clone_from(&request.inherited_from);
     }
     state.conversation.clone_from(&request.conversation);
-    state.streak = state.streak.saturating_add(request.before.is_some().into());
+    state.streak = state.streak.saturating_add(request.predecessor.is_some().into());
     state.session = Some(request.session as u64);
     state.agent = request.agent as u64;
     let is_first = !request.continues || request.repeats_opening();
@@ -247,7 +250,7 @@ pub(crate) fn next_state(
     state.cut = request.cut_key().or(state.cut.filter(|_| !request.may_edit()));
     state.was_not_taken = reply.is_none();
     state.items = items;
-    state.futile_at = futile_at;
+    state.size_at_discarded_cut = size_at_discarded_cut;
     state.lessons.clone_from(&request.lessons);
     state.lessons_scope = request.scope as u64;
     let Some(reply) = reply else { return state };
@@ -269,7 +272,7 @@ pub(crate) fn next_state(
         compacted: simulations.compacted(),
         simulation: simulations.under_cost_trigger(),
         is_cached: reply.usage.is_some_and(|usage| usage.touches_cache())
-            || request.last().is_some_and(|last| last.is_cached),
+            || request.previous_at_same_model().is_some_and(|last| last.is_cached),
         ..state
     }
 }
@@ -283,7 +286,7 @@ fn miss(
     usage: Option<Usage>,
 ) -> Option<(MissReason, Tokens)> {
     let rewritten = rewritten(request, memory);
-    let last = rewritten.as_ref().map(|latest| &latest.state).or(request.last_state())?;
+    let last = rewritten.as_ref().map(|latest| &latest.state).or(request.previous_state())?;
     if last.sent_tokens == 0 || last.conversation != request.conversation || request.is_side_job() {
         return None;
     }
@@ -313,12 +316,13 @@ fn miss(
 /// Returns the conversation's latest state, if this request does not extend it.
 fn rewritten(request: &RequestState, memory: &Memory) -> Option<Arc<CachedState>> {
     // The branches of a fork each extend their own previous request, which need not be the latest.
-    let extends_parent = request.before.as_ref().is_some_and(Predecessor::is_extended) && request.follows_directly();
+    let extends_parent =
+        request.predecessor.as_ref().is_some_and(Predecessor::is_extended) && request.follows_directly();
     let latest = memory.latest.get(&request.root()).filter(|_| request.received.items().len() > 1 && !extends_parent);
     let is_skipped = |latest: &Arc<CachedState>| {
         latest.state.conversation == request.conversation
-            && request.last_state().is_none_or(|last| last.at < latest.state.at)
+            && request.previous_state().is_none_or(|last| last.at < latest.state.at)
     };
-    let in_part = request.before.as_ref().filter(|before| !before.is_extended());
-    latest.filter(is_skipped).or(in_part.map(|before| before.cached.clone()))
+    let in_part = request.predecessor.as_ref().filter(|predecessor| !predecessor.is_extended());
+    latest.filter(is_skipped).or(in_part.map(|predecessor| predecessor.cached.clone()))
 }

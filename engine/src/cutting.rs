@@ -190,12 +190,12 @@ pub(crate) fn for_fills(request: &RequestState, candidates: &[At]) -> Option<Pro
     has_filled.then(|| Proposal { cut: next_cut(request, content), change: Change::Fill, fallback: None })
 }
 
-/// Returns the budget for a cut, if one is due. After a cut was discarded at the size `futile_at`, no other is
+/// Returns the budget for a cut, if one is due. After a cut was discarded at the size `size_at_discarded_cut`, no other is
 /// tried until the history has grown or no longer fits.
-pub(crate) fn due_budget(request: &RequestState, futile_at: Option<Tokens>) -> Option<Budget> {
+pub(crate) fn due_budget(request: &RequestState, size_at_discarded_cut: Option<Tokens>) -> Option<Budget> {
     let size = request.size();
     let budget = request.with_limit(request.due(size)?);
-    let has_grown = futile_at.is_none_or(|futile| size >= futile + worthwhile_saving(request, budget) / 2);
+    let has_grown = size_at_discarded_cut.is_none_or(|then| size >= then + worthwhile_saving(request, budget) / 2);
     (has_grown || !request.fits(size, budget)).then_some(budget)
 }
 

@@ -22,7 +22,7 @@ pub(crate) fn is_slow_to_search(request: &RequestState) -> bool {
 }
 
 fn first_new_item(request: &RequestState) -> usize {
-    request.followed().and(request.before.as_ref()).map_or(0, |before| before.shared)
+    request.previous_if_same_cut().and(request.predecessor.as_ref()).map_or(0, |predecessor| predecessor.shared)
 }
 
 /// Fills the candidates that need it. Returns true if any did.

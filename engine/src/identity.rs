@@ -14,24 +14,24 @@ use pleat_wire::prompt::{Digest, Prompt, digest, link};
 /// The number of runs with the same first request that can be told apart.
 pub const MAX_OPENINGS: usize = 64;
 
-/// Whether the request starts a new run, although the state `before` matches it. Repeating a request that the provider
+/// Whether the request starts a new run, although the state `previous` matches it. Repeating a request that the provider
 /// did not accept is a retry, not a new run.
-pub(crate) fn begins_run(request: &RequestState, before: &ConversationState) -> bool {
-    let is_retry = before.was_not_taken && request.is_from(before);
+pub(crate) fn begins_run(request: &RequestState, previous: &ConversationState) -> bool {
+    let is_retry = previous.was_not_taken && request.is_from(previous);
     (request.repeats_opening() || opening_items(&request.received) == request.received.items().len()) && !is_retry
 }
 
 /// Returns the conversation's id, if the request's predecessor or its session determines it.
 pub(crate) fn conversation(request: &RequestState, memory: &Memory) -> Option<String> {
-    let Some(before) = request.last_state() else { return by_session(request) };
-    before.is_opening.then(|| by_opening(request, memory, before)).flatten().or_else(|| by_state(request, before))
+    let Some(previous) = request.previous_state() else { return by_session(request) };
+    previous.is_opening.then(|| by_opening(request, memory, previous)).flatten().or_else(|| by_state(request, previous))
 }
 
 /// Returns the key of the openings that must be read from the store before the conversation can be identified.
 pub(crate) fn wanted_openings(request: &RequestState, memory: &Memory, has_peers: bool) -> Option<Digest> {
-    let before = request.last_state()?;
-    let is_second = before.is_opening && before.items < request.received.items().len();
-    opening_key(request, before).filter(|key| is_second && (has_peers || !memory.openings.contains_key(key)))
+    let previous = request.previous_state()?;
+    let is_second = previous.is_opening && previous.items < request.received.items().len();
+    opening_key(request, previous).filter(|key| is_second && (has_peers || !memory.openings.contains_key(key)))
 }
 
 /// Adds these openings to the runs that share a first request, or updates the ones that are known.
@@ -57,8 +57,8 @@ pub(crate) fn note_run(
     state: &ConversationState,
     reply: &Reply,
 ) -> Option<(String, String)> {
-    let before = request.last_state();
-    let key = opening_key(request, [Some(state), before].into_iter().flatten().find(|it| it.is_opening)?)?;
+    let previous = request.previous_state();
+    let key = opening_key(request, [Some(state), previous].into_iter().flatten().find(|it| it.is_opening)?)?;
     let conversation = state.conversation.clone();
     let opening = if state.is_opening {
         let reply = reply_hash(reply);
@@ -72,8 +72,8 @@ pub(crate) fn note_run(
     Some(row)
 }
 
-fn by_state(request: &RequestState, before: &ConversationState) -> Option<String> {
-    if request.is_from(before) { Some(before.conversation.clone()) } else { by_session(request) }
+fn by_state(request: &RequestState, previous: &ConversationState) -> Option<String> {
+    if request.is_from(previous) { Some(previous.conversation.clone()) } else { by_session(request) }
 }
 
 /// Derives the id from the session, so that every replica computes the same one. A side job, such as writing a title,
@@ -93,8 +93,11 @@ fn by_opening(request: &RequestState, memory: &Memory, opening: &ConversationSta
     let runs = runs.lock();
     let repeated = hashes_of_reply_after(&request.received, opening.items);
     let own_harness = request.harness();
-    let awaiting =
-        request.before.as_ref().filter(|before| before.cached.is_awaiting()).map(|it| &it.state().conversation);
+    let awaiting = request
+        .predecessor
+        .as_ref()
+        .filter(|previous| previous.cached.is_awaiting())
+        .map(|it| &it.state().conversation);
     let likeliest = runs.iter().max_by_key(|run| {
         (
             repeated.contains(&run.reply),

@@ -108,21 +108,26 @@ pub(crate) fn predecessor(request: &RequestState, states: Vec<Arc<CachedState>>)
     let is_repeated = |it: &Predecessor| it.is_extended() && it.shared == items;
     // An identical earlier request is normally a retry. It belongs to another run if it is older than the request that
     // leads up to this one, or if that request is still waiting for its successor.
-    let leading_up = related.iter().filter(|it| it.advances).max_by_key(|it| (it.reach, it.state().at));
+    let leading_up = related.iter().filter(|it| it.advances).max_by_key(|it| (it.corresponding, it.state().at));
     if let Some(led_up_at) = leading_up.map(|it| if it.cached.is_awaiting() { Millis::MAX } else { it.state().at }) {
         related.retain(|it| it.advances || (is_repeated(it) && it.state().at >= led_up_at));
     } else if related.iter().any(is_repeated) {
         related.retain(is_repeated);
     }
 
-    let closest = related.iter().map(|it| it.reach).max()?;
+    let closest = related.iter().map(|it| it.corresponding).max()?;
     let trust = |it: &&Predecessor| {
-        (request.is_from(it.state()), has_same_harness(request, it.state()), it.reach, it.state().at)
+        (request.is_from(it.state()), has_same_harness(request, it.state()), it.corresponding, it.state().at)
     };
-    let conversation =
-        related.iter().filter(|it| it.reach + CLOSE_ITEMS >= closest).max_by_key(trust)?.state().conversation.clone();
+    let conversation = related
+        .iter()
+        .filter(|it| it.corresponding + CLOSE_ITEMS >= closest)
+        .max_by_key(trust)?
+        .state()
+        .conversation
+        .clone();
     let own = related.into_iter().filter(|it| it.state().conversation == conversation);
-    own.max_by_key(|it| (it.reach, it.state().at, it.state().items))
+    own.max_by_key(|it| (it.corresponding, it.state().at, it.state().items))
 }
 
 /// The number of items before the model's first reply.
@@ -176,9 +181,9 @@ fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predeces
     } else {
         shared > state.first_items
     };
-    let (reach, advances) = (by_replies.unwrap_or(0).max(shared), is_longer || by_replies.is_some());
+    let (corresponding, advances) = (by_replies.unwrap_or(0).max(shared), is_longer || by_replies.is_some());
     let is_ancestor = shared == state.items || by_replies.is_some();
-    is_related.then_some(Predecessor { cached, shared, reach, advances, is_ancestor })
+    is_related.then_some(Predecessor { cached, shared, corresponding, advances, is_ancestor })
 }
 
 /// If the prompt contains all the replies of the state's history and at least one more, returns the number of items up

@@ -24,10 +24,11 @@ pub(crate) fn plan(request: &RequestState, memory: &Memory) -> MarkPlan {
         record.seen_at = if request.context.is_preview { found.seen_at } else { Some(now) };
         found.seen_at.filter(|&at| now - at <= request.cache_lifetime()).map(|_| (key, found))
     });
-    let is_reusable = !request.is_cache_cold() && request.before.as_ref().is_none_or(|before| before.shared > 0);
-    let history = request.last_state().map(|last| last.marks).unwrap_or_default();
+    let is_reusable =
+        !request.is_cache_cold() && request.predecessor.as_ref().is_none_or(|predecessor| predecessor.shared > 0);
+    let history = request.previous_state().map(|last| last.marks).unwrap_or_default();
     let history = history.with_request(request.continues && is_reusable);
-    let is_one_off = request.last_state().is_some_and(|last| last.setups.is_likely_one_off(request.setup()))
+    let is_one_off = request.previous_state().is_some_and(|last| last.setups.is_likely_one_off(request.setup()))
         || (request.is_side_job() && !is_reusable);
     let pays =
         |record: Option<(Digest, PreambleUse)>| record.is_some_and(|(_, record)| record.writes.are_worth_trying());
@@ -70,7 +71,9 @@ pub(crate) fn observe(request: &RequestState, memory: &Memory, has_marks: bool, 
     let MarkPlan { part, mut history, preamble } = request.marks;
     let has_marked_history = has_marks && part == MarkedPart::History;
     history.writes = match has_marked_history {
-        true => history.writes.after_marked(usage, history.was_last_reusable() && request.followed().is_some()),
+        true => {
+            history.writes.after_marked(usage, history.was_last_reusable() && request.previous_if_same_cut().is_some())
+        }
         false => history.writes.after_unmarked(),
     };
     if let Some((key, found)) = preamble.filter(|_| !has_marked_history)
@@ -105,11 +108,15 @@ fn ends_in_history(request: &RequestState) -> Vec<usize> {
     let blocks_since =
         |entries: usize| sent.entries().iter().skip(entries).map(|it| sent.message(it).wire_blocks()).sum::<usize>();
     // The provider searches only `LOOK_BACK_BLOCKS` blocks before a mark for a cached prefix.
-    let last_end =
-        || request.continued().map(|last| sent.lead + last.sent.0).filter(|&it| blocks_since(it) > LOOK_BACK_BLOCKS);
+    let last_end = || {
+        request
+            .previous_if_extended()
+            .map(|last| sent.lead + last.sent.0)
+            .filter(|&it| blocks_since(it) > LOOK_BACK_BLOCKS)
+    };
     // No later request reads what a side job adds, so only the prefix that it shares with the conversation is marked.
-    if let Some(before) = request.before.as_ref().filter(|_| request.is_side_job()) {
-        return Vec::from_iter(end.checked_sub(request.received.items().len() - before.shared));
+    if let Some(predecessor) = request.predecessor.as_ref().filter(|_| request.is_side_job()) {
+        return Vec::from_iter(end.checked_sub(request.received.items().len() - predecessor.shared));
     }
     let earlier = match request.rewrites.depth() {
         0 => last_end(),

@@ -22,7 +22,7 @@ use pleat_wire::tokens::Counter;
 const STATE_BYTES: u64 = 1400;
 /// Each request leaves a state. Those that are evicted can still be found in the store.
 const MAX_STATES: u64 = 32_768;
-/// Request bodies are kept only for the pages, and take a lot of memory.
+/// Request bodies are kept only for the web pages, and take a lot of memory.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 const TEXT_LIFETIME: Duration = Duration::from_hours(7 * 24);
 const MAX_OPENINGS: u64 = 4096;
@@ -47,8 +47,8 @@ pub(crate) struct Memory {
     pub possible_summaries: Cache<Digest, PossibleSummary>,
     /// The name and token count of each tool in a set of tools, keyed by the client and the set's hash.
     pub tool_sets: Cache<Digest, ToolSet>,
-    /// How caching has worked for each set of tools, with and without its system prompt, at models that pleat marks
-    /// for.
+    /// How caching has worked for each set of tools, with and without its system prompt, where pleat adds the cache
+    /// marks.
     pub preambles: Cache<Digest, Arc<Mutex<PreambleUse>>>,
     /// The latest request of each client and conversation. It is kept only if the pages show prompt text.
     pub texts: LargeValues<(String, String), LatestRequest>,
@@ -67,7 +67,7 @@ pub(crate) struct LatestRequest {
 pub(crate) struct CachedState {
     pub state: ConversationState,
     pub summary: Option<Arc<PendingSummary>>,
-    /// The time at which a ping last found the prompt in the cache, or 0.
+    /// The time at which a keep-warm ping last found the prompt in the cache, or 0.
     pub warmed_at: AtomicI64,
     /// This process has seen the request's reply, but no later request that follows it.
     pub awaits_next: AtomicBool,
@@ -81,9 +81,9 @@ pub(crate) struct Predecessor {
     pub cached: Arc<CachedState>,
     /// The number of leading items that the two requests have in common.
     pub shared: usize,
-    /// The number of the current request's items that correspond to the earlier history: the shared items or, if it was
-    /// rewritten, the items up to its last reply.
-    pub reach: usize,
+    /// How many of the current request's items stand for the earlier history. This exceeds `shared` if the harness has
+    /// changed an item but kept later replies: with item 3 changed and the last reply at item 9, these are 2 and 9.
+    pub corresponding: usize,
     /// The current request moves the conversation forward. It is not a repeat or a rewind.
     pub advances: bool,
     /// The current request contains all of the earlier one's replies, so the two are on the same branch.
@@ -118,13 +118,19 @@ impl Predecessor {
         &self.cached.state
     }
 
+    /// Whether the current request begins with all of this one's items.
     pub fn is_extended(&self) -> bool {
         self.shared == self.state().items
     }
 
+    /// Whether the current request moves on from this one, but has changed or removed some of its items.
+    pub fn is_rewritten(&self) -> bool {
+        self.advances && !self.is_extended()
+    }
+
     /// Whether the harness has rewritten most of the history, so that little of it can be in the provider's cache.
     pub fn is_mostly_rewritten(&self) -> bool {
-        self.advances && self.shared * 2 < self.reach
+        self.advances && self.shared * 2 < self.corresponding
     }
 }
 

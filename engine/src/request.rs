@@ -41,7 +41,7 @@ pub struct RequestState {
     pub(crate) scope: Digest,
     pub(crate) cut: Option<Arc<Cut>>,
     /// The request that this one follows.
-    pub(crate) before: Option<Predecessor>,
+    pub(crate) predecessor: Option<Predecessor>,
     /// The request continues a conversation: it follows a known request, or a stored cut matches it.
     pub(crate) continues: bool,
     /// If this is a conversation's first request and it uses another conversation's cut: that conversation's id.
@@ -79,7 +79,7 @@ impl RequestState {
             calibration: Calibration { ratio: facts.ratio, anchor: None },
             sent: received.clone(),
             cut: None,
-            before: None,
+            predecessor: None,
             continues: false,
             inherited_from: None,
             rewrites: Rewrites::default(),
@@ -161,29 +161,32 @@ impl RequestState {
 
     /// Whether this is a side job, such as writing a title: a request that its conversation does not continue from.
     pub fn is_side_job(&self) -> bool {
-        let is_guessed = |last| self.context.hints.kind.is_none() && self.looks_like_side_job_of(last);
-        self.last_state().is_some_and(|last| self.is_said_to_be_side_job() || is_guessed(last))
+        let is_guessed = |previous| self.context.hints.kind.is_none() && self.looks_like_side_job_of(previous);
+        self.previous_state().is_some_and(|previous| self.is_said_to_be_side_job() || is_guessed(previous))
     }
 
     /// A side job has no tools. In a chat, which has none either, it goes to another model with another system prompt.
     /// A chat that has changed both for good is recognised by its second request.
-    fn looks_like_side_job_of(&self, last: &ConversationState) -> bool {
+    fn looks_like_side_job_of(&self, previous: &ConversationState) -> bool {
         let [tools, system] = self.harness();
-        let has_other_setup = last.sent_tokens > 0 && last.scope != self.scope as u64 && last.system != system;
-        tools == 0 && (last.tools != 0 || (has_other_setup && self.follows_directly()))
+        let has_other_setup =
+            previous.sent_tokens > 0 && previous.scope != self.scope as u64 && previous.system != system;
+        tools == 0 && (previous.tools != 0 || (has_other_setup && self.follows_directly()))
     }
 
     /// Whether the predecessor was the first request of its run, and this is the same request again.
     pub(crate) fn repeats_opening(&self) -> bool {
-        self.before.as_ref().is_some_and(|before| {
-            before.state().is_opening && before.state().items == self.received.items().len() && !before.advances
+        self.predecessor.as_ref().is_some_and(|predecessor| {
+            predecessor.state().is_opening
+                && predecessor.state().items == self.received.items().len()
+                && !predecessor.advances
         })
     }
 
     /// Whether the history has at most one reply that its predecessor lacked, so that no request came between them.
     pub(crate) fn follows_directly(&self) -> bool {
-        self.before.as_ref().is_some_and(|before| {
-            let added = self.received.items().get(before.reach..).unwrap_or_default();
+        self.predecessor.as_ref().is_some_and(|predecessor| {
+            let added = self.received.items().get(predecessor.corresponding..).unwrap_or_default();
             let turns = added.chunk_by(|a, b| a.role == b.role);
             turns.filter(|turn| turn[0].role == Role::Assistant).nth(1).is_none()
         })
@@ -191,9 +194,13 @@ impl RequestState {
 
     /// Whether the harness has rewritten items that the previous request's cut depended on, so that it no longer applies.
     pub(crate) fn has_lost_cut_to_rewrite(&self) -> bool {
-        let is_rewritten = self.before.as_ref().is_some_and(|before| before.advances && !before.is_extended());
+        let is_rewritten = self.predecessor.as_ref().is_some_and(Predecessor::is_rewritten);
         let covered_now = self.cut.as_ref().map_or(0, |cut| cut.covers);
-        is_rewritten && self.last().and_then(|last| last.cut).is_some_and(|cut| covered_now < cut.covers)
+        is_rewritten
+            && self
+                .previous_at_same_model()
+                .and_then(|previous| previous.cut)
+                .is_some_and(|cut| covered_now < cut.covers)
     }
 
     pub(crate) fn is_said_to_be_side_job(&self) -> bool {
@@ -210,32 +217,37 @@ impl RequestState {
     }
 
     /// The state of the request that this one follows.
-    pub(crate) fn last_state(&self) -> Option<&ConversationState> {
-        self.before.as_ref().map(Predecessor::state)
+    pub(crate) fn previous_state(&self) -> Option<&ConversationState> {
+        self.predecessor.as_ref().map(Predecessor::state)
     }
 
     /// The previous request's state, if it went to the same model.
-    pub(crate) fn last(&self) -> Option<&ConversationState> {
-        self.last_state().filter(|last| last.scope == self.scope as u64)
+    pub(crate) fn previous_at_same_model(&self) -> Option<&ConversationState> {
+        self.previous_state().filter(|previous| previous.scope == self.scope as u64)
     }
 
     /// The previous request's state, if this request's prompt starts with everything that was sent then.
-    pub(crate) fn continued(&self) -> Option<&ConversationState> {
-        self.last().filter(|last| last.is_extended_by(&self.sent))
+    pub(crate) fn previous_if_extended(&self) -> Option<&ConversationState> {
+        self.previous_at_same_model().filter(|previous| previous.is_extended_by(&self.sent))
     }
 
-    /// The previous request's state, if pleat has not changed the cut since then. Unlike [`Self::continued`], this
+    /// The previous request's state, if pleat has not changed the cut since then. Unlike [`Self::previous_if_extended`], this
     /// allows for the harness having rewritten the end.
-    pub(crate) fn followed(&self) -> Option<&ConversationState> {
-        let is_rewritten = self.before.as_ref().is_some_and(|before| before.advances && !before.is_extended());
-        self.continued().or(self.last().filter(|last| is_rewritten && last.cut == self.cut_key()))
+    pub(crate) fn previous_if_same_cut(&self) -> Option<&ConversationState> {
+        let is_rewritten = self.predecessor.as_ref().is_some_and(Predecessor::is_rewritten);
+        self.previous_if_extended()
+            .or(self.previous_at_same_model().filter(|previous| is_rewritten && previous.cut == self.cut_key()))
     }
 
     /// The size of the prefix that this request shares with the previous one as received, by the provider's count.
     pub(crate) fn repeated_size(&self) -> Tokens {
-        let Some(before) = &self.before else { return 0 };
-        let new = || self.calibration.scaled(self.received.tokens_from(before.shared));
-        if before.is_extended() { before.state().received_tokens } else { self.received_size().saturating_sub(new()) }
+        let Some(predecessor) = &self.predecessor else { return 0 };
+        let new = || self.calibration.scaled(self.received.tokens_from(predecessor.shared));
+        if predecessor.is_extended() {
+            predecessor.state().received_tokens
+        } else {
+            self.received_size().saturating_sub(new())
+        }
     }
 
     /// A key that is equal for all requests of one sender with the same first item, however their histories differ
@@ -309,18 +321,20 @@ impl RequestState {
         if Arc::ptr_eq(&self.received, &self.sent) {
             return self.size();
         }
-        let is_extended = self.before.as_ref().is_some_and(Predecessor::is_extended);
-        let last = self.last().filter(|last| is_extended && !last.was_not_taken && last.anchor.is_some());
+        let is_extended = self.predecessor.as_ref().is_some_and(Predecessor::is_extended);
+        let previous = self
+            .previous_at_same_model()
+            .filter(|previous| is_extended && !previous.was_not_taken && previous.anchor.is_some());
         let scaled = |tokens| self.calibration.scaled(tokens);
-        match last {
-            Some(last) if last.is_extended_by(&self.sent) && last.cut == self.cut_key() => {
-                (last.received_tokens + self.size()).saturating_sub(last.sent_tokens)
+        match previous {
+            Some(previous) if previous.is_extended_by(&self.sent) && previous.cut == self.cut_key() => {
+                (previous.received_tokens + self.size()).saturating_sub(previous.sent_tokens)
             }
-            Some(last) if self.harness_change(last).is_none() => {
-                last.received_tokens + scaled(self.received.tokens_from(last.items))
+            Some(previous) if self.harness_change(previous).is_none() => {
+                previous.received_tokens + scaled(self.received.tokens_from(previous.items))
             }
             // This model never saw the omitted text, so scale it by the ratio that the model showed for the rest.
-            _ if self.last().is_none() && self.sent.tokens() >= MIN_TOKENS_FOR_A_RATIO => {
+            _ if self.previous_at_same_model().is_none() && self.sent.tokens() >= MIN_TOKENS_FOR_A_RATIO => {
                 self.received.tokens().saturating_mul(self.size()) / self.sent.tokens()
             }
             _ => (self.size() + scaled(self.received.tokens())).saturating_sub(scaled(self.sent.tokens())),
@@ -346,8 +360,8 @@ impl RequestState {
             *most = share.max(self.context.thresholds.keep).min(*most);
         }
         pressure.room = self.room(|reserve| reserve);
-        pressure.stays = self.last_state().map_or(0, |last| last.stays);
-        pressure.carried = self.followed().map_or(0, |last| last.carried);
+        pressure.stays = self.previous_state().map_or(0, |previous| previous.stays);
+        pressure.carried = self.previous_if_same_cut().map_or(0, |previous| previous.carried);
         pressure.cache = self.facts.prices("", size).and_then(|prices| prices.cache_terms()).unwrap_or_default();
         pressure.cache_expired = self.is_cache_cold();
         self.found_to_stay.map_or(pressure, |stays| pressure.knowing_what_stays(stays))
@@ -403,42 +417,45 @@ impl RequestState {
         size.saturating_sub(self.fixed_size()) <= budget.limit
     }
 
-    /// Returns what the harness has changed since `last` that invalidates the whole cache, if anything.
-    pub(crate) fn harness_change(&self, last: &ConversationState) -> Option<MissReason> {
+    /// Returns what the harness has changed since `previous` that invalidates the whole cache, if anything.
+    pub(crate) fn harness_change(&self, previous: &ConversationState) -> Option<MissReason> {
         let changes = [
-            (last.scope != self.scope as u64, MissReason::ModelChanged),
-            (last.tools != self.sent.fixed_digest(true), MissReason::ToolsChanged),
-            (last.system != self.sent.fixed_digest(false), MissReason::SystemChanged),
+            (previous.scope != self.scope as u64, MissReason::ModelChanged),
+            (previous.tools != self.sent.fixed_digest(true), MissReason::ToolsChanged),
+            (previous.system != self.sent.fixed_digest(false), MissReason::SystemChanged),
         ];
         changes.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
     }
 
     /// Whether the provider's cache holds little or none of this history, although it has been sent before.
     pub(crate) fn is_cache_cold(&self) -> bool {
-        let has_changed = |last: &ConversationState| {
+        let has_changed = |previous: &ConversationState| {
             let is_warm =
-                last.setups.sent_at(self.setup()).is_some_and(|at| self.context.now - at <= self.cache_lifetime());
-            last.sent_tokens > 0 && self.harness_change(last).is_some() && !is_warm
+                previous.setups.sent_at(self.setup()).is_some_and(|at| self.context.now - at <= self.cache_lifetime());
+            previous.sent_tokens > 0 && self.harness_change(previous).is_some() && !is_warm
         };
         self.cache_has_expired()
-            || self.last_state().is_some_and(has_changed)
-            || self.before.as_ref().is_some_and(Predecessor::is_mostly_rewritten)
+            || self.previous_state().is_some_and(has_changed)
+            || self.predecessor.as_ref().is_some_and(Predecessor::is_mostly_rewritten)
     }
 
     pub(crate) fn cache_has_expired(&self) -> bool {
-        self.last().is_some() && self.idle_time() > self.cache_lifetime()
+        self.previous_at_same_model().is_some() && self.idle_time() > self.cache_lifetime()
     }
 
     /// Whether the cache would have expired without pings.
     pub(crate) fn was_kept_warm(&self) -> bool {
-        !self.cache_has_expired() && self.last().is_some_and(|last| self.context.now - last.at > self.cache_lifetime())
+        !self.cache_has_expired()
+            && self
+                .previous_at_same_model()
+                .is_some_and(|previous| self.context.now - previous.at > self.cache_lifetime())
     }
 
     /// The time since the previous request, or since its last ping.
     pub(crate) fn idle_time(&self) -> Millis {
-        self.before
-            .as_ref()
-            .map_or(0, |before| self.context.now - before.state().at.max(before.cached.warmed_at.load(Relaxed)))
+        self.predecessor.as_ref().map_or(0, |predecessor| {
+            self.context.now - predecessor.state().at.max(predecessor.cached.warmed_at.load(Relaxed))
+        })
     }
 
     pub fn cache_lifetime(&self) -> Millis {

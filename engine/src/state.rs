@@ -71,7 +71,8 @@ pub struct ConversationState {
     pub compacted: Tokens,
     #[serde(rename = "shadow", skip_serializing_if = "CostSimulation::is_blank")]
     pub simulation: CostSimulation,
-    pub futile_at: Option<Tokens>,
+    #[serde(rename = "futile_at")]
+    pub size_at_discarded_cut: Option<Tokens>,
     /// The provider has read from its cache in this conversation, or written to it.
     pub is_cached: bool,
     /// The lessons that this conversation has learned, and the scope of the model that they are about.

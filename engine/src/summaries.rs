@@ -49,8 +49,9 @@ pub(crate) fn need(
         return (!pending.is_finished()).then(|| SummaryNeed { pending: pending.clone(), request: None, must_wait });
     }
     // Without this check, a harness that rewrites its history would make pleat pay for a new summary on every request.
-    let is_rewritten = request.before.as_ref().is_some_and(Predecessor::is_mostly_rewritten);
-    let may_not_append = is_rewritten || request.last().is_none_or(|last| last.streak < APPENDING_STREAK);
+    let is_rewritten = request.predecessor.as_ref().is_some_and(Predecessor::is_mostly_rewritten);
+    let may_not_append =
+        is_rewritten || request.previous_at_same_model().is_none_or(|last| last.streak < APPENDING_STREAK);
     if (unused.is_some() && may_not_append) || (is_rewritten && request.rewrites.are_frequent()) {
         return None;
     }

@@ -22,8 +22,9 @@ const PROMPT_TOKENS: Tokens = 200;
 const REASONING_TOKENS: Tokens = 2048;
 /// The share of the free window that a prompt may fill, which leaves a margin for errors in counting.
 const WINDOW_FILL: f64 = 0.85;
-/// Notes are truncated at this many bytes for each token that was asked for. Prose has about four.
+/// Notes are truncated at this many bytes for each token that was asked for.
 const MAX_BYTES_PER_TOKEN: usize = 6;
+const USUAL_BYTES_PER_TOKEN: usize = 4;
 
 const INSTRUCTIONS: &str = "You write the working notes of an AI agent whose older history is about to be removed. From \
     the earlier notes and the transcript, record what was done and found, what failed, what was decided and what is \
@@ -57,7 +58,7 @@ impl SummaryDraft {
     }
 
     /// Returns the prompt for the next chunk of the transcript, or `None` when all of it has been summarised.
-    pub fn next_question(&mut self, facts: &ModelFacts) -> Option<SummaryPrompt> {
+    pub fn next_prompt(&mut self, facts: &ModelFacts) -> Option<SummaryPrompt> {
         self.left.front()?;
         let window = self.window.or(facts.window()).unwrap_or(ASSUMED_WINDOW);
         // In a small window, the notes and the reply shrink so that most of it is left for the transcript.
@@ -78,21 +79,21 @@ impl SummaryDraft {
         Some(SummaryPrompt { prompt, chunk, max_note_tokens, cap })
     }
 
-    pub fn handle_answer(&mut self, question: &SummaryPrompt, answer: &str) -> Result<(), Fallback> {
+    pub fn handle_answer(&mut self, asked: &SummaryPrompt, answer: &str) -> Result<(), Fallback> {
         // Open models that are served without a reasoning parser put their reasoning in the reply.
         let text = answer.rsplit("</think>").next().unwrap_or_default().trim();
         // Truncate a reply that is too long, so that it does not fill the room that the cut should free.
-        let max_bytes = question.max_note_tokens as usize * MAX_BYTES_PER_TOKEN;
+        let max_bytes = asked.max_note_tokens as usize * MAX_BYTES_PER_TOKEN;
         text[..text.floor_char_boundary(max_bytes)].clone_into(&mut self.notes);
         if text.is_empty() { Err(Fallback::SummaryBlank) } else { Ok(()) }
     }
 
     /// Handles a refusal for length by retrying the chunk in smaller pieces. `window` is the limit that the refusal
     /// gave.
-    pub fn handle_overflow(&mut self, question: SummaryPrompt, window: Option<Tokens>) -> Result<(), Fallback> {
+    pub fn handle_overflow(&mut self, asked: SummaryPrompt, window: Option<Tokens>) -> Result<(), Fallback> {
         self.window = window.or(self.window);
         self.overflows += 1;
-        self.left.push_front(question.chunk);
+        self.left.push_front(asked.chunk);
         if self.overflows > MAX_OVERFLOWS { Err(Fallback::SummaryFailed) } else { Ok(()) }
     }
 
@@ -111,9 +112,11 @@ impl SummaryPrompt {
     }
 }
 
-/// Takes about `room` tokens off the front of the transcript.
+/// Takes about `room` tokens off the front of the transcript. If more than [`MAX_CHUNKS`] such chunks are left, the
+/// oldest text is dropped first.
 fn next_chunk(left: &mut VecDeque<String>, room: Tokens, facts: &ModelFacts) -> String {
-    let mut excess = left.iter().map(String::len).sum::<usize>().saturating_sub(MAX_CHUNKS * room as usize * 4);
+    let mut excess =
+        left.iter().map(String::len).sum::<usize>().saturating_sub(MAX_CHUNKS * room as usize * USUAL_BYTES_PER_TOKEN);
     while let Some(oldest) = left.front_mut().filter(|_| excess > 0) {
         let skipped = oldest.drain(..oldest.ceil_char_boundary(excess.min(oldest.len()))).as_str().len();
         excess = excess.saturating_sub(skipped);

@@ -32,7 +32,8 @@ pub(crate) fn observe(request: &RequestState, memory: &Memory, tools: &[(Arc<str
     if !memory.tool_sets.contains_key(&key(digest)) {
         memory.tool_sets.insert(key(digest), tools.into());
     }
-    let before = memory.tool_sets.get(&key(request.last().filter(|last| last.tools != digest)?.tools))?;
+    let before =
+        memory.tool_sets.get(&key(request.previous_at_same_model().filter(|last| last.tools != digest)?.tools))?;
     let tokens_in =
         |set: &[(Arc<str>, Tokens)], name: &str| set.iter().find(|tool| &*tool.0 == name).map(|tool| tool.1);
     let mut unnamed = 0;

@@ -48,7 +48,7 @@ pub struct StatusArguments {
 type StatusOrReason = Result<Status, &'static str>;
 
 pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
-    let session = session_that_asks();
+    let session = session_id_from_stdin();
     let named = arguments.server.as_deref().map(TeamServer::at).transpose()?;
     // Under `pleat run`, the harness's variables point at the run's own proxy, not at a team's server.
     let server =
@@ -56,11 +56,11 @@ pub fn run(arguments: &StatusArguments) -> anyhow::Result<()> {
     let own = own_status(arguments, session.clone())?.map_err(str::to_owned);
     let session = session.as_deref().filter(|session| !session.is_empty());
     let answer = match (own, server.map(|server| block_on(async { server.status(session).await }))) {
-        // If a local pleat stands in front of the team's, show its figures with the team's limit. If the local pleat is
-        // the team's, use only the team's answer, because the owner's view has every client's calls.
+        // A local pleat forwards to the team's server, so show the local figures with the team's limit.
         (Ok(own), Some(Ok(of_team))) if own.round_trips > 0 && !leads_to(&of_team.url, &own.url) => {
             Ok(Status { limit: of_team.limit, ..own })
         }
+        // The local pleat may be the team's server itself, and its figures would then include other clients' calls.
         (_, Some(Ok(of_team))) => Ok(of_team),
         // A script needs to see a failure. A status bar only shows standard output, so it gets the error there.
         (_, Some(Err(error))) if arguments.server.is_some() && session.is_none() => return Err(error),
@@ -113,7 +113,7 @@ fn own_status(arguments: &StatusArguments, session: Option<String>) -> anyhow::R
 
 /// Reads the session's id from the JSON that Claude Code passes to its status line command. The id is empty if that
 /// JSON has none.
-fn session_that_asks() -> Option<String> {
+fn session_id_from_stdin() -> Option<String> {
     if std::io::stdin().is_terminal() {
         return None;
     }
@@ -131,7 +131,7 @@ async fn of_session_at(base_url: &str, session: &str, known: &[String]) -> Statu
     let url = reqwest::Url::parse(base_url).ok().filter(|_| is_local).ok_or(NOT_THROUGH_PLEAT)?;
     match ask(&url.origin().ascii_serialization(), Some(session)).await {
         Ok(report) => Ok(report.status),
-        Err(failure) if known.iter().any(|origin| leads_to(base_url, origin)) => Err(trouble(&failure)),
+        Err(failure) if known.iter().any(|origin| leads_to(base_url, origin)) => Err(failure_message(&failure)),
         Err(_) => Err(NOT_THROUGH_PLEAT),
     }
 }
@@ -147,7 +147,7 @@ async fn of_session_at_any(origins: &[String], session: &str) -> StatusOrReason 
 
 /// Returns the status of whichever was active last: the run, or a session of the service at `origin`.
 async fn latest_of(run: Option<Status>, origin: &str) -> StatusOrReason {
-    let served = ask(origin, None).await.map(|report| report.status).map_err(|failure| trouble(&failure));
+    let served = ask(origin, None).await.map(|report| report.status).map_err(|failure| failure_message(&failure));
     let is_later =
         |run: &Status| served.as_ref().map_or(true, |it| run.last_round_trip_at_ms >= it.last_round_trip_at_ms);
     run.filter(is_later).map_or(served, Ok)
@@ -161,7 +161,7 @@ async fn ask(origin: &str, session: Option<&str>) -> Result<SessionReport, NoAns
     Ok(report)
 }
 
-fn trouble(failure: &NoAnswer) -> &'static str {
+fn failure_message(failure: &NoAnswer) -> &'static str {
     match failure {
         NoAnswer::NothingListens => "not running; see `pleat doctor`",
         NoAnswer::Failing => "no figures, because its store or service is failing; see `pleat doctor`",

@@ -22,7 +22,7 @@ pub(super) struct Meter {
     /// The provider's token count divided by pleat's.
     ratio: f64,
     /// The size of the system prompt and tools that the file omits, by the provider's count.
-    unrecorded: Tokens,
+    unrecorded_billed: Tokens,
 }
 
 /// The sizes of a step's request and reply, by pleat's count of the text in the file.
@@ -57,21 +57,21 @@ impl Meter {
         };
         let sizes: Vec<(f64, f64)> = steps.iter().zip(counts).filter_map(sizes).collect();
         let growths = sizes.windows(2).map(|pair| (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1));
-        let plain =
+        let plausible =
             growths.filter(|(billed, counted)| *counted > 0.0 && TOKENIZER_RATIOS.contains(&(billed / counted)));
-        let ratio = plain.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).map_or(1.0, |(billed, counted)| billed / counted);
+        let ratio = plausible.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).map_or(1.0, |(billed, counted)| billed / counted);
         let (billed, counted) = sizes.first()?;
-        Some(Self { ratio, unrecorded: (billed - ratio * counted) as Tokens })
+        Some(Self { ratio, unrecorded_billed: (billed - ratio * counted) as Tokens })
     }
 
     /// The tokens that the transcript leaves out, by pleat's count.
-    pub fn unrecorded(self) -> Tokens {
-        (self.unrecorded as f64 / self.ratio) as Tokens
+    pub fn unrecorded_counted(self) -> Tokens {
+        (self.unrecorded_billed as f64 / self.ratio) as Tokens
     }
 
     /// The tokens that the provider would bill for a prompt whose recorded part has `counted` tokens.
     pub fn billed(self, counted: Tokens) -> Tokens {
-        self.unrecorded + self.scaled(counted)
+        self.unrecorded_billed + self.scaled(counted)
     }
 
     /// Estimates the usage of a step that has none recorded. The previous prompt, `before`, counts as cached unless the
@@ -84,14 +84,16 @@ impl Meter {
 
     /// The usage that a step billed as `uncut` would have had if `sent` had replaced `received`.
     ///
-    /// Tokens that were uncached then stay uncached, so a pause or a cache miss keeps its cost. After a new cut, only
-    /// the system prompt and the tools are cached.
+    /// Tokens that were uncached in the recording stay uncached, so a pause or a cache miss keeps its cost. After a new
+    /// cut, only the system prompt and the tools are cached.
     pub fn under_cut(self, uncut: Usage, received: &Prompt, sent: &Prompt, is_new_cut: bool) -> Usage {
-        let on_file = |tokens: Tokens| tokens.saturating_sub(self.unrecorded()) as f64;
+        let recorded_part = |tokens: Tokens| tokens.saturating_sub(self.unrecorded_counted()) as f64;
         // Billed tokens that the count does not explain are assumed to be spread evenly over the history.
-        let own_ratio = uncut.prompt().saturating_sub(self.unrecorded) as f64 / on_file(received.tokens()).max(1.0);
-        let billed =
-            |tokens| (self.unrecorded + (on_file(tokens) * own_ratio.max(self.ratio)) as Tokens).min(uncut.prompt());
+        let own_ratio =
+            uncut.prompt().saturating_sub(self.unrecorded_billed) as f64 / recorded_part(received.tokens()).max(1.0);
+        let billed = |tokens| {
+            (self.unrecorded_billed + (recorded_part(tokens) * own_ratio.max(self.ratio)) as Tokens).min(uncut.prompt())
+        };
         let prompt = billed(sent.tokens());
         let max_fresh = prompt.saturating_sub(billed(sent.fixed_tokens()).min(uncut.cache_read));
         let fresh = if is_new_cut { max_fresh } else { max_fresh.min(uncut.input + uncut.cache_write) };
@@ -121,7 +123,7 @@ impl LastRequest {
         let last = steps.iter().rfind(|step| step.recorded.usage.is_some()).or(steps.last())?;
         Some(Self {
             body: history.earlier(last.reply.start).to_bytes(),
-            unrecorded: Meter::fit(&steps, &count(&history, &steps)).map_or(0, Meter::unrecorded),
+            unrecorded: Meter::fit(&steps, &count(&history, &steps)).map_or(0, Meter::unrecorded_counted),
             billed: last.recorded.usage.map(|usage| usage.prompt()),
             ..whole
         })

@@ -100,7 +100,7 @@ impl Script {
         };
         Ok(Self {
             name: saved.name.clone(),
-            unrecorded: recording.as_ref().map_or(0, |it| it.meter.unrecorded()),
+            unrecorded: recording.as_ref().map_or(0, |it| it.meter.unrecorded_counted()),
             evidence: UsedText::new(&whole, &steps, &bench.conventions)?,
             steps: steps.iter().enumerate().take(possible).map(script_step).collect(),
             steps_owed_to_pleat: with_cuts.map(|_| saved.owns[possible..].iter().filter(|owns| **owns).count()),
@@ -112,7 +112,7 @@ impl Script {
 
     /// The tokens of each prompt that the file omits.
     pub(super) fn unrecorded(&self) -> Tokens {
-        self.recording.as_ref().map_or(0, |it| it.meter.unrecorded())
+        self.recording.as_ref().map_or(0, |it| it.meter.unrecorded_counted())
     }
 }
 

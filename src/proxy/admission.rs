@@ -108,7 +108,7 @@ fn destination(config: &Config, path: &str) -> Result<Destination, Rejection> {
     // another client's object.
     let decoded = path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "\\");
     let climbs = decoded.contains('\\') || decoded.split(['/', ';']).any(|segment| matches!(segment, "." | ".."));
-    let is_api = !climbs && (has_version || mount != Mount::V1 || Route::is_familiar(&rest));
+    let is_api = !climbs && (has_version || mount != Mount::V1 || Route::is_known_api_path(&rest));
     let for_transfer = || config.gemini_upstream().filter(|_| mount.is_google_transfer());
     let upstream = named.or_else(for_transfer).or(config.default_upstream.as_ref()).filter(|_| is_api);
     upstream.map(|upstream| Destination { upstream: upstream.clone(), mount, path: rest, query: None }).ok_or_else(

@@ -22,7 +22,7 @@ pub fn on(call: &Call, payload: &Payload, record: &RoundTrip) -> Option<String> 
             let remedy = for_unread(call, *api, *reason);
             Some(format!("a prompt from {harness} was relayed unread, so it is neither cut nor priced: {remedy}"))
         }
-        Payload::Unmetered => Route::in_place_of(&call.path).map(|better| {
+        Payload::Unmetered => Route::supported_alternative(&call.path).map(|better| {
             let path = record.model.escape_debug();
             format!(
                 "prompts from {harness} to {path} are relayed unread, so they are neither cut nor priced: use {better}"

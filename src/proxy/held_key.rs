@@ -14,8 +14,8 @@ use pleat_wire::objects::{HeldHistory, holders, is_history, named_by_form_field,
 
 pub async fn check_path(objects: &Objects, call: &Call, method: &Method) -> Result<(), Rejection> {
     let path = &call.path;
-    let is_for_everyone = Route::is_for_everyone(&call.mount, method, path);
-    if !call.shares_held_key() || is_for_everyone || call.client.may_reach(method, path) {
+    let is_safe_with_shared_key = Route::is_safe_with_shared_key(&call.mount, method, path);
+    if !call.shares_held_key() || is_safe_with_shared_key || call.client.may_reach(method, path) {
         return Ok(());
     }
     let found = objects.find(&call.upstream.address, &holders(path)).await;

@@ -108,7 +108,7 @@ impl SummaryJob {
         loop {
             let requester = Requester { client, betas, window: self.template.window, own_lessons: &[], now: now() };
             let facts = model.facts(self.api, requester);
-            let Some(question) = blocking(|| draft.next_question(&facts)) else { return draft.finish() };
+            let Some(question) = blocking(|| draft.next_prompt(&facts)) else { return draft.finish() };
             match self.ask(&question, facts).await {
                 Ok(answer) => draft.handle_answer(&question, &answer)?,
                 Err(SummaryError::Overflow(window)) => draft.handle_overflow(question, window)?,

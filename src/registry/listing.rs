@@ -41,7 +41,7 @@ impl List {
         let entry = entries.as_deref().and_then(|all| find(all, model));
         let mut listed = entry.map(listed).unwrap_or_default();
         let mut has_answered = entries.is_some();
-        let may_have_status = listed.server != Server::Other || upstream.base.may_be_self_hosted();
+        let may_have_status = listed.server != Server::Hosted || upstream.base.may_be_self_hosted();
         if listed.window.is_none()
             && may_have_status
             && let Some((server, window)) = status(upstream, headers, model).await

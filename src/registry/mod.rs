@@ -209,7 +209,7 @@ impl Registry {
         });
         let mut described = tracked.described.lock();
         if !Arc::ptr_eq(&described.config, config) || !Arc::ptr_eq(&described.catalogue, &catalogue) {
-            *described = with_sources(describe().succeeding(&described.model));
+            *described = with_sources(describe().with_state_of(&described.model));
         }
         let model = described.model.clone();
         drop(described);
@@ -222,7 +222,7 @@ impl Registry {
         let has_answered = listed.is_some();
         if let Some(mut listed) = listed {
             // A model that was unloaded will most likely come back with the same window.
-            if listed.server != Server::Other {
+            if listed.server != Server::Hosted {
                 listed.window = listed.window.or(model.listed().window);
             }
             model.relist(listed);
@@ -231,8 +231,8 @@ impl Registry {
         tracked.times_listed.fetch_add(1, Relaxed);
         let pause = match model.listed().server {
             _ if tracked.is_waiting_for_load(&model) => 0,
-            Server::Other if has_answered && !self.store.is_shared() => 10 * MINUTE,
-            Server::Other => MINUTE,
+            Server::Hosted if has_answered && !self.store.is_shared() => 10 * MINUTE,
+            Server::Hosted => MINUTE,
             // People restart their own servers with a different window, so those are asked more often.
             _ => 30 * SECOND,
         };
@@ -245,7 +245,7 @@ impl Registry {
         let listed = model.listed();
         let served = listed.repository.as_deref().filter(|name| hub::is_repository(name)).unwrap_or(&model.name);
         let served = served.split(':').next().unwrap_or(served).trim_end_matches("-GGUF");
-        let is_self_hosted = listed.server != Server::Other;
+        let is_self_hosted = listed.server != Server::Hosted;
         let guess = Some(served).filter(|name| is_self_hosted && hub::is_repository(name));
         let Some(name) = model.settings.tokenizer.as_deref().or(guess) else { return };
         let template = model.settings.chat_template.as_deref();

@@ -27,25 +27,28 @@ impl PriceList<'_> {
     /// model.
     pub fn price(&self, trip: &mut RoundTrip) -> Option<TokenPrices> {
         let charges = trip.charges.as_deref().unwrap_or_default();
-        let own = self.own_pricing(trip).map(|pricing| pricing.at(trip.at));
-        let costs: Option<Vec<(Money, bool)>> = charges.iter().map(|it| self.cost(it, own.as_ref(), trip.at)).collect();
+        let main = self.main_pricing(trip).map(|pricing| pricing.at(trip.at));
+        let costs: Option<Vec<(Money, bool)>> =
+            charges.iter().map(|it| self.cost(it, main.as_ref(), trip.at)).collect();
         trip.price_is_estimated = costs.iter().flatten().any(|&(_, is_estimate)| is_estimate);
         trip.cost = costs.map(|costs| costs.iter().map(|&(cost, _)| cost).sum::<Money>().capped());
 
         let terms = charges.first().map(|charge| charge.terms.clone()).unwrap_or_default();
         let is_waived = charges.first().is_some_and(|charge| charge.is_waived);
-        let quote =
-            own.filter(|_| !is_waived).map(|pricing| TokenPrices { pricing, terms, prompt: trip.usage.prompt() });
+        let prices =
+            main.filter(|_| !is_waived).map(|pricing| TokenPrices { pricing, terms, prompt: trip.usage.prompt() });
         let cost_of = |usage: Option<Usage>| {
-            let priced = quote.as_ref().zip(usage);
-            priced.map(|(quote, usage)| quote.pricing.tariff.token_cost(&quote.terms, usage.prompt(), &usage))
+            let priced = prices.as_ref().zip(usage);
+            priced.map(|(prices, usage)| prices.pricing.tariff.token_cost(&prices.terms, usage.prompt(), &usage))
         };
         let extra_cost_of =
-            |other| cost_of(other).zip(cost_of(Some(trip.usage))).map_or(Money(0), |(other, own)| other - own);
+            |other| cost_of(other).zip(cost_of(Some(trip.usage))).map_or(Money(0), |(other, actual)| other - actual);
+        // Without pleat, the harness may also have paid for a summary of its own.
         trip.saved = match trip.purpose {
             Purpose::Call => extra_cost_of(trip.without_pleat) + cost_of(trip.spared_summary).unwrap_or_default(),
             _ => Money(0) - trip.cost.unwrap_or_default(),
         };
+        // Under the cost trigger, the summary that the harness has just paid for may not have been needed.
         trip.could_save = cost_of(trip.needless_summary).unwrap_or_default() - extra_cost_of(trip.under_cost_trigger);
         if let Some(miss) = &mut trip.miss {
             let written = miss.tokens.min(trip.usage.cache_write);
@@ -53,19 +56,19 @@ impl PriceList<'_> {
             let paid =
                 Usage { input: miss.tokens - written, cache_write: written, cache_write_long, ..Usage::default() };
             let if_hit = Usage { cache_read: miss.tokens, ..Usage::default() };
-            miss.cost = Money(quote.as_ref().map_or(0, |quote| quote.cost(&paid).0 - quote.cost(&if_hit).0).max(0));
+            miss.cost = Money(prices.as_ref().map_or(0, |prices| prices.cost(&paid).0 - prices.cost(&if_hit).0).max(0));
         }
         let miss = trip.miss.map(|miss| (miss.tokens, miss.cost)).unwrap_or_default();
-        let priced = quote.as_ref().zip(trip.cost).zip(trip.prompt_parts);
+        let priced = prices.as_ref().zip(trip.cost).zip(trip.prompt_parts);
         trip.split =
-            priced.map(|((quote, cost), parts)| CostSplit::of(cost, &trip.usage, parts, miss, |it| quote.cost(it)));
-        quote
+            priced.map(|((prices, cost), parts)| CostSplit::of(cost, &trip.usage, parts, miss, |it| prices.cost(it)));
+        prices
     }
 
     /// Chooses between the prices of the requested model and of the one that the reply names. The reply may name a
-    /// known model behind an alias, or behind a name that is newer than the catalogue. A deployment can be named after
-    /// any model, so only an operator's price for it overrides the reply.
-    fn own_pricing(&self, trip: &RoundTrip) -> Option<Pricing> {
+    /// known model behind an alias, or behind a name that is newer than the catalogue. A deployment's name need not
+    /// match its model, so there the reply is trusted unless the operator has set a price.
+    fn main_pricing(&self, trip: &RoundTrip) -> Option<Pricing> {
         let is_certain = |pricing: &Pricing| match pricing.source {
             Source::Catalogue => !trip.names_deployment,
             _ => !pricing.is_estimate(),
@@ -75,6 +78,7 @@ impl PriceList<'_> {
         }
         let answered = (self.of_model)(&trip.reply_model);
         if trip.names_deployment {
+            // The price of the deployment's namesake is only an estimate, as that of a related model is.
             return answered.or_else(|| Some(Pricing { source: Source::Relative, ..self.requested.clone()? }));
         }
         [answered, self.requested.clone()].into_iter().flatten().min_by_key(Pricing::is_estimate)
@@ -82,7 +86,7 @@ impl PriceList<'_> {
 
     /// Returns the cost of one charge, and whether it is an estimate. A cost that the provider reports overrides any
     /// price.
-    fn cost(&self, charge: &Charge, own: Option<&Pricing>, at: Millis) -> Option<(Money, bool)> {
+    fn cost(&self, charge: &Charge, main: Option<&Pricing>, at: Millis) -> Option<(Money, bool)> {
         let fee = match charge.reported {
             Some(Reported::Cost(usd)) => return Some((Money::from_usd(usd).capped(), false)),
             Some(Reported::Fee(usd)) => Money::from_usd(usd).capped(),
@@ -93,9 +97,9 @@ impl PriceList<'_> {
         }
         let other = charge.other_model.as_deref().and_then(self.of_model).map(|pricing| pricing.at(at));
         let is_stand_in = charge.other_model.is_some() && other.is_none();
-        let pricing = other.as_ref().or(own)?;
-        let quote = pricing.tariff.quote(charge);
-        Some((fee + quote.cost, is_stand_in || pricing.is_estimate() || quote.is_incomplete))
+        let pricing = other.as_ref().or(main)?;
+        let priced = pricing.tariff.quote(charge);
+        Some((fee + priced.cost, is_stand_in || pricing.is_estimate() || priced.is_incomplete))
     }
 }
 

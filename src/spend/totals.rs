@@ -24,20 +24,31 @@ pub enum Figure {
     CacheRead,
     CacheWrite,
     Output,
+    /// The prompts' tokens as the harness sent them, before any cut.
     Received,
     Cost,
     Saved,
+    /// Round-trips that fitted the window only because pleat had shortened them.
     BeyondWindow,
     BeyondWindowCost,
+    /// What cache misses cost beyond what hits would have.
     MissCost,
+    /// The tool calls in the model's replies.
     Calls,
+    /// What the cost trigger would have saved.
     CouldSave,
+    /// Calls that only kept the provider's cache warm.
     Pings,
+    /// Cuts that `truncate` made because the strategy failed.
     Fallbacks,
+    /// Conversations that began under another conversation's cut.
     InheritedCuts,
+    /// Round-trips that a subscription covers. `PlanCost` is their cost at API prices.
     PlanRoundTrips,
     PlanCost,
+    /// Requests that pleat itself turned away. They are not round-trips.
     Denied,
+    /// This and the next three, with `MissCost`, are the parts of `Cost`.
     HistoryCost,
     SystemCost,
     NewInputCost,
@@ -162,6 +173,7 @@ impl Totals {
         ];
         let mut split = Vec::from(parts.map(|(figure, words)| (figure.name(), words, self.money(figure))));
         let known: Money = split.iter().map(|&(.., amount)| amount).sum();
+        // Records from earlier releases have the cost of their miss, but no other part.
         if known == self.money(Figure::MissCost) {
             return Vec::new();
         }
@@ -190,8 +202,8 @@ impl Totals {
         amount > self.money(Figure::Cost).times(NOTABLE_SHARE)
     }
 
-    /// Advises the cost trigger if that would pay. A subscriber is told a share of their usage, since they would save
-    /// no money.
+    /// Says what `--trigger cost` would have saved, as the rest of a sentence whose subject the caller supplies. A
+    /// subscriber is told a share of their usage, since they would save no money.
     pub fn advice_on_trigger(&self) -> Option<String> {
         let amount = Some(self.money(Figure::CouldSave)).filter(|&amount| self.is_notable(amount))?;
         let percent = self.percent_of_cost(amount);

@@ -10,8 +10,10 @@ pub const STATUS_ROUTES: [&str; 3] = ["/props", "/api/ps", "/api/v1/models"];
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Server {
+    /// A provider or a gateway. Any server that is none of those below is taken for one.
     #[default]
-    Other,
+    #[serde(rename = "other")]
+    Hosted,
     LlamaCpp,
     Ollama,
     LmStudio,
@@ -61,12 +63,12 @@ pub fn read_list(list: Json<'_>) -> Vec<ListedModel> {
                 Server::LlamaCpp
             }
             "vllm" | "sglang" => Server::Vllm,
-            _ => Server::Other,
+            _ => Server::Hosted,
         };
         let prices = ["prompt", "completion", "input_cache_read", "input_cache_write", "input_cache_write_1h"];
         ListedModel {
             // Ollama gives a model's namespace as its owner, and ends its name with a tag.
-            is_hosted: server == Server::Other && !owner.is_empty() && !id.contains(':'),
+            is_hosted: server == Server::Hosted && !owner.is_empty() && !id.contains(':'),
             id,
             server,
             window: positive(window.or(provider.get("context_length"))),

@@ -5,7 +5,7 @@ use http::Method;
 use crate::mount::GEMINI_COUNT;
 use crate::{Api, Mount, PlainApi, is_below};
 
-/// Paths that call a model and store nothing at the provider.
+/// Paths whose calls store nothing at the provider.
 const STATELESS: [&str; 12] = [
     "/api/embed",
     "/api/embeddings",
@@ -42,6 +42,7 @@ pub enum Route {
     Count(Api),
     /// The provider summarises the history, and bills for it.
     ServerCompaction(Api),
+    /// A call that has a price but no history: embeddings and legacy completions.
     Plain(PlainApi),
     /// A call that may cost money, but whose cost pleat cannot tell.
     Unmetered,
@@ -61,13 +62,13 @@ impl Route {
     }
 
     /// Whether the path certainly belongs to an API, even if the base URL lacks its `/v1`.
-    pub fn is_familiar(path: &str) -> bool {
+    pub fn is_known_api_path(path: &str) -> bool {
         Self::with_prompt(path).is_some()
             || ["/models", Api::Responses.profile().path].iter().any(|root| is_below(path, root))
     }
 
     /// Whether the call neither shows nor changes anything that another user of the provider's key has stored.
-    pub fn is_for_everyone(mount: &Mount, method: &Method, path: &str) -> bool {
+    pub fn is_safe_with_shared_key(mount: &Mount, method: &Method, path: &str) -> bool {
         match *method {
             Method::POST if GOOGLE_ACTIONS.iter().any(|action| path.ends_with(action)) => true,
             Method::POST if *mount == Mount::BedrockRoot => is_below(path, "/model"),
@@ -82,7 +83,7 @@ impl Route {
     }
 
     /// The call to suggest instead of a path that takes a conversation which pleat cannot read.
-    pub fn in_place_of(path: &str) -> Option<&'static str> {
+    pub fn supported_alternative(path: &str) -> Option<&'static str> {
         match path.rsplit('/').next()? {
             "generate" if path.starts_with("/api/") => Some("/api/chat"),
             "interactions" => Some("generateContent"),

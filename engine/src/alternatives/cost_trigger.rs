@@ -53,7 +53,7 @@ impl UnderCostTrigger {
     }
 
     fn continuing(request: &RequestState) -> Self {
-        let next = request.last_state().map(|last| last.simulation).unwrap_or_default();
+        let next = request.previous_state().map(|last| last.simulation).unwrap_or_default();
         let [size, repeated] =
             [request.received_size(), request.repeated_size()].map(|size| size.saturating_add_signed(-next.removed));
         Self { next, needless_summary: None, size, repeated }

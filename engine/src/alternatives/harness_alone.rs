@@ -29,7 +29,7 @@ impl HarnessAlone {
     pub fn of(request: &RequestState) -> Self {
         let received = request.received_size();
         // Until pleat makes a cut, the simulation is the same as reality.
-        let earlier = request.last_state().filter(|_| is_cut(request)).map_or(0, |last| last.compacted);
+        let earlier = request.previous_state().filter(|_| is_cut(request)).map_or(0, |last| last.compacted);
         // The user may have rewound the conversation to before that compaction.
         let earlier = earlier.min(received.saturating_sub(request.fixed_size()));
         let (size, repeated) = (received - earlier, request.repeated_size().saturating_sub(earlier));

@@ -14,9 +14,9 @@ pub(super) fn opening_tokens(prompt: &Prompt) -> Tokens {
 
 /// Whether a prompt that extended the previous request would have found that request in the provider's cache.
 pub(super) fn would_hit(request: &RequestState, usage: Usage) -> bool {
-    request.last().is_some_and(|last| {
+    request.previous_at_same_model().is_some_and(|last| {
         let rewritten = last.received_tokens.saturating_sub(request.repeated_size());
-        let did_hit = usage.cache_read * 2 + rewritten >= last.sent_tokens || request.followed().is_none();
+        let did_hit = usage.cache_read * 2 + rewritten >= last.sent_tokens || request.previous_if_same_cut().is_none();
         let is_cached = usage.touches_cache() || last.is_cached;
         is_cached && did_hit && !request.cache_has_expired() && request.harness_change(last).is_none()
     })

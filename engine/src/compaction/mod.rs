@@ -50,7 +50,7 @@ pub struct Compaction {
     search: CutSearch,
     summary: Option<Arc<PendingSummary>>,
     /// The request's size when a cut was last planned and then discarded because it saved too little.
-    futile_at: Option<Tokens>,
+    size_at_discarded_cut: Option<Tokens>,
     refusals: usize,
     trial: Option<RetryCheckpoint>,
 }
@@ -68,7 +68,7 @@ enum Stage {
     /// stage.
     ChooseCut(Box<Stage>),
     Apply(Arc<Cut>, Box<Stage>),
-    TakeOver,
+    Inherit,
     CarryOver(Arc<Cut>),
     AwaitRenewal(Arc<Cut>),
     FindFills,
@@ -82,7 +82,8 @@ enum Stage {
     RemoveStaleReasoning,
     /// Waits for the cut to be stored. The number counts the generations that were tried and found taken.
     AwaitSave(Box<Proposal>, usize),
-    Rest,
+    /// There is nothing to do until the caller's next call.
+    Idle,
 }
 
 /// The cuts that may match the request, and which lookups have been made for them.
@@ -90,7 +91,7 @@ enum Stage {
 struct CutSearch {
     found: Vec<Arc<Cut>>,
     has_looked_up: bool,
-    has_asked_for_last_cut: bool,
+    has_asked_for_previous_cut: bool,
     /// The history already has replies, but pleat has seen no earlier request of this sender that led to it.
     is_resumed: bool,
 }
@@ -120,7 +121,7 @@ impl Compaction {
             had_cut: false,
             search: CutSearch::default(),
             summary: None,
-            futile_at: None,
+            size_at_discarded_cut: None,
             refusals: 0,
             trial: None,
         }
@@ -150,7 +151,7 @@ impl Compaction {
     }
 
     pub fn decide(&mut self) {
-        self.stage = if self.request.may_edit() { Stage::FindFills } else { Stage::Rest };
+        self.stage = if self.request.may_edit() { Stage::FindFills } else { Stage::Idle };
     }
 
     /// Learns from the provider's refusal of `outgoing`, which can be slow. Returns true if a retry may differ from it.
@@ -166,7 +167,7 @@ impl Compaction {
         }
         diagnosis.lesson.into_iter().for_each(|lesson| self.learn(lesson));
         self.refusals += 1;
-        self.futile_at = None;
+        self.size_at_discarded_cut = None;
         let is_about_reasoning = refusal == Refusal::StaleReasoning && self.request.may_edit();
         self.stage = if is_about_reasoning { Stage::RemoveStaleReasoning } else { Stage::Screen };
         true
@@ -197,7 +198,7 @@ impl Compaction {
         if request.received.items().is_empty() || request.received.options.server_holds_history() {
             return analysis;
         }
-        let mut state = analysis::next_state(request, reply, &evidence, &simulations, self.futile_at);
+        let mut state = analysis::next_state(request, reply, &evidence, &simulations, self.size_at_discarded_cut);
         if let Some(reply) = reply {
             state.marks = marks::observe(request, memory, outgoing.has_own_marks, reply.usage.unwrap_or_default());
         }
@@ -238,18 +239,18 @@ impl Compaction {
             | Stage::AwaitOpenings(_)
             | Stage::Identify
             | Stage::ChooseCut(_)
-            | Stage::TakeOver
+            | Stage::Inherit
             | Stage::CarryOver(_)
             | Stage::AwaitRenewal(_)
             | Stage::RemoveStaleReasoning
-            | Stage::Rest => false,
+            | Stage::Idle => false,
         }
     }
 
     /// Takes the next step. `answer` is the answer to the need that the previous step returned. If a step panics, the
     /// next call returns [`StepResult::Done`].
     pub fn step(&mut self, answer: Answer) -> StepResult {
-        let (next, need) = match std::mem::replace(&mut self.stage, Stage::Rest) {
+        let (next, need) = match std::mem::replace(&mut self.stage, Stage::Idle) {
             Stage::Recognise => self.recognise(),
             Stage::LookUp => self.look_up(),
             Stage::AwaitLookup(next) => self.handle_lookup(answer, *next),
@@ -262,8 +263,8 @@ impl Compaction {
                 self.reanchor();
                 (*next, None)
             }
-            Stage::TakeOver => self.take_over(),
-            Stage::CarryOver(other) => self.propose(Some(cutting::carried_over(&self.request, &other)), Stage::Rest),
+            Stage::Inherit => self.inherit(),
+            Stage::CarryOver(other) => self.propose(Some(cutting::carried_over(&self.request, &other)), Stage::Idle),
             Stage::AwaitRenewal(cut) => self.handle_renewal(answer, &cut),
             Stage::FindFills => match filling::candidates(&self.request) {
                 candidates if candidates.is_empty() => (Stage::Screen, None),
@@ -272,13 +273,13 @@ impl Compaction {
             Stage::Fill(candidates) => self.propose(cutting::for_fills(&self.request, &candidates), Stage::Screen),
             Stage::Screen if self.request.may_edit() && cutting::may_be_near(&self.request) => (Stage::Count, None),
             Stage::Count if cutting::is_near(&self.request) => (Stage::Weigh, None),
-            Stage::Screen | Stage::Count => (Stage::Rest, None),
+            Stage::Screen | Stage::Count => (Stage::Idle, None),
             Stage::Weigh => self.weigh(),
             Stage::AwaitPlan(due) => self.handle_plan(answer, &due),
-            Stage::ShedAttachments => self.propose(cutting::for_attachments(&self.request), Stage::Rest),
+            Stage::ShedAttachments => self.propose(cutting::for_attachments(&self.request), Stage::Idle),
             Stage::RemoveStaleReasoning => self.propose(cutting::for_stale_reasoning(&self.request), Stage::Screen),
             Stage::AwaitSave(proposal, taken) => self.handle_saved(answer, *proposal, taken),
-            Stage::Rest => return StepResult::Done,
+            Stage::Idle => return StepResult::Done,
         };
         self.stage = next;
         need.map_or(StepResult::Continue, StepResult::Needs)
@@ -306,7 +307,7 @@ impl Compaction {
     }
 
     fn weigh(&mut self) -> Transition {
-        let budget = cutting::due_budget(&self.request, self.futile_at);
+        let budget = cutting::due_budget(&self.request, self.size_at_discarded_cut);
         if budget.is_some() && !self.search.has_looked_up {
             return self.look_up_cuts(Stage::ChooseCut(Box::new(Stage::Screen)));
         }
@@ -335,7 +336,7 @@ impl Compaction {
         if proposal.is_some() {
             self.summary = None;
         }
-        self.futile_at = proposal.is_none().then(|| self.request.size());
+        self.size_at_discarded_cut = proposal.is_none().then(|| self.request.size());
         self.propose(proposal, Stage::ShedAttachments)
     }
 
@@ -367,7 +368,7 @@ impl Compaction {
         self.adopt(Arc::new(cut));
         let Change::Cut(reason) = change else {
             self.reanchor();
-            return (if matches!(change, Change::Fill) { Stage::Screen } else { Stage::Rest }, None);
+            return (if matches!(change, Change::Fill) { Stage::Screen } else { Stage::Idle }, None);
         };
         self.request.calibration.anchor = None;
         self.request.size_under_lost_cut = None;
@@ -376,7 +377,7 @@ impl Compaction {
         made.fallback = made.fallback.or(fallback);
         match reason {
             CutReason::Reasoning => (Stage::Screen, None),
-            CutReason::Attachments => (Stage::Rest, None),
+            CutReason::Attachments => (Stage::Idle, None),
             _ => (Stage::ShedAttachments, None),
         }
     }
@@ -396,8 +397,8 @@ impl Compaction {
     /// Anchors estimates on the size that the provider last reported, provided that this prompt still starts with that
     /// one.
     fn reanchor(&mut self) {
-        let Some(anchor) = self.request.last().and_then(|last| last.anchor) else { return };
-        let holds = self.request.followed().is_some();
+        let Some(anchor) = self.request.previous_at_same_model().and_then(|last| last.anchor) else { return };
+        let holds = self.request.previous_if_same_cut().is_some();
         let calibration = &mut self.request.calibration;
         calibration.anchor = holds.then_some(anchor);
         calibration.ratio = ratio_of(anchor.billed, anchor.counted).unwrap_or(calibration.ratio);

@@ -12,7 +12,8 @@ use crate::memory::{CachedState, Predecessor};
 use crate::state::CutKey;
 use crate::{Answer, Lookup, Need, RequestState, Stored, identity, lineage, marks, summaries};
 
-/// A side job is cut only when it fills this percentage of its room. The rest is a margin for errors in the estimate.
+/// A side job is a request that no later one continues, such as one for a title. It is cut only when it fills this
+/// percentage of the room that the window leaves. The rest is a margin for errors in the estimate.
 const FULL_PERCENT: u64 = 98;
 
 impl Compaction {
@@ -21,22 +22,26 @@ impl Compaction {
         let received = &self.request.received;
         // If the server holds the history, pleat cannot see it, and equal bodies do not mean equal histories.
         if received.items().is_empty() || received.options.server_holds_history() {
-            return (Stage::Rest, None);
+            return (Stage::Idle, None);
         }
         self.follow(lineage::predecessor(&self.request, lineage::remembered(&self.request, &self.engine.memory)));
         let request = &self.request;
-        let has_last_cut = self.last_cut().is_none() || self.search.found.iter().any(|cut| request.is_matched_by(cut));
+        let lacks_cut =
+            self.previous_cut().is_some() && !self.search.found.iter().any(|cut| request.is_matched_by(cut));
         // If a request is missing in between, another process on the same data folder may have served it.
-        let is_parent = request.before.as_ref().is_some_and(|before| before.is_ancestor) && request.follows_directly();
-        let is_up_to_date = is_parent && has_last_cut && request.last().is_some_and(|last| request.is_from(last));
+        let is_next_request = request.predecessor.as_ref().is_some_and(|predecessor| predecessor.is_ancestor)
+            && request.follows_directly();
+        let is_up_to_date = is_next_request
+            && !lacks_cut
+            && request.previous_at_same_model().is_some_and(|previous| request.is_from(previous));
         (if is_up_to_date && !self.engine.has_peers { Stage::FindOpenings } else { Stage::LookUp }, None)
     }
 
     /// Asks the store for states and cuts that are newer than those in memory.
     pub(super) fn look_up(&mut self) -> Transition {
         // Another run may have overwritten the state of the request that this one follows.
-        let known = self.request.before.as_ref().filter(|before| before.advances);
-        let state_keys = lineage::keys_to_find(&self.request, known.map_or(0, |before| before.shared));
+        let known = self.request.predecessor.as_ref().filter(|predecessor| predecessor.advances);
+        let state_keys = lineage::keys_to_find(&self.request, known.map_or(0, |predecessor| predecessor.shared));
         let lookup = Lookup { state_keys, ..self.newer_cuts() };
         (Stage::AwaitLookup(Box::new(Stage::FindOpenings)), Some(Need::Lookup(lookup)))
     }
@@ -54,7 +59,7 @@ impl Compaction {
             .extend(cuts.into_iter().map(|cut| remembered.get(&cut.id()).unwrap_or_else(|| Arc::new(cut))));
         let ceiling = self.request.ceiling();
         if !states.is_empty() {
-            let known = self.request.before.as_ref().map(|before| before.cached.clone());
+            let known = self.request.predecessor.as_ref().map(|predecessor| predecessor.cached.clone());
             let summary = known.as_ref().and_then(|known| known.summary.clone());
             let cached = |state| Arc::new(CachedState { state, summary: summary.clone(), ..CachedState::default() });
             self.follow(lineage::predecessor(
@@ -69,18 +74,30 @@ impl Compaction {
         }
         // The lookup may have missed the previous cut, if that was for another model or other runs' cuts filled the
         // result.
-        let is_missing = |last: &CutKey| {
-            self.search.found.iter().all(|cut| cut.id() != last.id || !cut.is_for(last.scope, &self.request.received))
+        let is_missing = |previous: &CutKey| {
+            self.search
+                .found
+                .iter()
+                .all(|cut| cut.id() != previous.id || !cut.is_for(previous.scope, &self.request.received))
         };
-        if let Some(last) = self.last_cut().filter(is_missing).filter(|_| !self.search.has_asked_for_last_cut) {
-            self.search.has_asked_for_last_cut = true;
-            let cut_keys =
-                self.request.received.items().iter().take(last.covers).map(|it| last.scope ^ it.chain).collect();
+        if let Some(previous) =
+            self.previous_cut().filter(is_missing).filter(|_| !self.search.has_asked_for_previous_cut)
+        {
+            self.search.has_asked_for_previous_cut = true;
+            let cut_keys = self
+                .request
+                .received
+                .items()
+                .iter()
+                .take(previous.covers)
+                .map(|it| previous.scope ^ it.chain)
+                .collect();
             return (Stage::AwaitLookup(Box::new(next)), Some(Need::Lookup(Lookup { cut_keys, ..Lookup::default() })));
         }
         (next, None)
     }
 
+    /// Asks the store which runs began with the same first request, if that is needed to tell this run from them.
     pub(super) fn find_openings(&self) -> Transition {
         match identity::wanted_openings(&self.request, &self.engine.memory, self.engine.has_peers) {
             Some(key) => (Stage::AwaitOpenings(key), Some(Need::Openings(key))),
@@ -95,26 +112,29 @@ impl Compaction {
         (Stage::Identify, None)
     }
 
+    /// Names the request's conversation, and takes over what its predecessor had learned about the harness.
     pub(super) fn identify(&mut self) -> Transition {
-        let begins_run = self.request.last_state().is_some_and(|before| identity::begins_run(&self.request, before));
+        let begins_run =
+            self.request.previous_state().is_some_and(|previous| identity::begins_run(&self.request, previous));
         if begins_run {
             self.follow(None);
         }
         let request = &mut self.request;
         let items = request.received.items().len();
         let has_replies = lineage::opening_items(&request.received) < items;
-        self.search.is_resumed = has_replies && !request.last_state().is_some_and(|last| request.is_from(last));
+        self.search.is_resumed =
+            has_replies && !request.previous_state().is_some_and(|previous| request.is_from(previous));
         if let Some(conversation) = identity::conversation(request, &self.engine.memory) {
             request.conversation = conversation;
         }
-        if let Some(before) = &request.before {
-            request.rewrites = before.state().rewrites.clone();
-            if before.advances && request.last().is_some() {
-                request.rewrites.push(before.state().items - before.shared);
+        if let Some(predecessor) = &request.predecessor {
+            request.rewrites = predecessor.state().rewrites.clone();
+            if predecessor.advances && request.previous_at_same_model().is_some() {
+                request.rewrites.push(predecessor.state().items - predecessor.shared);
             }
-            self.summary = before.cached.summary.clone();
+            self.summary = predecessor.cached.summary.clone();
             if !request.context.is_preview && !request.is_side_job() {
-                before.cached.awaits_next.store(false, Relaxed);
+                predecessor.cached.awaits_next.store(false, Relaxed);
             }
         }
         // No later request continues a side job, so it gets a new cut only if it does not fit.
@@ -122,19 +142,25 @@ impl Compaction {
             request.context.trigger = Trigger::Window;
             request.context.thresholds.cut_at = request.context.thresholds.cut_at.max(FULL_PERCENT);
         }
-        self.futile_at = request.last().and_then(|last| last.futile_at);
+        self.size_at_discarded_cut =
+            request.previous_at_same_model().and_then(|previous| previous.size_at_discarded_cut);
         self.ignore_cuts_of_other_branches();
-        self.choose_cut(Stage::TakeOver)
+        self.choose_cut(Stage::Inherit)
     }
 
     /// Drops the cuts that other branches of a forked conversation made. While the previous request's cut still
     /// matches, only a cut from a later request of this same history may replace it.
     fn ignore_cuts_of_other_branches(&mut self) {
         let request = &self.request;
-        let Some(last) = request.last().filter(|last| request.is_from(last) && last.started_at > 0) else { return };
-        let is_last = |cut: &Cut| last.cut.is_some_and(|key| key.id == cut.id());
-        if last.cut.is_none() || self.search.found.iter().any(|cut| is_last(cut) && request.is_matched_by(cut)) {
-            self.search.found.retain(|cut| is_last(cut) || is_of_later_request(request, cut));
+        let Some(previous) =
+            request.previous_at_same_model().filter(|previous| request.is_from(previous) && previous.started_at > 0)
+        else {
+            return;
+        };
+        let is_previous = |cut: &Cut| previous.cut.is_some_and(|key| key.id == cut.id());
+        if previous.cut.is_none() || self.search.found.iter().any(|cut| is_previous(cut) && request.is_matched_by(cut))
+        {
+            self.search.found.retain(|cut| is_previous(cut) || is_of_later_request(request, cut));
         }
     }
 
@@ -149,19 +175,20 @@ impl Compaction {
         }
     }
 
-    /// Inherits what the conversation already has: its id if only a cut reveals it, its anchor, and a cut that was made
-    /// for another model.
-    pub(super) fn take_over(&mut self) -> Transition {
+    /// Inherits what the conversation already has: its id if only a cut reveals it, the prompt size that the provider
+    /// last reported, and a cut that was made for another model.
+    pub(super) fn inherit(&mut self) -> Transition {
         let of_other_model = self.cut_of_other_model();
-        let has_lost_cut =
-            of_other_model.is_none() && self.last_cut().is_some_and(|last| last.scope != self.request.scope);
+        let has_lost_cut = of_other_model.is_none()
+            && self.previous_cut().is_some_and(|previous| previous.scope != self.request.scope);
         let request = &mut self.request;
-        let rewritten = request.before.as_ref().filter(|before| before.advances && !before.is_extended());
-        request.size_under_lost_cut = rewritten.filter(|_| has_lost_cut).map(|before| before.state().sent_tokens);
+        let rewritten = request.predecessor.as_ref().filter(|predecessor| predecessor.is_rewritten());
+        request.size_under_lost_cut =
+            rewritten.filter(|_| has_lost_cut).map(|predecessor| predecessor.state().sent_tokens);
         let found = of_other_model.as_ref().or(request.cut.as_ref());
-        request.continues = request.before.is_some() || found.is_some();
+        request.continues = request.predecessor.is_some() || found.is_some();
         if let Some(cut) = found.filter(|_| self.search.is_resumed) {
-            if request.before.is_none() && request.context.session.is_none() {
+            if request.predecessor.is_none() && request.context.session.is_none() {
                 request.conversation.clone_from(&cut.conversation);
             }
             request.inherited_from =
@@ -173,7 +200,7 @@ impl Compaction {
         match (of_other_model, self.request.cut.clone().filter(|cut| cut.needs_saving(self.request.context.now))) {
             (Some(other), _) => (Stage::CarryOver(other), None),
             (None, Some(cut)) => (Stage::AwaitRenewal(cut.clone()), Some(Need::Save(cut.row()))),
-            (None, None) => (Stage::Rest, None),
+            (None, None) => (Stage::Idle, None),
         }
     }
 
@@ -181,7 +208,7 @@ impl Compaction {
         if let Answer::Saved(_) = answer {
             cut.mark_saved(self.request.context.now);
         }
-        (Stage::Rest, None)
+        (Stage::Idle, None)
     }
 
     pub(super) fn may_use(&self, cut: &Cut) -> bool {
@@ -192,49 +219,53 @@ impl Compaction {
     /// matching cut, but a run that pleat has seen from its first message uses only its own.
     fn is_in_lineage(&self, cut: &Cut) -> bool {
         let request = &self.request;
-        let is_known = request.last_state().is_some_and(|last| {
+        let is_of_predecessor = request.previous_state().is_some_and(|previous| {
             // Without a session, two replicas may know one conversation by two ids. States from earlier releases have
             // no `started_at`.
-            let may_be_own = (request.context.session.is_none() || last.started_at == 0)
-                && cut.made_at >= last.started_at
+            let may_be_own = (request.context.session.is_none() || previous.started_at == 0)
+                && cut.made_at >= previous.started_at
                 && cut.strategy.as_ref().is_none_or(|name| *name == request.context.strategy.name);
             may_be_own
-                || last.cut.is_some_and(|key| key.id == cut.id())
-                || last.inherited_from.as_ref() == Some(&cut.conversation)
+                || previous.cut.is_some_and(|key| key.id == cut.id())
+                || previous.inherited_from.as_ref() == Some(&cut.conversation)
         });
-        is_known || self.search.is_resumed || cut.conversation == request.conversation
+        is_of_predecessor || self.search.is_resumed || cut.conversation == request.conversation
     }
 
     /// Returns the cut that was in force for the model that the conversation used last. Returns `None` if this
     /// request's model already has the same cut or a later one.
     fn cut_of_other_model(&self) -> Option<Arc<Cut>> {
         let request = &self.request;
-        let last = self.last_cut().filter(|last| last.scope != request.scope && request.may_edit())?;
-        let usable =
-            self.search.found.iter().filter(|cut| cut.is_for(last.scope, &request.received) && self.is_in_lineage(cut));
+        let previous = self.previous_cut().filter(|previous| previous.scope != request.scope && request.may_edit())?;
+        let usable = self
+            .search
+            .found
+            .iter()
+            .filter(|cut| cut.is_for(previous.scope, &request.received) && self.is_in_lineage(cut));
         let other = usable.max_by_key(|cut| (cut.covers, cut.generation))?;
         let is_outdated = |own: &Arc<Cut>| own.plan != other.plan && !is_of_later_request(request, own);
         request.cut.as_ref().is_none_or(is_outdated).then(|| other.clone())
     }
 
-    fn last_cut(&self) -> Option<CutKey> {
-        self.request.last_state()?.cut
+    fn previous_cut(&self) -> Option<CutKey> {
+        self.request.previous_state()?.cut
     }
 
     /// Builds a lookup for cuts that cover at least as many items as the previous request's cut.
     fn newer_cuts(&mut self) -> Lookup {
         self.search.has_looked_up = true;
         let request = &self.request;
-        let is_last =
-            |cut: &&Arc<Cut>| self.last_cut().is_some_and(|last| last.id == cut.id()) && request.is_matched_by(cut);
-        let covered = self.search.found.iter().find(is_last).map_or(0, |cut| cut.covers.saturating_sub(1));
+        let is_previous = |cut: &&Arc<Cut>| {
+            self.previous_cut().is_some_and(|previous| previous.id == cut.id()) && request.is_matched_by(cut)
+        };
+        let covered = self.search.found.iter().find(is_previous).map_or(0, |cut| cut.covers.saturating_sub(1));
         let cut_keys = request.received.items().iter().skip(covered).map(|it| request.scope ^ it.chain).collect();
         Lookup { cut_keys, ceiling: request.ceiling().unwrap_or(0), ..Lookup::default() }
     }
 
-    /// Makes `before` this request's predecessor, and takes over its lessons and its cut.
-    fn follow(&mut self, before: Option<Predecessor>) {
-        let state = before.as_ref().map(Predecessor::state);
+    /// Makes `predecessor` this request's predecessor, and takes over its lessons and its cut.
+    fn follow(&mut self, predecessor: Option<Predecessor>) {
+        let state = predecessor.as_ref().map(Predecessor::state);
         let lessons = state.filter(|it| it.lessons_scope == self.request.scope as u64).map(|it| it.lessons.clone());
         let lessons = lessons.unwrap_or_default();
         if !(lessons.is_empty() && self.request.lessons.is_empty()) {
@@ -242,13 +273,13 @@ impl Compaction {
             self.review_facts();
         }
         self.search.found.extend(state.and_then(|state| self.engine.memory.cuts.get(&state.cut?.id)));
-        self.request.before = before;
+        self.request.predecessor = predecessor;
     }
 }
 
 /// Whether the cut was made by a request of this same history that came after the known predecessor. That can happen
 /// because a cut reaches the store before its request's state does.
 fn is_of_later_request(request: &RequestState, cut: &Cut) -> bool {
-    request.last_state().is_some_and(|last| cut.made_at >= last.at)
+    request.previous_state().is_some_and(|previous| cut.made_at >= previous.at)
         && request.received.items().iter().any(|entry| entry.replies == cut.replies)
 }

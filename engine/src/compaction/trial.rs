@@ -42,7 +42,7 @@ impl Compaction {
             Some(cut) if has_worked => {
                 self.adopt(cut);
                 let size = self.request.size();
-                self.futile_at = Some(size);
+                self.size_at_discarded_cut = Some(size);
                 let before = self.made.map_or(self.request.received_size(), |made| made.before);
                 let fallback = Some(Fallback::Refused);
                 self.made = Some(CutMade { reason: CutReason::Refusal, before, after: size, fallback });

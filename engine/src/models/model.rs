@@ -18,8 +18,8 @@ use pleat_wire::time::Millis;
 use pleat_wire::tokens::{Counter, OpenModel};
 use pleat_wire::{Api, SignedReasoning};
 
-/// A guessed window below this is ignored. A guess that is too large costs one refusal, but nothing would ever correct
-/// one that is too small.
+/// A guessed window below this is ignored. A guess that is too large costs one context-length error, but nothing would
+/// ever correct one that is too small.
 const MIN_GUESSED_WINDOW: Tokens = 128_000;
 
 pub struct Model {
@@ -96,7 +96,7 @@ pub struct Observation<'a> {
     pub requester: Requester<'a>,
     pub conversation: &'a str,
     pub lessons: &'a [Lesson],
-    /// The amount of each subject that the upstream accepted.
+    /// The tokens, bytes, images and options that the upstream accepted, each of which disproves a lower limit.
     pub accepted: &'a [(Subject, u64)],
     /// The provider's token count divided by this counter's.
     pub ratio: Option<(f64, &'a Counter)>,
@@ -117,7 +117,7 @@ impl Model {
     }
 
     /// Returns this model, sharing everything that has been learned about `earlier`.
-    pub fn succeeding(self, earlier: &Self) -> Self {
+    pub fn with_state_of(self, earlier: &Self) -> Self {
         Self { state: earlier.state.clone(), ..self }
     }
 
@@ -131,7 +131,7 @@ impl Model {
 
     /// Whether the upstream is a hosted provider, to which the catalogue applies.
     pub fn is_hosted(&self) -> bool {
-        self.server() == Server::Other
+        self.server() == Server::Hosted
     }
 
     /// Whether the model's price is missing or guessed, so that a newer catalogue might supply it.
@@ -148,6 +148,7 @@ impl Model {
         let stated = asked.map(|window| (window, Source::Request)).or(self.stated_window(&learned.listed));
         let stated_window = stated.map(|(window, _)| window);
         let limit = |subject| learned.lessons.limit(subject, requester, stated_window);
+        let has_lesson = |subject| limit(subject).is_some();
         let taught = limit(Subject::Window).filter(|&taught| stated_window.is_none_or(|stated| taught < stated));
         let catalogued = |figure: fn(&CatalogueRow) -> Option<Tokens>| {
             self.catalogued(&learned.listed).and_then(|it| Some((figure(&it.row)?, it.source())))
@@ -164,17 +165,17 @@ impl Model {
                 catalogued(|row| row.max_output),
             ),
             pricing: self.pricing_under(&learned.listed).map(|pricing| pricing.at(requester.now)),
-            is_hosted: learned.listed.server == Server::Other,
+            is_hosted: learned.listed.server == Server::Hosted,
             ratio: learned.ratios.get(requester.client, counter.id()),
             counter,
-            reasoning: self.reasoning(api, limit(Subject::BoundReasoning).is_some()),
+            reasoning: self.reasoning(api, has_lesson(Subject::BoundReasoning)),
             attachment_limit: AttachmentLoad {
                 count: limit(Subject::Images).unwrap_or(usual.count),
                 bytes: max_bytes.map_or(usual.bytes, |bytes| (bytes / 10 * 9).min(usual.bytes)),
             },
             max_bytes,
-            accepts_usage_option: limit(Subject::UsageOption).is_none(),
-            accepts_cache_marks: limit(Subject::CacheMarks).is_none(),
+            accepts_usage_option: !has_lesson(Subject::UsageOption),
+            accepts_cache_marks: !has_lesson(Subject::CacheMarks),
         }
     }
 
@@ -259,7 +260,7 @@ impl Model {
     fn pricing_under(&self, listed: &Listed) -> Option<Pricing> {
         match listed.prices {
             Some(prices) => Pricing::new(&self.settings.prices, Some((&Tariff::flat(prices), Source::ModelList))),
-            None if listed.server == Server::Other => self.hosted_pricing.clone(),
+            None if listed.server == Server::Hosted => self.hosted_pricing.clone(),
             None => Pricing::new(&self.settings.prices, None),
         }
     }
@@ -271,16 +272,16 @@ impl Model {
         first_stated(self.settings.window, listed.window, own_row.and_then(|it| Some((it.row.window?, it.source()))))
     }
 
-    /// The catalogue's row, unless the model is self-hosted. That one has neither the window nor the price of a hosted
-    /// model with the same name.
+    /// The catalogue's row, unless the model is self-hosted. Such a model has neither the window nor the price of a
+    /// hosted one with the same name.
     fn catalogued(&self, listed: &Listed) -> Option<&Catalogued> {
-        self.catalogued.as_ref().filter(|_| listed.server == Server::Other)
+        self.catalogued.as_ref().filter(|_| listed.server == Server::Hosted)
     }
 
-    fn reasoning(&self, api: Api, is_taught_bound: bool) -> Reasoning {
+    fn reasoning(&self, api: Api, has_learned_binding: bool) -> Reasoning {
         let is_flagship = self.name.contains("fable") || self.name.contains("mythos");
         let version = claude_version(&self.name);
-        let is_bound = is_taught_bound || version >= Some(if is_flagship { (5, 1) } else { (5, 5) });
+        let is_bound = has_learned_binding || version >= Some(if is_flagship { (5, 1) } else { (5, 5) });
         match api.profile().signed_reasoning {
             SignedReasoning::Never => Reasoning::Free,
             SignedReasoning::OfClaude | SignedReasoning::Always if is_bound => Reasoning::BoundToPrefix,

@@ -187,7 +187,7 @@ impl Probe<'_> {
         // While quoting, a stand-in of the right size is needed to price the later cuts.
         let stand_in = "notes ".repeat(request.tokens as usize);
         let mut draft = SummaryDraft::new(request, None);
-        while let Some(question) = draft.next_question(&model.facts) {
+        while let Some(question) = draft.next_prompt(&model.facts) {
             let body = question.body(Api::Chat, &model.name, &Options::default());
             let answer =
                 match self.live.endpoint.ask(&LiveRequest { model: &model, body, cap: question.cap, attempt: 0 })? {

@@ -12,7 +12,7 @@ const MAX_NAME: usize = 200;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Class {
-    /// An identifier, path or number that cannot be guessed.
+    /// An identifier or a path, which cannot be guessed.
     Name,
     Line,
     /// A plain word. It is never needed itself, but indicates what a line is about.
@@ -54,7 +54,7 @@ pub(super) fn each_term<'a>(line: &'a str, mut found: impl FnMut(Term<'a>)) {
         let run = run.trim_start_matches(|letter: char| !(letter.is_ascii_alphabetic() || letter == '_'));
         let run = run.trim_end_matches(['.', '/', '-']);
         word(run);
-        // `src/parser.rs` also shows `parser.rs`, and `self.read_token` also shows `read_token`.
+        // `src/parser.rs` also yields `parser.rs`, and `self.read_token` also yields `read_token`.
         // In texts this short, a loop over the bytes is quicker than a search.
         let last = run.bytes().rposition(|byte| byte == b'/').map_or(run, |slash| &run[slash + 1..]);
         if last.len() < run.len() {
