@@ -56,6 +56,11 @@ impl ReplayModels {
         self.models_where(|facts| facts.pricing.is_none())
     }
 
+    /// Whether a conversation that names no model has been given the default prices.
+    pub fn has_priced_unnamed_model(&self) -> bool {
+        self.named_model.is_none() && self.known.lock().contains_key("")
+    }
+
     /// The models that are priced like another of their family.
     pub fn guessed_models(&self) -> Vec<String> {
         self.models_where(|facts| facts.pricing.as_ref().is_some_and(|pricing| pricing.is_estimate()))

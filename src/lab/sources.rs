@@ -39,7 +39,10 @@ pub struct SavedFile {
 
 impl Skipped {
     pub(super) fn new(path: &Path, error: &anyhow::Error) -> Self {
-        Self { path: path.display().to_string(), error: format!("{error:#}") }
+        let path = path.display().to_string();
+        // The path is shown beside the error, so the context that repeats it is left out.
+        let causes = error.chain().map(ToString::to_string).filter(|cause| *cause != format!("cannot read {path}"));
+        Self { error: causes.collect::<Vec<_>>().join(": "), path }
     }
 }
 
@@ -99,6 +102,7 @@ pub(super) fn stem(path: &Path) -> Option<String> {
 }
 
 pub fn parse(file: LossyText) -> anyhow::Result<SavedFile> {
+    anyhow::ensure!(!file.text.trim().is_empty(), "it is empty");
     let encoding = file.check();
     let records = Records::of(&Bytes::from(file.text));
     // A line torn in the middle of a character is reported as a torn line, and not as bad encoding.

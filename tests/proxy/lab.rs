@@ -344,7 +344,19 @@ fn pairing_shows_a_difference_that_two_overlapping_intervals_hide() {
     assert!(low < difference && difference < high && high < 0.0, "{}", results[1]["paired"]);
     assert!(results[0].get("paired").is_none());
     assert_eq!(results[2]["paired"]["starved"], json!({"difference": 0.0, "low": 0.0, "high": 0.0}));
-    assert_has(&home.run(&flags).out, &["against the first row", &format!("{low:+.3} to {high:+.3}")]);
+    let table = home.run(&flags).out;
+    assert_has(&table, &["against the first row", &format!("{low:+.3} to {high:+.3}"), "With only 8 conversations"]);
+}
+
+#[test]
+fn compare_says_when_its_prices_are_not_a_model_s_own() {
+    let home = Home::new().with("a.json", Agent::after(Api::Chat, 5, 100).request().to_string());
+    for (flags, are_default) in
+        [(&["compare", "a.json"][..], true), (&["compare", "a.json", "--model", "gpt-4o"], false)]
+    {
+        assert_eq!(home.run(flags).out.contains("is priced at $3.00 for input"), are_default);
+        assert_eq!(home.run(&[flags, &["--json"]].concat()).json()["uses_default_prices"], are_default);
+    }
 }
 
 #[cfg(unix)]

@@ -44,6 +44,7 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
         "recorded_behind_pleat": replayed.iter().filter_map(behind_pleat).collect::<Value>(),
         "repeated_steps": corpus.repeated_steps,
         "unpriced_models": bench.unpriced_models(),
+        "uses_default_prices": bench.has_priced_unnamed_model() || !bench.unpriced_models().is_empty(),
         "live": live,
     });
     format!("{all:#}\n")

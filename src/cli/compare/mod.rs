@@ -31,8 +31,8 @@ pub struct CompareArguments {
     /// Transcripts, saved requests or recordings: files or folders, plain, gzip or zstd
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Count and price as this model [default: the recorded one; without that, o200k_base at $3.00 input, $15.00
-    /// output, $0.30 cache read and $3.75 cache write per million tokens]
+    /// Count and price as this model [default: the one that the file's usage names; for a file without usage, o200k_base
+    /// at $3.00 input, $15.00 output, $0.30 cache read and $3.75 cache write per million tokens]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     /// Print JSON, with the figures of each conversation

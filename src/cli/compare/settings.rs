@@ -39,7 +39,8 @@ pub struct Sweep {
     /// How many tokens of history a cut for cost keeps [default: as for `serve`]
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = values::tokens)]
     keep: Vec<Tokens>,
-    /// How long to wait before a cut for cost; higher values cut less often [default: as for `serve`]
+    /// Cut for cost once reading the old history has cost this percentage of the cut's price; higher values cut less
+    /// often [default: as for `serve`]
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = values::patience)]
     patience: Vec<u64>,
     /// Cut when the history fills this percentage of the space available for it [default: as for `serve`]

@@ -17,17 +17,18 @@ interval          The 95% confidence interval of the column to its left, if ther
 failed steps      Steps that did not fit the window
 fallbacks         Cuts that `truncate` made because the strategy failed
 quote lost        Steps whose action quoted a line that had been cut
-changes lost      The agent's last 20 edits and commits that a cut no longer mentions
+changes lost      The share of the agent's last 20 edits and commits that a cut leaves no trace of
 question lost     Cuts that removed the model's message to which the user last replied
 altered           Calls or replies that are no longer shown as the model wrote them
-
-To tell two settings apart, use the interval of their difference.
 ";
 const LIVE_LEGEND: &str = "\
 The model agrees if it takes the same action after the cut as with the whole history.
 A cut shows no harm if the model agrees as often as it agrees with itself on the whole history.
 ";
 const NOTHING: &str = "-";
+const DEFAULT_PRICES: &str = "$3.00 for input and $15.00 for output per million tokens";
+/// With fewer conversations, resampling them gives an interval that is much too narrow.
+const ENOUGH_CONVERSATIONS: usize = 10;
 
 pub(super) fn results(findings: &Findings<'_>) -> String {
     let rows = || findings.comparison.settings.iter().zip(&findings.totals);
@@ -37,23 +38,25 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
     )];
     tables.extend((findings.totals.len() > 1).then(|| {
         table(
-            "against the first row|||cost ratio|interval|starved steps|interval",
+            "against the first row|trigger|window|change in cost ratio|interval|change in starved steps|interval",
             rows().filter_map(|(setting, total)| differences(setting, total)),
         )
     }));
     tables.push(table(
-        "effects of cuts|||cuts|cached|user's words kept|quote lost|changes lost|question lost|calls altered|replies altered",
+        "effects of cuts|trigger|window|cuts|cached|user's words kept|quote lost|changes lost|question lost|calls altered|replies altered",
         rows().map(|(setting, total)| details(setting, &total.figures)),
     ));
     tables.extend(findings.live.as_ref().map(|live| {
         table(
-            "a real model|||answered|agrees|interval|with itself|interval|reads again|also uncut|copies a marker",
+            "a real model|trigger|window|answered|agrees|interval|with itself|interval|reads again|also uncut|copies a marker",
             rows().zip(&live.figures).map(|((setting, total), live)| answers(setting, &total.figures, live)),
         )
     }));
     let faults = rows().enumerate().filter_map(|(index, (setting, total))| {
         let first = findings.replayed.iter().find_map(|it| Some((&it.saved.name, it.fault_reasons[index].first()?)));
-        let reason = first.map(|(name, reason)| format!(" The first is in {name}. {reason}")).unwrap_or_default();
+        let reason = first
+            .map(|(name, reason)| format!(" The first is in the conversation '{name}'. {reason}"))
+            .unwrap_or_default();
         Some(format!("! {}: {}.{reason}", setting.name(), total.figures.faults()?))
     });
     let notes: String = faults.chain(notes(findings)).map(|note| plain(&note) + "\n").collect();
@@ -69,7 +72,7 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
     let uncut = Money::from_usd(figures.uncut_usd);
     let bills = match figures.recorded_usd.map(Money::from_usd) {
         None => format!(
-            "Without cuts they cost {uncut} at API prices. The files record no usage, so the replay has no pauses and no cache expires."
+            "Without cuts they cost {uncut} at API prices. The files record no usage, so the replay assumes a cache that never expires."
         ),
         Some(recorded) if with_usage == conversations => {
             format!("Without cuts they cost {uncut} at API prices; the recorded bill is {recorded}.")
@@ -93,6 +96,10 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             counted(figures.steps as usize, "step"),
             counted(conversations, "conversation")
         )),
+        bench.has_priced_unnamed_model().then(|| {
+            format!("A file without usage is priced at {DEFAULT_PRICES}. For a model's own prices, pass --model.")
+        }),
+        note_on_intervals(conversations, findings.totals.len()),
         note_on_recorded_cuts(findings),
         (!has_faults && findings.totals.iter().all(|total| total.figures.cuts == 0))
             .then(|| "No setting made a cut. To see what one does, try a smaller --window.".to_owned()),
@@ -104,15 +111,21 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
         }),
         (!corpus.skipped.is_empty()).then(|| format!("Skipped: {}.", counted(corpus.skipped.len(), "file"))),
         listed(bench.unpriced_models()).map(|names| {
-            format!(
-                "No price is known for {names}, so this assumes $3.00 for input and $15.00 for output per million \
-                 tokens; set a price under [models]."
-            )
+            format!("No price is known for {names}, so this assumes {DEFAULT_PRICES}; set a price under [models].")
         }),
         listed(bench.guessed_models())
             .map(|names| format!("No price is listed for {names}, so this uses a related model's price.")),
     ];
     notes.into_iter().flatten().chain(findings.live.iter().flat_map(|live| live_notes(live, has_faults))).collect()
+}
+
+fn note_on_intervals(conversations: usize, settings: usize) -> Option<String> {
+    let too_few = (conversations < ENOUGH_CONVERSATIONS)
+        .then(|| format!("With only {conversations} conversations, the intervals in the first table are too narrow."));
+    let paired =
+        (settings > 1).then(|| "To tell two settings apart, use the intervals in the second table.".to_owned());
+    let sentences: Vec<String> = too_few.into_iter().chain(paired).collect();
+    (conversations > 1 && !sentences.is_empty()).then(|| sentences.join(" "))
 }
 
 fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
