@@ -7,6 +7,7 @@ use clap::ArgMatches;
 use super::serve;
 use crate::config::{Config, Roster};
 use crate::proxy::Proxy;
+use crate::registry::catalogue_file;
 use crate::runtime::now;
 use crate::spend::Spans;
 use crate::store::{self, Opener, StoredKeys};
@@ -19,7 +20,16 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
     // This is called only for its warnings about OpenTelemetry variables that pleat does not support.
     drop(Spans::from_environment());
     if let Err(error) = crate::files::trial_file_in(&config.data_dir) {
-        eprintln!("warning: pleat would start, but cannot write to {}: {error}", config.data_dir.display());
+        let folder = config.data_dir.display();
+        eprintln!(
+            "warning: pleat would start, but cannot write its records to {folder}: {error}; pass another --data-dir"
+        );
+    }
+    for name in config.half_priced_models(&catalogue_file::load(&config.data_dir)) {
+        eprintln!(
+            "warning: [models.\"{name}\"] needs both `input` and `output`; unless its upstream lists the missing price, the \
+             model stays unpriced"
+        );
     }
     let store = config.store(Opener::Command)?;
     let read_keys = async || match store.check_version().await? {
@@ -39,7 +49,7 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
 
 fn summary(config: &Config) -> String {
     let source = config.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
-    let upstreams: Vec<&str> = config.upstreams.iter().map(|upstream| &*upstream.name).collect();
+    let upstreams: Vec<String> = config.upstreams.iter().map(|it| format!("{} ({})", it.name, it.address)).collect();
     let at_root = match &config.default_upstream {
         _ if upstreams.len() < 2 => String::new(),
         Some(upstream) => format!(", each at /NAME/v1, and {} also at /v1", upstream.name),
@@ -47,7 +57,7 @@ fn summary(config: &Config) -> String {
     };
     let clients = match config.needs_keys {
         true => format!("{} in the settings, and those of `pleat keys`", config.clients.len()),
-        false => "anyone".to_owned(),
+        false => "none are named, so no client key is required".to_owned(),
     };
     let teams: Vec<&str> = config.teams.keys().map(String::as_str).collect();
     let teams = if teams.is_empty() { String::new() } else { format!("  teams: {}\n", teams.join(", ")) };

@@ -327,6 +327,14 @@ impl Config {
         self.models.billing_at(address)
     }
 
+    /// The models that have some prices in the settings, but too few to be priced even with the catalogue's help.
+    pub fn half_priced_models(&self, catalogue: &Catalogue) -> Vec<&str> {
+        let addresses = || self.upstreams.iter().map(|upstream| &*upstream.address).chain([""]);
+        let is_unpriced =
+            |name: &&str| addresses().all(|address| self.model(name, address, catalogue).pricing().is_none());
+        self.models.priced_names().filter(is_unpriced).collect()
+    }
+
     /// Builds a model from the config and the catalogue. `address` is its upstream's, or empty for none.
     pub fn model(&self, name: &str, address: &str, catalogue: &Catalogue) -> Model {
         let host = address.split(['/', ':']).nth(3).unwrap_or_default();

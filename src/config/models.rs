@@ -52,6 +52,12 @@ impl ModelTable {
         Self { rows: file.models.iter().map(row).collect(), any_model, discounts, billings }
     }
 
+    /// The exact names of the models for which the operator has set any price.
+    pub fn priced_names(&self) -> impl Iterator<Item = &str> {
+        let is_priced = |row: &&ModelRow| row.settings.prices.has_rates() && !row.pattern.contains('*');
+        self.rows.iter().filter(is_priced).map(|row| &*row.pattern)
+    }
+
     pub fn billing_at(&self, address: &str) -> Option<Billing> {
         self.billings.iter().find(|(root, _)| Some(root) == root_of(address).as_ref()).map(|&(_, billing)| billing)
     }

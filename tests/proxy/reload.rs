@@ -171,7 +171,15 @@ fn check_refuses_what_serve_refuses_and_stores_nothing() {
     let home = home(&[held, ANN].concat());
     assert_has(&home.run(&["check"]).out, &["pleat.toml are valid", "upstreams: main", "clients: 1"]);
     assert!(!home.path("data/pleat.db").exists());
-    assert_has(&home.run(&["check", "--data-dir", "key/below"]).err, &["cannot write to", "key/below"]);
+    assert_has(&home.run(&["check", "--data-dir", "key/below"]).err, &["cannot write its records to", "key/below"]);
+}
+
+#[test]
+fn check_names_a_model_that_half_a_price_leaves_unpriced() {
+    let models = "[models.own]\ninput = 1\n[models.whole]\ninput = 1\noutput = 2\n[models.gpt-4o]\ninput = 1\n";
+    let warnings = Home::new().with("pleat.toml", format!("upstream = 'openai'\n{models}")).run(&["check"]).err;
+    assert_has(&warnings, &["[models.\"own\"] needs both `input` and `output`"]);
+    assert_eq!(warnings.lines().count(), 1, "{warnings}");
 }
 
 #[test]
