@@ -42,6 +42,8 @@ fn denials_are_counted_by_client_and_reason_and_outlive_a_kill() {
     assert_eq!(pleat.report(&["--by", "session"])["total"]["denied"], 6);
     assert_eq!((&pleat.total()["round_trips"], pleat.trips().len()), (&json!(2), 2));
     assert_has(&pleat.home.run(&["report"]).out, &["denied", "pleat denied 6 requests"]);
+    let titles = |by: &str| pleat.home.run(&["report", "--by", by]).out.lines().next().unwrap().to_owned();
+    assert_eq!(["day", "model"].map(|by| titles(by).contains("denied")), [true, false]);
 }
 
 #[test]

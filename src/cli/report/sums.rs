@@ -82,7 +82,9 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     if is_of_round_trips && total.has_plan_cost() && total[Figure::PlanCost] != total[Figure::Cost] {
         shown.push(("under a plan", |it, digits| it.money_text(Figure::PlanCost, digits)));
     }
-    if is_of_round_trips && total[Figure::Denied] > 0 {
+    // A denied request has no model or the like. A column that could not add up is left to the footnote.
+    let denied_in_rows: i64 = groups.iter().map(|group| group.totals[Figure::Denied]).sum();
+    if is_of_round_trips && total[Figure::Denied] > 0 && (by.is_empty() || denied_in_rows == total[Figure::Denied]) {
         shown.push(("denied", denied));
     }
     if is_of_round_trips && total[Figure::InheritedCuts] > 0 {
