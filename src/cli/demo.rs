@@ -72,7 +72,6 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
         print("Two made-up teams work for a week with made-up models, through pleat's real engine.\n")?;
         blocking(|| seed_week(&proxy))?;
         let LastReply { conversation, received, sent } = run_agent(&origin, &demo.agent_key).await?;
-        print(&summary::of(&proxy.accounting, &proxy.notes, None))?;
         print(&format!(
             "\nA sample agent has just run through the proxy. After {STEPS} steps it held {} tokens, and the model was \
              sent {}.\n",
@@ -80,10 +79,11 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
             grouped(sent)
         ))?;
         let (limit, spent) = tighten_budget(&proxy, &demo, &places, strategies).await?;
-        let refusal = run_into_limit(&origin, &demo.runaway_key).await?;
+        run_into_limit(&origin, &demo.runaway_key).await?;
         print(&format!(
-            "Team '{TEAM}' has spent {spent} of its daily limit of {limit}. A runaway script was stopped with status 402:\n  {refusal}\n"
+            "Team '{TEAM}' has spent {spent} of its daily limit of {limit}. A runaway script in another team was stopped with status 402.\n"
         ))?;
+        print(&(summary::of(&proxy.accounting, &proxy.notes, None) + "\n"))?;
         if stays {
             let cut = proxy.page_address(&origin, "/ui/conversation", &[("id", &conversation)]);
             let week = proxy.page_address(&origin, "/", &[("range", "7d")]);
@@ -173,15 +173,14 @@ async fn run_agent(origin: &str, key: &str) -> anyhow::Result<LastReply> {
     Ok(last_reply)
 }
 
-/// Sends requests until pleat denies one, and returns the denial's message.
-async fn run_into_limit(origin: &str, key: &str) -> anyhow::Result<String> {
+/// Sends requests until pleat denies one.
+async fn run_into_limit(origin: &str, key: &str) -> anyhow::Result<()> {
     let request = requests(origin, key, "retry-script")?;
     let mut agent = DemoAgent::new(MODEL, "Run the flaky test until it passes.", false);
     for _ in 0..STEPS {
         let reply = request().body(agent.step()).send().await?;
         if reply.status() == http::StatusCode::PAYMENT_REQUIRED {
-            let error: serde_json::Value = serde_json::from_slice(&reply.bytes().await?)?;
-            return Ok(error["error"]["message"].as_str().unwrap_or_default().to_owned());
+            return Ok(());
         }
     }
     anyhow::bail!("the demo's script has not reached its limit")
