@@ -141,9 +141,10 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
             anyhow::bail!("pleat knows no price and no window for the model '{name}'; {PRICE_REMEDY}{hint}");
         }
         let origin = |source: Source| match source {
-            Source::Catalogue => {
-                format!("the catalogue of {}, as {}", catalogue.date(), model.catalogued_as().unwrap_or(name))
-            }
+            Source::Catalogue => match model.catalogued_as().filter(|listed| *listed != name) {
+                Some(listed) => format!("the catalogue of {}, as {listed}", catalogue.date()),
+                None => format!("the catalogue of {}", catalogue.date()),
+            },
             Source::Relative => format!("the related model {}, as an estimate", model.catalogued_as().unwrap_or(name)),
             Source::Request => "the request".to_owned(),
             Source::Config => "the config".to_owned(),

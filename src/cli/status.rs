@@ -208,7 +208,10 @@ fn what_is_left(limit: &BudgetFigures) -> String {
 }
 
 fn plan_window(window: &PlanWindowStatus, now: Millis) -> String {
-    let own = window.used_by_session.filter(|&share| share >= 0.005).map(|it| format!(" (~{:.0}% here)", it * 100.0));
+    let own = window
+        .used_by_session
+        .filter(|&share| share >= 0.005)
+        .map(|it| format!(" (~{:.0}% by this session)", it * 100.0));
     let left = window.resets_at_ms - now;
     let left = duration(left, if left < DAY { Unit::Minute } else { Unit::Hour }, RoundMode::Ceil);
     format!("{} {:.0}% used{}, resets in {left}", window.name, window.used * 100.0, own.unwrap_or_default())

@@ -112,7 +112,7 @@ fn saving(totals: &Totals) -> Option<String> {
         for_count(count, "it", "them")
     );
     match (count > 0, money) {
-        (true, Some(money)) => Some(format!("{beyond} On the other requests, pleat {money}.")),
+        (true, Some(money)) => Some(format!("{beyond} On those that would have fitted anyway, pleat {money}.")),
         (true, None) => Some(beyond),
         (false, money) => money.map(|money| format!("pleat {money}.")),
     }

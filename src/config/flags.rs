@@ -230,7 +230,8 @@ pub struct ThresholdFlags {
     #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub keep: Option<Tokens>,
 
-    /// With --trigger cost, how long to wait before a cut. Higher values cut less often [default: 420]
+    /// With --trigger cost, cut once reading the old history has cost this percentage of the cut's price. Higher values
+    /// cut less often [default: 420]
     #[arg(long, env = "PLEAT_PATIENCE", value_name = "PERCENT", value_parser = patience, help_heading = "Compaction")]
     pub patience: Option<u64>,
 

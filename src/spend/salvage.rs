@@ -12,7 +12,7 @@ use super::{JournalLine, RoundTrip};
 use crate::calendar::Zone;
 use crate::runtime::now;
 use crate::store::{Damage, DamagedStore, KeyChanges, Lock, Result, Store, Value};
-use pleat_wire::numbers::grouped;
+use pleat_wire::numbers::{counted, grouped};
 use pleat_wire::prices::Money;
 
 /// The bytes with which every stored record begins.
@@ -201,13 +201,13 @@ impl Salvage<'_> {
         let of_records = match records.lost {
             Some(0) => None,
             Some(lost) if has_all_sums => {
-                Some(format!("Records that could not be saved: {}. The sums still count them.", grouped(lost)))
+                Some(format!("{} could not be recovered, but the totals are complete.", counted(lost, "record")))
             }
-            Some(lost) => Some(format!("Records that could not be saved: {}.", grouped(lost))),
-            None => Some(format!("Earlier records that were saved: {saved}. Any others are lost.")),
+            Some(lost) => Some(format!("{} could not be recovered.", counted(lost, "record"))),
+            None if records.saved == 0 => Some("None of its records could be recovered.".to_owned()),
+            None => Some(format!("pleat recovered {}, and any others are lost.", counted(records.saved, "record"))),
         };
-        let of_sums = "The sums were worked out again from the saved records, so they may lack other round-trips, and the \
-                       costs of tools.";
+        let of_sums = "The totals were rebuilt from the recovered records alone, and leave out the costs of tools.";
         let of_objects = "Clients may have lost access to what they had stored at a provider.";
         let of_keys = "Keys of `pleat keys` may be lost; `pleat keys list` shows those that are left.";
         let others = [(has_all_sums, of_sums), (has_all_objects, of_objects), (has_all_keys, of_keys)];

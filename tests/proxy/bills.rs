@@ -33,7 +33,7 @@ fn a_price_changes_on_its_day_and_the_past_keeps_its_own() {
     assert_has(&pleat.home.run(&["models", "gemini-3.8-flash"]).out, &["standard, from 2027-01-01", "$7.50"]);
     pleat.home.move_clock(7200);
     assert_eq!(cost(), (0.15, false));
-    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["No cost changes"]);
+    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["change nothing"]);
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn a_region_in_the_path_costs_more_for_the_models_that_have_a_surcharge() {
     let gemini =
         |model| of_gemini(&pleat, &root("us", "google"), model, json!({"promptTokenCount": 100_000}), Value::Null);
     assert_eq!(["gemini-3.5-flash", "gemini-2.5-flash"].map(gemini), [(0.165, false), (0.03, false)]);
-    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["No cost changes"]);
+    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["change nothing"]);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn the_model_that_answers_outranks_a_deployment_s_name_but_not_its_own_price() {
     let unknown = json!({"model": "mystery-9", "usage": {"prompt_tokens": 100_000}});
     let path = "/openai/deployments/gpt-5/chat/completions";
     assert_eq!(booked(&pleat, path, hello(Api::Chat, "gpt-5"), unknown), (0.125, true));
-    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["No cost changes"]);
+    assert_has(&pleat.home.run(&["report", "--reprice"]).out, &["change nothing"]);
 }
 
 #[test]

@@ -85,6 +85,7 @@ fn two_requests_show_what_was_added_and_where_the_prefix_differs() {
     assert_has(&home.run(&["count", "a", "b"]).out, &["larger than the first", "begins with all of the first"]);
     assert_has(&home.run(&["count", "a", "c"]).out, &["first differs in messages[3]", "1004", "CHANGED"]);
     assert_has(&home.run(&["count", "b", "a"]).out, &["smaller than the first", "It ends before messages[6]"]);
+    assert_has(&home.run(&["count", "a", "a"]).out, &["is the same size as the first"]);
 }
 
 #[test]

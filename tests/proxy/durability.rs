@@ -107,8 +107,8 @@ fn whichever_table_is_damaged_the_ledger_and_the_budgets_are_kept() {
         (root_of("trips"), ""),
         (root_of("trips_by_time"), ""),
         (root_of("accounts"), ""),
-        (root_of("sums"), "worked out again"),
-        ("SELECT 1".to_owned(), "saved: 304"),
+        (root_of("sums"), "were rebuilt"),
+        ("SELECT 1".to_owned(), "recovered 304 records"),
     ];
     std::thread::scope(|scope| {
         for (page, note) in cases {
@@ -144,7 +144,10 @@ fn a_report_says_how_many_records_could_not_be_saved() {
     let export = pleat.home.run(&["report", "--each"]);
     let lost = 305 - export.out.lines().count();
     assert!((1..10).contains(&lost) && export.out.matches("reply_model").count() == 1, "{lost}");
-    let note = format!("could not be saved: {lost}. The sums still count them.");
+    let note = format!(
+        "{} could not be recovered, but the totals are complete.",
+        pleat_wire::numbers::counted(lost, "record")
+    );
     assert_has(&export.err, &[&note, "pleat.db.corrupt-"]);
     assert_has(&pleat.home.run(&["report"]).out, &[&note]);
     assert_dollars(pleat.cost(), 1.5);

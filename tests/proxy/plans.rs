@@ -88,8 +88,8 @@ fn a_plan_s_windows_show_with_each_session_s_and_project_s_share() {
         command.env("ANTHROPIC_BASE_URL", format!("http://127.0.0.1:{}", pleat.port));
         finish(&mut command, json!({"session_id": session}).to_string().as_bytes()).out
     };
-    assert_has(&line("a"), &["$0.9000 at API prices | 5h 60% used (~12% here), resets in 1h"]);
-    assert_has(&line("b"), &["5h 60% used (~4% here)"]);
+    assert_has(&line("a"), &["$0.9000 at API prices | 5h 60% used (~12% by this session), resets in 1h"]);
+    assert_has(&line("b"), &["5h 60% used (~4% by this session)"]);
     let page = || pleat.call("GET /", &[], "").text();
     assert_has(
         &page(),

@@ -240,7 +240,7 @@ fn past_round_trips_are_priced_again_on_request() {
     for by in ["day", "model", "session"] {
         assert_dollars(pleat.report(&["--by", by])["rows"][0]["cost_usd"].as_f64().unwrap(), 0.26);
     }
-    assert_has(&pleat.home.run(&["report", "--reprice", "--apply"]).out, &["No cost changes"]);
+    assert_has(&pleat.home.run(&["report", "--reprice", "--apply"]).out, &["change nothing"]);
     pleat.restart();
     assert_eq!((post(&pleat, json!({})), &pleat.total()["round_trips"]), (200, &json!(3)));
 }
@@ -262,7 +262,7 @@ fn past_round_trips_keep_a_cost_that_cannot_be_bettered() {
     };
     pleat.leave_in_journal(&trips.map(line).concat());
     let said = pleat.home.run(&["report", "--reprice", "--apply", "--during", "2020"]).out;
-    assert_has(&said, &["keeps the recorded cost of 2 round-trips"]);
+    assert_has(&said, &["Skipped: 2 round-trips"]);
     assert_dollars(pleat.report(&["--during", "2020"])["total"]["cost_usd"].as_f64().unwrap(), 0.77 + 0.5 + 0.125);
 }
 

@@ -7,11 +7,14 @@ use pleat_wire::prompt::{DecodedItem, Prompt};
 use pleat_wire::tokens::{Section, Sections};
 
 const EXCERPT_CHARACTERS: usize = 50;
+/// The place of the first difference if the requests name different models.
+pub const MODEL: &str = "model";
 
 #[derive(Serialize)]
 pub struct RequestDifference {
     pub added: i64,
-    pub added_by_section: serde_json::Map<String, serde_json::Value>,
+    #[serde(serialize_with = "by_name")]
+    pub added_by_section: Vec<(Section, i64)>,
     /// The tokens before the first difference.
     pub shared_prefix: Tokens,
     /// `None` if the second request begins with all of the first.
@@ -37,16 +40,14 @@ pub struct CountedRequest<'a> {
 impl RequestDifference {
     pub fn between(before: &CountedRequest<'_>, after: &CountedRequest<'_>) -> Self {
         let (old, new) = (before.prompt, after.prompt);
-        let change = |(section, tokens): (Section, Tokens)| {
-            (section.name().to_owned(), (tokens as i64 - before.sections[section] as i64).into())
-        };
+        let change = |(section, tokens): (Section, Tokens)| (section, tokens as i64 - before.sections[section] as i64);
         let is_same = |(a, b): &(&DecodedItem, &DecodedItem)| {
             a.message.meaning() == b.message.meaning() && a.message.reasoning == b.message.reasoning
         };
         let shared = if before.model == after.model { old.all().zip(new.all()).take_while(is_same).count() } else { 0 };
         let first_difference = match old.all().nth(shared) {
             _ if before.model != after.model => Some(Divergence {
-                at: "model".to_owned(),
+                at: MODEL.to_owned(),
                 first: before.model.to_owned(),
                 second: after.model.to_owned(),
                 is_missing_in_second: false,
@@ -68,6 +69,10 @@ impl RequestDifference {
             first_difference,
         }
     }
+}
+
+fn by_name<S: serde::Serializer>(changes: &[(Section, i64)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(changes.iter().map(|(section, added)| (section.name(), added)))
 }
 
 fn place(view: &Prompt, position: usize, ours: &DecodedItem, theirs: Option<&DecodedItem>) -> Divergence {

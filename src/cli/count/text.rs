@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::Count;
-use super::difference::RequestDifference;
+use super::difference::{MODEL, RequestDifference};
 use crate::cli::table::{columns, percent, sections};
 use pleat_wire::numbers::{counted, grouped};
 use pleat_wire::prices::Money;
@@ -44,7 +44,11 @@ impl Display for Count {
                 message.opening.clone(),
             ]
         });
-        writeln!(out, "\nLargest messages\n{}", columns(&rows.collect::<Vec<_>>(), |column| column == 2))?;
+        writeln!(
+            out,
+            "\nLargest messages, with their framing markers\n{}",
+            columns(&rows.collect::<Vec<_>>(), |column| column == 2)
+        )?;
         match self.window.zip(self.window_fill) {
             Some((window, fill)) => writeln!(out, "Window  {} of {} tokens", percent(fill), grouped(window))?,
             None if self.model.is_empty() => {
@@ -53,6 +57,10 @@ impl Display for Count {
             None => writeln!(out, "Window  unknown; pass --window")?,
         }
         match &self.cost_usd {
+            Some(cost) if cost.cached == cost.cold => {
+                let price = Money::from_usd(cost.cold);
+                writeln!(out, "Price   {price} without the reply; this model has no discount for cached tokens")?
+            }
             Some(cost) => writeln!(
                 out,
                 "Price   {} uncached, or {} from the cache, without the reply",
@@ -68,20 +76,30 @@ impl Display for Count {
 
 impl Display for RequestDifference {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
-        let (change, direction) = (self.added.unsigned_abs(), if self.added < 0 { "smaller" } else { "larger" });
-        writeln!(out, "\nThe second request, shown above, is {} {direction} than the first", counted(change, "token"))?;
-        let changes = self
-            .added_by_section
-            .iter()
-            .filter_map(|(section, added)| Some((section, added.as_i64().filter(|&it| it != 0)?)));
-        let rows =
-            changes.map(|(section, added)| vec![format!("  {}", section.replace('_', " ")), format!("{added:+}")]);
+        let change = counted(self.added.unsigned_abs(), "token");
+        let size = match self.added {
+            ..0 => format!("{change} smaller than"),
+            0 => "the same size as".to_owned(),
+            1.. => format!("{change} larger than"),
+        };
+        writeln!(out, "\nThe second request, shown above, is {size} the first")?;
+        let rows = self.added_by_section.iter().filter(|(_, added)| *added != 0).map(|(section, added)| {
+            let sign = if *added < 0 { '-' } else { '+' };
+            vec![format!("  {}", section.label()), format!("{sign}{}", grouped(added.unsigned_abs()))]
+        });
         write!(out, "{}", columns(&rows.collect::<Vec<_>>(), |column| column == 1))?;
         let shared = grouped(self.shared_prefix);
         match &self.first_difference {
             None => writeln!(out, "It begins with all of the first, so {shared} tokens can come from the cache."),
             Some(place) if place.is_missing_in_second => {
                 writeln!(out, "It ends before {} of the first, so {shared} tokens can come from the cache.", place.at)
+            }
+            Some(place) if place.at == MODEL => {
+                writeln!(
+                    out,
+                    "Nothing can come from the cache, because {:?} has become {:?}.",
+                    place.first, place.second
+                )
             }
             Some(place) => {
                 writeln!(out, "The cacheable prefix first differs in {}, after {shared} tokens:", place.at)?;

@@ -80,12 +80,12 @@ fn text(corrections: &Corrections, is_preview: bool) -> String {
     let left_alone = match corrections.left_alone {
         0 => String::new(),
         count => format!(
-            "This keeps the recorded cost of {}: today's price is missing or only an estimate, or the record is too old to say how it was priced.\n",
+            "Skipped: {} whose model has no exact price today, or whose record is too old to reprice.\n",
             counted(count, "round-trip")
         ),
     };
     if corrections.by_model.is_empty() {
-        return "No cost changes at today's prices.\n".to_owned() + &left_alone;
+        return "Today's prices change nothing.\n".to_owned() + &left_alone;
     }
     let digits = corrections.by_model.values().map(|correction| correction.after).sum::<Totals>().digits();
     let cost = |totals: &Totals| totals.money_text(Figure::Cost, digits);
