@@ -85,6 +85,23 @@ fn a_stream_is_priced_with_its_thinking_and_its_cache() {
 }
 
 #[test]
+fn a_stream_that_breaks_off_before_its_cached_tokens_is_no_cache_miss() {
+    let start =
+        json!({"candidates": [{"content": {"parts": [{"text": "o"}]}}], "usageMetadata": {"promptTokenCount": 1500}});
+    let usage = json!({"promptTokenCount": 1500, "cachedContentTokenCount": 1000, "candidatesTokenCount": 1});
+    let end = json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage});
+    let streams = std::sync::Mutex::new(vec![events(std::slice::from_ref(&start)), events(&[start, end])]);
+    let provider = gemini(move |wire| wire.stream(streams.lock().unwrap().pop().unwrap(), 1000));
+    let pleat = Pleat::new(&provider, &[]);
+    for steps in [3, 4] {
+        let target = "POST /v1beta/models/gemini-2.5-pro:streamGenerateContent?alt=sse";
+        pleat.call(target, &[], gemini_request(steps, false).to_string());
+    }
+    assert_eq!(pleat.tokens()[..3], [500, 2500, 0]);
+    assert_eq!(pleat.report(&["--by", "miss"])["rows"], json!([]));
+}
+
+#[test]
 fn pleat_s_own_errors_and_its_tools_know_the_api() {
     let pleat = Pleat::new(&gemini(|wire| wire.json(200, &json!({}))), &["--session-usd", "1"]);
     let refusal =

@@ -338,7 +338,8 @@ fn read_usage(usage: &Object<'_>, reply: &mut Reply) -> Option<Usage> {
     let prompt = usage.get("promptTokenCount").count().filter(|&tokens| tokens > 0)?;
     let cache_read = figure("cachedContentTokenCount").min(prompt);
     let fetched = figure("toolUsePromptTokenCount");
-    reply.reports_cache = true;
+    // Gemini omits a figure that is zero, but a stream gives its cached tokens only at the end.
+    reply.reports_cache = reply.finished || cache_read > 0;
     reply.prompt_was_changed |= fetched > 0;
     let service = usage.get("serviceTier").or(usage.get("trafficType"));
     if service.is_present() {
