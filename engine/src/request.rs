@@ -361,10 +361,21 @@ impl RequestState {
         }
         pressure.room = self.room(|reserve| reserve);
         pressure.stays = self.previous_state().map_or(0, |previous| previous.stays);
-        pressure.carried = self.previous_if_same_cut().map_or(0, |previous| previous.carried);
+        pressure.carried = self.carried();
         pressure.cache = self.facts.prices("", size).and_then(|prices| prices.cache_terms()).unwrap_or_default();
         pressure.cache_expired = self.is_cache_cold();
         self.found_to_stay.map_or(pressure, |stays| pressure.knowing_what_stays(stays))
+    }
+
+    /// See [`Pressure::carried`]. The sum goes on across a change of model, because a harness may alternate between two.
+    fn carried(&self) -> Tokens {
+        let covers = |cut: Option<CutKey>| cut.map_or(0, |cut| cut.covers);
+        let has_no_later_cut = |previous: &&ConversationState| covers(self.cut_key()) <= covers(previous.cut);
+        let previous = match self.previous_at_same_model() {
+            Some(_) => self.previous_if_same_cut(),
+            None => self.predecessor.as_ref().filter(|it| it.advances).map(Predecessor::state).filter(has_no_later_cut),
+        };
+        previous.map_or(0, |previous| previous.carried)
     }
 
     /// The prompt size at which the harness would compact its history without pleat.

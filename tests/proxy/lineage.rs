@@ -291,3 +291,21 @@ fn two_processes_on_one_folder_book_one_miss_for_one_cut() {
     }
     assert_eq!((first.cuts(), figures(&first, "miss", "round_trips")), (1, json!({"cut": 1})));
 }
+
+#[test]
+fn the_cost_trigger_cuts_as_often_when_two_models_take_turns() {
+    let cuts = [["m", "m"], ["m", "other"]].map(|models| {
+        let provider = Strict::new(100_000).start();
+        let flags = ["--trigger", "cost", "--keep", "1000", "--patience", "100"];
+        let prices = "[models.'*']\ninput = 3\noutput = 15\ncache_read = 0.3\ncache_write = 3.75";
+        let pleat =
+            Pleat::at(Home::new().with("pleat.toml", prices), &[&["--upstream", &provider.url], &flags[..]].concat());
+        let mut agent = Agent::new(Api::Chat);
+        for model in models.into_iter().cycle().take(60) {
+            agent.frame["model"] = model.into();
+            send(&pleat, agent.step(100), &[]);
+        }
+        pleat.cuts()
+    });
+    assert!(cuts[0] >= 2 && cuts[0].abs_diff(cuts[1]) <= 1, "{cuts:?}");
+}
