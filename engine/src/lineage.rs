@@ -30,6 +30,9 @@ const CHECKPOINT_SPACING: usize = 4;
 const OWN_KEY_REACH: usize = 64;
 /// A state that shares up to this many items fewer than the closest one still wins if its sender matches better.
 const CLOSE_ITEMS: usize = 16;
+/// A harness's own compaction may keep this many of the first items. Within a session, a shorter history that shares
+/// more is a rewind.
+const MAX_KEPT_OPENING: usize = 16;
 /// For this long after a conversation's first request, a request that rewrites part of it can count as its second.
 const SECOND_REQUEST_WAIT: Millis = HOUR;
 
@@ -179,7 +182,11 @@ fn relation(request: &RequestState, cached: Arc<CachedState>) -> Option<Predeces
     } else if is_longer {
         may_be_second || shared + state.rewrites.depth() >= state.first_items
     } else {
-        shared > state.first_items
+        // A conversation that pleat met in mid-flight can be rewound to before its first request. Another task after the
+        // same canned turns would be about as long as that request.
+        let is_most_of_it = state.streak > 0 && shared * 2 >= state.items;
+        let is_before_first = prompt.items().len() + 1 < state.first_items;
+        shared > state.first_items || (is_in_session && shared > MAX_KEPT_OPENING) || (is_most_of_it && is_before_first)
     };
     let (corresponding, advances) = (by_replies.unwrap_or(0).max(shared), is_longer || by_replies.is_some());
     let is_ancestor = shared == state.items || by_replies.is_some();

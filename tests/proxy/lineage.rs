@@ -309,3 +309,30 @@ fn the_cost_trigger_cuts_as_often_when_two_models_take_turns() {
     });
     assert!(cuts[0] >= 2 && cuts[0].abs_diff(cuts[1]) <= 1, "{cuts:?}");
 }
+
+#[test]
+fn another_task_after_many_canned_steps_is_no_rewind() {
+    let provider = Provider::easy();
+    let pleat = Pleat::new(&provider, &[]);
+    let ids = ["Go left.", "Go right."].map(|task| {
+        let mut agent = Agent::after(Api::Chat, 50, 10);
+        let id = send(&pleat, agent.say("Ready.").user(task), &[]);
+        (0..28).for_each(|_| assert_eq!(send(&pleat, agent.step(10), &[]), id));
+        id
+    });
+    assert_ne!(ids[0], ids[1]);
+}
+
+#[test]
+fn a_rewind_to_before_pleat_met_the_history_is_cut_for_a_new_model() {
+    for headers in [&[][..], &[("x-pleat-session", "one")]] {
+        let provider = Strict::new(100_000).start();
+        let pleat = Pleat::new(&provider, &["--trigger", "cost", "--keep", "1000"]);
+        let mut agent = Agent::after(Api::Chat, 40, 300);
+        let ids: HashSet<String> = (0..3).map(|_| send(&pleat, agent.step(300), headers)).collect();
+        let mut rewound = Agent::after(Api::Chat, 30, 300);
+        rewound.frame["model"] = "other".into();
+        assert_eq!(HashSet::from([send(&pleat, rewound.say("Well?").user("Try another way."), headers)]), ids);
+        assert!(size(&provider.last().json()) < 2000, "with {headers:?}");
+    }
+}
