@@ -336,3 +336,14 @@ fn a_rewind_to_before_pleat_met_the_history_is_cut_for_a_new_model() {
         assert!(size(&provider.last().json()) < 2000, "with {headers:?}");
     }
 }
+
+#[test]
+fn a_branch_makes_its_own_cut_and_shows_it() {
+    let provider = Strict::new(6000).start();
+    let pleat = Pleat::new(&provider, &[]);
+    run(&pleat, Api::Chat, 18, &[]);
+    let (mut branch, trunk_requests) = (Agent::after(Api::Chat, 12, 300), provider.posts().len());
+    branch.say("Well?").user("Try another way.");
+    (0..6).for_each(|_| _ = send(&pleat, branch.step(300), &[]));
+    assert_eq!((breaks(&provider.posts()[trunk_requests..]), pleat.cuts()), (1, 2));
+}

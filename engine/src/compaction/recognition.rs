@@ -144,7 +144,6 @@ impl Compaction {
         }
         self.size_at_discarded_cut =
             request.previous_at_same_model().and_then(|previous| previous.size_at_discarded_cut);
-        self.ignore_cuts_of_other_branches();
         self.choose_cut(Stage::Inherit)
     }
 
@@ -166,7 +165,8 @@ impl Compaction {
 
     /// Chooses, among the cuts that the request may use, the one with the longest prefix and then the highest
     /// generation.
-    pub(super) fn choose_cut(&self, next: Stage) -> Transition {
+    pub(super) fn choose_cut(&mut self, next: Stage) -> Transition {
+        self.ignore_cuts_of_other_branches();
         let rank = |cut: &Cut| (cut.covers, cut.generation);
         let best = self.search.found.iter().rev().filter(|cut| self.may_use(cut)).max_by_key(|cut| rank(cut));
         match best.filter(|cut| Some(rank(cut)) > self.request.cut.as_deref().map(rank)) {
