@@ -16,6 +16,7 @@ use crate::state::ConversationState;
 use crate::tail::TailHashes;
 use crate::tool_changes::{self, ToolChanges};
 use crate::{CachedPrompt, CutReason, MissReason, OutgoingBody, RequestState};
+use pleat_wire::prompt::Entry;
 use pleat_wire::time::{MINUTE, Millis};
 use pleat_wire::tokens::{Section, Sections};
 use pleat_wire::{Reply, Usage};
@@ -263,6 +264,7 @@ pub(crate) fn next_state(
         system: sent.fixed_digest(false),
         tools: sent.fixed_digest(true),
         sent: (sent.items().len(), sent.items().last().map_or(0, |entry| entry.chain as u64)),
+        reasoned_items: reasoned_items(sent.items()),
         sent_tokens: request.size(),
         received_tokens: request.received_size(),
         anchor: evidence.next_anchor,
@@ -306,11 +308,18 @@ fn miss(
         None if cut.is_none() && last.cut != request.cut_key() && is_mostly_cached => return None,
         None if !last.is_extended_by(&request.sent) => MissReason::Cut,
         None if !is_significant || !last.is_cached => return None,
+        None if reasoned_items(&request.sent.items()[..last.sent.0]) < last.reasoned_items => {
+            MissReason::HistoryRewritten
+        }
         None if request.idle_time() > request.cache_lifetime().min(5 * MINUTE) => MissReason::Expired,
         None => MissReason::Unexplained,
     };
     // A fork or a rewind looks like a rewritten history, but still hits the cache.
     (reason != MissReason::HistoryRewritten || is_significant).then_some((reason, missed.unwrap_or(0)))
+}
+
+fn reasoned_items(items: &[Entry]) -> usize {
+    items.iter().filter(|entry| entry.has_reasoning).count()
 }
 
 /// Returns the conversation's latest state, if this request does not extend it.

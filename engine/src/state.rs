@@ -59,6 +59,8 @@ pub struct ConversationState {
     pub tools: u64,
     /// The number of items that were sent, and their hash.
     pub sent: (usize, u64),
+    /// How many of those items had reasoning, which their hash ignores.
+    pub reasoned_items: usize,
     /// The prompt's size as sent and as received, by the provider's count.
     pub sent_tokens: Tokens,
     pub received_tokens: Tokens,

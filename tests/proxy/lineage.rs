@@ -347,3 +347,17 @@ fn a_branch_makes_its_own_cut_and_shows_it() {
     (0..6).for_each(|_| _ = send(&pleat, branch.step(300), &[]));
     assert_eq!((breaks(&provider.posts()[trunk_requests..]), pleat.cuts()), (1, 2));
 }
+
+#[test]
+fn a_miss_after_the_harness_has_dropped_old_reasoning_is_booked_to_it() {
+    let provider = Provider::new(None, |request, wire| {
+        let cached = json!({"cached_tokens": request.number("cached")});
+        let usage = json!({"input_tokens": size(&request.json()), "input_tokens_details": cached});
+        wire.json(200, &json!({"status": "completed", "output": [], "usage": usage}));
+    });
+    let (pleat, mut agent) = (Pleat::new(&provider, &[]), Agent::after(Api::Responses, 5, 1000));
+    send(&pleat, &agent, &[("cached", "4000")]);
+    agent.history.retain(|item| item["type"] != "reasoning");
+    send(&pleat, agent.say("Done.").user("Go on."), &[("cached", "0")]);
+    assert_eq!(figures(&pleat, "miss", "round_trips"), json!({"history_rewritten": 1}));
+}
