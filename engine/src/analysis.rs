@@ -249,6 +249,7 @@ pub(crate) fn next_state(
     // If pleat may not edit this request, the previous cut stays in the state, so that a later request can carry it
     // over to its model.
     state.cut = request.cut_key().or(state.cut.filter(|_| !request.may_edit()));
+    state.is_side_job = request.is_side_job();
     state.was_not_taken = reply.is_none();
     state.items = items;
     state.size_at_discarded_cut = size_at_discarded_cut;

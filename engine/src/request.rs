@@ -171,7 +171,8 @@ impl RequestState {
         let [tools, system] = self.harness();
         let has_other_setup =
             previous.sent_tokens > 0 && previous.scope != self.scope as u64 && previous.system != system;
-        tools == 0 && (previous.tools != 0 || (has_other_setup && self.follows_directly()))
+        let is_repeated = previous.is_side_job && previous.items == self.received.items().len();
+        tools == 0 && (is_repeated || previous.tools != 0 || (has_other_setup && self.follows_directly()))
     }
 
     /// Whether the predecessor was the first request of its run, and this is the same request again.

@@ -31,6 +31,8 @@ pub struct ConversationState {
     /// The request was the first of its run.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_opening: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_side_job: bool,
     /// The provider refused the request, or did not answer.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_not_taken: bool,

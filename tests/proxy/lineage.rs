@@ -280,6 +280,18 @@ fn a_title_for_a_chat_is_a_side_job_and_a_lasting_change_is_not() {
 }
 
 #[test]
+fn a_side_job_that_is_sent_again_is_still_one() {
+    let provider = Provider::easy();
+    let pleat = Pleat::new(&provider, &[]);
+    run(&pleat, Api::Chat, 8, &[]);
+    let mut title = Agent::after(Api::Chat, 2, 300);
+    title.frame["tools"].take();
+    title.say("Done.").user("Name this chat.");
+    (0..3).for_each(|_| _ = send(&pleat, &title, &[]));
+    assert_eq!(figures(&pleat, "kind", "round_trips")["auxiliary"], 3);
+}
+
+#[test]
 fn two_processes_on_one_folder_book_one_miss_for_one_cut() {
     let provider = Strict::new(6000).start();
     let first = Pleat::new(&provider, &[]);
