@@ -1,5 +1,7 @@
 //! The requests that the engine makes of its caller, and their answers.
 
+use std::time::Duration;
+
 use pleat_strategies::{Plan, Tokens};
 
 use crate::cut::{Cut, CutRow};
@@ -40,6 +42,8 @@ pub struct Lookup {
     pub state_keys: [Vec<Digest>; 2],
     /// Cuts that were made for a window smaller than this are skipped.
     pub ceiling: Tokens,
+    /// How long to wait first, so that another replica can finish saving its state.
+    pub delay: Duration,
 }
 
 #[derive(Default)]

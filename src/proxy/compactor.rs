@@ -138,7 +138,12 @@ impl Compactor {
     async fn meet(&self, call: &Call, request: &RequestState, need: Need) -> Option<Answer> {
         let store = self.services.accounting.store();
         Some(match need {
-            Need::Lookup(lookup) => Answer::Stored(Box::new(store.find(&lookup).await.ok()?)),
+            Need::Lookup(lookup) => {
+                if !lookup.delay.is_zero() {
+                    tokio::time::sleep(lookup.delay).await;
+                }
+                Answer::Stored(Box::new(store.find(&lookup).await.ok()?))
+            }
             Need::Openings(key) => Answer::Openings(store.find_openings(key).await.ok()?),
             Need::Save(row) => Answer::Saved(store.save_cut(row, request.context.now).await.ok()?),
             Need::Plan(job) => Answer::Plan(tokio::task::spawn_blocking(move || job.run()).await.ok()?),

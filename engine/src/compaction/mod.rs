@@ -61,6 +61,7 @@ enum Stage {
     LookUp,
     /// Waits for the store's answer, then continues with the inner stage.
     AwaitLookup(Box<Stage>),
+    LookUpAgain,
     FindOpenings,
     AwaitOpenings(Digest),
     Identify,
@@ -92,6 +93,9 @@ struct CutSearch {
     found: Vec<Arc<Cut>>,
     has_looked_up: bool,
     has_asked_for_previous_cut: bool,
+    store_has_failed: bool,
+    /// How many times the states have been looked up again after a delay.
+    repeats: usize,
     /// The history already has replies, but pleat has seen no earlier request of this sender that led to it.
     is_resumed: bool,
 }
@@ -235,6 +239,7 @@ impl Compaction {
             Stage::Recognise
             | Stage::LookUp
             | Stage::AwaitLookup(_)
+            | Stage::LookUpAgain
             | Stage::FindOpenings
             | Stage::AwaitOpenings(_)
             | Stage::Identify
@@ -254,6 +259,7 @@ impl Compaction {
             Stage::Recognise => self.recognise(),
             Stage::LookUp => self.look_up(),
             Stage::AwaitLookup(next) => self.handle_lookup(answer, *next),
+            Stage::LookUpAgain => self.look_up_again(),
             Stage::FindOpenings => self.find_openings(),
             Stage::AwaitOpenings(key) => self.handle_openings(answer, key),
             Stage::Identify => self.identify(),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use pleat_strategies::Trigger;
 use pleat_wire::prompt::Digest;
@@ -15,6 +16,8 @@ use crate::{Answer, Lookup, Need, RequestState, Stored, identity, lineage, marks
 /// A side job is a request that no later one continues, such as one for a title. It is cut only when it fills this
 /// percentage of the room that the window leaves. The rest is a margin for errors in the estimate.
 const FULL_PERCENT: u64 = 98;
+/// The waits for another replica's state. A rewound or resumed history has no such state, and so waits through them all.
+const PEER_DELAYS: [Duration; 3] = [Duration::from_millis(10), Duration::from_millis(20), Duration::from_millis(40)];
 
 impl Compaction {
     /// Looks for the previous request in this process's memory. The store is asked only if memory may be out of date.
@@ -29,9 +32,7 @@ impl Compaction {
         let lacks_cut =
             self.previous_cut().is_some() && !self.search.found.iter().any(|cut| request.is_matched_by(cut));
         // If a request is missing in between, another process on the same data folder may have served it.
-        let is_next_request = request.predecessor.as_ref().is_some_and(|predecessor| predecessor.is_ancestor)
-            && request.follows_directly();
-        let is_up_to_date = is_next_request
+        let is_up_to_date = self.has_direct_predecessor()
             && !lacks_cut
             && request.previous_at_same_model().is_some_and(|previous| request.is_from(previous));
         (if is_up_to_date && !self.engine.has_peers { Stage::FindOpenings } else { Stage::LookUp }, None)
@@ -39,11 +40,30 @@ impl Compaction {
 
     /// Asks the store for states and cuts that are newer than those in memory.
     pub(super) fn look_up(&mut self) -> Transition {
+        self.look_up_after(Duration::ZERO)
+    }
+
+    /// Asks again if the previous request's state may still be on its way to the store. A replica saves that state just
+    /// after its reply, and a quick tool brings the next request to another replica sooner than that.
+    pub(super) fn look_up_again(&mut self) -> Transition {
+        let RequestState { received, context, .. } = &self.request;
+        let has_replies = lineage::opening_items(received) < received.items().len();
+        let may_be_late = self.engine.has_peers && has_replies && !self.has_direct_predecessor();
+        match PEER_DELAYS.get(self.search.repeats) {
+            Some(&delay) if may_be_late && !self.search.store_has_failed && !context.is_preview => {
+                self.search.repeats += 1;
+                self.look_up_after(delay)
+            }
+            _ => (Stage::FindOpenings, None),
+        }
+    }
+
+    fn look_up_after(&mut self, delay: Duration) -> Transition {
         // Another run may have overwritten the state of the request that this one follows.
         let known = self.request.predecessor.as_ref().filter(|predecessor| predecessor.advances);
         let state_keys = lineage::keys_to_find(&self.request, known.map_or(0, |predecessor| predecessor.shared));
-        let lookup = Lookup { state_keys, ..self.newer_cuts() };
-        (Stage::AwaitLookup(Box::new(Stage::FindOpenings)), Some(Need::Lookup(lookup)))
+        let lookup = Lookup { state_keys, delay, ..self.newer_cuts() };
+        (Stage::AwaitLookup(Box::new(Stage::LookUpAgain)), Some(Need::Lookup(lookup)))
     }
 
     pub(super) fn look_up_cuts(&mut self, next: Stage) -> Transition {
@@ -51,7 +71,10 @@ impl Compaction {
     }
 
     pub(super) fn handle_lookup(&mut self, answer: Answer, next: Stage) -> Transition {
-        let Answer::Stored(stored) = answer else { return (next, None) };
+        let Answer::Stored(stored) = answer else {
+            self.search.store_has_failed = true;
+            return (next, None);
+        };
         let Stored { cuts, states } = *stored;
         let remembered = &self.engine.memory.cuts;
         self.search
@@ -245,6 +268,11 @@ impl Compaction {
         let other = usable.max_by_key(|cut| (cut.covers, cut.generation))?;
         let is_outdated = |own: &Arc<Cut>| own.plan != other.plan && !is_of_later_request(request, own);
         request.cut.as_ref().is_none_or(is_outdated).then(|| other.clone())
+    }
+
+    /// Whether the request is known to follow its predecessor on the same branch, with no other request between them.
+    fn has_direct_predecessor(&self) -> bool {
+        self.request.predecessor.as_ref().is_some_and(|it| it.is_ancestor) && self.request.follows_directly()
     }
 
     fn previous_cut(&self) -> Option<CutKey> {

@@ -4,4 +4,5 @@
 
 mod growing;
 mod lineage;
+mod replicas;
 mod world;

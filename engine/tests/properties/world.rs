@@ -24,6 +24,9 @@ pub struct World {
     strategy: &'static str,
     cuts: Vec<CutRow>,
     states: HashMap<String, String>,
+    /// The last request's state, if it has not reached the store yet. It arrives while a lookup waits.
+    states_in_transit: HashMap<String, String>,
+    has_peers: bool,
     pub now: Millis,
 }
 
@@ -37,13 +40,30 @@ pub struct Sent {
 impl World {
     pub fn new(strategy: &'static str, stated_window: Tokens) -> Self {
         let engine = Arc::new(Engine::new(MEMORY_BYTES, false));
-        let (models, cuts, states) = Default::default();
-        Self { engine, stated_window, models, session: None, strategy, cuts, states, now: 1 << 40 }
+        let (models, cuts, states, states_in_transit) = Default::default();
+        Self {
+            engine,
+            stated_window,
+            models,
+            session: None,
+            strategy,
+            cuts,
+            states,
+            states_in_transit,
+            has_peers: false,
+            now: 1 << 40,
+        }
     }
 
     /// The next request comes to a process that has only the store.
     pub fn restart(&mut self) {
         self.engine = Arc::new(Engine::new(MEMORY_BYTES, false));
+    }
+
+    /// The next request comes to another replica, before the last one's state is in the store.
+    pub fn hurry_to_another_replica(&mut self) {
+        self.has_peers = true;
+        self.engine = Arc::new(Engine::new(MEMORY_BYTES, true));
     }
 
     pub fn model(&mut self, name: &str) -> Arc<Model> {
@@ -83,7 +103,9 @@ impl World {
             assert_ne!(made.and_then(|made| made.fallback), Some(Fallback::InvalidPlan));
             let reply = Reply { usage: Some(Usage { input: prompt, ..Usage::default() }), ..Reply::default() };
             let (keys, state) = compaction.observe(&outgoing, Some(&reply)).state.unwrap();
-            self.states.extend(keys.into_iter().map(|key| (key, state.clone())));
+            self.states.extend(self.states_in_transit.drain());
+            let saved = if self.has_peers { &mut self.states_in_transit } else { &mut self.states };
+            saved.extend(keys.into_iter().map(|key| (key, state.clone())));
             let conversation = compaction.request().conversation.clone();
             return Sent { body, conversation, has_cut: made.is_some(), refusals };
         }
@@ -92,6 +114,9 @@ impl World {
     fn meet(&mut self, need: Need) -> Answer {
         match need {
             Need::Lookup(lookup) => {
+                if !lookup.delay.is_zero() {
+                    self.states.extend(self.states_in_transit.drain());
+                }
                 let cuts_at = |&key| {
                     let rows = self.cuts.iter().filter(|row| row.prefix == key && row.ceiling >= Some(lookup.ceiling));
                     let mut rows: Vec<&CutRow> = rows.collect();
