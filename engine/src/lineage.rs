@@ -56,9 +56,9 @@ pub(crate) fn keys_to_save(request: &RequestState, state: &ConversationState) ->
     own.into_iter().chain(shared).chain(by_reply).chain(by_replies).chain(session_key(request)).collect()
 }
 
-/// Returns a further key for the request's state, by which a history with another start finds it. It is used only in
-/// memory, and only without a session, because a session's latest state has a key of its own.
-pub(crate) fn key_in_memory(request: &RequestState, state: &ConversationState) -> Option<Digest> {
+/// Returns a further key for the request's state, by which a history with another start finds it. It is needed only
+/// without a session, because a session's latest state has a key of its own.
+pub(crate) fn key_for_sliding(request: &RequestState, state: &ConversationState) -> Option<Digest> {
     let is_needed = request.context.session.is_none() && !request.is_side_job();
     state.recent_replies.filter(|_| is_needed).map(|hash| sliding_key(own_scope(request), hash))
 }
@@ -97,8 +97,7 @@ pub(crate) fn remembered(request: &RequestState, memory: &Memory) -> Vec<Arc<Cac
             break;
         }
     }
-    let sliding_key = RecentReplies::before_last(&request.received).map(|it| sliding_key(own_scope, it.hash));
-    let keys = other_keys(request, own_scope).chain(replies_keys(request, own_scope)).chain(sliding_key);
+    let keys = other_keys(request, own_scope).chain(replies_keys(request, own_scope));
     found.extend(keys.filter_map(|key| memory.states.get(&key)).chain(memory.latest.get(&request.root())));
     found
 }
@@ -216,11 +215,12 @@ fn own_scope(request: &RequestState) -> Digest {
     request.client_scope ^ link(sender, tools << 1 | Digest::from(request.is_said_to_be_side_job()))
 }
 
-/// The keys that are not hashes of a prefix: the session's key, and the keys of the first reply. A second request may
-/// have rewritten all of the first, and can then be recognised only by that reply.
+/// The keys that are not hashes of a prefix: the session's key, and the keys of the first reply and of the last two. A
+/// request that has rewritten the start of its history can be recognised only by those replies.
 fn other_keys(request: &RequestState, own_scope: Digest) -> impl Iterator<Item = Digest> {
     let replies = first_replies(&request.received).into_iter();
-    session_key(request).into_iter().chain(replies.map(move |reply| reply_key(own_scope, reply)))
+    let sliding = RecentReplies::before_last(&request.received).map(|it| sliding_key(own_scope, it.hash));
+    session_key(request).into_iter().chain(sliding).chain(replies.map(move |reply| reply_key(own_scope, reply)))
 }
 
 /// The keys that hash only the model's replies: all of them, and all but the last. They are needed when a harness

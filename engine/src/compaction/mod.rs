@@ -207,7 +207,10 @@ impl Compaction {
             state.marks = marks::observe(request, memory, outgoing.has_own_marks, reply.usage.unwrap_or_default());
         }
         let keys = lineage::keys_to_save(request, &state);
-        analysis.state = serde_json::to_string(&state).ok().map(|body| (keys.iter().copied().map(hex).collect(), body));
+        // Only replicas need this key in the store, where it costs one more row for each request.
+        let sliding_key = lineage::key_for_sliding(request, &state);
+        let stored_keys = keys.iter().copied().chain(sliding_key.filter(|_| self.engine.has_peers));
+        analysis.state = serde_json::to_string(&state).ok().map(|body| (stored_keys.map(hex).collect(), body));
         let (summary, awaits_next) = (self.summary.take(), reply.is_some().into());
         let remembered = Arc::new(CachedState { state, summary, awaits_next, ..CachedState::default() });
         if let Some(older) =
@@ -216,8 +219,7 @@ impl Compaction {
             remembered.keep_twins_of(&older);
         }
         analysis.cached_prompt = reply.and_then(|reply| CachedPrompt::of(request, reply, &remembered));
-        let further_key = lineage::key_in_memory(request, &remembered.state);
-        keys.into_iter().chain(further_key).for_each(|key| memory.states.insert(key, remembered.clone()));
+        keys.into_iter().chain(sliding_key).for_each(|key| memory.states.insert(key, remembered.clone()));
         if !request.is_side_job() {
             analysis.opening = reply.and_then(|reply| identity::note_run(request, memory, &remembered.state, reply));
             memory.latest.insert(request.root(), remembered);

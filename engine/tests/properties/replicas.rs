@@ -23,3 +23,13 @@ fn conversations(histories: impl Iterator<Item = Agent>) -> usize {
 fn a_request_that_overtakes_its_predecessor_s_state_stays_in_its_conversation() {
     assert_eq!(conversations((0..6).map(|steps| Agent::after(agent::Api::Chat, steps, 100))), 1);
 }
+
+#[test]
+fn a_sliding_history_without_a_session_stays_in_its_conversation() {
+    let last_six_steps = |steps: usize| {
+        let mut agent = Agent::after(agent::Api::Chat, steps, 100);
+        agent.history.drain(2..agent.history.len() - 12);
+        agent
+    };
+    assert_eq!(conversations((8..20).map(last_six_steps)), 1);
+}
