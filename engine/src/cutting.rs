@@ -190,8 +190,8 @@ pub(crate) fn for_fills(request: &RequestState, candidates: &[At]) -> Option<Pro
     has_filled.then(|| Proposal { cut: next_cut(request, content), change: Change::Fill, fallback: None })
 }
 
-/// Returns the budget for a cut, if one is due. After a cut was discarded at the size `size_at_discarded_cut`, no other is
-/// tried until the history has grown or no longer fits.
+/// Returns the budget for a cut, if one is due. After a cut was discarded for saving too little, no other is tried
+/// until the history has grown or no longer fits.
 pub(crate) fn due_budget(request: &RequestState, size_at_discarded_cut: Option<Tokens>) -> Option<Budget> {
     let size = request.size();
     let budget = request.with_limit(request.due(size)?);

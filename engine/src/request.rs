@@ -232,8 +232,8 @@ impl RequestState {
         self.previous_at_same_model().filter(|previous| previous.is_extended_by(&self.sent))
     }
 
-    /// The previous request's state, if pleat has not changed the cut since then. Unlike [`Self::previous_if_extended`], this
-    /// allows for the harness having rewritten the end.
+    /// The previous request's state, if pleat has not changed the cut since then. Unlike
+    /// [`Self::previous_if_extended`], this allows for the harness having rewritten the end.
     pub(crate) fn previous_if_same_cut(&self) -> Option<&ConversationState> {
         let is_rewritten = self.predecessor.as_ref().is_some_and(Predecessor::is_rewritten);
         self.previous_if_extended()

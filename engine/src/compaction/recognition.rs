@@ -98,23 +98,15 @@ impl Compaction {
         // The lookup may have missed the previous cut, if that was for another model or other runs' cuts filled the
         // result.
         let is_missing = |previous: &CutKey| {
-            self.search
-                .found
-                .iter()
-                .all(|cut| cut.id() != previous.id || !cut.is_for(previous.scope, &self.request.received))
+            let is_it = |cut: &Arc<Cut>| cut.id() == previous.id && cut.is_for(previous.scope, &self.request.received);
+            !self.search.found.iter().any(is_it)
         };
         if let Some(previous) =
             self.previous_cut().filter(is_missing).filter(|_| !self.search.has_asked_for_previous_cut)
         {
             self.search.has_asked_for_previous_cut = true;
-            let cut_keys = self
-                .request
-                .received
-                .items()
-                .iter()
-                .take(previous.covers)
-                .map(|it| previous.scope ^ it.chain)
-                .collect();
+            let covered = self.request.received.items().iter().take(previous.covers);
+            let cut_keys = covered.map(|entry| previous.scope ^ entry.chain).collect();
             return (Stage::AwaitLookup(Box::new(next)), Some(Need::Lookup(Lookup { cut_keys, ..Lookup::default() })));
         }
         (next, None)
@@ -260,12 +252,8 @@ impl Compaction {
     fn cut_of_other_model(&self) -> Option<Arc<Cut>> {
         let request = &self.request;
         let previous = self.previous_cut().filter(|previous| previous.scope != request.scope && request.may_edit())?;
-        let usable = self
-            .search
-            .found
-            .iter()
-            .filter(|cut| cut.is_for(previous.scope, &request.received) && self.is_in_lineage(cut));
-        let other = usable.max_by_key(|cut| (cut.covers, cut.generation))?;
+        let is_usable = |cut: &&Arc<Cut>| cut.is_for(previous.scope, &request.received) && self.is_in_lineage(cut);
+        let other = self.search.found.iter().filter(is_usable).max_by_key(|cut| (cut.covers, cut.generation))?;
         let is_outdated = |own: &Arc<Cut>| own.plan != other.plan && !is_of_later_request(request, own);
         request.cut.as_ref().is_none_or(is_outdated).then(|| other.clone())
     }
@@ -291,7 +279,7 @@ impl Compaction {
         Lookup { cut_keys, ceiling: request.ceiling().unwrap_or(0), ..Lookup::default() }
     }
 
-    /// Makes `predecessor` this request's predecessor, and takes over its lessons and its cut.
+    /// Sets the request's predecessor, and takes over its lessons and its cut.
     fn follow(&mut self, predecessor: Option<Predecessor>) {
         let state = predecessor.as_ref().map(Predecessor::state);
         let lessons = state.filter(|it| it.lessons_scope == self.request.scope as u64).map(|it| it.lessons.clone());

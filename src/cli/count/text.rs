@@ -97,7 +97,7 @@ impl Display for RequestDifference {
             Some(place) if place.at == MODEL => {
                 writeln!(
                     out,
-                    "Nothing can come from the cache, because {:?} has become {:?}.",
+                    "Nothing can come from the cache, because the model has changed from {:?} to {:?}.",
                     place.first, place.second
                 )
             }
