@@ -41,8 +41,14 @@ pub struct Trip {
     received: Option<ReceivedBody>,
     /// Set if the request is sent over a socket instead of HTTP.
     turn: Option<SocketTurn>,
-    /// When an estimate was last written for the reply.
-    estimated_at: Option<Instant>,
+    last_estimate: Option<WrittenEstimate>,
+}
+
+/// An estimate that was written while the reply was arriving.
+struct WrittenEstimate {
+    at: Instant,
+    /// The provider had already reported the prompt's usage.
+    has_usage: bool,
 }
 
 impl Trip {
@@ -82,7 +88,7 @@ impl Trip {
             reservation: None,
             received,
             turn,
-            estimated_at: None,
+            last_estimate: None,
         };
         if let Some(highest_cost) = highest_cost {
             let reservation = reserve(services, &trip.call, &trip.record, highest_cost).await;
@@ -142,7 +148,7 @@ impl Trip {
             self.wasted.extend(billed.and_then(|reply| Some(reply.charges(reply.usage?))).unwrap_or_default());
         }
         self.attempt = Attempt::new(outgoing, self.payload.as_ref().and_then(Payload::api));
-        self.estimated_at = None;
+        self.last_estimate = None;
         // An upstream pleat gives each attempt a new record, so forget the id that the last one adopted.
         (self.record.id, self.record.depth) = (self.call.id.clone(), 0);
         // Count the new items and write the cost estimate while the provider works.
@@ -210,12 +216,16 @@ impl Trip {
         Ok(())
     }
 
-    /// Updates the cost estimate while a reply is still arriving.
+    /// Updates the cost estimate while a reply is still arriving. The provider's usage goes in at once, because a long
+    /// silence may follow it.
     pub fn refresh_estimate(&mut self) {
-        let is_due = self.estimated_at.is_none_or(|at| at.elapsed() >= ESTIMATE_INTERVAL);
+        let has_usage = self.attempt.reply().is_some_and(|reply| reply.usage.is_some());
+        let is_outdated =
+            |last: &WrittenEstimate| last.has_usage != has_usage || last.at.elapsed() >= ESTIMATE_INTERVAL;
+        let is_due = self.last_estimate.as_ref().is_none_or(is_outdated);
         if is_due && self.relay().is_some_and(|relay| !relay.is_over()) {
             self.note_estimate();
-            self.estimated_at = Some(Instant::now());
+            self.last_estimate = Some(WrittenEstimate { at: Instant::now(), has_usage });
         }
     }
 

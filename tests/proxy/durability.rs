@@ -13,6 +13,8 @@ fn a_call_that_a_kill_broke_off_is_booked_as_an_estimate() {
             Some("whole") => return wire.json(200, &json!({"usage": {"input_tokens": 1000, "output_tokens": 0}})),
             Some("streaming") => {
                 wire.start_stream();
+                // The headers come first, so the usage has to replace an estimate that has only just been written.
+                std::thread::sleep(std::time::Duration::from_millis(100));
                 wire.chunk(events(&[start.clone(), word.clone()]));
             }
             _ => {}
