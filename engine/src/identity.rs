@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::lineage::{hashes_of_reply_after, opening_items, reply_hash, text_hash};
+use crate::lineage::{has_replies, hashes_of_reply_after, opening_items, reply_hash, text_hash};
 use crate::memory::Memory;
 use crate::request::scope;
 use crate::state::{ConversationState, Opening, name_digest};
@@ -18,7 +18,7 @@ pub const MAX_OPENINGS: usize = 64;
 /// did not accept is a retry, not a new run.
 pub(crate) fn begins_run(request: &RequestState, previous: &ConversationState) -> bool {
     let is_retry = previous.was_not_taken && request.is_from(previous);
-    (request.repeats_opening() || opening_items(&request.received) == request.received.items().len()) && !is_retry
+    (request.repeats_opening() || !has_replies(&request.received)) && !is_retry
 }
 
 /// Returns the conversation's id, if the request's predecessor or its session determines it.
@@ -129,5 +129,5 @@ pub fn arm_key(context: &Context, request: &Prompt) -> Digest {
 pub fn lookup_in_arm(context: &Context, request: &Prompt, arm: &str) -> Option<Lookup> {
     let scope = scope(&context.client, request.api, &[], arm);
     let state_keys = [Vec::new(), request.items().iter().map(|entry| scope ^ entry.chain).collect()];
-    (opening_items(request) < request.items().len()).then_some(Lookup { state_keys, ..Lookup::default() })
+    has_replies(request).then_some(Lookup { state_keys, ..Lookup::default() })
 }

@@ -137,6 +137,10 @@ pub(crate) fn opening_items(prompt: &Prompt) -> usize {
     prompt.items().iter().take_while(|entry| entry.role != Role::Assistant).count()
 }
 
+pub(crate) fn has_replies(prompt: &Prompt) -> bool {
+    opening_items(prompt) < prompt.items().len()
+}
+
 /// The hash by which a reply is recognised in the next request.
 pub(crate) fn reply_hash(reply: &Reply) -> u64 {
     text_hash(if reply.first_call_id.is_empty() { &reply.text } else { &reply.first_call_id })

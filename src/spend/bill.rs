@@ -69,12 +69,12 @@ impl Bill<'_> {
         let cache_read = self.analysis.likely_cached;
         match reply.usage {
             Some(usage) if reply.finished && !reply.is_pending => usage,
-            Some(usage) if reply.reports_cache || usage.touches_cache() => {
+            Some(mut usage) => {
+                if !reply.reports_cache && !usage.touches_cache() {
+                    usage.cache_read = cache_read.min(usage.input);
+                    usage.input -= usage.cache_read;
+                }
                 Usage { output: output.max(usage.output), ..usage }
-            }
-            Some(usage) => {
-                let cache_read = cache_read.min(usage.input);
-                Usage { input: usage.input - cache_read, cache_read, output: output.max(usage.output), ..usage }
             }
             None => {
                 Usage { input: self.forecast.prompt.saturating_sub(cache_read), cache_read, output, ..Usage::default() }

@@ -16,6 +16,7 @@ mod recognition;
 mod trial;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use pleat_strategies::{At, Tokens, Trigger};
 
@@ -259,7 +260,7 @@ impl Compaction {
     pub fn step(&mut self, answer: Answer) -> StepResult {
         let (next, need) = match std::mem::replace(&mut self.stage, Stage::Idle) {
             Stage::Recognise => self.recognise(),
-            Stage::LookUp => self.look_up(),
+            Stage::LookUp => self.look_up(Duration::ZERO),
             Stage::AwaitLookup(next) => self.handle_lookup(answer, *next),
             Stage::LookUpAgain => self.look_up_again(),
             Stage::FindOpenings => self.find_openings(),

@@ -38,27 +38,22 @@ impl Compaction {
         (if is_up_to_date && !self.engine.has_peers { Stage::FindOpenings } else { Stage::LookUp }, None)
     }
 
-    /// Asks the store for states and cuts that are newer than those in memory.
-    pub(super) fn look_up(&mut self) -> Transition {
-        self.look_up_after(Duration::ZERO)
-    }
-
     /// Asks again if the previous request's state may still be on its way to the store. A replica saves that state just
     /// after its reply, and a quick tool brings the next request to another replica sooner than that.
     pub(super) fn look_up_again(&mut self) -> Transition {
         let RequestState { received, context, .. } = &self.request;
-        let has_replies = lineage::opening_items(received) < received.items().len();
-        let may_be_late = self.engine.has_peers && has_replies && !self.has_direct_predecessor();
+        let may_be_late = self.engine.has_peers && lineage::has_replies(received) && !self.has_direct_predecessor();
         match PEER_DELAYS.get(self.search.repeats) {
             Some(&delay) if may_be_late && !self.search.store_has_failed && !context.is_preview => {
                 self.search.repeats += 1;
-                self.look_up_after(delay)
+                self.look_up(delay)
             }
             _ => (Stage::FindOpenings, None),
         }
     }
 
-    fn look_up_after(&mut self, delay: Duration) -> Transition {
+    /// Asks the store, after `delay`, for states and cuts that are newer than those in memory.
+    pub(super) fn look_up(&mut self, delay: Duration) -> Transition {
         // Another run may have overwritten the state of the request that this one follows.
         let known = self.request.predecessor.as_ref().filter(|predecessor| predecessor.advances);
         let state_keys = lineage::keys_to_find(&self.request, known.map_or(0, |predecessor| predecessor.shared));
@@ -135,8 +130,7 @@ impl Compaction {
             self.follow(None);
         }
         let request = &mut self.request;
-        let items = request.received.items().len();
-        let has_replies = lineage::opening_items(&request.received) < items;
+        let has_replies = lineage::has_replies(&request.received);
         self.search.is_resumed =
             has_replies && !request.previous_state().is_some_and(|previous| request.is_from(previous));
         if let Some(conversation) = identity::conversation(request, &self.engine.memory) {

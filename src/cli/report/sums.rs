@@ -84,7 +84,7 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
     }
     // A denied request has no model or the like. A column that could not add up is left to the footnote.
     let denied_in_rows: i64 = groups.iter().map(|group| group.totals[Figure::Denied]).sum();
-    if is_of_round_trips && total[Figure::Denied] > 0 && (by.is_empty() || denied_in_rows == total[Figure::Denied]) {
+    if is_of_round_trips && total[Figure::Denied] > 0 && denied_in_rows == total[Figure::Denied] {
         shown.push(("denied", denied));
     }
     if is_of_round_trips && total[Figure::InheritedCuts] > 0 {
