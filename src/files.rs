@@ -22,14 +22,18 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 }
 
 pub fn read_lossy(path: &Path) -> anyhow::Result<LossyText> {
+    read_lossy_unnamed(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Like [`read_lossy`], for a caller that shows the file's name beside any error itself.
+pub fn read_lossy_unnamed(path: &Path) -> anyhow::Result<LossyText> {
     let mut bytes = Vec::new();
     let read = match path.to_str() {
         Some("-") => std::io::stdin().read_to_end(&mut bytes),
         _ => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
-    read.map_err(anyhow::Error::from)
-        .and_then(|_| LossyText::of_file(&bytes))
-        .with_context(|| format!("cannot read {}", path.display()))
+    read?;
+    LossyText::of_file(&bytes)
 }
 
 /// Decodes the text that a program has printed or a server has sent.

@@ -140,7 +140,7 @@ impl SavedConversation {
 }
 
 fn read_file(path: &Path) -> anyhow::Result<ReadFile> {
-    let SavedFile { transcripts, torn_lines } = sources::parse(crate::files::read_lossy(path)?)?;
+    let SavedFile { transcripts, torn_lines } = sources::parse(crate::files::read_lossy_unnamed(path)?)?;
     let is_bookkeeping = transcripts.is_empty();
     let memo = Memo::new(if transcripts.len() > 1 { MEMO_BYTES } else { 0 });
     let mut conversations = Vec::new();

@@ -39,10 +39,7 @@ pub struct SavedFile {
 
 impl Skipped {
     pub(super) fn new(path: &Path, error: &anyhow::Error) -> Self {
-        let path = path.display().to_string();
-        // The path is shown beside the error, so the context that repeats it is left out.
-        let causes = error.chain().map(ToString::to_string).filter(|cause| *cause != format!("cannot read {path}"));
-        Self { error: causes.collect::<Vec<_>>().join(": "), path }
+        Self { path: path.display().to_string(), error: format!("{error:#}") }
     }
 }
 

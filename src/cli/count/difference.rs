@@ -7,8 +7,6 @@ use pleat_wire::prompt::{DecodedItem, Prompt};
 use pleat_wire::tokens::{Section, Sections};
 
 const EXCERPT_CHARACTERS: usize = 50;
-/// The place of the first difference if the requests name different models.
-pub const MODEL: &str = "model";
 
 #[derive(Serialize)]
 pub struct RequestDifference {
@@ -27,7 +25,13 @@ pub struct Divergence {
     pub first: String,
     pub second: String,
     #[serde(skip)]
-    pub is_missing_in_second: bool,
+    pub kind: DivergenceKind,
+}
+
+pub enum DivergenceKind {
+    OtherModel,
+    MissingInSecond,
+    OtherContent,
 }
 
 /// One of the two requests.
@@ -47,10 +51,10 @@ impl RequestDifference {
         let shared = if before.model == after.model { old.all().zip(new.all()).take_while(is_same).count() } else { 0 };
         let first_difference = match old.all().nth(shared) {
             _ if before.model != after.model => Some(Divergence {
-                at: MODEL.to_owned(),
+                at: "model".to_owned(),
                 first: before.model.to_owned(),
                 second: after.model.to_owned(),
-                is_missing_in_second: false,
+                kind: DivergenceKind::OtherModel,
             }),
             Some(ours) => Some(place(old, shared, ours, new.all().nth(shared))),
             None => None,
@@ -86,7 +90,8 @@ fn place(view: &Prompt, position: usize, ours: &DecodedItem, theirs: Option<&Dec
     let second = characters(theirs);
     let start = first.iter().zip(&second).take_while(|(a, b)| a == b).count().saturating_sub(EXCERPT_CHARACTERS / 2);
     let excerpt = |text: &[char]| text.iter().skip(start).take(EXCERPT_CHARACTERS).collect();
-    Divergence { at, first: excerpt(&first), second: excerpt(&second), is_missing_in_second: theirs.is_none() }
+    let kind = if theirs.is_some() { DivergenceKind::OtherContent } else { DivergenceKind::MissingInSecond };
+    Divergence { at, first: excerpt(&first), second: excerpt(&second), kind }
 }
 
 fn characters(decoded: Option<&DecodedItem>) -> Vec<char> {

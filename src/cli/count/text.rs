@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::Count;
-use super::difference::{MODEL, RequestDifference};
+use super::difference::{Divergence, DivergenceKind, RequestDifference};
 use crate::cli::table::{columns, percent, sections};
 use pleat_wire::numbers::{counted, grouped};
 use pleat_wire::prices::Money;
@@ -91,10 +91,10 @@ impl Display for RequestDifference {
         let shared = grouped(self.shared_prefix);
         match &self.first_difference {
             None => writeln!(out, "It begins with all of the first, so {shared} tokens can come from the cache."),
-            Some(place) if place.is_missing_in_second => {
+            Some(place @ Divergence { kind: DivergenceKind::MissingInSecond, .. }) => {
                 writeln!(out, "It ends before {} of the first, so {shared} tokens can come from the cache.", place.at)
             }
-            Some(place) if place.at == MODEL => {
+            Some(place @ Divergence { kind: DivergenceKind::OtherModel, .. }) => {
                 writeln!(
                     out,
                     "Nothing can come from the cache, because the model has changed from {:?} to {:?}.",
