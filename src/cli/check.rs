@@ -25,7 +25,7 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
             "warning: pleat would start, but cannot write its records to {folder}: {error}; pass another --data-dir"
         );
     }
-    for name in config.half_priced_models(&catalogue_file::load(&config.data_dir)) {
+    for name in config.partly_priced_models(&catalogue_file::load(&config.data_dir)) {
         eprintln!(
             "warning: [models.\"{name}\"] needs both `input` and `output`; unless its upstream lists the missing price, the \
              model stays unpriced"

@@ -328,7 +328,7 @@ impl Config {
     }
 
     /// The models that have some prices in the settings, but too few to be priced even with the catalogue's help.
-    pub fn half_priced_models(&self, catalogue: &Catalogue) -> Vec<&str> {
+    pub fn partly_priced_models(&self, catalogue: &Catalogue) -> Vec<&str> {
         let addresses = || self.upstreams.iter().map(|upstream| &*upstream.address).chain([""]);
         let is_unpriced =
             |name: &&str| addresses().all(|address| self.model(name, address, catalogue).pricing().is_none());

@@ -207,7 +207,7 @@ impl Salvage<'_> {
             None if records.saved == 0 => Some("None of its records could be recovered.".to_owned()),
             None => Some(format!("pleat recovered {}, and any others are lost.", counted(records.saved, "record"))),
         };
-        let of_sums = "The totals were rebuilt from the recovered records alone, and leave out the costs of tools.";
+        let of_sums = "The totals were rebuilt, so they leave out any lost round-trips and the costs of tools.";
         let of_objects = "Clients may have lost access to what they had stored at a provider.";
         let of_keys = "Keys of `pleat keys` may be lost; `pleat keys list` shows those that are left.";
         let others = [(has_all_sums, of_sums), (has_all_objects, of_objects), (has_all_keys, of_keys)];

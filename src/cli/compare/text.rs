@@ -97,7 +97,7 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             counted(conversations, "conversation")
         )),
         bench.has_priced_unnamed_model().then(|| {
-            format!("A file without usage is priced at {DEFAULT_PRICES}. For a model's own prices, pass --model.")
+            format!("A file that records no token usage is priced at {DEFAULT_PRICES}. For a model's own prices, pass --model.")
         }),
         note_on_intervals(conversations, findings.totals.len()),
         note_on_recorded_cuts(findings),

@@ -138,7 +138,7 @@ impl KeyManager<'_> {
             let pointer =
                 of_team.map(|team| format!("; to raise its team's limits, use `pleat keys grant {team} {usd} --team`"));
             let remedy = "; set `daily_usd` or `monthly_usd`, or pass the server's --config";
-            bail!("{name} has no daily or monthly limit to raise{}", pointer.as_deref().unwrap_or(remedy));
+            bail!("{name} has no daily or monthly limit of its own to raise{}", pointer.as_deref().unwrap_or(remedy));
         }
         let name_in_store = GrantRow::stored_name(is_team, name);
         let earlier =
