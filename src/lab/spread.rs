@@ -7,6 +7,8 @@ use serde::Serialize;
 const RESAMPLES: usize = 2000;
 /// The seed is fixed, so that the same files give the same interval.
 const SEED: u64 = 1;
+/// With fewer conversations, resampling them gives an interval that is much too narrow.
+const ENOUGH_CONVERSATIONS: usize = 10;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Share {
@@ -21,6 +23,8 @@ pub struct Spread {
     pub interval: Option<[f64; 2]>,
     /// The median of the conversations' own figures.
     pub median: Option<f64>,
+    /// There are too few conversations for the interval to be shown as one of 95%.
+    too_few: bool,
 }
 
 impl Share {
@@ -68,7 +72,13 @@ impl Spread {
         let mut resample = || shares.iter().map(|_| shares[random.usize(..shares.len())]).sum::<Share>();
         let pooled = sorted((0..RESAMPLES).map(|_| resample()));
         let interval = quantile(&pooled, 0.025).zip(quantile(&pooled, 0.975)).map(<[f64; 2]>::from);
-        Self { interval: interval.filter(|_| shares.len() > 1), median: quantile(&sorted(shares.into_iter()), 0.5) }
+        let conversations = shares.len();
+        let median = quantile(&sorted(shares.into_iter()), 0.5);
+        Self { interval: interval.filter(|_| conversations > 1), median, too_few: conversations < ENOUGH_CONVERSATIONS }
+    }
+
+    pub fn shown_interval(&self) -> Option<[f64; 2]> {
+        self.interval.filter(|_| !self.too_few)
     }
 }
 

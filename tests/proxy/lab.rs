@@ -346,6 +346,8 @@ fn pairing_shows_a_difference_that_two_overlapping_intervals_hide() {
     assert_eq!(results[2]["paired"]["starved"], json!({"difference": 0.0, "low": 0.0, "high": 0.0}));
     let table = home.run(&flags).out;
     assert_has(&table, &["against the first row", &format!("{low:+.3} to {high:+.3}"), "With only 8 conversations"]);
+    let own_interval = [0, 1].map(|end| format!("{:.2}", number(0, &format!("/spread/cost/interval/{end}"))));
+    assert!(!table.contains(&own_interval.join(" to ")), "{table}");
 }
 
 #[test]

@@ -13,7 +13,7 @@ const LEGEND: &str = "\
 cost ratio        The bill divided by the bill without any cuts
 starved steps     Steps whose recorded action used a name or a line that had been cut
 with rereading    The cost ratio if the agent spent one more round-trip on each starved step
-interval          The 95% confidence interval of the column to its left, if there are several conversations
+interval          The 95% confidence interval of the column to its left, if there are enough conversations
 failed steps      Steps that did not fit the window
 fallbacks         Cuts that `truncate` made because the strategy failed
 quote lost        Steps whose action quoted a line that had been cut
@@ -27,8 +27,6 @@ A cut shows no harm if the model agrees as often as it agrees with itself on the
 ";
 const NOTHING: &str = "-";
 const DEFAULT_PRICES: &str = "$3.00 for input and $15.00 for output per million tokens";
-/// With fewer conversations, resampling them gives an interval that is much too narrow.
-const ENOUGH_CONVERSATIONS: usize = 10;
 
 pub(super) fn results(findings: &Findings<'_>) -> String {
     let rows = || findings.comparison.settings.iter().zip(&findings.totals);
@@ -66,7 +64,7 @@ pub(super) fn results(findings: &Findings<'_>) -> String {
 /// The caveats and totals that are printed below the tables.
 pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
     let Comparison { corpus, bench, .. } = findings.comparison;
-    let Some(Total { figures, .. }) = findings.totals.first() else { return Vec::new() };
+    let Some(Total { figures, spread, .. }) = findings.totals.first() else { return Vec::new() };
     let conversations = corpus.conversations.len();
     let with_usage = corpus.conversations.iter().filter(|it| it.has_usage()).count();
     let uncut = Money::from_usd(figures.uncut_usd);
@@ -99,7 +97,10 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
         bench.has_priced_unnamed_model().then(|| {
             format!("A file that records no token usage is priced at {DEFAULT_PRICES}. For a model's own prices, pass --model.")
         }),
-        note_on_intervals(conversations, findings.totals.len()),
+        (conversations > 1 && spread.cost.shown_interval().is_none())
+            .then(|| format!("With only {conversations} conversations, a setting's own figures get no interval.")),
+        (conversations > 1 && findings.totals.len() > 1)
+            .then(|| "To tell two settings apart, use the interval of their difference.".to_owned()),
         note_on_recorded_cuts(findings),
         (!has_faults && findings.totals.iter().all(|total| total.figures.cuts == 0))
             .then(|| "No setting made a cut. To see what one does, try a smaller --window.".to_owned()),
@@ -117,15 +118,6 @@ pub(super) fn notes(findings: &Findings<'_>) -> Vec<String> {
             .map(|names| format!("No price is listed for {names}, so this uses a related model's price.")),
     ];
     notes.into_iter().flatten().chain(findings.live.iter().flat_map(|live| live_notes(live, has_faults))).collect()
-}
-
-fn note_on_intervals(conversations: usize, settings: usize) -> Option<String> {
-    let too_few = (conversations < ENOUGH_CONVERSATIONS)
-        .then(|| format!("With only {conversations} conversations, the intervals in the first table are too narrow."));
-    let paired =
-        (settings > 1).then(|| "To tell two settings apart, use the intervals in the second table.".to_owned());
-    let sentences: Vec<String> = too_few.into_iter().chain(paired).collect();
-    (conversations > 1 && !sentences.is_empty()).then(|| sentences.join(" "))
 }
 
 fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
@@ -195,7 +187,7 @@ fn cost_and_loss(setting: &Setting, Total { figures, spread, .. }: &Total) -> Ve
     let cells = [
         Money::from_usd(figures.usd).to_string(),
         ratio(figures.cost),
-        spread.cost.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2} to {high:.2}")),
+        spread.cost.shown_interval().map_or(NOTHING.to_owned(), |[low, high]| format!("{low:.2} to {high:.2}")),
         loss(figures, ratio(figures.cost_with_rereading)),
         loss(figures, percent(figures.starved)),
         loss(figures, interval(&spread.starved)),
@@ -245,5 +237,5 @@ fn share(share: Option<f64>) -> String {
 }
 
 fn interval(spread: &Spread) -> String {
-    spread.interval.map_or(NOTHING.to_owned(), |[low, high]| format!("{:.1} to {}", low * 100.0, percent(high)))
+    spread.shown_interval().map_or(NOTHING.to_owned(), |[low, high]| format!("{:.1} to {}", low * 100.0, percent(high)))
 }

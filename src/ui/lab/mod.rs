@@ -37,7 +37,7 @@ impl LabReport<'_> {
         let all = || self.settings.iter().zip(self.totals).enumerate();
         let dot = |(index, (setting, total)): (usize, (&Setting, &Total))| {
             let faults = total.figures.faults();
-            let intervals = total.spread.cost.interval.zip(total.spread.starved.interval);
+            let intervals = total.spread.cost.shown_interval().zip(total.spread.starved.shown_interval());
             total.figures.shows_loss().then(|| Dot {
                 number: index + 1,
                 title: faults.as_ref().map_or(setting.name(), |faults| format!("{}: {faults}", setting.name())),
