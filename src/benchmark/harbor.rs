@@ -59,7 +59,7 @@ pub(super) fn folder_of(file: &Path) -> Option<&Path> {
 
 pub(super) fn read(folder: &Path) -> anyhow::Result<Trial> {
     let path = folder.join(RESULT_FILE);
-    anyhow::ensure!(path.exists(), "it has not ended, because it has no {RESULT_FILE}");
+    anyhow::ensure!(path.exists(), "it has no {RESULT_FILE}, so it has not ended");
     let result: TrialResult =
         serde_json::from_str(&files::read_text(&path)?).with_context(|| format!("its {RESULT_FILE} is damaged"))?;
     let rewards = result.verifier_result.and_then(|it| it.rewards).unwrap_or_default();

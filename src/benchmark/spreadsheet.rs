@@ -70,7 +70,7 @@ fn trial_of(header: &[String], row: &StringRecord) -> anyhow::Result<Trial> {
         // The parser treats a quote after a space as ordinary text, so strip it here.
         let cell = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell);
         let is_key = COLUMNS.contains(&title.as_str());
-        ensure!(!is_key || !cell.contains('\n'), "its {title} runs over several lines; close the quote before it");
+        ensure!(!is_key || !cell.contains('\n'), "its {title} runs over several lines; add the missing closing quote");
         match title.as_str() {
             "task" => cell.clone_into(&mut trial.task),
             "session" | "solved" if cell.is_empty() => {}

@@ -145,7 +145,7 @@ fn store(enablement: &Enablement, config: &Config, about: Option<&About>) -> Fin
     }
     anyhow::ensure!(
         !about.is_some_and(|about| about.store_is_failing),
-        "the service's last use of the store {} failed; fix the error in its log, and run this again",
+        "the service cannot use the store {}; fix the error that its log shows, and run this again",
         store.name()
     );
     if let Some(other) = about.map(|about| &about.destinations.store).filter(|other| **other != store.name()) {
@@ -163,7 +163,9 @@ fn destination(enablement: &Enablement, harness: Harness, own: &EnabledHarness) 
     let variables = harness.overriding_variables();
     let (condition, remedy) = match variables.join(" and ") {
         names if names.is_empty() => (String::new(), format!("run `pleat enable {harness}`")),
-        names => (format!("with {names} set, "), format!("unset that, or run `pleat enable {harness}` to follow it")),
+        names => {
+            (format!("with {names} set, "), format!("unset {names}, or run `pleat enable {harness}` in this shell"))
+        }
     };
     let file = harness.settings_file();
     anyhow::ensure!(

@@ -148,7 +148,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
             Source::Relative => format!("the related model {}, as an estimate", model.catalogued_as().unwrap_or(name)),
             Source::Request => "the request".to_owned(),
             Source::Config => "the config".to_owned(),
-            Source::Refusal => "what the upstream refused or cut".to_owned(),
+            Source::Refusal => "a prompt that the upstream refused or truncated".to_owned(),
             Source::ModelList => "the upstream's model list".to_owned(),
         };
         let _ = writeln!(text, "{name}{}", address.map(|address| format!(" at {address}")).unwrap_or_default());

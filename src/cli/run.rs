@@ -101,8 +101,8 @@ pub fn run(mut arguments: RunArguments, matches: &ArgMatches, strategies: Strate
         let run = RunLabels { id: short_id(), harness: launch.name.clone(), project: project(), tag: arguments.tag };
         if config.retention.is_some_and(|retention| retention.days.is_some()) {
             eprintln!(
-                "pleat: from now on --retention-days deletes the old records of all runs in this store, unless `pleat \
-                 serve` has set its own retention; to keep everything again, pass --retention-days off"
+                "pleat: from now on, this store deletes the old records of every run, and not only of this one. A \
+                 retention set by `pleat serve` takes priority. To keep everything again, pass --retention-days off"
             );
         }
         let proxy = Arc::new(Proxy::new(config, strategies, Some(run), blocking(Spans::from_environment))?);
@@ -181,7 +181,7 @@ fn project() -> Option<String> {
 async fn supervise(launch: &Launch) -> anyhow::Result<ExitStatus> {
     let mut signals = Forwarder::listen()?;
     let mut watchdog =
-        Watchdog::start().context("cannot start the process that ends the command if pleat is killed")?;
+        Watchdog::start().context("cannot start the watchdog, which stops the command if pleat is killed")?;
     let mut command = tokio::process::Command::new(&launch.program);
     let child = command.args(&launch.arguments).envs(&launch.environment).envs([watchdog.mark()]).spawn();
     let mut child = child.with_context(|| {

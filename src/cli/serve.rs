@@ -161,7 +161,7 @@ pub fn run(arguments: ServerArguments, matches: &ArgMatches, strategies: Strateg
         };
         tokio::select! {
             lost = proxy::serve(proxy.clone(), listener, stop, stops.next()) => match lost {
-                Some(lost) => anyhow::bail!("{lost}; the log above has each round-trip"),
+                Some(lost) => anyhow::bail!("{lost}; the log above lists each lost record"),
                 None => Ok(()),
             },
             never = reloading => never,

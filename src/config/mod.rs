@@ -251,7 +251,7 @@ impl Config {
             let pairs = [(own.daily, lowest.daily), (own.monthly, lowest.monthly), (own.session, lowest.session)];
             pairs.iter().any(|(own, lowest)| own.is_some() && own != lowest).then(|| {
                 format!(
-                    "[clients.{}] has a higher limit than [teams.{team}] allows a member, so the team's applies",
+                    "the limit in [clients.{}] has no effect, because [teams.{team}] sets a lower one for each member",
                     client.name
                 )
             })

@@ -70,7 +70,7 @@ pub(super) fn point(launch: &mut Launch) -> anyhow::Result<()> {
              would go; start claude here once, or pass --upstream",
             path.display()
         );
-        launch.warnings.push(format!("the upstream is the one that {} names", path.display()));
+        launch.warnings.push(format!("pleat takes the upstream from {}", path.display()));
     }
     if let Some(path) = managed_file_with(name) {
         launch.bypasses.push(format!("{path} sets {name}"));

@@ -55,13 +55,13 @@ pub fn on_no_reply(call: &Call) -> String {
 fn for_unread(call: &Call, api: Api, reason: Bypass) -> String {
     match reason {
         Bypass::NoHistory if api == Api::Messages && call.mount.is_bedrock() => {
-            "use Converse, as InvokeModel is read only for Claude".to_owned()
+            "use Converse, because pleat understands InvokeModel only for Claude".to_owned()
         }
         Bypass::NoHistory => format!("send the history as a list of objects in `{}`", api.profile().history_field),
         Bypass::NotJson => "send valid JSON".to_owned(),
         Bypass::Encoding => "send it uncompressed, or as gzip or zstd".to_owned(),
         Bypass::TooComplex => "it has too many items; compact or clear the history in the harness".to_owned(),
-        Bypass::InternalError => "pleat failed on it, as the log shows above; please report that".to_owned(),
+        Bypass::InternalError => "this is a bug in pleat; please report it with the error in the log above".to_owned(),
     }
 }
 

@@ -59,7 +59,7 @@ pub enum Denial {
     #[error("{} is used up ({spent}); {reset}", .budget.name())]
     BudgetExceeded { budget: Box<BudgetStatus>, spent: String, reset: String },
     #[error(
-        "of {}, {} is spent and the rest is reserved for requests in flight; try again when they have ended",
+        "{} has no money free: {} is spent, and the rest is reserved for requests in flight; try again when they have ended",
         .0.name(),
         .0.amount_text(.0.spent)
     )]

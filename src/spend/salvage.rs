@@ -192,9 +192,9 @@ impl Salvage<'_> {
         let saved = grouped(records.saved);
         if self.old.damage() == Damage::Deleted {
             let note = format!(
-                "Unless a pleat that is still running restores it in a moment, all but {saved} of its round-trips are \
-                 lost. Limits continue from the balances that a server last saw, so they can count more than the \
-                 reports show. Any keys of `pleat keys` are lost too."
+                "If a pleat is still running on it, that will restore it in a moment. Otherwise only {saved} of its \
+                 round-trips remain, and the keys of `pleat keys` are lost. Spending limits still count the lost \
+                 spend, so they can show more than the reports do."
             );
             return vec![note];
         }

@@ -110,8 +110,8 @@ async fn note_remainder(connection: &mut Connection<'_>) -> Result<()> {
     let Some(&(last_period, round_trips @ 1..)) = rows.first() else { return Ok(()) };
     let end = (last_period / DAY + 1) * DAY;
     let note = format!(
-        "An earlier release deleted {} from before {}, and kept only their sums by UTC day and by one name at a time. A \
-         report that needs two names shows the second as {}, or leaves them out if it filters by both.",
+        "An earlier release deleted {} from before {}, and kept only daily sums (in UTC) for each client, model and so \
+         on. A report by two of these shows the second as {}. A report that filters by two leaves those round-trips out.",
         counted(round_trips.unsigned_abs(), "round-trip"),
         timestamp(end).strftime("%F"),
         Cell::UNKNOWN

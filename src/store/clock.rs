@@ -40,7 +40,7 @@ pub async fn trusted_time(connection: &mut Connection<'_>, now: Millis) -> Resul
     connection.commit().await?;
     if clock.leap_seen.is_some() && clock != before {
         tracing::info!(
-            "the clock is far ahead of {:.0}, the last time that the store has trusted. In case the clock is wrong, \
+            "the clock has jumped far ahead since {:.0}. In case the clock is wrong, \
              pleat deletes nothing more for {} days",
             timestamp(clock.trusted),
             CONFIRMATION.start / DAY

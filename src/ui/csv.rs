@@ -52,8 +52,12 @@ async fn conversations(connection: &mut Connection<'_>, view: &View<'_>) -> anyh
 
 async fn trips(connection: &mut Connection<'_>, view: &View<'_>) -> anyhow::Result<String> {
     let id = view.get(Dimension::Conversation.name());
-    let id =
-        id.ok_or_else(|| BadAddress("csv=trips needs conversation=ID; `pleat report --each` lists more".to_owned()))?;
+    let id = id.ok_or_else(|| {
+        BadAddress(
+            "csv=trips needs conversation=ID; for the round-trips of many conversations, use `pleat report --each`"
+                .to_owned(),
+        )
+    })?;
     let selection = Selection::of_conversation(id).only_of(view.own_client);
     let (mut text, mut cursor) = (export::trips_header()?, TripCursor::new(&selection));
     while let Some(trips) = cursor.next(connection).await? {

@@ -7,33 +7,37 @@ use crate::{At, Budget, Conversation, Draft, Edit, Failure, Gap, Kind, Piece, Pl
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InvalidPlan {
-    #[error("gaps must be in order, not empty, and have a kept item between them; {0}..{1} is not")]
+    #[error(
+        "the gap {0}..{1} is empty, out of order, or directly after another gap; keep at least one item between gaps"
+    )]
     GapOrder(usize, usize),
-    #[error("a call must stay with its results: a gap must start at a step, and {0} is not the start of one")]
+    #[error(
+        "a gap starts at item {0}, inside a step; start it where a step starts, so that a call stays with its results"
+    )]
     GapStart(usize),
     #[error(
-        "a call must stay with its results: a gap must end at a step or a user turn after them, and {0} is neither"
+        "a gap ends at item {0}, which is inside a step or past the last item; end it where a step or a user turn starts"
     )]
     GapEnd(usize),
-    #[error("the newest step and steps that the provider needs must stay, but the one at item {0} is in a gap")]
+    #[error("a gap removes the step at item {0}, which must stay because it is the newest or the provider needs it")]
     StepNeeded(usize),
     #[error("the user's instructions must stay word for word, but item {0} is removed or edited")]
     Instruction(usize),
-    #[error("edits must be in order, with at most one to a part; the one for item {0} is not")]
+    #[error("the edit of item {0} is out of order, or is a second edit of the same part")]
     EditOrder(usize),
-    #[error("only text that is sent can be edited, not system text or opaque blocks; item {0} part {1} cannot")]
+    #[error("item {0} part {1} cannot be edited, because it is missing, system text, an opaque block, or inside a gap")]
     NotEditable(usize, usize),
-    #[error("nothing may become blank, but the note or edit at item {0} is")]
+    #[error("the note or edit at item {0} is blank; give it some text")]
     Blank(usize),
-    #[error("a quote must lie within its part, on UTF-8 character boundaries; one at item {0} does not")]
+    #[error("a quote at item {0} reaches outside its part, or splits a UTF-8 character")]
     QuoteRange(usize),
     #[error(
-        "an edit may quote only its own part, and a note only the assistant or the user; one at item {0} quotes something else"
+        "a quote at item {0} has the wrong source: an edit may quote only its own part, and a note only the assistant or the user"
     )]
     QuoteSource(usize),
-    #[error("`drop` may name only steps that are `droppable`, and step {0} is not")]
+    #[error("`drop` names step {0}, which is not `droppable`")]
     NotDroppable(usize),
-    #[error("an edit may name only parts that are `editable`, and item {0} part {1} is not")]
+    #[error("an edit names item {0} part {1}, which is not `editable`")]
     NotOffered(usize, usize),
     #[error("a note may not contain the record's closing tag")]
     ClosesRecord,

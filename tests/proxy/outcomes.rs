@@ -126,7 +126,7 @@ fn harbor_s_trials_are_found_by_their_names_or_their_trajectories() {
         assert_eq!(arms(&outcomes(&pleat, &format!("{path} --json")).json()), ["fold 2 3 1 4 40"]);
     }
     let told = [
-        "c__1: it has not ended",
+        "c__1: it has no result.json, so it has not ended",
         "c__2: its result.json is damaged",
         "the session b__2__agent",
         "partial score",

@@ -237,7 +237,7 @@ fn the_sums_of_version_1_stay_whole_and_say_what_they_cannot_answer() {
     );
     let old = report("--by client,model --during 2020");
     assert_eq!(column(&old, "name"), json!(["ann / (unknown)"]));
-    assert_has(&old["notes"].to_string(), &["deleted 5 round-trips from before 2020-11-02", "by UTC day"]);
+    assert_has(&old["notes"].to_string(), &["deleted 5 round-trips from before 2020-11-02", "daily sums (in UTC)"]);
     assert_eq!(column(&report("--by model --model opus"), "round_trips"), json!([5]));
     assert_eq!(column(&report("--by project"), "round_trips"), json!([8]));
 }

@@ -53,7 +53,7 @@ fn a_client_narrows_its_team_s_rules_and_cannot_widen_them() {
     let clients = "models = ['m', 'n']\n[clients.ann]\nteam = 'web'\nkey = 'secret-key-ann'\ndaily_usd = 9\nmodels = 'm, x'\n\
                    [clients.bo]\ndaily_usd = 0.1";
     let pleat = Pleat::for_teams(&obliging(), &[WEB, clients].concat());
-    assert_has(&pleat.log(), &["[clients.ann] has a higher limit than [teams.web]"]);
+    assert_has(&pleat.log(), &["[clients.ann] has no effect, because [teams.web] sets a lower one"]);
     let refusal = |model| pleat.call_as(&key_of("ann"), Api::Chat.target(), asking(Api::Chat, model, json!({}))).text();
     assert_has(&refusal("n"), &["client 'ann' may not use the model 'n'; it may use m, x"]);
     assert_has(&refusal("x"), &["team 'web' may not use the model 'x'; it may use m, n"]);

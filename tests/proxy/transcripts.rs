@@ -267,7 +267,7 @@ fn a_transcript_that_was_recorded_behind_pleat_gives_the_figures_of_one_that_was
     // Without pleat, the last 14 steps would have been too large for this window.
     let home = home.with("pleat.toml", PRICES.replace("200000", "100000"));
     assert_eq!(compare(&home, "behind.jsonl")["results"][0]["steps"], 30);
-    assert_has(&home.run(&["compare", "behind.jsonl"]).out, &["already cut, probably by pleat", "Left out: 14 steps"]);
+    assert_has(&home.run(&["compare", "behind.jsonl"]).out, &["already cut, probably by pleat", "leave out 14 steps"]);
 }
 
 #[test]

@@ -156,15 +156,21 @@ impl std::fmt::Display for Lesson {
             Subject::Window => write!(text, "the window is {limit} tokens")?,
             Subject::Bytes => write!(text, "a request may have {limit} bytes")?,
             Subject::Images => write!(text, "a request may have {limit} attachments")?,
-            Subject::BoundReasoning => return text.write_str("reasoning after an edit is refused"),
-            Subject::UsageOption => return text.write_str("asking for usage is refused"),
-            Subject::CacheMarks => return text.write_str("cache marks are refused"),
+            Subject::BoundReasoning => {
+                return text.write_str("the provider refuses old reasoning once the history before it is edited");
+            }
+            Subject::UsageOption => return text.write_str("the provider refuses a request for usage on a stream"),
+            Subject::CacheMarks => return text.write_str("the provider refuses cache marks"),
         }
         match self.sign {
-            LessonEvidence::Refusal => write!(text, ", as the provider said when it refused {sent}"),
-            LessonEvidence::VagueRefusal => write!(text, ", which is a guess after the provider refused {sent}"),
+            LessonEvidence::Refusal => write!(text, ", as the provider said when it refused a request with {sent}"),
+            LessonEvidence::VagueRefusal => {
+                write!(text, ", which is a guess after the provider refused a request with {sent}")
+            }
             LessonEvidence::FullWindow => text.write_str(", since a reply filled it"),
-            LessonEvidence::FlatUsage => write!(text, ", since the usage stayed there while the prompt grew to {sent}"),
+            LessonEvidence::FlatUsage => {
+                write!(text, ", since the reported usage stopped there while the prompt grew to {sent}")
+            }
             LessonEvidence::Unrecorded => text.write_str(", as an earlier release found"),
         }
     }

@@ -124,7 +124,7 @@ fn note_on_recorded_cuts(findings: &Findings<'_>) -> Option<String> {
     let owed: Vec<usize> = findings.replayed.iter().filter_map(|it| it.steps_owed_to_pleat).collect();
     let left_out = Some(owed.iter().sum::<usize>()).filter(|&steps| steps > 0).map(|steps| {
         format!(
-            " Left out: {} at which the harness would otherwise have shortened its history itself.",
+            " The figures leave out {} that only those cuts made possible: without them, the harness would have compacted its history.",
             counted(steps, "step")
         )
     });

@@ -25,7 +25,7 @@ use crate::strategy::Strategies;
 pub const EXAMPLES: &str = "\
 Examples:
   pleat enable                          Send each installed harness through pleat from now on
-  pleat enable claude --trigger cost    Only Claude Code, and spend less
+  pleat enable claude --trigger cost    Enable only Claude Code, with cuts that save money
   pleat enable codex --upstream URL     Put pleat in front of a company's gateway
   pleat enable --no-service             Change only the settings, and start pleat yourself";
 

@@ -211,7 +211,7 @@ impl KeyManager<'_> {
                 );
             }
             _ if existing_team(&self.config.teams, name).is_ok() => {
-                "that is a team, and only `pleat keys grant --team` takes one".to_owned()
+                "that is a team's name, which only `pleat keys grant --team` accepts".to_owned()
             }
             Some(other) => format!("did you mean {other}?"),
             None => "`pleat keys list` shows them all".to_owned(),

@@ -182,7 +182,7 @@ impl Dialect for Converse {
 
     fn can_ping(&self, options: &Options, caches_on_request: bool) -> Result<(), &'static str> {
         if !caches_on_request {
-            return Err("pleat knows the cache of no model but Claude in Converse");
+            return Err("in Converse, pleat can renew only Claude's cache");
         }
         messages::Messages.can_ping(options, caches_on_request)
     }
