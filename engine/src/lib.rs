@@ -19,6 +19,7 @@ pub mod harness_compaction;
 mod history;
 mod identity;
 mod lineage;
+mod lost_cut;
 mod marks;
 mod memory;
 pub mod models;

@@ -15,10 +15,10 @@ use pleat_wire::prompt::{Digest, Prompt, digest, link};
 use pleat_wire::time::{HOUR, Millis};
 use pleat_wire::{Block, Reply};
 
-use crate::RequestState;
 use crate::memory::{CachedState, Memory, Predecessor};
 use crate::sliding::{RecentReplies, end_of_slid_history};
 use crate::state::ConversationState;
+use crate::{RequestState, lost_cut};
 
 /// A checkpoint is at least `CHECKPOINT_DISTANCE` items before the end of the history, and at least `CHECKPOINT_MARGIN`
 /// items before the deepest rewrite seen so far.
@@ -53,7 +53,8 @@ pub(crate) fn keys_to_save(request: &RequestState, state: &ConversationState) ->
         [checkpoint].into_iter().chain(whole).filter_map(|items| Some(request.client_scope ^ prompt.chain(items)?));
     let by_reply = state.first_reply.map(|reply| reply_key(own_scope, reply));
     let by_replies = replies_keys(request, own_scope).next().filter(|_| state.rewrites.depth() > 0);
-    own.into_iter().chain(shared).chain(by_reply).chain(by_replies).chain(session_key(request)).collect()
+    let further = [by_reply, by_replies, session_key(request), lost_cut::key_to_save(request, state)];
+    own.into_iter().chain(shared).chain(further.into_iter().flatten()).collect()
 }
 
 /// Returns a further key for the request's state, by which a history with another start finds it. It is needed only
@@ -64,7 +65,8 @@ pub(crate) fn key_for_sliding(request: &RequestState, state: &ConversationState)
 }
 
 /// Returns the keys of the states that the request may follow, for prefixes of about `from_items` items and longer,
-/// shortest first. The first list has the sender's own keys, and the second has the checkpoint keys.
+/// shortest first. The first list has the sender's own keys, after those of `lost_cut.rs`, and the second has the
+/// checkpoint keys.
 pub(crate) fn keys_to_find(request: &RequestState, from_items: usize) -> [Vec<Digest>; 2] {
     let items = request.received.items();
     let own_scope = own_scope(request);
@@ -72,7 +74,8 @@ pub(crate) fn keys_to_find(request: &RequestState, from_items: usize) -> [Vec<Di
     let own = keys(own_scope, from_items.saturating_sub(1).max(items.len().saturating_sub(OWN_KEY_REACH)));
     let before_checkpoint = from_items.saturating_sub(CHECKPOINT_DISTANCE + CHECKPOINT_SPACING + 1);
     let own = other_keys(request, own_scope).chain(own).chain(replies_keys(request, own_scope));
-    [own.collect(), keys(request.client_scope, before_checkpoint).collect()]
+    let of_lost_cuts = request.predecessor.is_none().then(|| lost_cut::keys_to_find(request)).into_iter().flatten();
+    [of_lost_cuts.chain(own).collect(), keys(request.client_scope, before_checkpoint).collect()]
 }
 
 /// Returns the states in this process's memory that the request may follow.

@@ -100,6 +100,43 @@ fn a_cut_is_made_again_where_the_history_is_rewritten_for_a_model_with_a_larger_
 }
 
 #[test]
+fn a_cut_is_made_again_where_a_fork_or_a_rewind_also_rewrites_the_history_for_another_model() {
+    let cases = [("fork", 30, true), ("fork", 24, false), ("one", 24, true)];
+    for (session, steps, restarts) in cases {
+        let provider = Provider::new(None, |request, wire| Strict::new(100_000).answer(request, wire));
+        let windows = "[models.m]\nwindow = 6000\n[models.large]\nwindow = 100000";
+        let mut pleat = Pleat::at(Home::new().with("pleat.toml", windows), &["--upstream", &provider.url]);
+        run(&pleat, Api::Chat, 30, &[("x-pleat-session", "one")]);
+        if restarts {
+            pleat.restart();
+        }
+        let mut agent = Agent::after(Api::Chat, steps, 300);
+        agent.frame["model"] = "large".into();
+        agent.history[1]["content"] = format!("You are the large model. {TASK}").into();
+        agent.say("Well?").user("Try another way.");
+        for _ in 0..3 {
+            send(&pleat, agent.step(20), &[("x-pleat-session", session)]);
+            assert!(size(&provider.last().json()) < 6000, "{session}, {steps} steps");
+        }
+        assert_eq!(pleat.metric("pleat_cuts_total", &[("reason", "model_changed")]), 1.0);
+    }
+}
+
+#[test]
+fn a_rewritten_fork_at_the_same_model_is_cut_only_if_its_trigger_says_so() {
+    for (trigger, is_cut) in [("cost", true), ("window", false)] {
+        let provider = Strict::new(100_000).start();
+        let home = Home::new().with("pleat.toml", "trigger = 'cost'");
+        let mut pleat = Pleat::at(home, &["--upstream", &provider.url, "--keep", "1000", "--patience", "100"]);
+        let (mut agent, _) = run(&pleat, Api::Chat, 30, &[("x-pleat-session", "one")]);
+        pleat.restart_with(&["--trigger", trigger]);
+        agent.history[1]["content"] = format!("The date is today. {TASK}").into();
+        send(&pleat, agent.step(20), &[("x-pleat-session", "fork")]);
+        assert_eq!(provider.last().json() != agent.request(), is_cut, "with --trigger {trigger}");
+    }
+}
+
+#[test]
 fn a_repeated_run_makes_its_own_cuts_and_a_resumed_one_inherits_them() {
     let provider = Strict::new(6000).start();
     let mut pleat = Pleat::new(&provider, &[]);

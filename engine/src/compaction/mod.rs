@@ -27,6 +27,7 @@ use crate::cutting::{self, Change, DueCut, PlanFault, PlanJob, Proposal};
 use crate::memory::CachedState;
 use crate::models::{Lesson, ModelFacts, ratio_of};
 use crate::render::is_slow_to_render;
+use crate::state::ConversationState;
 use crate::{
     Additions, Answer, CachedPrompt, Context, CutMade, CutReason, Engine, Need, OutgoingBody, PendingSummary,
     RequestState, filling, identity, lineage, marks, refusals, retrospect, summaries,
@@ -92,6 +93,8 @@ enum Stage {
 #[derive(Default)]
 struct CutSearch {
     found: Vec<Arc<Cut>>,
+    /// The stored states that were found, if none of them is the request's predecessor.
+    unrelated_states: Vec<ConversationState>,
     has_looked_up: bool,
     has_asked_for_previous_cut: bool,
     store_has_failed: bool,

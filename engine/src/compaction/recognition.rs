@@ -9,9 +9,10 @@ use pleat_wire::prompt::Digest;
 
 use super::{Compaction, Stage, Transition};
 use crate::cut::Cut;
+use crate::lost_cut::LostCut;
 use crate::memory::{CachedState, Predecessor};
 use crate::state::CutKey;
-use crate::{Answer, Lookup, Need, RequestState, Stored, identity, lineage, marks, summaries};
+use crate::{Answer, Lookup, Need, RequestState, Stored, identity, lineage, lost_cut, marks, summaries};
 
 /// A side job is a request that no later one continues, such as one for a title. It is cut only when it fills this
 /// percentage of the room that the window leaves. The rest is a margin for errors in the estimate.
@@ -82,8 +83,11 @@ impl Compaction {
             let cached = |state| Arc::new(CachedState { state, summary: summary.clone(), ..CachedState::default() });
             self.follow(lineage::predecessor(
                 &self.request,
-                known.into_iter().chain(states.into_iter().map(cached)).collect(),
+                known.into_iter().chain(states.iter().cloned().map(cached)).collect(),
             ));
+            if self.request.predecessor.is_none() {
+                self.search.unrelated_states = states;
+            }
         }
         // The stored state has lowered the known window. The first lookup skipped cuts for such a small window, so ask
         // again.
@@ -188,12 +192,10 @@ impl Compaction {
     /// last reported, and a cut that was made for another model.
     pub(super) fn inherit(&mut self) -> Transition {
         let of_other_model = self.cut_of_other_model();
-        let has_lost_cut = of_other_model.is_none()
-            && self.previous_cut().is_some_and(|previous| previous.scope != self.request.scope);
+        let lost = of_other_model.is_none().then(|| self.lost_cut()).flatten();
         let request = &mut self.request;
-        let rewritten = request.predecessor.as_ref().filter(|predecessor| predecessor.is_rewritten());
-        request.size_under_lost_cut =
-            rewritten.filter(|_| has_lost_cut).map(|predecessor| predecessor.state().sent_tokens);
+        request.was_never_sent_whole = lost.is_some() && request.predecessor.is_none();
+        request.size_under_lost_cut = lost.filter(|lost| lost.was_for_other_model).map(|lost| lost.size);
         let found = of_other_model.as_ref().or(request.cut.as_ref());
         request.continues = request.predecessor.is_some() || found.is_some();
         if let Some(cut) = found.filter(|_| self.search.is_resumed) {
@@ -210,6 +212,19 @@ impl Compaction {
             (Some(other), _) => (Stage::CarryOver(other), None),
             (None, Some(cut)) => (Stage::AwaitRenewal(cut.clone()), Some(Need::Save(cut.row()))),
             (None, None) => (Stage::Idle, None),
+        }
+    }
+
+    /// Returns the cut that was in force before the harness rewrote the history.
+    fn lost_cut(&self) -> Option<LostCut> {
+        let request = &self.request;
+        match &request.predecessor {
+            Some(predecessor) => self.previous_cut().filter(|_| predecessor.is_rewritten()).map(|cut| LostCut {
+                size: predecessor.state().sent_tokens,
+                was_for_other_model: cut.scope != request.scope,
+            }),
+            None if request.cut.is_some() || !request.may_edit() => None,
+            None => lost_cut::find(request, &self.engine.memory, &self.search.unrelated_states),
         }
     }
 

@@ -27,7 +27,8 @@ impl RequestState {
                 previous.setups.sent_at(self.setup()).is_some_and(|at| self.context.now - at <= self.cache_lifetime());
             previous.sent_tokens > 0 && self.harness_change(previous).is_some() && !is_warm
         };
-        self.cache_has_expired()
+        self.was_never_sent_whole
+            || self.cache_has_expired()
             || self.previous_state().is_some_and(has_changed)
             || self.predecessor.as_ref().is_some_and(Predecessor::is_mostly_rewritten)
     }

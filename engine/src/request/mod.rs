@@ -43,6 +43,8 @@ pub struct RequestState {
     /// Set if the model has changed and the previous cut does not match the rewritten history. It holds the size of the
     /// previous prompt, to which a new cut should return.
     pub(crate) size_under_lost_cut: Option<Tokens>,
+    /// The request has no predecessor, but its history was only ever sent under a cut. So no cache holds it.
+    pub(crate) was_never_sent_whole: bool,
     /// If this request has planned a cut for cost: the tokens that the cut keeps, apart from the newest step.
     pub(crate) found_to_stay: Option<Tokens>,
     /// The hashes of the session and of the subagent.
@@ -76,6 +78,7 @@ impl RequestState {
             rewrites: Rewrites::default(),
             marks: MarkPlan::default(),
             size_under_lost_cut: None,
+            was_never_sent_whole: false,
             found_to_stay: None,
             session: name_digest(context.session.as_deref()),
             agent: name_digest(context.hints.agent.as_deref()),
