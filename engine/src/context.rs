@@ -18,13 +18,13 @@ pub struct Context {
     /// The id that the conversation gets if the request's history matches no known one.
     pub default_id: String,
     /// The size of the history that the provider holds for this request, if pleat has seen it.
-    pub held_tokens: Option<Tokens>,
+    pub stored_history_tokens: Option<Tokens>,
     pub model: Arc<Model>,
     pub betas: String,
     /// The context window that the request itself asks for.
     pub window: Option<Tokens>,
     /// The upstream caches a prompt only if the request has cache marks.
-    pub caches_on_request: bool,
+    pub needs_cache_marks: bool,
     pub strategy: NamedStrategy,
     /// The strategy's name if the request chose it, or else the request's arm of a split. This keeps runs of one task
     /// under two strategies from sharing cuts.
@@ -37,7 +37,7 @@ pub struct Context {
     pub harness_compaction: Option<HarnessCompaction>,
     pub conventions: Arc<Conventions>,
     /// The request must wait for its summary, because the summariser and the conversation share one small context.
-    pub summarizes_in_turn: bool,
+    pub must_wait_for_summary: bool,
     /// Recall is on: markers carry handles, and pleat fills in the recall tool's placeholder results.
     pub recalls: bool,
     /// The caller will ping the provider's cache while the conversation pauses.
@@ -57,11 +57,11 @@ impl Context {
             session: None,
             hints: Hints::default(),
             default_id: String::new(),
-            held_tokens: None,
+            stored_history_tokens: None,
             model,
             betas: String::new(),
             window: None,
-            caches_on_request: false,
+            needs_cache_marks: false,
             strategy,
             experiment: None,
             trigger,
@@ -69,7 +69,7 @@ impl Context {
             budget: None,
             harness_compaction: None,
             conventions: Arc::default(),
-            summarizes_in_turn: false,
+            must_wait_for_summary: false,
             recalls: false,
             keeps_warm: false,
             keeps_text: false,

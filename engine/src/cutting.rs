@@ -10,7 +10,7 @@ use pleat_strategies::{
 use crate::cut::{Cut, CutContent};
 use crate::render::render;
 use crate::{CutReason, Fallback, RequestState, filling};
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::prompt::{Memo, Prompt};
 
 /// A summary is requested early: when a cut would be due if the history were this much larger.
@@ -107,7 +107,7 @@ impl PlanJob {
         };
         let conversation = self.conversation();
         let plan =
-            survive(|| self.strategy.plan(&conversation, self.budget)).unwrap_or_else(|| Err("it panicked".into()));
+            catch_panic(|| self.strategy.plan(&conversation, self.budget)).unwrap_or_else(|| Err("it panicked".into()));
         let plan =
             plan.map_err(|error| error.downcast_ref().map_or_else(|| PlanFault::of_strategy(&error), invalid))?;
         if !self.validates_itself {

@@ -90,7 +90,7 @@ pub(crate) fn observe(request: &RequestState, memory: &Memory, has_marks: bool, 
 
 fn may_mark(request: &RequestState) -> bool {
     let RequestState { context, facts, received, .. } = request;
-    let is_wanted = context.caches_on_request && facts.accepts_cache_marks && context.trigger != Trigger::Off;
+    let is_wanted = context.needs_cache_marks && facts.accepts_cache_marks && context.trigger != Trigger::Off;
     is_wanted && !received.options.has_cache_mark && received.load().marks == 0
 }
 

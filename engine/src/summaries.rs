@@ -32,8 +32,8 @@ pub(crate) fn need(
     due: Option<Budget>,
 ) -> Option<SummaryNeed> {
     let context = &request.context;
-    let must_wait = due.is_some_and(|budget| context.summarizes_in_turn || !request.fits(request.size(), budget));
-    if !context.strategy.may_summarize || context.is_preview || (context.summarizes_in_turn && !must_wait) {
+    let must_wait = due.is_some_and(|budget| context.must_wait_for_summary || !request.fits(request.size(), budget));
+    if !context.strategy.may_summarize || context.is_preview || (context.must_wait_for_summary && !must_wait) {
         return None;
     }
     let previous = summary_in_force(request);

@@ -18,7 +18,7 @@ pub struct ClientTable {
     pub name: String,
     /// `None` if the client's keys are in the store, or if its key cannot be read.
     pub key: Option<Secret>,
-    pub names_key: bool,
+    pub has_key_setting: bool,
     pub team: Option<String>,
     pub rules: Rules,
     pub(super) paths: Vec<AllowedPath>,
@@ -43,7 +43,8 @@ impl ClientTable {
 /// Finds a client's table. A table without a key matches the name in any letter case, so that a stray capital cannot
 /// disable a limit.
 pub fn table_of<'a>(tables: &'a ClientTables, client: &str) -> Option<&'a Arc<ClientTable>> {
-    let is_meant = |table: &&Arc<ClientTable>| !table.names_key && table.name.to_lowercase() == client.to_lowercase();
+    let is_meant =
+        |table: &&Arc<ClientTable>| !table.has_key_setting && table.name.to_lowercase() == client.to_lowercase();
     tables.get(client).or_else(|| tables.values().find(is_meant))
 }
 
@@ -69,7 +70,7 @@ pub(super) fn tables(file: &File, teams: &BTreeMap<String, TeamTable>) -> anyhow
         let table = ClientTable {
             name: name.clone(),
             key,
-            names_key: entry.key.is_some() || entry.key_env.is_some() || entry.key_file.is_some(),
+            has_key_setting: entry.key.is_some() || entry.key_env.is_some() || entry.key_file.is_some(),
             team: team.transpose().context(setting.clone())?,
             rules: Rules::new(limits, entry.models.as_deref(), entry.upstreams.as_deref()).context(setting.clone())?,
             paths: entry.paths.iter().map(path).collect::<anyhow::Result<_>>()?,

@@ -28,7 +28,7 @@ pub use clients::{ClientTable, table_of};
 pub use file::{File, UpstreamEntry};
 pub use flags::{FileFlags, Flags, LogFormat, Outage, ThresholdFlags, base_url};
 pub use keys::{Secret, is_client_key, is_random_token, new_client_key, random_token};
-pub use roster::{Client, InvalidKey, ONLY_CLIENT, Roster, SpendBudget, Team};
+pub use roster::{Client, DEFAULT_CLIENT, InvalidKey, Roster, SpendBudget, Team};
 pub use teams::{Limits, NameList, Rules, existing_team};
 pub use values::Retention;
 

@@ -14,7 +14,7 @@ use super::teams::{Limits, Rules, find_team};
 use crate::store::{ClientRow, GrantRow, StoredKeys};
 
 /// The name of the client that represents every caller without a key.
-pub const ONLY_CLIENT: &str = "default";
+pub const DEFAULT_CLIENT: &str = "default";
 
 /// A roster never changes. New settings or keys produce a new one.
 pub struct Roster {
@@ -78,10 +78,14 @@ impl Roster {
         });
         let teams: BTreeMap<String, Arc<Team>> = teams.collect();
         let rows: HashMap<&str, &ClientRow> = stored.keys.iter().map(|key| (&*key.client.name, &key.client)).collect();
-        let in_use: HashSet<&str> =
+        let tables_of_stored_keys: HashSet<&str> =
             rows.keys().filter_map(|name| Some(&*table_of(&config.clients, name)?.name)).collect();
-        let names =
-            config.clients.keys().map(String::as_str).filter(|name| !in_use.contains(name)).chain(rows.keys().copied());
+        let names = config
+            .clients
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !tables_of_stored_keys.contains(name))
+            .chain(rows.keys().copied());
         let resolve = |name| {
             let grant = grant_of(false, name);
             (name, Client::resolve(name, rows.get(name).copied(), grant, &config, &teams).map(Arc::new))
@@ -101,7 +105,7 @@ impl Roster {
         let anyone = (!config.needs_keys).then(|| {
             let budget =
                 SpendBudget { limits: Limits { session: config.session_limit, ..Limits::default() }, grant: None };
-            Arc::new(Client { name: ONLY_CLIENT.to_owned(), budget, ..Client::default() })
+            Arc::new(Client { name: DEFAULT_CLIENT.to_owned(), budget, ..Client::default() })
         });
         Self { config, stored, anyone, clients, teams, keys }
     }
@@ -143,7 +147,7 @@ impl Roster {
         self.teams.values()
     }
 
-    pub fn names_clients(&self) -> bool {
+    pub fn has_named_clients(&self) -> bool {
         self.config.needs_keys || !self.keys.is_empty()
     }
 
@@ -153,7 +157,7 @@ impl Roster {
         let with_keys: HashSet<&str> = stored().map(|key| &*key.client.name).collect();
         let keyless = self.clients.values().filter(|client| !with_keys.contains(&*client.name));
         let keyless =
-            keyless.filter(|client| client.table.as_ref().is_some_and(|table| !table.names_key)).map(|client| {
+            keyless.filter(|client| client.table.as_ref().is_some_and(|table| !table.has_key_setting)).map(|client| {
                 let name = &client.name;
                 format!(
                     "[clients.{name}] has no effect, because {name} has no key; check the name, or run `pleat keys add \

@@ -80,13 +80,13 @@ impl PricedModel {
 
     /// Whether the model caches only marked prompts. A file does not say which host served it, so this goes by the
     /// name.
-    pub fn caches_on_request(&self) -> bool {
+    pub fn needs_cache_marks(&self) -> bool {
         self.name.contains("claude")
     }
 
     /// How long the provider caches a request that names no lifetime.
     pub fn cache_lifetime(&self, api: Api) -> Millis {
-        api.profile().cache_lifetime(self.caches_on_request(), self.tariff.prices("", 0).bills_cache_writes())
+        api.profile().cache_lifetime(self.needs_cache_marks(), self.tariff.prices("", 0).bills_cache_writes())
     }
 
     pub fn window(&self) -> Option<Tokens> {

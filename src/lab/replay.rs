@@ -162,8 +162,8 @@ impl<'a> Replay<'a> {
             conventions: self.bench.conventions.clone(),
             budget: self.setting.budget,
             harness_compaction: self.harness_compaction,
-            caches_on_request: step.model.caches_on_request(),
-            summarizes_in_turn: self.probe.is_some(),
+            needs_cache_marks: step.model.needs_cache_marks(),
+            must_wait_for_summary: self.probe.is_some(),
             now: step.at,
             ..Context::offline(model.clone(), self.setting.strategy.clone(), self.setting.trigger)
         }
@@ -229,7 +229,7 @@ impl<'a> Replay<'a> {
         match &self.script.recording {
             Some(_) if Arc::ptr_eq(received, sent) => step.uncut,
             Some(recording) => recording.meter.under_cut(step.uncut, received, sent, compaction.made().is_some()),
-            None => self.cache.bill(sent, step.uncut.output, step.model.caches_on_request()),
+            None => self.cache.bill(sent, step.uncut.output, step.model.needs_cache_marks()),
         }
     }
 

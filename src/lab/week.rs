@@ -150,7 +150,7 @@ impl Shift<'_> {
         let mut context = Context {
             client: client.to_owned(),
             default_id: short_id(),
-            caches_on_request: true,
+            needs_cache_marks: true,
             keeps_text: true,
             now: at,
             ..Context::offline(self.model.clone(), self.strategy.clone(), trigger)

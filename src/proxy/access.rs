@@ -41,7 +41,7 @@ impl Caller<'_> {
 
     /// Like [`Self::client`], but only for a client with a key. Returns `None` if the headers have no known key.
     pub fn named_client(&mut self, settings: &Settings) -> Result<Option<(Arc<Client>, Secret)>, Rejection> {
-        if !settings.roster.names_clients() {
+        if !settings.roster.has_named_clients() {
             return Ok(None);
         }
         let valid = self.take_key(|key| Some((settings.client_with(key)?.ok()?, key.clone())));
@@ -53,7 +53,7 @@ impl Caller<'_> {
     }
 
     pub fn invalid_key(&self, InvalidKey { client, reason }: InvalidKey) -> Rejection {
-        self.unauthorized("invalid_api_key", reason).of_client(&client)
+        self.unauthorized("invalid_api_key", reason).with_client(&client)
     }
 
     pub fn lacks_key(&self) -> Rejection {
@@ -115,7 +115,7 @@ impl Caller<'_> {
     /// Checks that the caller may read the metrics. Until clients are named, the metrics identify nobody, so a scraper
     /// in another account on the machine may read them.
     pub fn check_metrics(&self, settings: &Settings, is_open_to_owner: bool) -> Result<(), Rejection> {
-        let is_open = settings.config.admin_token.is_none() && !settings.roster.names_clients();
+        let is_open = settings.config.admin_token.is_none() && !settings.roster.has_named_clients();
         if is_open && self.is_direct(settings) {
             return self.check_origin();
         }
@@ -180,7 +180,7 @@ impl Caller<'_> {
         {
             caller += &format!(", forwarded for {}", origin.escape_debug());
         }
-        Rejection::new(StatusCode::UNAUTHORIZED, code, message).of_caller(caller)
+        Rejection::new(StatusCode::UNAUTHORIZED, code, message).with_caller(caller)
     }
 }
 

@@ -44,7 +44,7 @@ impl Admission<'_> {
         let method = request.method.clone();
         let call = Call::new(self.run, settings, destination, peer, request).await?;
         allow_lists::check_upstream(&call.client, &call.upstream.name)?;
-        held_key::check_path(self.objects, &call, &method).await.map_err(|it| it.of_client(&call.client.name))?;
+        held_key::check_path(self.objects, &call, &method).await.map_err(|it| it.with_client(&call.client.name))?;
         Ok(call)
     }
 

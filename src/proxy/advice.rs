@@ -18,7 +18,7 @@ const MIN_NOTABLE_PROMPT_TOKENS: Tokens = 32_000;
 pub fn on(call: &Call, payload: &Payload, record: &RoundTrip) -> Option<String> {
     let harness = call.harness.escape_debug();
     match payload {
-        Payload::Unread(api, reason) => {
+        Payload::Unparsed(api, reason) => {
             let remedy = for_unread(call, *api, *reason);
             Some(format!("a prompt from {harness} was relayed unread, so it is neither cut nor priced: {remedy}"))
         }
@@ -68,7 +68,7 @@ fn for_unread(call: &Call, api: Api, reason: Bypass) -> String {
 fn for_uncut(call: &Call, request: &RequestState, record: &RoundTrip) -> Option<String> {
     let harness = call.harness.escape_debug();
     let model = record.model.escape_debug();
-    if let Some(held) = &request.received.options.held_history {
+    if let Some(held) = &request.received.options.stored_history {
         let field = held.field;
         let advice = format!(
             "the server holds the history of {harness}, so pleat cannot cut it: send the whole history, without `{field}`"

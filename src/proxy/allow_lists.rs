@@ -70,5 +70,5 @@ fn check(
     let owner = team.map_or_else(|| format!("client '{}'", client.name), |team| format!("team '{team}'"));
     let name = label(name).unwrap_or_default();
     let message = format!("{owner} may not use the {kind} '{}'; it may use {list}", name.escape_debug());
-    Err(Rejection::new(StatusCode::FORBIDDEN, code, message).of_client(&client.name))
+    Err(Rejection::new(StatusCode::FORBIDDEN, code, message).with_client(&client.name))
 }

@@ -123,7 +123,7 @@ impl Call {
         let invalid = |name: &str, fix: String| {
             let message =
                 format!("invalid value '{}' for {name}: {fix}", label(text(&headers, name)).unwrap_or_default());
-            Rejection::new(StatusCode::BAD_REQUEST, "invalid_request_error", message).of_client(&client.name)
+            Rejection::new(StatusCode::BAD_REQUEST, "invalid_request_error", message).with_client(&client.name)
         };
         let strategy = match text(&headers, "x-pleat-strategy") {
             "" => Some(&settings.default_strategy),
@@ -147,7 +147,7 @@ impl Call {
         upstream
             .prepare_headers(&mount, &path, &mut headers)
             .await
-            .map_err(|error| no_key(&upstream, &error).of_client(&client.name))?;
+            .map_err(|error| no_key(&upstream, &error).with_client(&client.name))?;
         Ok(Self {
             id: new_id(),
             on_behalf_of: None,

@@ -19,7 +19,7 @@ use pleat_engine::{Answer, Compaction, Context, Engine, Fallback, Need, RequestS
 use pleat_wire::Api;
 use pleat_wire::json::Json;
 use pleat_wire::listing::Server;
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::prompt::{Memo, Scan};
 
 /// A shorter body fits in any window, so the model's window need not be looked up for it.
@@ -51,22 +51,22 @@ impl Compactor {
         // A request can continue a history that the provider stores. With a shared provider key, it must be this
         // client's own.
         let stored_history = match (&scan, &received.decoded) {
-            (Ok(scan), _) => scan.options.held_history.clone(),
+            (Ok(scan), _) => scan.options.stored_history.clone(),
             (Err(_), Some(body)) if call.shares_held_key() => {
-                blocking(|| api.dialect().read_options(&Json::new(body).object()).held_history)
+                blocking(|| api.dialect().read_options(&Json::new(body).object()).stored_history)
             }
             _ => None,
         };
         held_key::check_body(&self.services.objects, call, received, stored_history.as_ref()).await?;
         let scan = match scan {
             Ok(scan) => scan,
-            Err(reason) => return Ok(Payload::Unread(api, reason)),
+            Err(reason) => return Ok(Payload::Unparsed(api, reason)),
         };
         let mut context = self.context(call, &scan, is_preview).await;
         let counter = context.model.counter(api);
         let is_slow = scan.is_slow_to_read();
-        let Some(request) = survive(|| blocking_if(is_slow, || memo.read(scan, &counter))) else {
-            return Ok(Payload::Unread(api, Bypass::InternalError));
+        let Some(request) = catch_panic(|| blocking_if(is_slow, || memo.read(scan, &counter))) else {
+            return Ok(Payload::Unparsed(api, Bypass::InternalError));
         };
         if let Some(split) =
             call.settings.split.as_ref().filter(|_| !call.chose_strategy && call.trigger != Trigger::Off)
@@ -85,7 +85,7 @@ impl Compactor {
             self.services.models.load_for_window(&model, &call.upstream, &call.headers).await;
         }
         // A request that continues a history stored at the provider joins that history's session and conversation.
-        let stored = match &scan.options.held_history {
+        let stored = match &scan.options.stored_history {
             Some(history) => self.services.objects.find_one(&call.upstream.address, &history_path(history)).await,
             None => None,
         };
@@ -98,9 +98,9 @@ impl Compactor {
             session: session.or_else(|| own_stored?.session.clone()),
             hints: call.hints.clone(),
             default_id: own_stored.map_or_else(short_id, |stored| stored.conversation.clone()),
-            held_tokens: stored.map(|stored| stored.tokens),
-            summarizes_in_turn: is_own_summarizer && model.server() == Server::LlamaCpp,
-            caches_on_request: (scan.api.profile().caches_on_request)(&model.name, call.upstream.base.host()),
+            stored_history_tokens: stored.map(|stored| stored.tokens),
+            must_wait_for_summary: is_own_summarizer && model.server() == Server::LlamaCpp,
+            needs_cache_marks: (scan.api.profile().needs_cache_marks)(&model.name, call.upstream.base.host()),
             budget: config.budget,
             harness_compaction: call.harness_compaction(&model.name),
             model,
@@ -124,7 +124,7 @@ impl Compactor {
         let mut answer = Answer::Nothing;
         loop {
             let is_slow = compaction.is_next_step_slow();
-            answer = match survive(|| blocking_if(is_slow, || compaction.step(answer))) {
+            answer = match catch_panic(|| blocking_if(is_slow, || compaction.step(answer))) {
                 Some(StepResult::Continue) => Answer::Nothing,
                 Some(StepResult::Needs(need)) => {
                     self.meet(call, compaction.request(), need).await.unwrap_or(Answer::Nothing)
@@ -166,7 +166,7 @@ fn scan(memo: &Memo, call: &Call, api: Api, received: &ReceivedBody) -> Result<S
     let body = received.decoded.clone().ok_or(Bypass::Encoding)?;
     let known = received.known_prefix.as_ref();
     let scan = || memo.scan_if_quick(api, body.clone(), known)?.map_or_else(|| blocking(|| memo.scan(api, body)), Ok);
-    let mut scan = survive(scan).ok_or(Bypass::InternalError)??;
+    let mut scan = catch_panic(scan).ok_or(Bypass::InternalError)??;
     // Bedrock's other models use the same path as Claude, with other body formats.
     if api == Api::Messages && call.mount.is_bedrock() && scan.options.cloud_version.is_none() {
         return Err(Bypass::NoHistory);

@@ -15,7 +15,7 @@ use crate::store::ObjectRow;
 use pleat_engine::ReplyAnalysis;
 use pleat_wire::hints::RequestKind;
 use pleat_wire::objects::path_of;
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::{Charge, Refusal, Reply, Route};
 
 /// How long pleat waits for the usage when a client leaves at what looks like the end of its reply.
@@ -68,7 +68,7 @@ impl EndedTrip {
         }
         let mut analysis = self.settle(refusal, reply);
         let tools = self.bill(reply, times, &analysis);
-        let advice = survive(|| advice::on(&self.call, &self.payload, &self.record)).flatten();
+        let advice = catch_panic(|| advice::on(&self.call, &self.payload, &self.record)).flatten();
         let paused = self.payload.request().zip(analysis.cached_prompt.take());
         let cannot_ping = paused.and_then(|(request, cached_prompt)| {
             pauses.begin(&self.call, request, &self.attempt.outgoing, cached_prompt)
@@ -140,9 +140,9 @@ impl EndedTrip {
         let Payload::Compacted(compaction) = &mut self.payload else { return self.payload.sizes() };
         // A refusal that came too late for pleat to retry can still help when the harness retries.
         if let Some(refusal) = refusal.filter(|_| !self.attempt.is_refusal_known) {
-            survive(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing)));
+            catch_panic(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing)));
         }
-        let analysis = survive(|| compaction.observe(&self.attempt.outgoing, reply));
+        let analysis = catch_panic(|| compaction.observe(&self.attempt.outgoing, reply));
         let request = compaction.request();
         if request.is_side_job() {
             self.record.kind.get_or_insert(RequestKind::Auxiliary);
@@ -157,7 +157,7 @@ impl EndedTrip {
     }
 
     fn bill(&mut self, reply: Option<&Reply>, times: WorkTimes, analysis: &ReplyAnalysis) -> Vec<ToolUse> {
-        let forecast = survive(|| self.payload.forecast(&self.call)).unwrap_or_default();
+        let forecast = catch_panic(|| self.payload.forecast(&self.call)).unwrap_or_default();
         let wasted = std::mem::take(&mut self.wasted);
         let bill = Bill { reply, wasted, times, forecast: &forecast, analysis };
         self.record.server_holds_history = self.payload.options().is_some_and(|it| it.server_holds_history());
@@ -175,7 +175,7 @@ impl EndedTrip {
         let options = self.payload.options();
         let is_stored = match &self.payload {
             Payload::Compacted(_) => options.is_some_and(|options| options.is_stored),
-            Payload::Unread(..) | Payload::Unmetered => self.call.shares_held_key() && Route::makes_object(path),
+            Payload::Unparsed(..) | Payload::Unmetered => self.call.shares_held_key() && Route::makes_object(path),
             Payload::Plain(_) => false,
         };
         let mut beside_reply = Vec::new();
@@ -183,7 +183,8 @@ impl EndedTrip {
             beside_reply.extend_from_slice(&reply.made_objects);
             beside_reply.extend_from_slice(if is_stored { &reply.items } else { &[] });
         }
-        let growing = options.and_then(|it| it.held_history.as_ref()).filter(|held| held.grows && reply.is_some());
+        let growing =
+            options.and_then(|it| it.stored_history.as_ref()).filter(|history| history.grows && reply.is_some());
         beside_reply.extend(growing.map(history_path));
         beside_reply
             .iter()

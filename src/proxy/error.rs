@@ -31,7 +31,7 @@ impl Rejection {
         Self { status, code, message: message.into(), client: None, caller: None, budget: None }
     }
 
-    pub fn of_client(self, name: &str) -> Self {
+    pub fn with_client(self, name: &str) -> Self {
         Self { client: Some(name.to_owned()), ..self }
     }
 
@@ -56,12 +56,12 @@ impl Rejection {
         self.status == StatusCode::UPGRADE_REQUIRED || self.code == socket::UNKNOWN_HISTORY
     }
 
-    pub fn of_caller(self, caller: String) -> Self {
+    pub fn with_caller(self, caller: String) -> Self {
         Self { caller: Some(caller), ..self }
     }
 
-    /// Reports the rejection in the log, the metrics and the tally. The user does not see the log of `pleat run`, so a
-    /// run also passes its notes.
+    /// Reports the rejection in the log, the metrics and the tally. `pleat run` hides the log, so a 401 is also added
+    /// to the notes of its closing summary.
     pub fn report(&self, accounting: &Accounting, notes_of_run: Option<&Notes>) {
         if self.status != StatusCode::NOT_FOUND && !self.is_routine() {
             self.log(accounting.config().log_format);
@@ -91,6 +91,7 @@ impl Rejection {
         api.dialect().error(self.status.as_u16(), self.code, &format!("pleat: {}", self.message))
     }
 
+    /// Renders the rejection for a WebSocket. `lane` is the request's `stream_id`, if it has one.
     pub fn as_frame(&self, lane: Option<&str>) -> String {
         socket::error_frame(self.status, &self.json(Api::Responses), lane)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::Response;
 use hyper::body::Incoming;
 use pleat_engine::{Additions, OutgoingBody};
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::{Api, PlainApi, Refusal, Route, has_type};
 
 use super::body::Body;
@@ -170,6 +170,6 @@ impl Exchange {
         let extras = Additions { stream_usage: config.stream_usage, cache_marks: config.cache_marks };
         let request = compaction.request();
         // Checking that the output cap fits the window may need a token count.
-        survive(|| blocking_if(request.sent.is_slow_to_count(), || OutgoingBody::new(request, extras)))
+        catch_panic(|| blocking_if(request.sent.is_slow_to_count(), || OutgoingBody::new(request, extras)))
     }
 }

@@ -10,7 +10,7 @@ use super::request_body::ReceivedBody;
 use crate::config::Outage;
 use crate::runtime::blocking;
 use pleat_wire::Route;
-use pleat_wire::objects::{HeldHistory, holders, is_history, named_by_form_field, named_in};
+use pleat_wire::objects::{StoredHistory, holders, is_history, named_by_form_field, named_in};
 
 pub async fn check_path(objects: &Objects, call: &Call, method: &Method) -> Result<(), Rejection> {
     let path = &call.path;
@@ -34,7 +34,7 @@ pub async fn check_body(
     objects: &Objects,
     call: &Call,
     received: &ReceivedBody,
-    held: Option<&HeldHistory>,
+    held: Option<&StoredHistory>,
 ) -> Result<(), Rejection> {
     if !call.shares_held_key() {
         return Ok(());

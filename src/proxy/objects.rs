@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::spend::RoundTrip;
 use crate::store::{self, ObjectRow, Store};
 use pleat_wire::cache::{self, Cache};
-use pleat_wire::objects::HeldHistory;
+use pleat_wire::objects::StoredHistory;
 use pleat_wire::time::{DAY, Millis};
 
 /// Providers keep a response for a month, and this leaves a wide margin.
@@ -84,7 +84,7 @@ pub struct FoundObjects {
 
 /// The path under which the size and the conversation of a server-held history are kept. A history that grows gets a
 /// path that no request can have, so that merely naming an object does not make a client its owner.
-pub fn history_path(held: &HeldHistory) -> String {
+pub fn history_path(held: &StoredHistory) -> String {
     if held.grows { format!("history of {}", held.path) } else { held.path.clone() }
 }
 

@@ -98,7 +98,7 @@ impl Pauses {
         let RequestState { received, context, conversation, facts, .. } = request;
         if is_subscription(&call.headers) {
             return Some("--keep-warm sends no pings with a subscription's login, only with an API key".to_owned());
-        } else if let Err(reason) = received.api.dialect().can_ping(&received.options, context.caches_on_request) {
+        } else if let Err(reason) = received.api.dialect().can_ping(&received.options, context.needs_cache_marks) {
             return Some(format!("--keep-warm sends no pings for {}: {reason}", call.harness.escape_debug()));
         }
         let pause = cached_prompt.pause;

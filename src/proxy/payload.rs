@@ -12,7 +12,7 @@ use crate::spend::{Bill, Bypass, Denial, PriceList, Purpose, RoundTrip, ToolUse,
 use pleat_engine::models::{ModelFacts, Requester};
 use pleat_engine::{Compaction, OutgoingBody, ReplyAnalysis, RequestState};
 use pleat_wire::json::Json;
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::prices::Money;
 use pleat_wire::prompt::has_too_many_values;
 use pleat_wire::{Api, Options, PlainApi, Splice};
@@ -21,7 +21,7 @@ pub enum Payload {
     /// A client's request that goes through the engine.
     Compacted(Box<Compaction>),
     /// A client's request that could not be parsed, and is forwarded unchanged.
-    Unread(Api, Bypass),
+    Unparsed(Api, Bypass),
     Plain(Box<PlainRequest>),
     /// A call of another kind, which pleat cannot price.
     Unmetered,
@@ -42,20 +42,20 @@ pub struct PlainRequest {
 
 impl Payload {
     pub async fn of_plain_api(models: &Arc<Registry>, call: &Call, api: PlainApi, received: &ReceivedBody) -> Self {
-        let Some(body) = &received.decoded else { return Self::Unread(Api::Chat, Bypass::Encoding) };
+        let Some(body) = &received.decoded else { return Self::Unparsed(Api::Chat, Bypass::Encoding) };
         if blocking(|| has_too_many_values(body)) {
-            return Self::Unread(Api::Chat, Bypass::TooComplex);
+            return Self::Unparsed(Api::Chat, Bypass::TooComplex);
         }
         let document = Json::new(body);
         let request = blocking(|| document.object());
         if request.fields.is_empty() {
-            return Self::Unread(Api::Chat, Bypass::NotJson);
+            return Self::Unparsed(Api::Chat, Bypass::NotJson);
         }
         let mut options = blocking(|| api.read_options(&request));
         call.mount.apply_to(&mut options);
         let model = call.model(models, &options.model).await;
         let facts = model.facts(Api::Chat, Requester { client: &call.client.name, now: now(), ..Requester::default() });
-        let prompt = blocking(|| survive(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));
+        let prompt = blocking(|| catch_panic(|| api.prompt_tokens(&request, |text| facts.counter.text(text))));
         let forecast = UsageForecast::new(prompt.unwrap_or(body.len() as Tokens), &options, None, &facts);
         let wants_usage = options.stream && call.settings.config.stream_usage;
         let usage_option = wants_usage.then(|| Api::Chat.dialect().ask_for_usage(&request, document.span())).flatten();
@@ -83,7 +83,7 @@ impl Payload {
     /// Counts the prompt, off the I/O threads if that is slow. Call this before anything that needs its size.
     pub fn count(&self) {
         if let Some(request) = self.request() {
-            survive(|| blocking_if(request.is_slow_to_count(), || request.count()));
+            catch_panic(|| blocking_if(request.is_slow_to_count(), || request.count()));
         }
     }
 
@@ -95,7 +95,7 @@ impl Payload {
     pub fn api(&self) -> Option<Api> {
         match self {
             Self::Compacted(compaction) => Some(compaction.request().received.api),
-            Self::Unread(api, _) => Some(*api),
+            Self::Unparsed(api, _) => Some(*api),
             Self::Plain(request) => Some(request.api),
             Self::Unmetered => None,
         }
@@ -105,7 +105,7 @@ impl Payload {
         match self {
             Self::Compacted(compaction) => Some(&compaction.request().facts),
             Self::Plain(request) => Some(&request.facts),
-            Self::Unread(..) | Self::Unmetered => None,
+            Self::Unparsed(..) | Self::Unmetered => None,
         }
     }
 
@@ -113,10 +113,10 @@ impl Payload {
         let forecast = match self {
             Self::Compacted(compaction) => {
                 let request = compaction.request();
-                forecast_at(request, request.size() + request.context.held_tokens.unwrap_or(0))
+                forecast_at(request, request.size() + request.context.stored_history_tokens.unwrap_or(0))
             }
             Self::Plain(request) => request.forecast.clone(),
-            Self::Unread(..) | Self::Unmetered => UsageForecast::default(),
+            Self::Unparsed(..) | Self::Unmetered => UsageForecast::default(),
         };
         forecast.at_regional_endpoint(call.has_regional_endpoint())
     }
@@ -173,7 +173,7 @@ impl Payload {
                     ..record
                 }
             }
-            Self::Unread(api, reason) => {
+            Self::Unparsed(api, reason) => {
                 RoundTrip { api: api.name().to_owned(), bypass: Some(*reason), conversation: short_id(), ..record }
             }
             Self::Plain(request) => RoundTrip {
@@ -202,7 +202,7 @@ fn forecast_at(request: &RequestState, prompt: Tokens) -> UsageForecast {
 fn max_prompt_tokens(request: &RequestState) -> Tokens {
     let window = request.facts.window();
     let unseen = window.filter(|_| request.received.options.server_holds_history());
-    let prompt = request.size() + request.context.held_tokens.or(unseen).unwrap_or(0);
+    let prompt = request.size() + request.context.stored_history_tokens.or(unseen).unwrap_or(0);
     prompt.min(window.unwrap_or(Tokens::MAX))
 }
 

@@ -12,7 +12,7 @@ use super::error::Rejection;
 use super::trip::Trip;
 use super::{hop, limit_headers};
 use crate::upstream::remove_hop_by_hop;
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 
 /// How much of a reply has arrived when its headers are sent on.
 enum Arrival {
@@ -62,7 +62,7 @@ pub async fn relay(mut trip: Trip) -> Result<Response<Body>, Rejection> {
 fn own_headers(trip: &mut Trip) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let request = trip.compaction().map(|compaction| compaction.request());
-    if let Some((received, sent)) = request.and_then(|it| survive(|| (it.received_size(), it.size()))) {
+    if let Some((received, sent)) = request.and_then(|it| catch_panic(|| (it.received_size(), it.size()))) {
         headers.insert("x-pleat-tokens-received", received.into());
         headers.insert("x-pleat-tokens-sent", sent.into());
     }

@@ -107,5 +107,5 @@ async fn route(
         Route::Count(api) => passthrough::count(&exchange.compactor, &exchange.bodies, call, api, incoming).await,
         Route::Free => passthrough::relay(&exchange.services, &exchange.bodies, call, method, incoming).await,
     };
-    outcome.map_err(|rejection| rejection.of_client(&client.name))
+    outcome.map_err(|rejection| rejection.with_client(&client.name))
 }

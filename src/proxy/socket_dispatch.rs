@@ -124,7 +124,7 @@ async fn dispatch(
                 lanes.states().iter().for_each(|lane| lane.expect_stray_error());
                 context.ends.upstream.send([message]).await?;
             }
-            Err(rejection) => context.reject(&rejection.of_client(&context.opening.client.name), None).await?,
+            Err(rejection) => context.reject(&rejection.with_client(&context.opening.client.name), None).await?,
         }
     }
     Ok(())

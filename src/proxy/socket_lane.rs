@@ -126,7 +126,7 @@ impl Lane {
             let turn = SocketTurn::of_request(self.state.clone(), unsent);
             context.exchange.run_received(call, Api::Responses, received, Some(turn)).await
         };
-        let reply = reply.await.map_err(|rejection| rejection.of_client(&client.name));
+        let reply = reply.await.map_err(|rejection| rejection.with_client(&client.name));
         if let Some(reply) = reply.as_ref().ok().filter(|_| is_from_pleat) {
             context.ends.client.send([message(head_frame(reply.headers(), self.name.as_deref()))]).await?;
         }

@@ -71,7 +71,7 @@ impl KeyFollower {
         if !has_known_key || (settings.config.store_outage == Outage::Refuse && is_stale()) {
             let read = async { tokio::time::timeout(REQUEST_WAIT, self.catch_up()).await.is_ok_and(|it| it.is_ok()) };
             // If this server has no named clients, the key is probably meant for an upstream pleat, so let it pass.
-            if (self.store.is_backing_off() || !read.await) && settings.roster.names_clients() {
+            if (self.store.is_backing_off() || !read.await) && settings.roster.has_named_clients() {
                 let message = "pleat cannot check this key, because its store is down; try again later";
                 return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "store_down", message));
             }
@@ -89,7 +89,7 @@ impl KeyFollower {
         let polling = async {
             loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                if self.settings.get().roster.names_clients() {
+                if self.settings.get().roster.has_named_clients() {
                     let _ = self.catch_up().await;
                 }
             }

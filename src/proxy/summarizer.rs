@@ -40,7 +40,7 @@ const FAILED: SummaryError = SummaryError::Final(Fallback::SummaryFailed);
 
 /// How long a request waits for a summary when it does not fit without one.
 pub fn max_wait(call: &Call, request: &RequestState) -> Duration {
-    let usual = if request.context.summarizes_in_turn { MAX_JOB_TIME } else { DEFAULT_WAIT };
+    let usual = if request.context.must_wait_for_summary { MAX_JOB_TIME } else { DEFAULT_WAIT };
     call.settings.config.summary_wait.unwrap_or(usual)
 }
 

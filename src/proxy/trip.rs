@@ -21,7 +21,7 @@ use crate::runtime::{blocking, now};
 use crate::spend::{Bill, BudgetStatus, Denial, Finality, JournalLine, Outcome, Reservation, RoundTrip, SpendRequest};
 use pleat_engine::{Compaction, OutgoingBody, RequestState};
 use pleat_wire::objects::path_of;
-use pleat_wire::panics::survive;
+use pleat_wire::panics::catch_panic;
 use pleat_wire::prices::Money;
 use pleat_wire::{Charge, PlanReading, Refusal, Reply, ReplyReader, request_id};
 
@@ -239,7 +239,9 @@ impl Trip {
             finality: Finality::InFlight,
             ..self.record.clone()
         };
-        let Some((forecast, analysis)) = survive(|| (payload.forecast(&self.call), payload.sizes())) else { return };
+        let Some((forecast, analysis)) = catch_panic(|| (payload.forecast(&self.call), payload.sizes())) else {
+            return;
+        };
         let no_reply = Reply::default();
         let reply = Some(self.attempt.reply().unwrap_or(&no_reply));
         let bill = Bill {
@@ -283,7 +285,7 @@ impl Trip {
         let refusal = self.refusal().filter(|_| !self.attempt.is_refusal_known);
         let (Some(refusal), Some(Payload::Compacted(compaction))) = (refusal, &mut self.payload) else { return false };
         self.attempt.is_refusal_known = true;
-        survive(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing))).unwrap_or(false)
+        catch_panic(|| blocking(|| compaction.handle_refusal(refusal, &self.attempt.outgoing))).unwrap_or(false)
     }
 
     /// Records the trip. A second call does nothing.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::RoundTrip;
 use super::accounts::{self, Account, Period, limited_accounts, trip_now};
 use crate::calendar::Zone;
-use crate::config::{Client, ONLY_CLIENT, Roster};
+use crate::config::{Client, DEFAULT_CLIENT, Roster};
 use crate::store::{self, Connection};
 
 /// An account is near its limit once it has spent this share of it.
@@ -60,7 +60,7 @@ impl BudgetStatus {
     pub fn name(&self) -> String {
         let owner = match (self.account.client.as_deref(), &self.account.team) {
             // Do not mention the default client to a user who has never named any.
-            (Some(ONLY_CLIENT), _) | (None, None) => String::new(),
+            (Some(DEFAULT_CLIENT), _) | (None, None) => String::new(),
             (Some(client), _) => format!(" for client '{client}'"),
             (None, Some(team)) => format!(" for team '{team}'"),
         };

@@ -23,7 +23,7 @@ pub struct Connection<'s> {
     /// Whether a statement is running. If the connection is dropped meanwhile, its caller was cancelled.
     is_busy: bool,
     /// Whether a success on this connection counts as the end of an outage.
-    pub(super) shows_health: bool,
+    pub(super) success_ends_outage: bool,
 }
 
 impl<'s> Connection<'s> {
@@ -36,7 +36,7 @@ impl<'s> Connection<'s> {
             queued,
             is_in_transaction: false,
             is_busy: false,
-            shows_health: true,
+            success_ends_outage: true,
         }
     }
 
@@ -113,7 +113,7 @@ impl<'s> Connection<'s> {
     fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
         self.is_busy = false;
         match &outcome {
-            Ok(_) if self.is_in_transaction || !self.shows_health => {}
+            Ok(_) if self.is_in_transaction || !self.success_ends_outage => {}
             Ok(_) => self.pools.note_success(),
             Err(error) => {
                 self.close().inspect(|session| self.pools.database.react_to(error, session));

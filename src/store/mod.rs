@@ -115,7 +115,7 @@ impl Store {
     /// ends an outage only if the previous poll `had_failed`.
     pub async fn connect_for_keys(&self, had_failed: bool) -> Result<Connection<'_>> {
         let mut connection = self.unless_being_salvaged(self.connect().await?)?;
-        connection.shows_health = had_failed;
+        connection.success_ends_outage = had_failed;
         Ok(connection)
     }
 

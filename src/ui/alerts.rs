@@ -5,7 +5,7 @@ use pleat_wire::time::{DAY, HOUR};
 
 use super::view::View;
 use super::{PageSources, budgets};
-use crate::config::ONLY_CLIENT;
+use crate::config::DEFAULT_CLIENT;
 use crate::runtime::now;
 use crate::spend::budgets::sessions_near_limit;
 use crate::spend::{BudgetStatus, Denial, DenialCount, Period, recent_denials};
@@ -45,7 +45,7 @@ pub(super) async fn read(
 
 /// The client's name for display. The implicit client has none, because its user never named it.
 fn named(client: &str) -> &str {
-    if client == ONLY_CLIENT { "" } else { client }
+    if client == DEFAULT_CLIENT { "" } else { client }
 }
 
 fn of_limit(budget: &BudgetStatus, view: &View<'_>) -> Value {

@@ -8,7 +8,7 @@ use pleat_strategies::Plan;
 
 use super::view::View;
 use super::{PageSources, markup};
-use crate::config::ONLY_CLIENT;
+use crate::config::DEFAULT_CLIENT;
 use crate::runtime::blocking;
 use crate::spend::RoundTrip;
 use pleat_engine::models::Model;
@@ -19,7 +19,7 @@ use pleat_wire::tokens::Counter;
 
 /// The conversation's text and cut, as of its `last` round-trip.
 pub(super) async fn of(sources: &PageSources<'_>, view: &View<'_>, last: &RoundTrip) -> Value {
-    if !sources.config.shows_text(last.client != ONLY_CLIENT) {
+    if !sources.config.shows_text(last.client != DEFAULT_CLIENT) {
         return context! { is_hidden => true };
     }
     let trace = RecordedConversation {

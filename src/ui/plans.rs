@@ -27,7 +27,7 @@ pub(super) async fn read(
         let is_other_account =
             |it: &WindowKey| (&it.client, &it.plan) == (&key.client, &key.plan) && it.account != key.account;
         context! {
-            client => sources.roster.names_clients().then_some(&key.client),
+            client => sources.roster.has_named_clients().then_some(&key.client),
             plan => key.plan,
             account => all.keys().any(is_other_account).then_some(&key.account),
             name => key.name,

@@ -47,7 +47,7 @@ const ITEMS: &str = "/responses/items";
 
 /// The object that holds a request's earlier turns.
 #[derive(Debug, Clone)]
-pub struct HeldHistory {
+pub struct StoredHistory {
     pub path: String,
     /// The request's field that names it.
     pub field: &'static str,
@@ -55,7 +55,7 @@ pub struct HeldHistory {
     pub grows: bool,
 }
 
-impl HeldHistory {
+impl StoredHistory {
     pub(crate) fn reply(collection: &str, field: &'static str, id: &str) -> Self {
         Self { path: path_of(collection, id), field, grows: false }
     }

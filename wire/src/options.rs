@@ -3,7 +3,7 @@
 use pleat_strategies::Tokens;
 
 use crate::json::{Json, Object, Span};
-use crate::objects::HeldHistory;
+use crate::objects::StoredHistory;
 use crate::{Splice, Terms};
 
 /// The settings of a request that matter to pleat.
@@ -18,7 +18,7 @@ pub struct Options {
     pub more_choices: u64,
     pub terms: Terms,
     /// The stored object that holds the earlier turns, if the body holds only the newest.
-    pub held_history: Option<HeldHistory>,
+    pub stored_history: Option<StoredHistory>,
     /// Whether the provider stores the reply, so that a later call can refer to it.
     pub is_stored: bool,
     /// Whether the provider keeps working even if the client disconnects.
@@ -82,7 +82,7 @@ pub struct OneOff<'a> {
 
 impl Options {
     pub fn server_holds_history(&self) -> bool {
-        self.held_history.is_some()
+        self.stored_history.is_some()
     }
 
     pub(crate) fn common(request: &Object<'_>, cap_fields: &[&'static str]) -> Self {

@@ -50,7 +50,7 @@ pub struct Profile {
     pub frames_tools_like_responses: bool,
 
     /// Whether this model at this host caches only what a request marks.
-    pub caches_on_request: fn(model: &str, host: &str) -> bool,
+    pub needs_cache_marks: fn(model: &str, host: &str) -> bool,
     /// How long an automatic cache lasts for a model whose cache writes are billed.
     pub paid_cache_lifetime: Millis,
 }
@@ -73,8 +73,8 @@ pub enum SignedReasoning {
 
 impl Profile {
     /// How long the provider keeps a prompt whose request names no lifetime.
-    pub fn cache_lifetime(&self, caches_on_request: bool, bills_writes: bool) -> Millis {
-        match (caches_on_request, bills_writes) {
+    pub fn cache_lifetime(&self, needs_cache_marks: bool, bills_writes: bool) -> Millis {
+        match (needs_cache_marks, bills_writes) {
             (true, _) => MARKED_CACHE_LIFETIME,
             (false, true) => self.paid_cache_lifetime,
             (false, false) => FREE_CACHE_LIFETIME,

@@ -88,7 +88,7 @@ impl Tariff {
     }
 
     /// The first tiers, with all prices multiplied.
-    pub fn first_tiers_times(&self, factor: f64) -> Vec<Tier> {
+    pub fn scaled_first_tiers(&self, factor: f64) -> Vec<Tier> {
         self.at(0).map(|_, rate| rate.times(factor)).tiers
     }
 

@@ -14,7 +14,7 @@ use pleat_wire::time::Millis;
 
 const BUNDLED: &str = concat!(include_str!("catalogue.tsv"), include_str!("supplement.tsv"));
 const HEADER: &str = "# pleat catalogue 2\t";
-/// The header of version 1. Its rows are valid rows of version 2, without dates or extras.
+/// The header of version 1. Its rows are valid rows of version 2, without dates or extras such as search fees.
 const FIRST_HEADER: &str = "# pleat catalogue 1\t";
 
 /// The prefix that the table gives to the models of each host.
@@ -120,14 +120,14 @@ impl Catalogue {
     }
 
     fn relative(&self, prefix: &str, name: &str) -> Option<CatalogueRow> {
-        let maker = name.split(|letter: char| !letter.is_ascii_alphabetic()).next()?;
+        let family = name.split(|letter: char| !letter.is_ascii_alphabetic()).next()?;
         // The table has zeros for some prices that it does not know.
         let priced = self
             .lines()
             .filter(|line| line.contains('=') && !line.contains("\t=0,"))
             .filter_map(|line| Some(line.split_once('\t')?.0));
         let names: Vec<&str> =
-            priced.filter_map(|other| other.strip_prefix(prefix)).filter(|it| it.starts_with(maker)).collect();
+            priced.filter_map(|other| other.strip_prefix(prefix)).filter(|it| it.starts_with(family)).collect();
         self.row(&format!("{prefix}{}", nearest_relative(name, &names)?))
     }
 
@@ -159,7 +159,7 @@ impl PriceChange {
         let Some(listed) = listed.filter(|_| self.prefixes.iter().any(is_named) && !tariff.changes_over_time()) else {
             return;
         };
-        let [before, after] = self.input_usd.map(|usd| tariff.first_tiers_times(usd / listed));
+        let [before, after] = self.input_usd.map(|usd| tariff.scaled_first_tiers(usd / listed));
         tariff.tiers =
             before.into_iter().chain(after.into_iter().map(|tier| Tier { since: self.at, ..tier })).collect();
     }

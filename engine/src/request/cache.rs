@@ -55,7 +55,7 @@ impl RequestState {
     pub fn cache_lifetime(&self) -> Millis {
         let asked = self.received.options.cache_lifetime_secs.max(self.received.load().cache_lifetime_secs);
         let bills_writes = self.facts.prices("", 0).is_some_and(|prices| prices.bills_cache_writes());
-        let usual = self.received.api.profile().cache_lifetime(self.context.caches_on_request, bills_writes);
+        let usual = self.received.api.profile().cache_lifetime(self.context.needs_cache_marks, bills_writes);
         asked.map_or(usual, |secs| secs.min(u32::MAX.into()) as Millis * SECOND)
     }
 }

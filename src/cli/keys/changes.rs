@@ -10,7 +10,7 @@ use pleat_wire::time::Millis;
 
 use crate::calendar::{Unit, deadline};
 use crate::cli::table::plain;
-use crate::config::{Config, ONLY_CLIENT, Roster, Secret, existing_team, is_client_key, new_client_key, table_of};
+use crate::config::{Config, DEFAULT_CLIENT, Roster, Secret, existing_team, is_client_key, new_client_key, table_of};
 use crate::runtime::now;
 use crate::spend::{BudgetStatus, budgets, zone_of_accounts};
 use crate::store::{ClientRow, GrantRow, KeyChanges, KeyRow, Store, StoredKeys};
@@ -83,7 +83,7 @@ impl KeyManager<'_> {
             }
             false => (&name.to_owned(), id.map(str::to_owned)),
         };
-        let has_key_in_settings = self.config.clients.get(name).is_some_and(|table| table.names_key);
+        let has_key_in_settings = self.config.clients.get(name).is_some_and(|table| table.has_key_setting);
         let in_settings =
             format!("{name} has a key in the settings file; to revoke that key, remove it there and reload");
         if changes.before.of_client(name).next().is_none() {
@@ -194,7 +194,7 @@ impl KeyManager<'_> {
     }
 
     fn check_case_of_name(&self, name: &str, stored: &StoredKeys) -> anyhow::Result<()> {
-        let is_known = self.config.clients.get(name).is_some_and(|table| table.names_key)
+        let is_known = self.config.clients.get(name).is_some_and(|table| table.has_key_setting)
             || stored.of_client(name).next().is_some();
         match self.in_other_case(name, stored).filter(|_| !is_known) {
             Some(other) => bail!("a client named '{other}' exists already; use that spelling, or another name"),
@@ -230,8 +230,8 @@ pub fn check_form_of_name(config: &Config, name: &str) -> anyhow::Result<()> {
         && name.len() <= MAX_NAME_BYTES
         && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@+'".contains(letter));
     ensure!(
-        config.clients.contains_key(name) || (is_plain && name != ONLY_CLIENT),
-        "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{ONLY_CLIENT}'",
+        config.clients.contains_key(name) || (is_plain && name != DEFAULT_CLIENT),
+        "'{}' cannot be a client's name; use a login or an email address, without spaces, and not '{DEFAULT_CLIENT}'",
         plain(name)
     );
     Ok(())

@@ -40,7 +40,7 @@ pub async fn print(config: &Arc<Config>, store: &Store, as_json: bool) -> anyhow
         revoked_at: time(key.revoked),
         last_used_at: time(key.used),
     });
-    let of_settings = config.clients.values().filter(|table| table.names_key).map(|table| ListedKey {
+    let of_settings = config.clients.values().filter(|table| table.has_key_setting).map(|table| ListedKey {
         client: &table.name,
         team: roster.client(&table.name).and_then(|client| client.team_name()),
         id: None,

@@ -34,7 +34,7 @@ static PROFILE: Profile = Profile {
     cap_is_top_level: true,
     attachment_limit: |_| OPENAI_ATTACHMENT_LIMIT,
     frames_tools_like_responses: false,
-    caches_on_request: |model, host| {
+    needs_cache_marks: |model, host| {
         model.trim_start_matches('~').starts_with("anthropic/") || (host == "openrouter.ai" && model.contains("claude"))
     },
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
@@ -165,8 +165,8 @@ impl Dialect for Chat {
 
     /// Only Claude behind a gateway can be pinged. It accepts a cap of one token, which OpenAI's reasoning models
     /// refuse.
-    fn can_ping(&self, _options: &Options, caches_on_request: bool) -> Result<(), &'static str> {
-        if caches_on_request { Ok(()) } else { Err("Chat Completions has no call for that") }
+    fn can_ping(&self, _options: &Options, needs_cache_marks: bool) -> Result<(), &'static str> {
+        if needs_cache_marks { Ok(()) } else { Err("Chat Completions has no call for that") }
     }
 
     fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice> {

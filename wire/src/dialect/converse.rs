@@ -35,7 +35,7 @@ static PROFILE: Profile = Profile {
     attachment_limit: |_| AttachmentLoad { count: 100, bytes: 18_000_000 },
     frames_tools_like_responses: false,
     // Older Claude models and most other vendors' models refuse a cache point. Nova refuses one among its tools.
-    caches_on_request: |model, _| claude_version(model).is_some_and(|version| version >= (3, 7)),
+    needs_cache_marks: |model, _| claude_version(model).is_some_and(|version| version >= (3, 7)),
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 
@@ -180,11 +180,11 @@ impl Dialect for Converse {
         body.to_string().into()
     }
 
-    fn can_ping(&self, options: &Options, caches_on_request: bool) -> Result<(), &'static str> {
-        if !caches_on_request {
+    fn can_ping(&self, options: &Options, needs_cache_marks: bool) -> Result<(), &'static str> {
+        if !needs_cache_marks {
             return Err("in Converse, pleat can renew only Claude's cache");
         }
-        messages::Messages.can_ping(options, caches_on_request)
+        messages::Messages.can_ping(options, needs_cache_marks)
     }
 
     fn as_ping(&self, request: Json<'_>, _options: &Options) -> Vec<Splice> {

@@ -33,7 +33,7 @@ static PROFILE: Profile = Profile {
     cap_is_top_level: false,
     attachment_limit: |_| AttachmentLoad { count: 3000, bytes: 100_000_000 },
     frames_tools_like_responses: false,
-    caches_on_request: |_, _| false,
+    needs_cache_marks: |_, _| false,
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 

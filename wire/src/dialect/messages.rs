@@ -5,7 +5,7 @@ use pleat_strategies::{AttachmentLoad, Role, Tokens};
 use serde_json::json;
 
 use crate::json::{Json, Object, Span};
-use crate::objects::{HeldHistory, MESSAGES, named_in, path_of};
+use crate::objects::{MESSAGES, StoredHistory, named_in, path_of};
 use crate::profile::FREE_CACHE_LIFETIME;
 use crate::{
     Cap, Charge, Dialect, Event, Format, KeyHeader, Message, OneOff, Options, Profile, Reply, SignedReasoning, Splice,
@@ -37,7 +37,7 @@ static PROFILE: Profile = Profile {
         bytes: 28_000_000,
     },
     frames_tools_like_responses: false,
-    caches_on_request: |_, _| true,
+    needs_cache_marks: |_, _| true,
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 
@@ -79,8 +79,8 @@ impl Dialect for Messages {
         let thread = request.get("thread");
         Options {
             account: Some(account.into_owned()).filter(|it| !it.is_empty()),
-            held_history: (thread.get("type").text() == "continue")
-                .then(|| HeldHistory::reply(MESSAGES, "thread", &thread.get("previous_message_id").text())),
+            stored_history: (thread.get("type").text() == "continue")
+                .then(|| StoredHistory::reply(MESSAGES, "thread", &thread.get("previous_message_id").text())),
             cloud_version: Some(request.get("anthropic_version").text().into_owned()).filter(|it| !it.is_empty()),
             is_stored: thread.is_present(),
             thinking: Thinking::read(request.get("thinking")),

@@ -78,7 +78,7 @@ pub trait Dialect: Sync {
     fn one_off(&self, request: &OneOff<'_>) -> Bytes;
 
     /// Checks whether a request can be resent only to keep it in the cache. The error says why not.
-    fn can_ping(&self, options: &Options, caches_on_request: bool) -> Result<(), &'static str>;
+    fn can_ping(&self, options: &Options, needs_cache_marks: bool) -> Result<(), &'static str>;
 
     /// Turns a request into a ping, which asks for the shortest reply that the API allows.
     fn as_ping(&self, request: Json<'_>, options: &Options) -> Vec<Splice>;

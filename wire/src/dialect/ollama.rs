@@ -30,7 +30,7 @@ static PROFILE: Profile = Profile {
     cap_is_top_level: false,
     attachment_limit: |_| OPENAI_ATTACHMENT_LIMIT,
     frames_tools_like_responses: false,
-    caches_on_request: |_, _| false,
+    needs_cache_marks: |_, _| false,
     paid_cache_lifetime: FREE_CACHE_LIFETIME,
 };
 

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::chat::openai_error;
 use crate::json::{Json, Object, Span};
-use crate::objects::{HeldHistory, RESPONSES, item_path, path_of};
+use crate::objects::{RESPONSES, StoredHistory, item_path, path_of};
 use crate::profile::OPENAI_ATTACHMENT_LIMIT;
 use crate::time::MINUTE;
 use crate::{
@@ -36,7 +36,7 @@ static PROFILE: Profile = Profile {
     cap_is_top_level: true,
     attachment_limit: |_| OPENAI_ATTACHMENT_LIMIT,
     frames_tools_like_responses: true,
-    caches_on_request: |_, _| false,
+    needs_cache_marks: |_, _| false,
     paid_cache_lifetime: 30 * MINUTE,
 };
 
@@ -69,13 +69,13 @@ impl Dialect for Responses {
         let previous = request.get("previous_response_id");
         let conversation = request.get("conversation");
         let in_reply =
-            previous.is_present().then(|| HeldHistory::reply(RESPONSES, "previous_response_id", &previous.text()));
+            previous.is_present().then(|| StoredHistory::reply(RESPONSES, "previous_response_id", &previous.text()));
         let in_conversation = conversation
             .is_present()
-            .then(|| HeldHistory::conversation(&conversation.get("id").or(conversation).text()));
+            .then(|| StoredHistory::conversation(&conversation.get("id").or(conversation).text()));
         let is_background = request.get("background").is_true();
         Options {
-            held_history: in_reply.or(in_conversation),
+            stored_history: in_reply.or(in_conversation),
             is_stored: is_background || request.get("store").bytes != b"false",
             is_background,
             format: Format::read(request.get("text").get("format")),

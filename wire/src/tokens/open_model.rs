@@ -33,7 +33,7 @@ pub struct OpenModel {
 /// Turns a panic into an error. The tokenizer library panics on some damaged files, either on loading or on certain
 /// text.
 fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> anyhow::Result<T> {
-    crate::panics::survive(work).context("the tokenizer library crashed")?.map_err(|error| anyhow!(error))
+    crate::panics::catch_panic(work).context("the tokenizer library crashed")?.map_err(|error| anyhow!(error))
 }
 
 /// The contents of an open model's tokenizer files, in Hugging Face's layout.
