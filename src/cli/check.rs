@@ -48,7 +48,8 @@ pub fn run(arguments: &serve::ServeArguments, matches: &ArgMatches, strategies: 
 }
 
 fn summary(config: &Config) -> String {
-    let source = config.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
+    let source =
+        config.origins.file.as_ref().map_or("the flags and variables".to_owned(), |path| path.display().to_string());
     let upstreams: Vec<String> = config.upstreams.iter().map(|it| format!("{} ({})", it.name, it.address)).collect();
     let at_root = match &config.default_upstream {
         _ if upstreams.len() < 2 => String::new(),
@@ -56,7 +57,7 @@ fn summary(config: &Config) -> String {
         None => ", each at /NAME/v1; to have one at /v1 too, set `upstream`".to_owned(),
     };
     let clients = match config.needs_keys {
-        true => format!("{} in the settings, and those of `pleat keys`", config.clients.len()),
+        true => format!("{} in the settings, plus any added with `pleat keys add`", config.clients.len()),
         false => "none are named, so no client key is required".to_owned(),
     };
     let teams: Vec<&str> = config.teams.keys().map(String::as_str).collect();

@@ -10,12 +10,10 @@ use pleat_strategies::{Tokens, Trigger};
 use pleat_wire::numbers::grouped;
 
 use super::request_file::{self, RequestFile};
-use crate::config::{Config, FileFlags};
-use crate::config::{ThresholdFlags, values};
+use crate::config::{Config, FileFlags, Origins, ThresholdFlags, values};
 use crate::registry::catalogue_file;
 use crate::strategy::Strategies;
-use pleat_engine::NamedStrategy;
-use pleat_engine::{Compaction, Context, Engine, Need};
+use pleat_engine::{Compaction, Context, Engine, NamedStrategy, Need};
 use pleat_wire::Api;
 
 pub const EXAMPLES: &str = "\
@@ -60,7 +58,7 @@ pub fn run(arguments: &CompactArguments, strategies: Strategies) -> anyhow::Resu
     super::log_only_warnings();
     let config = Config::for_reading(arguments.places.clone())?;
     let strategy = strategy(arguments, &config, strategies)?;
-    let thresholds = arguments.thresholds.over(config.thresholds)?;
+    let thresholds = arguments.thresholds.over(config.thresholds, &Origins::default())?;
     let engine = Arc::new(Engine::new(MEMORY_BYTES, false));
     let RequestFile { scan, unrecorded, .. } = request_file::read(&arguments.file, arguments.api, &engine.memo)?;
 
@@ -83,7 +81,7 @@ pub fn run(arguments: &CompactArguments, strategies: Strategies) -> anyhow::Resu
     let line_end = if std::io::stdout().is_terminal() { "\n" } else { "" };
     super::print(&(String::from_utf8_lossy(&outgoing.pieces.concat()) + line_end))?;
     if unrecorded > 0 {
-        eprintln!("note: the transcript leaves out the system prompt or the tools, so the cut leaves no room for them");
+        eprintln!("note: the transcript lacks the system prompt or the tools, so the real request would be larger");
     }
     eprintln!("{}", outcome(&compaction)?);
     Ok(())
@@ -95,9 +93,12 @@ fn strategy(
     mut strategies: Strategies,
 ) -> anyhow::Result<NamedStrategy> {
     let timeout = arguments.strategy_timeout.unwrap_or(config.strategy_timeout);
-    let name = arguments.strategy.as_ref().unwrap_or(&config.strategy);
+    let (name, setting) = match &arguments.strategy {
+        Some(name) => (name, "--strategy".to_owned()),
+        None => (&config.strategy, config.origins.name("strategy")),
+    };
     strategies.configure(&config.strategies, timeout)?;
-    let strategy = strategies.resolve(name, timeout)?;
+    let strategy = strategies.resolve(name, &setting, timeout)?;
     ensure!(
         !strategy.needs_a_model(),
         "summarize needs a model, but `pleat compact` never calls one; choose another --strategy"
@@ -117,7 +118,7 @@ fn outcome(compaction: &Compaction) -> anyhow::Result<String> {
         None => Ok(format!("{done}, and the model's window is not known; set --window or --budget")),
         Some(ceiling) if request.size() > ceiling => {
             bail!(
-                "{done}, which is still over {}; raise --window or --budget, or shorten the system prompt or the tools",
+                "{done}, which is over the limit of {}; raise --window or --budget, or shorten the system prompt or the tools",
                 grouped(ceiling)
             )
         }

@@ -76,6 +76,7 @@ pub fn refuse_tls(matches: &ArgMatches) -> anyhow::Result<()> {
 
 /// Applies the flags and variables over the file's settings.
 pub fn overlay(file: &mut File, matches: &ArgMatches) -> anyhow::Result<()> {
+    matches.ids().for_each(|id| file.origins.override_key(id.as_str()));
     Ok(file.flags.update_from_arg_matches(matches)?)
 }
 
@@ -133,7 +134,7 @@ pub fn run(arguments: ServerArguments, matches: &ArgMatches, strategies: Strateg
     } else {
         let config = starting_config(&arguments.places, matches)?;
         // Pin the path, so that a reload does not fall back to another file if this one goes missing.
-        let places = FileFlags { config: config.file.clone(), ..arguments.places };
+        let places = FileFlags { config: config.origins.file.clone(), ..arguments.places };
         (config, places)
     };
     let read = || if enabled { read_service_file(matches) } else { read_file(&places, matches) };

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::flags::{FileFlags, Flags};
+use super::origins::Origins;
 use super::service::Service;
 use super::values;
 use crate::upstream::BaseUrl;
@@ -35,7 +36,7 @@ pub struct File {
     pub service: Option<Service>,
     /// The settings are for a run or the user's own service, both of which serve one person's harnesses.
     pub is_personal: bool,
-    pub path: Option<PathBuf>,
+    pub origins: Origins,
     /// Relative paths in the file start here.
     pub folder: PathBuf,
 }
@@ -167,9 +168,10 @@ impl File {
     pub fn find(named: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = named.map(Path::to_owned).or_else(users_file) else { return Ok(Self::default()) };
         let text = crate::files::read_text(&path)?;
-        let file =
+        let mut file =
             Self::parse(&text, path.parent().unwrap_or(Path::new(""))).with_context(|| path.display().to_string())?;
-        Ok(Self { path: Some(path), ..file })
+        file.origins.file = Some(path);
+        Ok(file)
     }
 
     /// Like [`File::find`], but warns if the working folder has a file that the user may have expected pleat to read.
@@ -215,6 +217,7 @@ impl File {
         };
         for (key, value) in table {
             file.set(&key, &value)?;
+            file.origins.keys_of_file.insert(key);
         }
         let Flags { record, tls_cert, tls_key, .. } = &mut file.flags;
         for path in [&mut file.places.data_dir, record, tls_cert, tls_key].into_iter().flatten() {
@@ -246,6 +249,7 @@ impl File {
                     fix.unwrap_or_else(|| "it may not be empty".to_owned())
                 )
             })?;
+        self.origins.override_key(key);
         self.places.update_from_arg_matches(&matches)?;
         Ok(self.flags.update_from_arg_matches(&matches)?)
     }

@@ -12,6 +12,7 @@ use clap::builder::BoolishValueParser;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
 use regex::Regex;
 
+use super::origins::Origins;
 use super::values::{
     CatalogueSource, Retention, address, catalogue_source, dollars, duration, error_pattern, patience, percent,
     positive, retention, tokens, trigger,
@@ -101,7 +102,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME", help_heading = "Compaction")]
     pub strategy: Option<String>,
 
-    /// When to cut: near the window, also to save cost, or never [default: window]
+    /// Cut near the window, also whenever that lowers the cost, or never [default: window]
     #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
     pub trigger: Option<Trigger>,
 
@@ -230,8 +231,8 @@ pub struct ThresholdFlags {
     #[arg(long, env = "PLEAT_KEEP", value_name = "N", value_parser = tokens, help_heading = "Compaction")]
     pub keep: Option<Tokens>,
 
-    /// With --trigger cost, cut once reading the old history has cost this percentage of the cut's price. Higher values
-    /// cut less often [default: 420]
+    /// With --trigger cost, how long to put off a cut: 200 waits until re-sending the old history has cost twice as
+    /// much as the cut would [default: 420]
     #[arg(long, env = "PLEAT_PATIENCE", value_name = "PERCENT", value_parser = patience, help_heading = "Compaction")]
     pub patience: Option<u64>,
 
@@ -247,7 +248,7 @@ pub struct ThresholdFlags {
 
 impl ThresholdFlags {
     /// Applies these flags to `thresholds`. A flag that is not given keeps its value from there.
-    pub fn over(self, mut thresholds: Thresholds) -> anyhow::Result<Thresholds> {
+    pub fn over(self, mut thresholds: Thresholds, origins: &Origins) -> anyhow::Result<Thresholds> {
         let usual_cut_to = self.cut_at.map_or(thresholds.cut_to, |cut_at| Thresholds::default().cut_to.min(cut_at / 2));
         thresholds.keep = self.keep.unwrap_or(thresholds.keep);
         thresholds.patience = self.patience.unwrap_or(thresholds.patience);
@@ -258,9 +259,10 @@ impl ThresholdFlags {
         let highest = thresholds.cut_at * 3 / 4;
         anyhow::ensure!(
             thresholds.cut_to <= highest,
-            "invalid value '{}' for --cut-to: it must be at most {highest} when --cut-at is {}, or a cut would free \
-             too little",
+            "invalid value '{}' for {}: it must be at most {highest} when {} is {}, or a cut would free too little",
             thresholds.cut_to,
+            origins.name("cut_to"),
+            origins.name("cut_at"),
             thresholds.cut_at
         );
         Ok(thresholds)

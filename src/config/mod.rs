@@ -8,6 +8,7 @@ mod flags;
 mod keys;
 mod memory;
 mod models;
+mod origins;
 mod roster;
 pub mod service;
 mod teams;
@@ -28,6 +29,7 @@ pub use clients::{ClientTable, table_of};
 pub use file::{File, UpstreamEntry};
 pub use flags::{FileFlags, Flags, LogFormat, Outage, ThresholdFlags, base_url};
 pub use keys::{Secret, is_client_key, is_random_token, new_client_key, random_token};
+pub use origins::Origins;
 pub use roster::{Client, DEFAULT_CLIENT, InvalidKey, Roster, SpendBudget, Team};
 pub use teams::{Limits, NameList, Rules, existing_team};
 pub use values::Retention;
@@ -62,7 +64,7 @@ pub struct Config {
     pub strategies: Vec<(String, String)>,
     /// The names and weights of the arms that conversations are split among.
     pub split: Vec<(String, f64)>,
-    pub file: Option<PathBuf>,
+    pub origins: Origins,
     pub strategy_timeout: Duration,
     pub trigger: Trigger,
     pub thresholds: Thresholds,
@@ -139,10 +141,15 @@ impl Config {
     /// Checks the settings and applies the defaults. The command line's flags must already be in `file.flags`.
     pub fn resolve(places: FileFlags, file: File) -> anyhow::Result<Self> {
         let flags = &file.flags;
+        let mut origins = file.origins.clone();
+        if places.database.is_some() {
+            origins.override_key("database");
+        }
         let data_dir = places.data_dir_or(&file.places)?;
         let database = places.database.or(file.places.database.clone()).map(|url| {
-            Postgres::from_url(&url)
-                .map_err(|fix| anyhow!("invalid value '{}' for --database: {fix}", without_password(&url)))
+            Postgres::from_url(&url).map_err(|fix| {
+                anyhow!("invalid value '{}' for {}: {fix}", without_password(&url), origins.name("database"))
+            })
         });
         let (upstreams, default_upstream) = upstreams(&file)?;
         // The service has no default upstream: each harness has its own route, and a key must never go to the wrong
@@ -150,14 +157,14 @@ impl Config {
         let default_upstream = default_upstream.filter(|_| file.service.is_none());
         let summary_upstream = flags.summary_upstream.as_ref().map(|name| {
             let upstream = upstreams.iter().find(|upstream| upstream.name.eq_ignore_ascii_case(name)).cloned();
-            upstream
-                .with_context(|| format!("invalid value '{name}' for --summary-upstream: use a name from [upstreams]"))
+            let setting = origins.name("summary_upstream");
+            upstream.with_context(|| format!("invalid value '{name}' for {setting}: use a name from [upstreams]"))
         });
         let teams = teams::teams(&file)?;
         let (clients, unreadable_keys) = clients::tables(&file, &teams)?;
         let needs_keys = !(clients.is_empty() && teams.is_empty());
         // The harnesses that pleat configures use plain HTTP on loopback.
-        let tls = if file.is_personal { None } else { tls::read(flags.tls_cert.as_deref(), flags.tls_key.as_deref())? };
+        let tls = if file.is_personal { None } else { tls::read(flags, &origins)? };
         Ok(Self {
             listen: flags.listen.unwrap_or(DEFAULT_ADDRESS),
             show_text: flags.show_text,
@@ -168,10 +175,9 @@ impl Config {
             strategy: flags.strategy.clone().unwrap_or_else(|| DEFAULT_STRATEGY.to_owned()),
             strategies: file.strategies.iter().map(|(name, entry)| (name.clone(), entry.strategy.clone())).collect(),
             split: file.split.clone(),
-            file: file.path.clone(),
             strategy_timeout: flags.strategy_timeout.unwrap_or(DEFAULT_STRATEGY_TIMEOUT),
             trigger: flags.trigger.unwrap_or(Trigger::Window),
-            thresholds: flags.thresholds.over(Thresholds::default())?,
+            thresholds: flags.thresholds.over(Thresholds::default(), &origins)?,
             budget: flags.budget,
             harness_window: flags.harness_window,
             service: file.service.clone(),
@@ -199,13 +205,18 @@ impl Config {
             needs_keys,
             uses_stored_keys: needs_keys || !file.is_personal,
             session_limit: flags.session_usd.map(Money::from_usd),
-            webhook: flags.notify.as_deref().map(values::webhook).transpose()?,
+            webhook: flags.notify.as_deref().map(|url| values::webhook(&origins.name("notify"), url)).transpose()?,
             tls,
             unreadable_keys,
-            admin_token: flags.admin_token.as_deref().map(|token| Secret::new("--admin-token", token)).transpose()?,
+            admin_token: flags
+                .admin_token
+                .as_deref()
+                .map(|token| Secret::new(&origins.name("admin_token"), token))
+                .transpose()?,
             store_outage: flags.store_outage.unwrap_or(Outage::Admit),
             upstreams,
             default_upstream,
+            origins,
         })
     }
 
@@ -371,7 +382,7 @@ fn upstreams(file: &File) -> anyhow::Result<Upstreams> {
         Some(url) => {
             let upstream = Arc::new(Upstream::new(
                 DEFAULT_UPSTREAM,
-                flags::base_url("--upstream", url)?,
+                flags::base_url(&file.origins.name("upstream"), url)?,
                 None,
                 AwsKey::from_environment(),
             ));

@@ -116,9 +116,9 @@ pub(super) fn catalogue_source(text: &str) -> Result<CatalogueSource, String> {
 }
 
 /// A webhook's URL is a secret, so the error does not quote it.
-pub(super) fn webhook(text: &str) -> anyhow::Result<reqwest::Url> {
+pub(super) fn webhook(setting: &str, text: &str) -> anyhow::Result<reqwest::Url> {
     let url = reqwest::Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or_else(|| anyhow::anyhow!("invalid value for --notify: use a webhook's URL, which starts with https://"))
+    url.ok_or_else(|| anyhow::anyhow!("invalid value for {setting}: use a webhook's URL, which starts with https://"))
 }
 
 pub(super) fn positive(text: &str) -> Result<u64, String> {

@@ -106,7 +106,7 @@ impl Proxy {
         let own_admin_token = admin_token::read_or_make(&config.data_dir)?;
         let settings = Settings::new(config, strategies, &own_admin_token)?;
         let config = settings.config.clone();
-        let recorder = config.record.as_deref().map(Recorder::new).transpose()?;
+        let recorder = Recorder::of(&config)?;
         std::thread::Builder::new().spawn(pleat_wire::tokens::load_vocabulary)?;
         let store = Arc::new(config.store(if run.is_some() { Opener::Command } else { Opener::Server })?);
         let engine = Arc::new(Engine::new(config.memo_bytes, store.is_shared()));
@@ -147,7 +147,7 @@ impl Proxy {
     pub fn check(config: Config, strategies: Strategies) -> anyhow::Result<Arc<Config>> {
         config.check_for_starting()?;
         let settings = Settings::new(config, strategies, "")?;
-        settings.config.record.as_deref().map(Recorder::new).transpose()?;
+        Recorder::of(&settings.config)?;
         Ok(settings.config)
     }
 

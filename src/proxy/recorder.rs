@@ -13,6 +13,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use tempfile::{NamedTempFile, TempPath};
 
+use crate::config::Config;
 use crate::files::create_private_folder;
 use pleat_wire::Api;
 use pleat_wire::cache::{self, Cache};
@@ -44,9 +45,14 @@ struct Contents {
 }
 
 impl Recorder {
-    pub fn new(folder: &Path) -> anyhow::Result<Self> {
+    /// Returns `None` if the settings ask for no recordings.
+    pub fn of(config: &Config) -> anyhow::Result<Option<Self>> {
+        config.record.as_deref().map(|folder| Self::new(folder, &config.origins.name("record"))).transpose()
+    }
+
+    fn new(folder: &Path, setting: &str) -> anyhow::Result<Self> {
         create_private_folder(folder).with_context(|| {
-            format!("invalid value '{}' for --record: use a folder that pleat can create", folder.display())
+            format!("invalid value '{}' for {setting}: use a folder that pleat can create", folder.display())
         })?;
         // Delete the spares that a killed process left behind. A running process that loses its spare just writes in
         // full.

@@ -45,7 +45,8 @@ impl Settings {
     pub(super) fn new(config: Config, mut strategies: Strategies, own_admin_token: &str) -> anyhow::Result<Self> {
         config.check_for_serving()?;
         strategies.configure(&config.strategies, config.strategy_timeout)?;
-        let default_strategy = strategies.resolve(&config.strategy, config.strategy_timeout)?;
+        let default_strategy =
+            strategies.resolve(&config.strategy, &config.origins.name("strategy"), config.strategy_timeout)?;
         strategies.put(default_strategy.clone());
         let split = Split::new(&config.split, &strategies)?.map(Arc::new);
         let admin_token = config.admin_token.clone().unwrap_or_else(|| Secret::of(own_admin_token.as_bytes()));

@@ -7,7 +7,7 @@ mod split;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use pleat_engine::NamedStrategy;
 use pleat_strategies::Strategy;
 
@@ -33,7 +33,7 @@ impl Strategies {
     /// Adds the entries of `[strategies]`.
     pub fn configure(&mut self, entries: &[(String, String)], timeout: Duration) -> anyhow::Result<()> {
         for (name, meaning) in entries {
-            let strategy = self.resolve(meaning, timeout).with_context(|| format!("[strategies] {name}"))?;
+            let strategy = self.resolve(meaning, &format!("`{name}` in [strategies]"), timeout)?;
             self.put(NamedStrategy { name: name.as_str().into(), ..strategy });
         }
         Ok(())
@@ -44,19 +44,20 @@ impl Strategies {
         self.0.iter().find(|strategy| strategy.name.eq_ignore_ascii_case(name.trim()))
     }
 
-    /// Returns the strategy that the operator asks for: a name with optional parameters, or `exec:COMMAND`.
-    pub fn resolve(&self, setting: &str, timeout: Duration) -> anyhow::Result<NamedStrategy> {
-        let strategy = match setting.trim().strip_prefix("exec:") {
+    /// Returns the strategy that the operator asks for: a name with optional parameters, or `exec:COMMAND`. An error
+    /// names the `setting` that had this value.
+    pub fn resolve(&self, value: &str, setting: &str, timeout: Duration) -> anyhow::Result<NamedStrategy> {
+        let strategy = match value.trim().strip_prefix("exec:") {
             Some(command) => {
                 Exec::new(command, timeout).map(|exec| NamedStrategy::new(&exec.name(), Arc::new(exec), false))
             }
-            None => self.get(setting).cloned().map_or_else(|| self.tuned(setting), Ok),
+            None => self.get(value).cloned().map_or_else(|| self.tuned(value), Ok),
         };
-        strategy.map_err(|fix| anyhow!("invalid value '{setting}' for --strategy: {fix}"))
+        strategy.map_err(|fix| anyhow!("invalid value '{value}' for {setting}: {fix}"))
     }
 
-    fn tuned(&self, setting: &str) -> Result<NamedStrategy, String> {
-        let mut parts = setting.split(':');
+    fn tuned(&self, text: &str) -> Result<NamedStrategy, String> {
+        let mut parts = text.split(':');
         let named = parts.next().and_then(|name| self.get(name)).cloned();
         let named = named.ok_or_else(|| format!("use {}, or exec:COMMAND", self.names()))?;
         parts.try_fold(named, |strategy, assignment| {

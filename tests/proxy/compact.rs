@@ -29,6 +29,6 @@ fn it_refuses_what_it_cannot_do_and_a_command_that_only_lies_in_the_folder() {
     let mut too_long = Agent::after(Api::Messages, 1, 10).request();
     too_long["system"] = words(0, 3000).into();
     let ran = finish(&mut home.command(&["compact", "--window", "2000"]), too_long.to_string().as_bytes());
-    assert_eq!((ran.code, ran.err.contains("still over 2,000")), (Some(1), true), "{}", ran.err);
+    assert_eq!((ran.code, ran.err.contains("over the limit of 2,000")), (Some(1), true), "{}", ran.err);
     finish(&mut home.command(&["compact"]), b"{\"model\": \"m\"}").fails_with(&["not a request", "messages"]);
 }

@@ -21,6 +21,24 @@ fn wrong_flags_and_variables_are_named() {
 }
 
 #[test]
+fn an_error_names_the_file_s_key_unless_a_flag_has_overridden_it() {
+    let faults = [
+        ("strategy", "fodl"),
+        ("cut_to", "70"),
+        ("database", "mysql://host"),
+        ("notify", "nowhere"),
+        ("summary_upstream", "nowhere"),
+        ("record", "/dev/null/folder"),
+    ];
+    for (key, value) in faults {
+        let home = Home::new().with("own.toml", format!("upstream = 'openai'\n{key} = '{value}'"));
+        home.run(&["check", "--config", "own.toml"]).fails_with(&[&format!("for `{key}` in own.toml:")]);
+        let flag = format!("--{}", key.replace('_', "-"));
+        home.run(&["check", "--config", "own.toml", &flag, value]).fails_with(&[&format!("for {flag}:")]);
+    }
+}
+
+#[test]
 fn wrong_keys_in_the_file_are_named() {
     let cases: [(&str, &[&str]); 9] = [
         ("windwo = 1", &["windwo", "window"]),

@@ -202,7 +202,7 @@ fn settings_that_would_shut_people_out_or_let_them_guess_are_refused() {
         ("[teams.web]\nmodels = [4]", &["[teams.web]", "list of names"]),
         ("[teams.web]\neach_usd = 4", &["each_usd", "each_daily_usd"]),
         ("[clients.ann]\nkey = 'password'", &["[clients.ann]", "fewer than 12"]),
-        ("notify = 'hooks.example/secret'", &["--notify", "https://"]),
+        ("notify = 'hooks.example/secret'", &["`notify` in", "https://"]),
     ];
     for (settings, words) in faults {
         let checked = Home::new().with("pleat.toml", settings).run(&["check", "--upstream", "openai"]);

@@ -5,7 +5,7 @@ use clap::Args;
 use pleat_strategies::{Thresholds, Tokens, Trigger};
 
 use crate::config::Config;
-use crate::config::{ThresholdFlags, values};
+use crate::config::{Origins, ThresholdFlags, values};
 use crate::lab::{Corpus, SavedConversation, Setting, Window};
 use crate::strategy::{Strategies, read_assignment, with_each_value};
 use pleat_engine::NamedStrategy;
@@ -39,8 +39,8 @@ pub struct Sweep {
     /// How many tokens of history a cut for cost keeps [default: as for `serve`]
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = values::tokens)]
     keep: Vec<Tokens>,
-    /// Cut for cost once reading the old history has cost this percentage of the cut's price; higher values cut less
-    /// often [default: as for `serve`]
+    /// How long to put off a cut for cost: 200 waits until re-sending the old history has cost twice as much as the
+    /// cut would [default: as for `serve`]
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = values::patience)]
     patience: Vec<u64>,
     /// Cut when the history fills this percentage of the space available for it [default: as for `serve`]
@@ -82,7 +82,9 @@ impl Sweep {
             .strategy
             .iter()
             .flat_map(|list| if list.starts_with("exec:") { vec![&**list] } else { list.split(',').collect() });
-        let named = |label: &str| Ok(NamedStrategy { name: label.trim().into(), ..known.resolve(label, timeout)? });
+        let named = |label: &str| {
+            Ok(NamedStrategy { name: label.trim().into(), ..known.resolve(label, "--strategy", timeout)? })
+        };
         let mut all = labels.map(named).collect::<anyhow::Result<Vec<_>>>()?;
         ensure!(
             has_model || !all.iter().any(NamedStrategy::needs_a_model),
@@ -100,7 +102,10 @@ impl Sweep {
             for patience in each_or_none(&self.patience) {
                 for cut_at in each_or_none(&self.cut_at) {
                     for cut_to in each_or_none(&self.cut_to) {
-                        all.push(ThresholdFlags { keep, patience, cut_at, cut_to }.over(config.thresholds)?);
+                        all.push(
+                            ThresholdFlags { keep, patience, cut_at, cut_to }
+                                .over(config.thresholds, &Origins::default())?,
+                        );
                     }
                 }
             }

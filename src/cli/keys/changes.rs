@@ -179,7 +179,7 @@ impl KeyManager<'_> {
 
     /// Returns the team's name as the settings spell it. Without a settings file, it is accepted as typed.
     fn team_for(&self, name: &str, team: &str) -> anyhow::Result<String> {
-        if self.config.file.is_none() {
+        if self.config.origins.file.is_none() {
             ensure!(!team.trim().is_empty(), "the team's name is empty");
             eprintln!("warning: without --config, pleat cannot check that the server has the team {}.", plain(team));
             return Ok(team.trim().to_owned());

@@ -64,7 +64,7 @@ fn status(key: &KeyRow, roster: &Roster) -> &'static str {
         _ if key.revoked.is_some() => "revoked",
         _ if !key.is_valid_at(now()) => "expired",
         // Without the server's settings, pleat cannot tell whether the client's team exists.
-        None if roster.config.file.is_some() => "not in the settings",
+        None if roster.config.origins.file.is_some() => "not in the settings",
         _ => "valid",
     }
 }

@@ -39,7 +39,7 @@ pub async fn run(
     }
     let prices = CurrentPrices::load(config, store).await?;
     let repricing = Repricing { selection, model, pricing: &|trip, name| prices.of(trip, name), is_preview };
-    let source = match &config.file {
+    let source = match &config.origins.file {
         Some(path) => format!("These prices are from the catalogue and {}:\n", path.display()),
         None => "These prices are the catalogue's. If you have set prices or discounts of your own, pass --config.\n"
             .to_owned(),
