@@ -1,5 +1,6 @@
 //! `pleat models`: shows what pleat knows about a model, and updates the catalogue.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use clap::{Args, Subcommand, ValueEnum};
@@ -134,8 +135,7 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
         let betas = lessons.last().map_or("", |(lesson, _)| &lesson.betas);
         let facts = model.facts(Api::Chat, Requester { betas, now: now(), ..Requester::default() });
         if address.is_none() && facts.window.is_none() && facts.pricing.is_none() {
-            let similar: Vec<&str> =
-                catalogue.names().filter(|other| other.contains(&name.to_ascii_lowercase())).take(8).collect();
+            let similar = similar_names(name, &catalogue);
             let hint =
                 if similar.is_empty() { String::new() } else { format!(". Similar names: {}", similar.join(", ")) };
             anyhow::bail!("pleat knows no price and no window for the model '{name}'; {PRICE_REMEDY}{hint}");
@@ -163,6 +163,16 @@ async fn show(name: &str, as_json: bool, config: &Config) -> anyhow::Result<()> 
         described.push(json_of(name, address, &facts, &lessons));
     }
     super::print(&if as_json { format!("{:#}\n", Value::from(described)) } else { text })
+}
+
+/// The catalogue's names that contain `typed` or are a typo away from it, closest first.
+fn similar_names<'a>(typed: &str, catalogue: &'a Catalogue) -> Vec<&'a str> {
+    const MAX_SHOWN: usize = 8;
+    let typed = typed.trim().to_ascii_lowercase();
+    let by_distance: BTreeSet<(usize, &str)> =
+        catalogue.names().map(|name| (strsim::damerau_levenshtein(&typed, name), name)).collect();
+    let is_similar = |&(distance, name): &(usize, &str)| !typed.is_empty() && (distance <= 1 || name.contains(&typed));
+    by_distance.into_iter().filter(is_similar).take(MAX_SHOWN).map(|(_, name)| name).collect()
 }
 
 fn facts_text(model: &Model, facts: &ModelFacts, origin: impl Fn(Source) -> String) -> String {
