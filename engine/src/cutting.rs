@@ -273,7 +273,7 @@ impl MeasuredCut {
 
 fn warn_of_fallback(request: &RequestState, cause: &str) {
     let (name, conversation) = (&request.context.strategy.name, request.conversation.escape_debug());
-    tracing::warn!("the strategy {name} failed in the conversation {conversation} ({cause}), so truncate takes over");
+    tracing::warn!("conversation {conversation} is cut with truncate, because the strategy {name} failed: {cause}");
 }
 
 /// Proposes the current cut with older attachments removed, if the request has too many.

@@ -73,8 +73,8 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
         blocking(|| seed_week(&proxy))?;
         let LastReply { conversation, received, sent } = run_agent(&origin, &demo.agent_key).await?;
         print(&format!(
-            "\nA sample agent has just run through the proxy. After {STEPS} steps it held {} tokens, and the model was \
-             sent {}.\n",
+            "\nA sample agent has just run through the proxy. After {STEPS} steps its history had {} tokens, and pleat \
+             sent the model only {}.\n",
             grouped(received),
             grouped(sent)
         ))?;
@@ -83,6 +83,7 @@ pub fn run(arguments: &DemoArguments, strategies: Strategies) -> anyhow::Result<
         print(&format!(
             "Team '{TEAM}' has spent {spent} of its daily limit of {limit}. A runaway script in another team was stopped with status 402.\n"
         ))?;
+        print("\nThe whole made-up week, including its simulated provider errors:\n")?;
         print(&(summary::of(&proxy.accounting, &proxy.notes, None) + "\n"))?;
         if stays {
             let cut = proxy.page_address(&origin, "/ui/conversation", &[("id", &conversation)]);

@@ -161,15 +161,15 @@ impl Roster {
                 let name = &client.name;
                 format!(
                     "[clients.{name}] has no effect, because {name} has no key; check the name, or run `pleat keys add \
-                 {name}`"
+                     {name}`"
                 )
             });
         let valid = stored().filter(|key| key.is_valid_at(at)).map(|key| &*key.client.name);
         let shut_out: BTreeSet<&str> = valid.filter(|name| !self.clients.contains_key(*name)).collect();
         let shut_out = (!shut_out.is_empty()).then(|| {
             format!(
-                "the keys of {} do not work, because their team or their [clients] entry is missing from the settings; \
-                 restore it, or use `pleat keys move` or `pleat keys revoke`",
+                "pleat refuses a client's keys while its team or its [clients] entry is missing from the settings. That \
+                 affects {}; restore the entry, or use `pleat keys move` or `pleat keys revoke`",
                 Vec::from_iter(shut_out).join(", ")
             )
         });

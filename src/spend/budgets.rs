@@ -77,7 +77,7 @@ impl BudgetStatus {
         match self.account.resets {
             Some(at) => format!("it resets at {}", zone.rfc_3339(at)),
             None if self.account.period == Period::Run => "the limit applies to the whole run".to_owned(),
-            None => "it resets with a new session or conversation".to_owned(),
+            None => "a resumed session or conversation keeps its spend, and a new one starts at zero".to_owned(),
         }
     }
 

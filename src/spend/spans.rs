@@ -92,7 +92,8 @@ impl Spans {
     fn start() -> anyhow::Result<Self> {
         anyhow::ensure!(
             otlp_setting("PROTOCOL").is_none_or(|protocol| protocol != "grpc"),
-            "pleat speaks OTLP over HTTP; set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf, and \
+            "the OTLP protocol is set to grpc, but pleat supports only HTTP; set \
+             OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf, and \
              OTEL_EXPORTER_OTLP_TRACES_ENDPOINT to a URL such as http://localhost:4318/v1/traces"
         );
         let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;

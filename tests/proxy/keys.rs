@@ -200,7 +200,7 @@ fn letter_case_loses_no_limit_and_a_name_that_fits_nobody_is_pointed_out() {
     assert_eq!([pleat.spend(&olga).status(), pleat.spend(&dora).status()], [402, 402]);
     pleat.try_keys("add Dora").fails_with(&["'dora' exists already"]);
     for told in [pleat.log(), pleat.home.run(&["check"]).err] {
-        assert_has(&told, &["[clients.bbo] has no effect", "the keys of bob do not work"]);
+        assert_has(&told, &["[clients.bbo] has no effect", "That affects bob;"]);
         assert!(!told.contains("Dora"), "{told}");
     }
 }

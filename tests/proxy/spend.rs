@@ -124,5 +124,5 @@ fn the_parts_of_the_bill_add_up_to_it() {
     let tokens = [system / 0.3, history / 0.3, new_input / 3.0, miss / 2.7, output / 15.0].map(|it| it * 1e6);
     let right = [10.0 * fixed, 55_000.0, fixed + 11_000.0, fixed + 10_000.0, 55.0];
     assert!(tokens.iter().zip(right).all(|(found, right)| (found / right - 1.0).abs() < 0.05), "{tokens:?}");
-    assert_has(&pleat.home.run(&["report"]).out, &["% reading the history, ", "% cache misses, "]);
+    assert_has(&pleat.home.run(&["report"]).out, &["by cause: reading the history ", "%, cache misses "]);
 }

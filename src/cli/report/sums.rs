@@ -123,14 +123,17 @@ fn table(by: &[Dimension], is_of_tools: bool, groups: &[Group], total: &Totals) 
 }
 
 fn split_text(total: &Totals) -> String {
-    let part = |(_, words, amount)| format!("{}% {words}", total.percent_of_cost(amount));
-    let parts: Vec<String> = total.split().into_iter().map(part).collect();
-    if parts.is_empty() { String::new() } else { format!("The cost is {}.\n", parts.join(", ")) }
+    let shares = total.split().into_iter().map(|(_, words, amount)| (words, total.percent_of_cost(amount)));
+    let parts: Vec<String> =
+        shares.filter(|&(_, share)| share > 0).map(|(words, share)| format!("{words} {share}%")).collect();
+    if parts.is_empty() { String::new() } else { format!("The cost by cause: {}.\n", parts.join(", ")) }
 }
 
 fn footnotes(total: &Totals, shows_savings: bool, is_of_denials: bool) -> String {
     let note = |figure: Figure, noun: &str, sentence: &dyn Fn(String, u64) -> String| match total.count(figure) {
         0 => String::new(),
+        // A table of denials shows no cost, and so needs no notes on it.
+        _ if is_of_denials && figure != Figure::Denied => String::new(),
         count => sentence(counted(count, noun), count) + "\n",
     };
     let beyond_cost = total.money(Figure::BeyondWindowCost).text(total.digits());

@@ -102,8 +102,12 @@ impl Counter {
     pub fn method(&self) -> String {
         match (&self.open_model, self.family) {
             (Some(model), _) => format!("the tokenizer and chat template of {}", model.name),
-            (_, Family::OldOpenAi) => "OpenAI's cl100k_base tokenizer and a model of its prompt framing".to_owned(),
-            (_, Family::OpenAi { .. }) => "OpenAI's o200k_base tokenizer and a model of its prompt framing".to_owned(),
+            (_, Family::OldOpenAi) => {
+                "OpenAI's cl100k_base tokenizer, plus an estimate of each message's overhead".to_owned()
+            }
+            (_, Family::OpenAi { .. }) => {
+                "OpenAI's o200k_base tokenizer, plus an estimate of each message's overhead".to_owned()
+            }
             (_, Family::Claude { .. }) => {
                 "a fitted model of Claude's tokenizer, since the real one is not public".to_owned()
             }
