@@ -41,6 +41,9 @@ pub struct Cut {
     /// known.
     #[serde(default)]
     pub(crate) is_for_lesson: bool,
+    /// The cut continues one that was made for another model, so this model's trigger may see no need for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_carried_over: bool,
     pub plan: Plan,
     /// The items whose reasoning is left out. Later cuts never restore it.
     pub unreasoned: Vec<Range<usize>>,
@@ -76,6 +79,7 @@ pub(crate) enum RenderedItem {
 #[derive(Clone, Default)]
 pub(crate) struct CutContent {
     pub strategy: Option<Arc<str>>,
+    pub is_carried_over: bool,
     pub plan: Plan,
     pub unreasoned: Vec<Range<usize>>,
     pub uncited: Vec<Range<usize>>,
@@ -123,6 +127,11 @@ impl Cut {
         self.unreasoned.iter().chain(&self.uncited).map(|items| items.end).fold(self.covers, usize::max)
     }
 
+    /// Whether a strategy has shortened the history. Other cuts only remove attachments or reasoning, or fill in text.
+    pub(crate) fn is_for_size(&self) -> bool {
+        !self.plan.gaps.is_empty() || (self.strategy.is_some() && self.plan.covers() > 0)
+    }
+
     /// Whether the cut was made in this scope, for a history that `prompt` starts with.
     pub(crate) fn is_for(&self, scope: Digest, prompt: &Prompt) -> bool {
         prompt.chain(self.covers).is_some_and(|chain| scope ^ chain == self.prefix)
@@ -131,6 +140,7 @@ impl Cut {
     pub(crate) fn content(&self) -> CutContent {
         CutContent {
             strategy: self.strategy.clone(),
+            is_carried_over: self.is_carried_over,
             plan: self.plan.clone(),
             unreasoned: self.unreasoned.clone(),
             uncited: self.uncited.clone(),

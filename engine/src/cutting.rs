@@ -139,7 +139,7 @@ impl PlanFault {
 
 /// Returns how many leading items the strategy may change. A cut that depended on items which the harness rewrites
 /// would last for only one request. So those items, and the calls that they answer, are left whole unless they would
-/// take most of the limit.
+/// take most of the limit, or of the size to which a lost cut should return.
 fn plannable_items(request: &RequestState, budget: Budget) -> usize {
     let items = request.received.items();
     let continues_step = |index: usize| match items.get(index) {
@@ -148,8 +148,9 @@ fn plannable_items(request: &RequestState, budget: Budget) -> usize {
         None => false,
     };
     let boundary = (1..=request.stable_items()).rfind(|&index| !continues_step(index));
+    let limit = request.size_under_lost_cut.map_or(budget.limit, |size| size.min(budget.limit));
     boundary
-        .filter(|&first| request.received.tokens_from(first) <= budget.limit * MAX_TAIL_PERCENT / 100)
+        .filter(|&first| request.received.tokens_from(first) <= limit * MAX_TAIL_PERCENT / 100)
         .unwrap_or(items.len())
 }
 
@@ -162,7 +163,8 @@ fn target_before_tail(target: Tokens, limit: Tokens, tail: Tokens) -> Tokens {
 
 /// Proposes another model's cut for this request's model.
 pub(crate) fn carried_over(request: &RequestState, other: &Cut) -> Proposal {
-    Proposal { cut: next_cut(request, other.content()), change: Change::CarryOver, fallback: None }
+    let content = CutContent { is_carried_over: true, ..other.content() };
+    Proposal { cut: next_cut(request, content), change: Change::CarryOver, fallback: None }
 }
 
 /// Whether a cut or its summary may be due, judged by an upper bound on the size. Most requests are clearly too small
@@ -256,7 +258,7 @@ impl MeasuredCut {
         let Self { cut, size: after, fallback } = self;
         let (before, budget) = (request.size(), due.budget);
         let pressure = request.pressure(before);
-        let is_due = request.context.trigger.due(&pressure).is_some();
+        let is_due = request.due(before).is_some();
         let reason = match Trigger::Window.due(&pressure) {
             _ if due.follows_refusal => CutReason::Refusal,
             _ if request.has_lost_cut_to_rewrite() && is_due => CutReason::HistoryRewritten,
@@ -346,7 +348,8 @@ pub(crate) fn worthwhile_saving(request: &RequestState, budget: Budget) -> Token
 fn content_of(request: &RequestState, mut plan: Plan, summary: Option<Summary>) -> CutContent {
     shed(request, &mut plan);
     let strategy = Some(request.context.strategy.name.clone());
-    CutContent { strategy, plan, summary, fills: Vec::new(), ..content_in_force(request) }
+    let is_carried_over = request.size_under_lost_cut.is_some();
+    CutContent { strategy, is_carried_over, plan, summary, fills: Vec::new(), ..content_in_force(request) }
 }
 
 /// Builds the cut, and returns it with the request's size under it.

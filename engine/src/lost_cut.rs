@@ -5,6 +5,8 @@
 //! under a hash of the replies. Unrelated histories can have equal replies, so such a state never becomes a
 //! predecessor. It only tells that a new cut is needed.
 
+use std::collections::BTreeSet;
+
 use pleat_strategies::{Role, Tokens};
 use pleat_wire::prompt::{Digest, link};
 use pleat_wire::time::DAY;
@@ -13,20 +15,33 @@ use crate::RequestState;
 use crate::memory::Memory;
 use crate::state::ConversationState;
 
+/// Replies identify a history only if this many of them differ. Many unrelated chats get only "OK", or "yes" and "no".
+const MIN_DISTINCT_REPLIES: usize = 4;
+
 /// A cut that was in force for an earlier form of the request's history.
 pub(crate) struct LostCut {
     /// The size of the prompt that was sent under it.
     pub size: Tokens,
-    pub was_for_other_model: bool,
+    /// The request's own trigger may see no need for such a cut, so it is made again without asking the trigger.
+    pub came_from_other_model: bool,
 }
 
-/// Returns the key for the request's state, if it is the first under its cut that the provider accepted. Old states are
+impl LostCut {
+    /// Describes the state's cut, if that shortened the history.
+    pub fn of(state: &ConversationState, request: &RequestState) -> Option<Self> {
+        let cut = state.cut.filter(|cut| cut.is_for_size)?;
+        Some(Self { size: state.sent_tokens, came_from_other_model: cut.is_carried_over || cut.scope != request.scope })
+    }
+}
+
+/// Returns the key for the request's state, if it is the first under its cut that could be found by it. Old states are
 /// pruned, so the first state of each day gets a key too.
 pub(crate) fn key_to_save(request: &RequestState, state: &ConversationState) -> Option<Digest> {
-    let has_key_already = request.previous_state().is_some_and(|previous| {
-        previous.cut == state.cut && !previous.was_not_taken && previous.at / DAY == state.at / DAY
-    });
-    let is_needed = request.cut.is_some() && !state.was_not_taken && !state.is_side_job && !has_key_already;
+    let can_be_found = |state: &ConversationState| is_evidence(request, state, state.items);
+    let has_key_already = |previous: &ConversationState| {
+        previous.cut == state.cut && previous.at / DAY == state.at / DAY && can_be_found(previous)
+    };
+    let is_needed = can_be_found(state) && !request.previous_state().is_some_and(has_key_already);
     is_needed.then(|| keys_to_find(request).next_back()).flatten()
 }
 
@@ -42,10 +57,24 @@ pub(crate) fn keys_to_find(request: &RequestState) -> impl DoubleEndedIterator<I
 pub(crate) fn find(request: &RequestState, memory: &Memory, stored: &[ConversationState]) -> Option<LostCut> {
     let remembered = keys_to_find(request).rev().find_map(|key| memory.states.get(&key));
     let states = stored.iter().chain(remembered.as_ref().map(|cached| &cached.state));
-    let with_same_replies = states.filter(|state| state.replies != 0 && !state.was_not_taken).filter_map(|state| {
+    let with_same_replies = states.filter_map(|state| {
         let position = request.received.items().iter().position(|entry| entry.replies == state.replies)?;
-        Some((position, state, state.cut?))
+        is_evidence(request, state, position + 1).then_some((position, state))
     });
-    let (_, state, cut) = with_same_replies.max_by_key(|&(position, state, _)| (position, state.at))?;
-    Some(LostCut { size: state.sent_tokens, was_for_other_model: cut.scope != request.scope })
+    let (_, state) = with_same_replies.max_by_key(|&(position, state)| (position, state.at))?;
+    LostCut::of(state, request)
+}
+
+/// Whether a state whose replies are those of the request's first `items` items shows that this history was cut. The
+/// replies in a conversation's first request do not count, because they may be examples that many tasks share.
+fn is_evidence(request: &RequestState, state: &ConversationState, items: usize) -> bool {
+    let has_distinct_replies = || {
+        let own = request.received.items().iter().take(items).skip(state.first_items);
+        let mut distinct = BTreeSet::new();
+        own.filter(|entry| entry.role == Role::Assistant).any(|entry| {
+            distinct.insert(entry.meaning);
+            distinct.len() >= MIN_DISTINCT_REPLIES
+        })
+    };
+    state.cut.is_some_and(|cut| cut.is_for_size) && !state.was_not_taken && !state.is_side_job && has_distinct_replies()
 }

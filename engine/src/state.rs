@@ -91,6 +91,10 @@ pub struct CutKey {
     pub(crate) id: Digest,
     pub(crate) scope: Digest,
     pub(crate) covers: usize,
+    #[serde(default)]
+    pub(crate) is_for_size: bool,
+    #[serde(default)]
+    pub(crate) is_carried_over: bool,
 }
 
 /// The first round-trip of a run without a session. It is stored as JSON, so new fields need defaults.

@@ -123,6 +123,49 @@ fn a_cut_is_made_again_where_a_fork_or_a_rewind_also_rewrites_the_history_for_an
 }
 
 #[test]
+fn a_cut_from_another_model_is_made_again_after_each_later_rewrite() {
+    let provider = Strict::new(100_000).start();
+    let windows = "[models.m]\nwindow = 6000\n[models.large]\nwindow = 100000";
+    let pleat = Pleat::at(Home::new().with("pleat.toml", windows), &["--upstream", &provider.url]);
+    let (mut agent, _) = run(&pleat, Api::Chat, 30, &[]);
+    agent.frame["model"] = "large".into();
+    send(&pleat, agent.step(20), &[]);
+    for result in [5, 7] {
+        assert_eq!(agent.history[result]["role"], "tool");
+        agent.history[result]["content"] = "[cleared]".into();
+        for _ in 0..2 {
+            send(&pleat, agent.step(20), &[]);
+            assert!(size(&provider.last().json()) < 6000, "after item {result} was cleared");
+        }
+    }
+    assert_eq!(pleat.metric("pleat_cuts_total", &[("reason", "history_rewritten")]), 2.0);
+}
+
+#[test]
+fn an_unrelated_chat_with_the_same_stock_replies_or_examples_is_not_cut() {
+    let chat = |model: &str, topic: &str, turns: usize, reply: fn(usize) -> String| {
+        let user = |turn| json!({"role": "user", "content": format!("{topic} {turn}. ").repeat(100)});
+        let earlier = (0..turns).flat_map(|turn| [user(turn), json!({"role": "assistant", "content": reply(turn)})]);
+        json!({"model": model, "messages": Vec::from_iter(earlier.chain([user(turns)]))})
+    };
+    let stock: fn(usize) -> String = |turn| ["yes", "no"][turn % 2].to_owned();
+    let examples: fn(usize) -> String = |turn| format!("The answer to example {turn}.");
+    for (first_turns, reply) in [(0, stock), (30, examples)] {
+        let provider = Strict::new(100_000).start();
+        let windows = "[models.m]\nwindow = 6000\n[models.large]\nwindow = 100000";
+        let pleat = Pleat::at(Home::new().with("pleat.toml", windows), &["--upstream", &provider.url]);
+        for turns in first_turns..=30 {
+            pleat.ok(Api::Chat, &chat("m", "A review", turns, reply));
+        }
+        assert!(pleat.cuts() > 0);
+        let mut other = chat("large", "A letter", 31, reply);
+        other["messages"][0]["content"] = "Translate my letters.".into();
+        pleat.ok(Api::Chat, &other);
+        assert_eq!(provider.last().json(), other);
+    }
+}
+
+#[test]
 fn a_rewritten_fork_at_the_same_model_is_cut_only_if_its_trigger_says_so() {
     for (trigger, is_cut) in [("cost", true), ("window", false)] {
         let provider = Strict::new(100_000).start();

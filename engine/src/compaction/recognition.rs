@@ -195,7 +195,7 @@ impl Compaction {
         let lost = of_other_model.is_none().then(|| self.lost_cut()).flatten();
         let request = &mut self.request;
         request.was_never_sent_whole = lost.is_some() && request.predecessor.is_none();
-        request.size_under_lost_cut = lost.filter(|lost| lost.was_for_other_model).map(|lost| lost.size);
+        request.size_under_lost_cut = lost.filter(|lost| lost.came_from_other_model).map(|lost| lost.size);
         let found = of_other_model.as_ref().or(request.cut.as_ref());
         request.continues = request.predecessor.is_some() || found.is_some();
         if let Some(cut) = found.filter(|_| self.search.is_resumed) {
@@ -219,10 +219,11 @@ impl Compaction {
     fn lost_cut(&self) -> Option<LostCut> {
         let request = &self.request;
         match &request.predecessor {
-            Some(predecessor) => self.previous_cut().filter(|_| predecessor.is_rewritten()).map(|cut| LostCut {
-                size: predecessor.state().sent_tokens,
-                was_for_other_model: cut.scope != request.scope,
-            }),
+            Some(predecessor) => {
+                let is_at_other_model = self.previous_cut()?.scope != request.scope;
+                let is_lost = request.has_lost_cut_to_rewrite() || (is_at_other_model && predecessor.is_rewritten());
+                LostCut::of(predecessor.state(), request).filter(|_| is_lost)
+            }
             None if request.cut.is_some() || !request.may_edit() => None,
             None => lost_cut::find(request, &self.engine.memory, &self.search.unrelated_states),
         }

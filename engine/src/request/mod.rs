@@ -40,7 +40,7 @@ pub struct RequestState {
     /// How deep the conversation's recent requests, including this one, rewrote their history.
     pub(crate) rewrites: Rewrites,
     pub(crate) marks: MarkPlan,
-    /// Set if the model has changed and the previous cut does not match the rewritten history. It holds the size of the
+    /// Set if a cut that came from another model does not match the rewritten history. It holds the size of the
     /// previous prompt, to which a new cut should return.
     pub(crate) size_under_lost_cut: Option<Tokens>,
     /// The request has no predecessor, but its history was only ever sent under a cut. So no cache holds it.
@@ -96,7 +96,7 @@ impl RequestState {
 
     /// Builds this conversation's next cut from its content.
     pub(crate) fn cut_of(&self, content: CutContent) -> Cut {
-        let CutContent { strategy, plan, unreasoned, uncited, fills, summary } = content;
+        let CutContent { strategy, is_carried_over, plan, unreasoned, uncited, fills, summary } = content;
         let prompt = &self.received;
         let previous = self.cut.as_deref();
         // The new cut must cover at least as many items as the previous one, or the next request would choose the old
@@ -110,6 +110,7 @@ impl RequestState {
         Cut {
             conversation: self.conversation.clone(),
             strategy,
+            is_carried_over,
             made_at: self.context.now,
             replies: prompt.items().last().map_or(0, |entry| entry.replies),
             origin: key(prompt.items().len()),
@@ -144,7 +145,13 @@ impl RequestState {
     }
 
     pub(crate) fn cut_key(&self) -> Option<CutKey> {
-        self.cut.as_ref().map(|cut| CutKey { id: cut.id(), scope: self.scope, covers: cut.covers })
+        self.cut.as_ref().map(|cut| CutKey {
+            id: cut.id(),
+            scope: self.scope,
+            covers: cut.covers,
+            is_for_size: cut.is_for_size(),
+            is_carried_over: cut.is_carried_over,
+        })
     }
 
     /// A key that is equal for all requests of one sender with the same first item, however their histories differ

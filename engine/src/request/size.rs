@@ -135,7 +135,7 @@ impl RequestState {
     }
 
     /// Returns the budget of the cut that is due at this size, if any. A cut is due if the trigger says so, or if a
-    /// change of model lost the previous cut.
+    /// rewrite has lost a cut that came from another model.
     pub(crate) fn due(&self, size: Tokens) -> Option<Budget> {
         let (trigger, pressure) = (self.context.trigger, self.pressure(size));
         let lost =
