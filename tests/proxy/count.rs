@@ -125,6 +125,8 @@ fn the_catalogue_resolves_names_tells_its_sources_and_can_be_refreshed() {
     let mini = home.run(&["models", "gpt-4o-mini", "--json"]).json();
     assert_eq!([&mini[0]["window"]["source"], &mini[0]["prices"]["source"]], ["config", "catalogue"]);
     home.run(&["models", "brand-new"]).fails_with(&["no price and no window", "pleat models update"]);
+    home.run(&["models", "GTP-5-mini"]).fails_with(&["Similar names: gpt-5-mini"]);
+    home.run(&["models", "sonnet-4-5"]).fails_with(&["Similar names: claude-sonnet-4-5, "]);
     home.run(&["models", "update", "junk.json"]).fails_with(&["unchanged", "junk.json"]);
     let source =
         Provider::raw(|_, wire| wire.json(200, &json!({"brand-new": {"mode": "chat", "max_input_tokens": 4242}})));
