@@ -25,6 +25,7 @@ mod gemini;
 mod history;
 #[cfg(unix)]
 mod hops;
+mod inherited_cuts;
 mod keys;
 mod lab;
 mod lessons;
@@ -53,6 +54,7 @@ mod run;
 mod runs;
 mod savings;
 mod settings;
+mod side_jobs;
 mod sockets;
 mod spend;
 mod split;

@@ -6,9 +6,7 @@ use crate::support::*;
 
 fn conversation(pleat: &Pleat, session: Option<&str>, agent: &Agent) -> String {
     let headers: Vec<(&str, &str)> = session.map(|session| ("x-pleat-session", session)).into_iter().collect();
-    let reply = pleat.call(Api::Chat.target(), &headers, agent.request().to_string());
-    assert_eq!(reply.status(), 200, "{}", reply.text());
-    reply.header("x-pleat-conversation").unwrap().to_owned()
+    pleat.send(agent, &headers)
 }
 
 fn run(pleat: &Pleat, session: Option<&str>, steps: usize) -> String {

@@ -1,4 +1,5 @@
 mod aws;
+mod conversation;
 mod enabled;
 mod http;
 mod pleat;

@@ -264,6 +264,13 @@ impl Pleat {
         self.home.run(&[&["report", "--json"], flags].concat()).json()
     }
 
+    /// One figure of the report, for each name of a dimension.
+    pub fn figures(&self, by: &str, figure: &str) -> Value {
+        let rows = self.report(&["--by", by])["rows"].take();
+        let rows = rows.as_array().unwrap().iter();
+        rows.map(|row| (row["name"].as_str().unwrap_or_default(), row[figure].clone())).collect()
+    }
+
     /// Every round-trip, as `report --each` exports it.
     pub fn trips(&self) -> Vec<Value> {
         let lines = self.home.run(&["report", "--each", "--json"]).out;
