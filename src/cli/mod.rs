@@ -45,7 +45,7 @@ pub struct Program {
     strategies: Strategies,
 }
 
-/// Keeps an AI agent's history inside the model's window, and shows what each round-trip cost.
+/// Keeps an AI agent's history inside the model's window, and shows the cost of each request.
 #[derive(Parser)]
 #[command(name = "pleat", version, max_term_width = 110, before_help = help::EXAMPLES)]
 struct Cli {
@@ -78,13 +78,13 @@ enum Command {
     /// Show where the tokens of a request go
     #[command(before_help = count::EXAMPLES)]
     Count(count::CountArguments),
-    /// Print what would be sent for one request
+    /// Print a request as pleat would send it to the model, after any cut
     #[command(before_help = compact::EXAMPLES)]
     Compact(compact::CompactArguments),
-    /// Replay saved conversations, to compare the strategies' cost and loss
+    /// Replay saved conversations to see what each strategy costs and what it leaves out
     #[command(before_help = compare::EXAMPLES)]
     Compare(Box<compare::CompareArguments>),
-    /// Show what a benchmark's solved tasks cost under each strategy
+    /// Show each strategy's cost per solved task on a benchmark
     #[command(before_help = outcomes::EXAMPLES)]
     Outcomes(Box<outcomes::OutcomesArguments>),
     /// Show what was spent, by day, model, client and more

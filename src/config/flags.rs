@@ -102,7 +102,8 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_STRATEGY", value_name = "NAME", help_heading = "Compaction")]
     pub strategy: Option<String>,
 
-    /// Cut near the window, also whenever that lowers the cost, or never [default: window]
+    /// When to shorten the history: when nearly full (window), also to save money (cost) or never (off)
+    /// [default: window]
     #[arg(long, env = "PLEAT_TRIGGER", value_name = "window|cost|off", value_parser = trigger, help_heading = "Compaction")]
     pub trigger: Option<Trigger>,
 
