@@ -31,6 +31,7 @@ pub struct Cut {
     pub(crate) replies: u32,
     /// The key of the whole request that made the cut.
     pub(crate) origin: Digest,
+    /// Rises with each cut of a conversation, so that a later cut outranks an earlier one of the same items.
     pub generation: i64,
     /// The number of leading items that the cut depends on, and the key of those items.
     pub covers: usize,

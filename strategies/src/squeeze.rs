@@ -1,4 +1,4 @@
-//! The last resort when a request would not fit at all: shortens protected content, one rank at a time.
+//! The last resort when a request would not fit at all: shortens protected content, one [`Rank`] at a time.
 
 use std::ops::RangeInclusive;
 
@@ -6,6 +6,8 @@ use crate::excerpt::{MARKER_TOKENS, STUB_TOKENS};
 use crate::outline::Rank;
 use crate::{At, Draft, Tokens};
 
+/// The protected ranks, in the order in which they are given up: the newest step, the model's own words, standing
+/// context such as rules, the user's words, and finally the first and the latest thing that the user typed.
 const PROTECTED: [Rank; 5] = [Rank::Current, Rank::Own, Rank::Standing, Rank::Instruction, Rank::Essential];
 
 impl Draft<'_> {
@@ -18,7 +20,8 @@ impl Draft<'_> {
         if floor > limit {
             let least = |draft: &Self, last: Rank| floor - slack(&draft.sizes(Rank::Current..=last), MARKER_TOKENS);
             let last = PROTECTED.into_iter().find(|&rank| least(self, rank) <= limit).unwrap_or(Rank::Essential);
-            // Filling the limit would force another cut on the very next request.
+            // Filling the limit would force another cut on the very next request, so aim halfway between the limit and
+            // the target, or halfway between the limit and the least size that these ranks allow if that is larger.
             let aim = (target.midpoint(limit) - context).max(least(self, last).midpoint(limit));
             // Standing context is cut only as much as necessary. All ranks share the loss only if the task itself is
             // too long.
@@ -27,6 +30,7 @@ impl Draft<'_> {
             }
             floor -= self.shed(Rank::Current..=last, floor.saturating_sub(aim)).min(floor);
         }
+        // The context takes at most half of the room that the protected parts leave under the limit.
         target.max((floor + context).min(floor.midpoint(limit.max(floor))))
     }
 

@@ -1,4 +1,5 @@
-//! Reconstructs, for the record, a task list that the agent maintains with one call for each change.
+//! Reconstructs a task list that the agent maintains with one call for each change. The list goes into the record,
+//! which is the text that stands in for the steps that a cut has removed.
 
 use crate::conventions::Convention;
 use crate::outline::Outline;
@@ -18,14 +19,14 @@ struct Task<'a> {
 pub(crate) fn state(outline: &Outline<'_>, end: usize, allowance: Tokens) -> Vec<Piece> {
     let tasks = tasks(outline, end);
     let is_completed = |task: &Task<'_>| task.status.is_some_and(|status| status.text == "completed");
-    let mut by_claim: Vec<usize> = (0..tasks.len()).collect();
-    by_claim.sort_by_key(|&task| is_completed(&tasks[task]).then_some(std::cmp::Reverse(task)));
+    let mut by_priority: Vec<usize> = (0..tasks.len()).collect();
+    by_priority.sort_by_key(|&task| is_completed(&tasks[task]).then_some(std::cmp::Reverse(task)));
     let mut spent = 0;
     let fits = |&task: &usize| {
         spent += Piece::tokens(&line(&tasks[task]), outline.conversation);
         spent <= allowance
     };
-    let mut shown: Vec<usize> = by_claim.into_iter().take_while(fits).collect();
+    let mut shown: Vec<usize> = by_priority.into_iter().take_while(fits).collect();
     shown.sort_unstable();
     let heading = match tasks.len() - shown.len() {
         _ if shown.is_empty() => return Vec::new(),

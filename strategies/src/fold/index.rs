@@ -1,4 +1,7 @@
 //! Splits the history into passages of a few lines, and indexes where and when each term appears.
+//!
+//! A term is a name, a line or a word. The `fold` strategy uses this index to estimate which terms the agent will need
+//! again, and so which passages of the old history are worth keeping.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -166,6 +169,7 @@ impl TermUse<'_> {
         self.seen[source as usize]
     }
 
+    /// Whether the agent may need this exact text. A plain word only hints at what a passage is about.
     pub fn is_needed_itself(&self) -> bool {
         self.term.class != Class::Word
     }

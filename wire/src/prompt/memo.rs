@@ -47,6 +47,7 @@ type ItemKey = (u128, u64, Api, &'static str);
 struct Entries {
     entries: Vec<Entry>,
     decoded: Vec<OnceLock<Arc<DecodedItem>>>,
+    /// How many leading entries an earlier request also had.
     repeated: usize,
 }
 
@@ -140,6 +141,7 @@ impl Memo {
         let mut unread = Vec::new();
         if let Some(EarlierHistory { fingerprint, shared, .. }) = &history.earlier {
             let moved = fingerprint.moved(*shared, read.entries.len(), history.start);
+            // Leading system messages stay out of the hash chain, so after them the earlier entries' hashes still hold.
             if read.entries.last().is_none_or(|system| system.chain == 0) {
                 read.repeated += if read.repeated == read.entries.len() { *shared } else { 0 };
                 read.entries.extend(moved);
