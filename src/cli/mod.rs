@@ -60,7 +60,7 @@ enum Command {
     Serve(serve::ServerArguments),
     /// Check the settings as `serve` would, without listening
     Check(serve::ServeArguments),
-    /// Manage the keys of a server's clients, and raise their limits for today
+    /// Manage client keys, or raise a spending limit for today
     #[command(before_help = keys::EXAMPLES)]
     Keys(keys::KeysArguments),
     /// Run a harness through a temporary proxy

@@ -26,7 +26,7 @@ use crate::strategy::Strategies;
 
 pub const EXAMPLES: &str = "\
 Examples:
-  pleat run -- claude                                  Cut only when the context is nearly full
+  pleat run -- claude                                  Shorten the history when it is nearly full
   pleat run --trigger cost --keep-warm on -- claude    Spend less
   pleat run --session-usd 5 -- codex exec 'fix it'     Stop a runaway loop
   pleat run --upstream ollama -- python my_agent.py    Use a local model";

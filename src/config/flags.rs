@@ -190,7 +190,7 @@ pub struct Flags {
     #[arg(long, env = "PLEAT_SHOW_TEXT", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Operation")]
     pub show_text: Option<bool>,
 
-    /// The most that one run, harness session or conversation may spend, in dollars
+    /// The dollar limit for each session, such as one `pleat run`. Without a session, it limits each conversation
     #[arg(long, env = "PLEAT_SESSION_USD", value_name = "USD", value_parser = dollars, allow_negative_numbers = true, help_heading = "Operation")]
     pub session_usd: Option<f64>,
 
